@@ -1,0 +1,94 @@
+"""JAX, with `jit` and `shard_map` over host devices.
+
+It has no eager MLP: without `jit` a step takes over a second, and nobody trains that way.
+"""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from benchmarks import workloads
+from benchmarks.case import Case, cold_start_case
+from benchmarks.workloads import DEVICES, Array
+
+jax.config.update("jax_platforms", "cpu")
+jax.config.update("jax_num_cpu_devices", DEVICES)
+mesh = Mesh(jax.devices(), ("devices",))
+SPLIT, WHOLE = PartitionSpec("devices"), PartitionSpec()
+
+# A deeper queue of collectives deadlocks JAX on two cores.
+QUEUE_DEPTH = 16
+
+COLD_START = f"""
+import jax
+import numpy as np
+from jax.sharding import Mesh, PartitionSpec as P
+
+jax.config.update("jax_platforms", "cpu")
+jax.config.update("jax_num_cpu_devices", {DEVICES})
+mesh = Mesh(jax.devices(), ("i",))
+total = jax.shard_map(lambda x: jax.lax.psum(x, "i"), mesh=mesh, in_specs=P("i"), out_specs=P())
+print(np.asarray(jax.jit(total)(np.arange(1, {DEVICES + 1}, dtype=np.float32))).item())
+"""
+
+
+def _pack(values: Sequence[Array]) -> jax.Array:
+    return jax.device_put(np.concatenate(values), NamedSharding(mesh, SPLIT))
+
+
+def _read(result: jax.Array, i: int) -> list[Any]:
+    return [result.addressable_shards[i].data]
+
+
+def cold_start() -> Case:
+    return cold_start_case(COLD_START)
+
+
+def tiny_op() -> Case:
+    x, y = map(_pack, zip(*map(workloads.operands, range(DEVICES))))
+    add = jax.jit(operator.add)
+
+    def run(calls: int) -> jax.Array:
+        nonlocal x
+        for _ in range(calls):
+            x = add(x, y)
+        return x.block_until_ready()
+
+    return Case(run, _read)
+
+
+def op_and_fetch() -> Case:
+    x, y = jax.device_put(workloads.operands(0), NamedSharding(mesh, WHOLE))
+    add = jax.jit(operator.add)
+
+    def run(calls: int) -> Array:
+        for _ in range(calls):
+            value = np.asarray(add(x, y))
+        return value
+
+    return Case(run, lambda value, _: [value])
+
+
+def all_reduce(size: int) -> Case:
+    x = _pack([workloads.summand(i, size) for i in range(DEVICES)])
+
+    @jax.jit
+    @jax.shard_map(mesh=mesh, in_specs=SPLIT, out_specs=WHOLE)
+    def psum(x: jax.Array) -> jax.Array:
+        return jax.lax.psum(x, "devices")
+
+    def run(calls: int) -> jax.Array:
+        for call in range(1, calls + 1):
+            total = psum(x)
+            if call % QUEUE_DEPTH == 0:
+                total.block_until_ready()
+        return total.block_until_ready()
+
+    return Case(run, _read)
+
+
+computed_all_reduce = all_reduce

@@ -1,0 +1,63 @@
+"""mpi4py: one rank for each device, with preallocated buffers and gradients written by hand."""
+
+import numpy as np
+from mpi4py import MPI
+
+from benchmarks import workloads
+from benchmarks.case import Case
+from benchmarks.workloads import DEVICES, LEARNING_RATE, Array
+
+world = MPI.COMM_WORLD
+RANK = world.rank
+
+
+def _views(bucket: Array, shapes: list[tuple[int, ...]]) -> list[Array]:
+    ends = np.cumsum([np.prod(shape) for shape in shapes])
+    return [part.reshape(shape) for part, shape in zip(np.split(bucket, ends[:-1]), shapes)]
+
+
+def all_reduce(size: int) -> Case:
+    x = workloads.summand(RANK, size)
+    total = np.empty_like(x)
+
+    def run(calls: int) -> Array:
+        for _ in range(calls):
+            world.Allreduce(x, total)
+        return total
+
+    return Case(run, lambda total, _: [total], world.Barrier)
+
+
+computed_all_reduce = run_all_reduce = all_reduce
+
+
+def eager_mlp(widths: tuple[int, ...], rows: int) -> Case:
+    x, y = workloads.mlp_batch(RANK, widths, rows)
+    # All parameters lie in one bucket and all updates in another: a step has one all-reduce.
+    initial = workloads.mlp_parameters(widths)
+    shapes = [value.shape for value in initial]
+    bucket = np.concatenate(initial, axis=None)
+    update = np.empty_like(bucket)
+    parameters, updates = _views(bucket, shapes), _views(update, shapes)
+    weights, biases = parameters[::2], parameters[1::2]
+    scale = 2 * LEARNING_RATE / (y.size * DEVICES)
+
+    def step() -> None:
+        inputs = [x]
+        for w, b in zip(weights[:-1], biases):
+            inputs.append(np.tanh(inputs[-1] @ w + b))
+        upstream = (inputs[-1] @ weights[-1] + biases[-1] - y) * scale
+        for layer in reversed(range(len(weights))):
+            h = inputs.pop()
+            np.matmul(h.T, upstream, out=updates[2 * layer])
+            upstream.sum(0, out=updates[2 * layer + 1])
+            if layer:
+                upstream = (upstream @ weights[layer].T) * (1 - h * h)
+        world.Allreduce(MPI.IN_PLACE, update)
+        np.subtract(bucket, update, out=bucket)
+
+    def run(calls: int) -> None:
+        for _ in range(calls):
+            step()
+
+    return Case(run, lambda *_: parameters, world.Barrier)

@@ -1,0 +1,135 @@
+"""parallel-device, through its public API and with its default options."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+import parallel_device as pdev
+from benchmarks import workloads
+from benchmarks.case import Case, cold_start_case
+from benchmarks.workloads import DEVICES, LEARNING_RATE, Array
+
+device = pdev.ParallelDevice(DEVICES)
+
+COLD_START = f"""
+import numpy as np
+import parallel_device as pdev
+
+device = pdev.ParallelDevice({DEVICES})
+print(float(pdev.all_reduce(device.pack([np.float32(i + 1) for i in range({DEVICES})]))))
+"""
+
+
+def _pack_pair(make: Callable[[int], tuple[Array, Array]]) -> list[pdev.Tensor]:
+    return [device.pack(list(values)) for values in zip(*map(make, range(DEVICES)))]
+
+
+def _summands(size: int) -> pdev.Tensor:
+    return device.pack([workloads.summand(i, size) for i in range(DEVICES)])
+
+
+def _read(result: pdev.Tensor, i: int) -> list[Any]:
+    return [device.unpack(result)[i]]
+
+
+def _all_reduce_of(x: pdev.Tensor) -> Case:
+    def run(calls: int) -> pdev.Tensor:
+        for _ in range(calls):
+            total = pdev.all_reduce(x)
+        device.synchronize()
+        return total
+
+    return Case(run, _read, device.synchronize)
+
+
+def cold_start() -> Case:
+    return cold_start_case(COLD_START)
+
+
+def tiny_op() -> Case:
+    x, y = _pack_pair(workloads.operands)
+
+    def run(calls: int) -> pdev.Tensor:
+        nonlocal x
+        for _ in range(calls):
+            x = x + y
+        device.synchronize()
+        return x
+
+    return Case(run, _read)
+
+
+def op_and_fetch() -> Case:
+    x, y = map(device.replicate, workloads.operands(0))
+
+    def run(calls: int) -> Array:
+        for _ in range(calls):
+            value = np.asarray(x + y)
+        device.synchronize()
+        return value
+
+    return Case(run, lambda value, _: [value])
+
+
+def all_reduce(size: int) -> Case:
+    return _all_reduce_of(_summands(size))
+
+
+def computed_all_reduce(size: int) -> Case:
+    """An op's result need not lie in shared memory, as a packed tensor may."""
+    return _all_reduce_of(_summands(size) * 1)
+
+
+def run_all_reduce(size: int) -> Case:
+    x = _summands(size)
+
+    def loop(x: Array, calls: int) -> Any:
+        for _ in range(calls):
+            total = pdev.all_reduce(x)
+        return total
+
+    return Case(lambda calls: device.run(loop, x, calls), _read)
+
+
+def empty_run() -> Case:
+    def nothing() -> None:
+        pass
+
+    def run(calls: int) -> None:
+        for _ in range(calls):
+            device.run(nothing)
+
+    return Case(run, lambda *_: [])
+
+
+def eager_mlp(widths: tuple[int, ...], rows: int) -> Case:
+    x, y = _pack_pair(lambda i: workloads.mlp_batch(i, widths, rows))
+    with device:
+        parameters = [pdev.Variable(value) for value in workloads.mlp_parameters(widths)]
+
+    def step() -> None:
+        with pdev.GradientTape() as tape:
+            loss = pdev.global_mean((workloads.mlp_forward(parameters, x, np.tanh) - y) ** 2)
+        for parameter, gradient in zip(parameters, tape.gradient(loss, parameters)):
+            parameter -= LEARNING_RATE * gradient
+
+    def run(calls: int) -> None:
+        for _ in range(calls):
+            step()
+        device.synchronize()
+
+    return Case(run, lambda _, i: [device.unpack(parameter)[i] for parameter in parameters])
+
+
+def heavy_op(name: str) -> Case:
+    shape, op = workloads.HEAVY_OPS[name]
+    x, y = _pack_pair(lambda i: workloads.operands(i, shape))
+
+    def run(calls: int) -> Any:
+        for _ in range(calls):
+            result = op(x, y)
+        device.synchronize()
+        return result
+
+    return Case(run, _read)

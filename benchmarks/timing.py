@@ -1,0 +1,102 @@
+"""Times rows in interleaved rounds, and prints the table."""
+
+import contextlib
+import statistics
+import time
+from dataclasses import dataclass, field
+
+from benchmarks.report import print_failures, print_line, verdict
+from benchmarks.rows import Row
+from benchmarks.team import Failure, Team
+
+ROUND_SECONDS = 0.06
+# Thread pools and workers spin for a moment after their last call.
+PAUSE_SECONDS = 0.01
+# A slow peer that no ratio depends on leaves a row early, so that a whole run stays short.
+BYSTANDER_SECONDS = 2
+
+
+@dataclass
+class Measurement:
+    calls: int = 0
+    rounds: list[float] = field(default_factory=list)
+    failure: str | None = None
+
+    @property
+    def seconds(self) -> float:
+        return statistics.median(self.rounds) / self.calls
+
+    def __str__(self) -> str:
+        if self.failure:
+            return "FAILED"
+        microseconds = self.seconds * 1e6
+        return f"{microseconds:,.{0 if microseconds >= 100 else 2}f}"
+
+
+def time_round(team: Team, calls: int) -> float:
+    time.sleep(PAUSE_SECONDS)
+    return float(max(team.call("time", calls)))
+
+
+def warm_up(team: Team, row: Row) -> int:
+    """Loads the row and checks its result. Returns the number of calls that fill a round."""
+    team.call("load", team.implementation, row)
+    calls = row.calls or 1
+    time_round(team, calls)
+    if row.calls is None:
+        while (seconds := time_round(team, calls)) < ROUND_SECONDS / 4:
+            calls *= 4
+        calls = max(2, round(calls * ROUND_SECONDS / seconds))
+        time_round(team, calls)
+    team.call("check")
+    return calls
+
+
+def measure(row: Row, teams: list[Team], rounds: int) -> dict[str, Measurement]:
+    measurements = {team.implementation: Measurement() for team in teams}
+    for turn in range(1 + rounds):
+        # The order rotates, so that nobody always runs in the same peer's wake.
+        for i in range(len(teams)):
+            team = teams[(turn + i) % len(teams)]
+            found = measurements[team.implementation]
+            had_enough = team.implementation in row.beside and sum(found.rounds) > BYSTANDER_SECONDS
+            if found.failure or had_enough:
+                continue
+            try:
+                if turn == 0:
+                    found.calls = warm_up(team, row)
+                else:
+                    found.rounds.append(time_round(team, found.calls))
+            except Failure as failure:
+                found.failure = str(failure)
+    return measurements
+
+
+def comparison(row: Row, measurements: dict[str, Measurement]) -> list[str]:
+    """The cells for the ratio, its peer, its bound and the verdict."""
+    bound = "-" if row.bound is None else f"{row.bound:g}"
+    needed = [measurements.get(name) for name in ("ours", *row.against)]
+    if any(found is None or found.failure for found in needed):
+        return ["-", "-", bound, ""]
+    fastest = min(row.against, key=lambda name: measurements[name].seconds)
+    ratio = measurements["ours"].seconds / measurements[fastest].seconds
+    return [f"{ratio:.3f}", fastest, bound, verdict(ratio, row.bound)]
+
+
+def report(rows: list[Row], implementations: list[str], rounds: int) -> bool:
+    """Prints each row as it finishes. Returns whether everything ran and was right."""
+    names = [name for name in implementations if any(name in r.implementations for r in rows)]
+    failures = {}
+    print_line("microseconds per call", *names, "ratio", "over", "at most")
+    with contextlib.ExitStack() as stack:
+        teams = [stack.enter_context(Team(name)) for name in names]
+        for row in rows:
+            playing = [team for team in teams if team.implementation in row.implementations]
+            measurements = measure(row, playing, rounds)
+            times = [str(measurements.get(name, "-")) for name in names]
+            print_line(row.name, *times, *comparison(row, measurements))
+            for name, found in measurements.items():
+                if found.failure:
+                    failures[f"{row.name}, {name}"] = found.failure
+    print_failures(failures)
+    return not failures

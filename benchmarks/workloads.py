@@ -1,0 +1,110 @@
+"""The inputs that every implementation gets, and the answers of serial NumPy.
+
+An answer is the list of arrays that `device` must hold after `calls` calls.
+"""
+
+import operator
+import os
+from collections.abc import Callable
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[np.float32]
+
+DEVICES = int(os.environ.get("BENCH_DEVICES", max(2, len(os.sched_getaffinity(0)))))
+LEARNING_RATE = 0.01
+
+# The operands' shape and the call. Each takes NumPy over a millisecond.
+HEAVY_OPS: dict[str, tuple[tuple[int, ...], Callable[[Any, Any], Any]]] = {
+    "matmul": ((512, 512), operator.matmul),
+    "tanh": ((2**22,), lambda x, _: np.tanh(x)),
+    "add": ((2**22,), operator.add),
+    "add-in-place": ((2**23,), operator.iadd),
+    "sum": ((2**24,), lambda x, _: np.sum(x)),
+    "sort": ((2**20,), lambda x, _: np.sort(x)),
+}
+
+
+def operands(device: int, shape: tuple[int, ...] = (4,)) -> tuple[Array, Array]:
+    rng = np.random.default_rng(device)
+    return rng.random(shape, np.float32), rng.random(shape, np.float32)
+
+
+def summand(device: int, size: int) -> Array:
+    """A device's `size` bytes for an all-reduce."""
+    return np.random.default_rng(device).random(size // 4, np.float32)
+
+
+def mlp_parameters(widths: tuple[int, ...]) -> list[Array]:
+    """Each layer's weights, then its bias."""
+    rng = np.random.default_rng(0)
+    parameters = []
+    for inputs, outputs in pairwise(widths):
+        weights = rng.standard_normal((inputs, outputs), np.float32)
+        weights /= inputs**0.5
+        parameters += [weights, np.zeros(outputs, np.float32)]
+    return parameters
+
+
+def mlp_batch(device: int, widths: tuple[int, ...], rows: int) -> tuple[Array, Array]:
+    rng = np.random.default_rng(device + 1)
+    x = rng.standard_normal((rows, widths[0]), np.float32)
+    return x, rng.standard_normal((rows, widths[-1]), np.float32)
+
+
+def mlp_forward(parameters: list[Any], x: Any, tanh: Callable[[Any], Any]) -> Any:
+    for weights, bias in zip(parameters[:-2:2], parameters[1:-2:2]):
+        x = tanh(x @ weights + bias)
+    return x @ parameters[-2] + parameters[-1]
+
+
+def cold_start_answer(device: int, calls: int) -> list[Array]:
+    return [np.array(sum(range(1, DEVICES + 1)), np.float32)]
+
+
+def tiny_op_answer(device: int, calls: int) -> list[Array]:
+    x, y = operands(device)
+    for _ in range(calls):
+        x = x + y
+    return [x]
+
+
+def op_and_fetch_answer(device: int, calls: int) -> list[Array]:
+    x, y = operands(0)
+    return [x + y]
+
+
+def all_reduce_answer(device: int, calls: int, size: int) -> list[Array]:
+    return [np.sum([summand(i, size) for i in range(DEVICES)], axis=0)]
+
+
+def empty_run_answer(device: int, calls: int) -> list[Array]:
+    return []
+
+
+def mlp_answer(device: int, calls: int, widths: tuple[int, ...], rows: int) -> list[Array]:
+    parameters = mlp_parameters(widths)
+    weights, biases = parameters[::2], parameters[1::2]
+    x, y = map(np.concatenate, zip(*(mlp_batch(i, widths, rows) for i in range(DEVICES))))
+    for _ in range(calls):
+        inputs = [x]
+        for w, b in zip(weights[:-1], biases):
+            inputs.append(np.tanh(inputs[-1] @ w + b))
+        upstream = 2 * (inputs[-1] @ weights[-1] + biases[-1] - y) / y.size
+        for h, w, b in reversed(list(zip(inputs, weights, biases))):
+            below = (upstream @ w.T) * (1 - h * h)
+            w -= LEARNING_RATE * (h.T @ upstream)
+            b -= LEARNING_RATE * upstream.sum(0)
+            upstream = below
+    return parameters
+
+
+def heavy_op_answer(device: int, calls: int, name: str) -> list[Array]:
+    shape, op = HEAVY_OPS[name]
+    x, y = operands(device, shape)
+    for _ in range(calls):
+        result = op(x, y)
+    return [result]
