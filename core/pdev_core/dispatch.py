@@ -1,0 +1,122 @@
+"""The one path of an op: find its device, look up its step, name its results, and queue it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from pdev_core.arrays import Array, check_dtype, make_writable
+from pdev_core.devices import HOST, Device
+from pdev_core.op import Op
+from pdev_core.runtime.controller import PING, controller
+from pdev_core.runtime.member import COLLECTIVE, REPLACE
+from pdev_core.runtime.pool import pool
+from pdev_core.sites import user_site
+from pdev_core.steps import Step, error_modes, make_step, numpy_errstate
+from pdev_core.values import HostValue, Spec, Value, ids, localize, spec_of
+
+# Operands that travel inside a command. Python's keep their weak promotion that way.
+SCALARS = frozenset(
+    [bool, int, float, complex, type(None)]
+    + [np.dtype(code).type for code in "?" + np.typecodes["AllInteger"] + np.typecodes["AllFloat"]]
+)
+
+_new = object.__new__
+_queue = controller.commands.append
+
+
+def new_value(device: Device, spec: Spec) -> Value:
+    """A name for what a command will store. Dropping it frees that on the workers."""
+    value = _new(Value)
+    value.id = id = next(ids) + spec.replicated
+    value.spec = spec
+    value.device = device
+    value.__del__ = partial(_queue, (spec.group.number, id))
+    return value
+
+
+def host_value(array: Array, scalar: bool = False) -> HostValue:
+    value = _new(HostValue)
+    value.id, value.device, value.box = next(ids), HOST, [array]
+    check_dtype(array.dtype)
+    value.spec = spec_of(HOST._group, True, array.dtype, (array.shape,), scalar)
+    return value
+
+
+def find_step(
+    op: Op, device: Device, operands: Sequence[Any], attrs: dict[str, Any]
+) -> tuple[Step, list[Any]]:
+    """The op's step, and its operands as a command has them."""
+    modes = None if numpy_errstate.get(None) is None else error_modes()
+    parts = [op, op.pickle_attrs(attrs) if attrs else None, modes]
+    references: list[Any] = []
+    for x in operands:
+        if type(x) is Value:
+            parts.append(x.spec)
+            references.append(x.id)
+        else:
+            parts.append(type(x))
+            references.append((x,))
+    key, group = tuple(parts), device._group
+    return group.steps.get(key) or make_step(op, group, operands, attrs, key), references
+
+
+def submit(device: Device, code: bytes, out: Any, references: Any, seconds: float) -> None:
+    _queue((device._group.number, code, out, references, user_site(3)))
+    controller.work += seconds
+    if controller.work > controller.limit:
+        controller.pace(device._options.timeout)
+    if device._options.sync:
+        synchronize(device)
+
+
+def execute(op: Op, device: Device, operands: Sequence[Any], attrs: dict[str, Any]) -> Any:
+    """Run an op on values that lie on `device`. Returns a value, or a list of them."""
+    if device is HOST:
+        return _execute_on_host(op, operands, attrs)
+    step, references = find_step(op, device, operands, attrs)
+    if step.spec is not None:
+        result = new_value(device, step.spec)
+        submit(device, step.code, result.id, references, step.seconds)
+        return result
+    results = [new_value(device, spec) for spec in step.specs]
+    submit(device, step.code, tuple([value.id for value in results]), references, step.seconds)
+    return results
+
+
+def host_arrays(operands: Sequence[Any]) -> list[Any]:
+    return [x.box[0] if type(x) is HostValue else x for x in operands]
+
+
+def _execute_on_host(op: Op, operands: Sequence[Any], attrs: dict[str, Any]) -> Any:
+    arrays = host_arrays(operands)
+    if op.role == COLLECTIVE:
+        arrays.insert(0, HOST._group.wiring)  # alone in its group, the host is its own transport
+    result = op.kernel(*arrays, **localize(attrs, 0))
+    if op.results:
+        return [host_value(np.asarray(array), op.scalar) for array in result]
+    return host_value(np.asarray(result), op.scalar)
+
+
+def write_on_host(op: Op, target: HostValue, rest: Sequence[Any], attrs: dict[str, Any]) -> None:
+    if op.role == REPLACE:
+        target.box[0] = op.kernel(*host_arrays(rest), **localize(attrs, 0))
+    else:
+        op.kernel(make_writable(target.box, 0), *host_arrays(rest), **localize(attrs, 0))
+
+
+def ask(device: Device, code: bytes, references: Any = ()) -> list[Any]:
+    """Wait for each worker's reply to a request. Raises any failure that has not been raised."""
+    device._check_open()
+    group = pool.open(device._group)
+    replies = controller.ask(group, code, references, device._options.timeout)
+    controller.check(group.workers, replies)
+    return replies
+
+
+def synchronize(device: Device) -> None:
+    if device is not HOST:
+        ask(device, PING)

@@ -1,0 +1,5 @@
+"""The op table. Loading a module declares its ops."""
+
+from pdev_core.ops import creation, elementwise, indexing, linalg, reductions, shapes, ufuncs
+
+__all__ = ["creation", "elementwise", "indexing", "linalg", "reductions", "shapes", "ufuncs"]

@@ -1,0 +1,203 @@
+"""New tensors. They are made where the scope says, or at `device=`, and are replicated."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from typing import Any
+
+import numpy as np
+
+from pdev_core.arrays import Array, as_array
+from pdev_core.devices import HOST, Device, default_device, scope
+from pdev_core.dispatch import execute
+from pdev_core.moves import to_device
+from pdev_core.op import Op, define
+from pdev_core.ops import fallback, rules
+from pdev_core.ops.functions import implements, numpy_op
+from pdev_core.ops.shapes import ASTYPE
+from pdev_core.ops.sizes import with_static_sizes
+from pdev_core.placement import apply, as_operand, choose_device
+from pdev_core.structure import find
+from pdev_core.tensor import Tensor, wrap
+from pdev_core.transfers import upload
+
+Where = str | Device | None
+
+
+def _filled_rule(*, shape: Any, fill_value: Any, dtype: Any, order: Any) -> rules.Outline:
+    shape = np.broadcast_shapes(shape)
+    np.broadcast_to(fill_value, shape)
+    return shape, np.full(np.shape(fill_value), fill_value, dtype, order).dtype
+
+
+def _zeros_rule(*, shape: Any, dtype: Any, order: Any) -> rules.Outline:
+    return np.broadcast_shapes(shape), np.zeros(0, dtype, order).dtype
+
+
+def _arange(*, start: Any, stop: Any, step: Any, dtype: Any) -> Array:
+    array: Array = np.arange(start, stop, step, dtype=dtype)
+    return array
+
+
+def _arange_rule(*, start: Any, stop: Any, step: Any, dtype: Any) -> rules.Outline | None:
+    if not all(type(x) in (int, float) and abs(x) < 2**53 for x in (start, stop, step)):
+        return None
+    length = max(0, math.ceil((stop - start) / step))
+    return (length,), np.result_type(start, stop, step) if dtype is None else np.dtype(dtype)
+
+
+def _linspace_rule(*, num: int, **attrs: Any) -> rules.Outline:
+    few = np.linspace(num=min(num, 2), **attrs)
+    shape = list(few.shape)
+    shape[attrs["axis"]] = num
+    return tuple(shape), few.dtype
+
+
+def _eye_rule(*, N: int, M: int | None, k: int, dtype: Any) -> rules.Outline:
+    return np.broadcast_shapes((N, N if M is None else M)), np.eye(0, 0, k, dtype).dtype
+
+
+_ZEROS = define("zeros", np.zeros, _zeros_rule, scalar=False)
+_ONES = define("ones", np.ones, _zeros_rule, scalar=False)
+_FULL = define("full", np.full, _filled_rule, scalar=False)
+_ARANGE = define("arange", _arange, _arange_rule)
+_LINSPACE = define("linspace", np.linspace, _linspace_rule)
+_EYE = define("eye", np.eye, _eye_rule)
+
+
+def _create(op: Op, device: Where, **attrs: Any) -> Any:
+    tensors = find(attrs, Tensor)
+    target = choose_device(tensors) if device is None else default_device(device)
+    static = with_static_sizes(attrs)
+    if static is None:
+        return asarray(fallback.call_as(op.kernel, op.name, "one array", (), attrs), device=target)
+    if any(not tensor.replicated and tensor.device != target for tensor in tensors):
+        return to_device(_create(op, None, **attrs), target)
+    return wrap(execute(op, target, (), static))
+
+
+@implements(np.zeros)
+def zeros(shape: Any, dtype: Any = None, order: str = "C", *, device: Where = None) -> Tensor:
+    result: Tensor = _create(_ZEROS, device, shape=shape, dtype=dtype, order=order)
+    return result
+
+
+@implements(np.empty)
+def empty(shape: Any, dtype: Any = None, order: str = "C", *, device: Where = None) -> Tensor:
+    """Zeros, so that the copies of a replicated tensor are equal."""
+    return zeros(shape, dtype, order, device=device)
+
+
+@implements(np.ones)
+def ones(shape: Any, dtype: Any = None, order: str = "C", *, device: Where = None) -> Tensor:
+    result: Tensor = _create(_ONES, device, shape=shape, dtype=dtype, order=order)
+    return result
+
+
+@implements(np.full)
+def full(
+    shape: Any, fill_value: Any, dtype: Any = None, order: str = "C", *, device: Where = None
+) -> Tensor:
+    if isinstance(fill_value, Tensor):
+        filled = np.broadcast_to(asarray(fill_value, dtype, device=device), shape)
+        return asarray(filled, copy=True)
+    result: Tensor = _create(
+        _FULL, device, shape=shape, fill_value=fill_value, dtype=dtype, order=order
+    )
+    return result
+
+
+@implements(np.arange)
+def arange(
+    start: Any, /, stop: Any = None, step: Any = 1, dtype: Any = None, *, device: Where = None
+) -> Tensor:
+    if stop is None:
+        start, stop = 0, start
+    result: Tensor = _create(_ARANGE, device, start=start, stop=stop, step=step, dtype=dtype)
+    return result
+
+
+def linspace(
+    start: Any,
+    stop: Any,
+    /,
+    num: Any = 50,
+    endpoint: bool = True,
+    *,
+    dtype: Any = None,
+    axis: int = 0,
+    device: Where = None,
+) -> Tensor:
+    result: Tensor = _create(
+        _LINSPACE, device, start=start, stop=stop, num=num, endpoint=endpoint, dtype=dtype, axis=axis
+    )
+    return result
+
+
+@implements(np.eye)
+def eye(
+    n_rows: Any, n_cols: Any = None, /, k: int = 0, dtype: Any = None, *, device: Where = None
+) -> Tensor:
+    result: Tensor = _create(_EYE, device, N=n_rows, M=n_cols, k=k, dtype=dtype)
+    return result
+
+
+@implements(np.asarray, np.asanyarray)
+def asarray(
+    obj: Any, /, dtype: Any = None, *, device: Where = None, copy: bool | None = None
+) -> Tensor:
+    """`obj` as a tensor. One that is on a worker stays there, unless `device` says otherwise."""
+    obj = as_operand(obj)
+    if not isinstance(obj, Tensor):
+        if copy is False:
+            raise ValueError("making a tensor from a host value always copies it")
+        array = as_array(obj, dtype)
+        return wrap(upload(default_device(device), [array], array.dtype, True))
+    stays = device is None and (obj.device is not HOST or scope.get() is None)
+    target = obj.device if stays else default_device(device)
+    tensor = obj if target == obj.device else to_device(obj, target)
+    if dtype is not None and tensor.dtype != dtype or (copy and tensor is obj):
+        attrs = {"dtype": np.dtype(dtype or tensor.dtype), "order": "K", "casting": "unsafe"}
+        tensor = wrap(execute(ASTYPE, target, [tensor._value], attrs))
+    if copy is False and tensor is not obj:
+        raise ValueError(f"a tensor of {obj.dtype} on {obj.device} must be copied for that")
+    return tensor
+
+
+# Tensors like another
+
+
+def _like_rule(kernel: rules.Kernel) -> rules.Rule:
+    def rule(x: Any, *fill: Any, shape: Any = None, **attrs: Any) -> rules.Outline:
+        shape = np.shape(x) if shape is None else np.broadcast_shapes(shape)
+        for value in fill:
+            np.broadcast_to(value, shape)
+        return shape, rules.probe(kernel, x, *map(rules.emptied, fill), shape=0, **attrs).dtype
+
+    return rule
+
+
+numpy_op(np.zeros_like, _like_rule, aliases=[np.empty_like], scalar=False)
+numpy_op(np.ones_like, _like_rule, scalar=False)
+numpy_op(np.full_like, _like_rule, inputs=2, scalar=False)
+
+
+def _like(function: Any, x: Any, *args: Any, device: Where, **kwargs: Any) -> Tensor:
+    return asarray(function(asarray(x, device=device), *args, **kwargs), device=device)
+
+
+def zeros_like(x: Any, /, dtype: Any = None, *, device: Where = None) -> Tensor:
+    return _like(np.zeros_like, x, dtype=dtype, device=device)
+
+
+def empty_like(x: Any, /, dtype: Any = None, *, device: Where = None) -> Tensor:
+    return _like(np.zeros_like, x, dtype=dtype, device=device)
+
+
+def ones_like(x: Any, /, dtype: Any = None, *, device: Where = None) -> Tensor:
+    return _like(np.ones_like, x, dtype=dtype, device=device)
+
+
+def full_like(x: Any, /, fill_value: Any, dtype: Any = None, *, device: Where = None) -> Tensor:
+    return _like(np.full_like, x, fill_value, dtype=dtype, device=device)

@@ -1,0 +1,156 @@
+"""Any NumPy function with no op of its own: it runs on each device's arrays, with no gradient."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import pickle
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from pdev_core.arrays import read_only
+from pdev_core.devices import HOST
+from pdev_core.dispatch import ask, host_arrays, host_value
+from pdev_core.op import Op
+from pdev_core.placement import apply, bring, choose_device
+from pdev_core.results import as_result_array, new_box, open_box, put_in_box
+from pdev_core.runtime.member import REQUEST, WRITE, encode_op
+from pdev_core.runtime.shipping import ship
+from pdev_core.steps import error_modes
+from pdev_core.structure import Slot, substitute, tree_map
+from pdev_core.tensor import Tensor, wrap
+from pdev_core.views import derive
+from pdev_core.writes import overwrite, write
+
+Function = Callable[..., Any]
+
+# These give one array whose dtype follows from their inputs', so the caller need not wait for them.
+# For any other function it waits, to learn the result's structure and settle on one dtype.
+_ONE_ARRAY = """
+    allclose angle append argpartition argwhere array_equal array_equiv bincount block choose
+    column_stack compress convolve corrcoef correlate count_nonzero cov cross cumulative_prod
+    cumulative_sum delete diagflat diff digitize dstack ediff1d extract fix flatnonzero hstack i0
+    inner insert interp isclose iscomplex isin isneginf isposinf isreal kron lexsort median
+    nanargmax nanargmin nancumprod nancumsum nanmax nanmean nanmedian nanmin nanpercentile nanprod
+    nanquantile nanstd nansum nanvar outer packbits pad partition percentile polyval ptp quantile
+    repeat resize searchsorted select setdiff1d setxor1d sinc sort_complex take take_along_axis
+    tensordot tile trace trapezoid union1d unique_values unpackbits unwrap vander vdot vstack
+    linalg.cholesky linalg.cond linalg.cross linalg.det linalg.eigvalsh linalg.inv linalg.matmul
+    linalg.matrix_norm linalg.matrix_rank linalg.multi_dot linalg.norm linalg.outer linalg.pinv
+    linalg.solve linalg.svdvals linalg.tensordot linalg.tensorinv linalg.tensorsolve linalg.trace
+    linalg.vecdot linalg.vector_norm fft.fft fft.fft2 fft.fftn fft.fftshift fft.hfft fft.ifft
+    fft.ifft2 fft.ifftn fft.ifftshift fft.ihfft fft.irfft fft.irfft2 fft.irfftn fft.rfft fft.rfft2
+    fft.rfftn
+"""
+# These give one array too, which may be a view of their first argument.
+_MAY_SHARE = """
+    diag einsum fliplr flipud linalg.diagonal linalg.matrix_power linalg.matrix_transpose rollaxis
+    rot90 trim_zeros lib.stride_tricks.sliding_window_view
+"""
+_WRITE_TO_FIRST = "copyto fill_diagonal place put put_along_axis putmask"
+# These are about the host: files and text. They read the tensor, so a per-device one raises.
+_ON_HOST = "array2string array_repr array_str save savetxt savez savez_compressed"
+
+_TRAITS = {
+    **dict.fromkeys(_ONE_ARRAY.split(), "one array"),
+    **dict.fromkeys(_MAY_SHARE.split(), "may share"),
+    **dict.fromkeys(_WRITE_TO_FIRST.split(), "writes"),
+    **dict.fromkeys(_ON_HOST.split(), "on host"),
+}
+
+
+def name_of(function: Function) -> str:
+    """A function's name below `numpy`."""
+    module = getattr(function, "__module__", None) or "numpy"
+    return f"{module}.{function.__name__}".removeprefix("numpy.")
+
+
+@functools.cache
+def positional_names(function: Function) -> list[str]:
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except ValueError:  # older NumPy has none for functions written in C
+        return []
+    return [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+
+
+def _run(function: Function, *arrays: Any, args: Any, kwargs: Any) -> Any:
+    args, kwargs = substitute((args, kwargs), Slot, lambda slot: arrays[slot.index])
+    return function(*args, **kwargs)
+
+
+def _run_on_read_only(function: Function, *arrays: Any, args: Any, kwargs: Any) -> Any:
+    # Other tensors may share these arrays, so a function that writes to one must fail.
+    return _run(function, *map(read_only, arrays), args=args, kwargs=kwargs)
+
+
+def _run_into_box(kernel: bytes, attrs: bytes, box: int, *arrays: Any) -> bytes | None:
+    return put_in_box(box, pickle.loads(kernel)(*arrays, **pickle.loads(attrs)))
+
+
+@functools.lru_cache(1024)
+def _op(function: Function, name: str, trait: str | None) -> Op:
+    kernel = functools.partial(_run if trait else _run_on_read_only, function)
+    op = Op(name, kernel, pickle_attrs=ship)
+    if trait == "writes":
+        op.role = WRITE
+    elif trait == "may share":
+        op.shares = "maybe"
+    return op
+
+
+def call(function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    name = name_of(function)
+    names = positional_names(function)
+    args, kwargs = list(args), dict(kwargs)
+    for forbidden in {"out", "overwrite_input"} & set(names[: len(args)]):
+        position = names.index(forbidden)
+        kwargs.update(zip(names[position:], args[position:]))
+        del args[position:]
+    if not args and names and names[0] in kwargs:
+        args = [kwargs.pop(names[0])]
+    out = kwargs.pop("out", None)
+    kwargs.pop("overwrite_input", None)  # only a permission
+    result = call_as(function, name, _TRAITS.get(name), args, kwargs)
+    return result if out is None else overwrite(out, result, kwargs.get("casting", "same_kind"))
+
+
+def call_as(function: Function, name: str, trait: str | None, args: Any, kwargs: Any) -> Any:
+    """Run `function` on the devices, given what sort of function it is."""
+    if trait == "on host" or (trait == "writes" and not isinstance(args[0], Tensor)):
+        args, kwargs = substitute((args, kwargs), Tensor, np.asarray)
+        return function(*args, **kwargs)
+    inputs: list[Any] = []
+
+    def take_out(array: Any) -> Slot:
+        inputs.append(array)
+        return Slot(len(inputs) - 1)
+
+    args, kwargs = substitute((list(args), kwargs), (Tensor, np.ndarray), take_out)
+    op = _op(function, name, trait)
+    if trait == "writes":
+        return write(op, *inputs, args=args, kwargs=kwargs)
+    if trait == "may share" and len(inputs) == 1:
+        return derive(op, *inputs, args=args, kwargs=kwargs)
+    if trait is not None:
+        return apply(op, *inputs, args=args, kwargs=kwargs)
+    return _call_and_wait(op, inputs, {"args": args, "kwargs": kwargs})
+
+
+def _host_leaf(leaf: Any) -> Any:
+    array = as_result_array(leaf)
+    return leaf if array is None else wrap(host_value(array, type(leaf) is not np.ndarray))
+
+
+def _call_and_wait(op: Op, inputs: Sequence[Any], attrs: dict[str, Any]) -> Any:
+    device = choose_device(inputs)
+    values = [bring(x, device) for x in inputs]
+    if device is HOST:
+        return tree_map(_host_leaf, op.kernel(*host_arrays(values), **attrs))
+    box = new_box(device)
+    code = encode_op(op.name, REQUEST, ship(_run_into_box), None, error_modes())
+    constants = [(op.shipped,), (ship(attrs),), (box.id,)]
+    replies = ask(device, code, constants + [value.id for value in values])
+    return open_box(box, replies, all(value.spec.replicated for value in values))

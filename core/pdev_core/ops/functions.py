@@ -1,0 +1,89 @@
+"""How a call of a NumPy function finds its op."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from pdev_core.devices import on_device
+from pdev_core.op import Op, define
+from pdev_core.ops import fallback
+from pdev_core.ops.sizes import with_static_sizes
+from pdev_core.structure import find
+from pdev_core.tensor import Tensor
+from pdev_core.views import derive
+from pdev_core.writes import overwrite
+
+Function = Callable[..., Any]
+F = TypeVar("F", bound=Function)
+
+HANDLERS: dict[Function, Function] = {}
+
+
+def call(function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """`function(*args, **kwargs)` on the devices: by its op, or else by the general fallback."""
+    handler = HANDLERS.get(function)
+    result = NotImplemented if handler is None else handler(*args, **kwargs)
+    return fallback.call(function, args, kwargs) if result is NotImplemented else result
+
+
+def call_like(like: Tensor, function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
+    """`call`, also for `np.zeros(3, like=t)`, where no argument is a tensor."""
+    if (args and isinstance(args[0], Tensor)) or find((args, kwargs), Tensor):
+        return call(function, args, kwargs)
+    with on_device(like.device):
+        return call(function, args, kwargs)
+
+
+def implements(*functions: Function) -> Callable[[F], F]:
+    """Handle NumPy functions in terms of others. A handler may return NotImplemented."""
+
+    def register(handler: F) -> F:
+        HANDLERS.update(dict.fromkeys(functions, handler))
+        return handler
+
+    return register
+
+
+def _call_with_sequence(function: Function, *arrays: Any, **attrs: Any) -> Any:
+    return function(arrays, **attrs)
+
+
+def numpy_op(
+    function: Function,
+    rule: Callable[[Function], Any] | None = None,
+    *,
+    inputs: int | None = 1,
+    parameters: str | None = None,
+    aliases: Sequence[Function] = (),
+    kernel: Function | None = None,
+    **properties: Any,
+) -> Op:
+    """Declare the op of a NumPy function. `rule` makes the shape rule from the kernel.
+
+    The first `inputs` parameters are the op's inputs (None: the first is a sequence of them), and
+    the rest are attributes. `parameters` names them where NumPy has no signature to read.
+    """
+    if kernel is None:
+        kernel = function if inputs else functools.partial(_call_with_sequence, function)
+    op = define(fallback.name_of(function), kernel, rule and rule(kernel), **properties)
+
+    def handler(*args: Any, **kwargs: Any) -> Any:
+        names = parameters.split() if parameters else fallback.positional_names(function)
+        attrs = dict(zip(names, args), **kwargs)
+        leading = names[: inputs or 1]
+        if len(attrs) != len(args) + len(kwargs) or not attrs.keys() >= set(leading):
+            return NotImplemented  # another form of the call, or a mistake for NumPy to name
+        arrays = [attrs.pop(name) for name in leading]
+        if inputs is None:
+            arrays = list(arrays[0])
+        out = attrs.pop("out", None)
+        static = with_static_sizes(attrs)
+        if static is None or not arrays:
+            return NotImplemented
+        result = derive(op, *arrays, **static)
+        return result if out is None else overwrite(out, result)
+
+    implements(function, *aliases)(handler)
+    return op

@@ -1,0 +1,155 @@
+"""`t[index]` and `t[index] = value`. An index is a pattern, whose arrays are the op's inputs."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from pdev_core.arrays import Array, Shape, stand_in
+from pdev_core.op import define
+from pdev_core.ops import rules
+from pdev_core.ops.sizes import with_static_sizes
+from pdev_core.placement import apply, as_operand
+from pdev_core.runtime.member import WRITE
+from pdev_core.tensor import Tensor
+from pdev_core.views import View, derive
+from pdev_core.writes import write
+
+Pattern = tuple[Any, ...]
+ARRAY, INTEGER = "array", "integer"  # in a pattern: the next input, as it is or as a plain integer
+
+
+def _filled(pattern: Pattern, arrays: Sequence[Any]) -> tuple[Any, ...]:
+    if not arrays:
+        return pattern
+    rest = iter(arrays)
+    return tuple(
+        item if type(item) is not str else next(rest) if item == ARRAY else int(next(rest))
+        for item in pattern
+    )
+
+
+def _get(x: Array, *arrays: Any, pattern: Pattern) -> Any:
+    result = x[_filled(pattern, arrays)]
+    return np.array(result, x.dtype) if x.dtype.kind in "SUT" and not np.ndim(result) else result
+
+
+def _set(x: Array, value: Any, *arrays: Any, pattern: Pattern) -> None:
+    x[_filled(pattern, arrays)] = value
+
+
+def indexed_shape(x: Array, arrays: Sequence[Array], pattern: Pattern) -> Shape | None:
+    if any(array.dtype == bool for array in arrays):
+        if all(array.dtype == bool for array in arrays):
+            x[_filled(pattern, arrays)]  # selects nothing, and raises for a mask of the wrong shape
+        return None
+    try:
+        joint = np.broadcast_shapes(*[array.shape for array in arrays])
+    except ValueError as error:
+        raise IndexError(f"shape mismatch in the indexing arrays: {error}") from None
+    hollow = stand_in(x.shape, np.dtype([]))  # copies of it take no memory
+    if not joint:
+        return np.shape(hollow[_filled(pattern, [np.zeros((), array.dtype) for array in arrays])])
+    # NumPy puts the arrays' joint axes first or in their place: see where an empty one lands.
+    empty, single = (
+        [np.zeros(length if array.ndim else (), array.dtype) for array in arrays] for length in (0, 1)
+    )
+    without = hollow[_filled(pattern, empty)].shape
+    try:
+        with_one = hollow[_filled(pattern, single)].shape
+    except IndexError:  # an empty axis, which only an empty array may index
+        return None
+    at = next(axis for axis, pair in enumerate(zip(without, with_one)) if pair[0] != pair[1])
+    return (*without[:at], *joint, *without[at + 1 :])
+
+
+def _get_rule(x: Array, *arrays: Array, pattern: Pattern) -> rules.Outline | None:
+    shape = indexed_shape(x, arrays, pattern)
+    return None if shape is None else (shape, x.dtype)
+
+
+def _set_rule(x: Array, value: Any, *arrays: Array, pattern: Pattern) -> None:
+    shape, given = indexed_shape(x, arrays, pattern), np.shape(value)
+    if shape is not None:
+        while len(given) > len(shape) and given[0] == 1:
+            given = given[1:]
+        if len(given) > len(shape) or any(a not in (1, b) for a, b in zip(given[::-1], shape[::-1])):
+            raise ValueError(f"could not broadcast input array from shape {given} into shape {shape}")
+
+
+TAKE = define("getitem", _get, _get_rule)
+SLICE = define("slice", _get, _get_rule, shares="always")
+# With an ellipsis, NumPy gives a 0-d view where it would otherwise give a scalar.
+ELLIPSIS_SLICE = define("slice_with_ellipsis", _get, _get_rule, shares="always", scalar=False)
+SET = define("setitem", _set, _set_rule, role=WRITE)
+
+
+def _parse(index: Any) -> tuple[Pattern, list[Any], bool]:
+    """An index's pattern and arrays, and whether it is basic."""
+    pattern: list[Any] = []
+    arrays: list[Any] = []
+    basic = True
+    for item in index if isinstance(index, tuple) else (index,):
+        if type(item) is slice:
+            static = with_static_sizes({"start": item.start, "stop": item.stop, "step": item.step})
+            if static is None:
+                raise TypeError("slice indices must be integers or None, or integer scalar tensors")
+            item = slice(*static.values())
+        elif isinstance(item, (bool, np.bool_)):
+            basic = False
+        elif isinstance(item, (int, np.integer)):
+            item = operator.index(item)
+        elif item is not None and item is not Ellipsis:
+            arrays.append(_index_array(item))
+            item = INTEGER if _is_integer(arrays[-1]) else ARRAY
+            basic = basic and item == INTEGER
+        pattern.append(item)
+    return tuple(pattern), arrays, basic
+
+
+def _index_array(item: Any) -> Any:
+    item = as_operand(item)
+    if isinstance(item, Tensor):
+        return item
+    array = np.asarray(item)
+    if not array.size and not isinstance(item, np.ndarray):
+        return array.astype(np.intp)
+    if array.dtype.kind not in "biu":
+        raise IndexError(
+            "only integers, slices, ellipsis, None and integer or boolean arrays are valid "
+            f"indices, not {item!r}"
+        )
+    return array
+
+
+def _is_integer(array: Any) -> bool:
+    """Whether NumPy would have an integer scalar here, which indexes as a plain integer does."""
+    if not isinstance(array, Tensor):
+        return False
+    spec = array._value.spec
+    return spec.scalar and spec.dtype is not None and spec.dtype.kind in "iu"
+
+
+def get_item(tensor: Tensor, index: Any) -> Tensor:
+    pattern, arrays, basic = _parse(index)
+    result: Tensor
+    if basic:
+        op = ELLIPSIS_SLICE if any(item is Ellipsis for item in pattern) else SLICE
+        result = derive(op, tensor, *arrays, pattern=pattern)
+    else:
+        result = apply(TAKE, tensor, *arrays, pattern=pattern)
+    return result
+
+
+def set_item(tensor: Tensor, index: Any, value: Any) -> None:
+    pattern, arrays, basic = _parse(index)
+    # `t[1:] += d` ends by assigning the view to itself.
+    if basic and not arrays and isinstance(value, View) and value._parent is tensor:
+        if value._derivation.attrs.get("pattern") == pattern:
+            return
+    if isinstance(value, (list, tuple)) and not isinstance(value := as_operand(value), Tensor):
+        value = np.asarray(value, tensor.dtype)
+    write(SET, tensor, value, *arrays, pattern=pattern)

@@ -1,0 +1,175 @@
+"""Ops that rearrange, join, split and convert arrays, and functions that only ask about them."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
+
+from pdev_core.arrays import Array, stand_in
+from pdev_core.op import define
+from pdev_core.ops import rules
+from pdev_core.ops.functions import call, implements, numpy_op
+from pdev_core.ops.sizes import with_static_sizes
+from pdev_core.structure import substitute
+from pdev_core.tensor import Tensor
+from pdev_core.values import localize, per_rank
+from pdev_core.views import path_to
+
+_ALWAYS: dict[str, Any] = {"shares": "always", "scalar": False}
+
+
+def _same_shape(kernel: rules.Kernel) -> rules.Rule:
+    return lambda x, **attrs: (np.shape(x), rules.dtype_of(rules.probe(kernel, x, **attrs)))
+
+
+def _ravel_rule(kernel: rules.Kernel) -> rules.Rule:
+    return lambda x, **attrs: ((np.size(x),), rules.dtype_of(rules.probe(kernel, x, **attrs)))
+
+
+def _reshape_rule(kernel: rules.Kernel) -> rules.Rule:
+    return lambda x, copy=None, **attrs: rules.outline(kernel(x, **attrs))
+
+
+def _concatenate_rule(kernel: rules.Kernel) -> rules.Rule:
+    def rule(*arrays: Any, axis: int | None = 0, **attrs: Any) -> rules.Outline:
+        if axis is None:
+            dtype = rules.probe(kernel, *arrays, axis=None, **attrs).dtype
+            return (sum(map(np.size, arrays)),), dtype
+        # Cut to no length along the axis, they still show NumPy every other mismatch.
+        cut = [x[(slice(None),) * (axis % x.ndim) + (slice(0),)] if np.ndim(x) else x for x in arrays]
+        joined = kernel(*cut, axis=axis, **attrs)
+        shape = list(joined.shape)
+        shape[axis] = sum(x.shape[axis] for x in arrays)
+        return tuple(shape), joined.dtype
+
+    return rule
+
+
+def _stack_rule(kernel: rules.Kernel) -> rules.Rule:
+    def rule(*arrays: Any, axis: int = 0, **attrs: Any) -> rules.Outline:
+        shape = list(np.shape(arrays[0]))
+        if any(np.shape(x) != tuple(shape) for x in arrays):
+            raise ValueError("all input arrays must have the same shape")
+        shape.insert(normalize_axis_index(axis, len(shape) + 1), len(arrays))
+        return tuple(shape), rules.probe(kernel, *arrays, axis=axis, **attrs).dtype
+
+    return rule
+
+
+numpy_op(np.reshape, _reshape_rule, shares="maybe", scalar=False)
+numpy_op(np.ravel, _ravel_rule, shares="maybe")
+numpy_op(np.transpose, rules.view, **_ALWAYS)
+numpy_op(np.matrix_transpose, rules.view, **_ALWAYS)
+numpy_op(np.swapaxes, rules.view, **_ALWAYS)
+numpy_op(np.moveaxis, rules.view, **_ALWAYS)
+numpy_op(np.squeeze, rules.view, **_ALWAYS)
+numpy_op(np.expand_dims, rules.view, **_ALWAYS)
+numpy_op(np.flip, rules.view, shares="always")
+numpy_op(np.broadcast_to, rules.view, shares="read-only", scalar=False)
+numpy_op(np.diagonal, rules.view, shares="read-only")
+numpy_op(np.copy, _same_shape, scalar=False)
+numpy_op(np.roll, _same_shape)
+numpy_op(np.concatenate, _concatenate_rule, inputs=None, parameters="arrays axis out")
+numpy_op(np.stack, _stack_rule, inputs=None)
+
+
+def _astype(x: Array, *, dtype: Any, order: Any, casting: Any) -> Array:
+    return x.astype(dtype, order, casting)
+
+
+ASTYPE = define("astype", _astype, rules.broadcasting(_astype), scalar=False)
+
+
+@implements(np.astype)
+def _astype_function(x: Tensor, dtype: Any, /, *, copy: bool = True, device: Any = None) -> Tensor:
+    converted = x.astype(dtype, copy=copy)
+    return converted if device is None else converted.to_device(device)
+
+
+# Functions that give views, made of the ops that do.
+
+
+def _at_least(function: Any, *arrays: Any) -> Any:
+    def raised(x: Any) -> Any:
+        if not isinstance(x, Tensor):
+            return function(x)
+        shapes = tuple(function(stand_in(shape, bool)).shape for shape in x.shapes)
+        return x if shapes == x.shapes else x.reshape(per_rank(shapes))
+
+    return raised(arrays[0]) if len(arrays) == 1 else tuple(map(raised, arrays))
+
+
+for _function in (np.atleast_1d, np.atleast_2d, np.atleast_3d):
+    implements(_function)(functools.partial(_at_least, _function))
+
+
+@implements(np.broadcast_arrays)
+def _broadcast_arrays(*arrays: Any, subok: bool = False) -> tuple[Any, ...]:
+    count = max(len(x.shapes) for x in arrays if isinstance(x, Tensor))
+    each = [x.shapes if isinstance(x, Tensor) else (np.shape(x),) for x in arrays]
+    by_device = zip(*[shapes * (count // len(shapes)) for shapes in each])
+    shape = per_rank(np.broadcast_shapes(*shapes) for shapes in by_device)
+    return tuple(call(np.broadcast_to, (x, shape), {}) for x in arrays)
+
+
+def _split(function: Any, ary: Any, indices_or_sections: Any, axis: int = 0) -> Any:
+    static = with_static_sizes({"cuts": indices_or_sections})
+    if static is None or not isinstance(ary, Tensor):
+        return NotImplemented
+    axis = normalize_axis_index(axis, ary.ndim)
+    slices = []
+    for rank, shape in enumerate(ary.shapes):
+        pieces = function(np.arange(shape[axis]), localize(static["cuts"], rank))
+        slices.append([(int(p[0]), int(p[-1]) + 1) if len(p) else (0, 0) for p in pieces])
+    bounds = [map(per_rank, zip(*piece)) for piece in zip(*slices, strict=True)]
+    return [ary[(slice(None),) * axis + (slice(*pair),)] for pair in bounds]
+
+
+implements(np.split)(functools.partial(_split, np.split))
+implements(np.array_split)(functools.partial(_split, np.array_split))
+
+
+@implements(np.hsplit)
+def _hsplit(ary: Any, indices_or_sections: Any) -> Any:
+    return np.split(ary, indices_or_sections, 1 if ary.ndim > 1 else 0)
+
+
+@implements(np.vsplit)
+def _vsplit(ary: Any, indices_or_sections: Any) -> Any:
+    return np.split(ary, indices_or_sections, 0) if ary.ndim >= 2 else NotImplemented
+
+
+@implements(np.dsplit)
+def _dsplit(ary: Any, indices_or_sections: Any) -> Any:
+    return np.split(ary, indices_or_sections, 2) if ary.ndim >= 3 else NotImplemented
+
+
+@implements(np.unstack)
+def _unstack(x: Any, /, *, axis: int = 0) -> tuple[Tensor, ...]:
+    return tuple(np.moveaxis(x, axis, 0))
+
+
+# Questions that the caller can answer.
+
+implements(np.shape)(lambda a: a.shape)
+implements(np.ndim)(lambda a: a.ndim)
+implements(np.size)(lambda a, axis=None: a.size if axis is None else a.shape[axis])
+
+
+def _about_dtypes(function: Any, *args: Any, **kwargs: Any) -> Any:
+    args, kwargs = substitute((args, kwargs), Tensor, lambda tensor: np.empty(0, tensor.dtype))
+    return function(*args, **kwargs)
+
+
+for _question in (np.result_type, np.can_cast, np.common_type, np.iscomplexobj, np.isrealobj):
+    implements(_question)(functools.partial(_about_dtypes, _question))
+
+
+@implements(np.shares_memory, np.may_share_memory)
+def _shares_memory(a: Any, b: Any, *args: Any, **kwargs: Any) -> Any:
+    # Separate tensors may share a buffer until one is written, which no program can observe.
+    related = isinstance(a, Tensor) and isinstance(b, Tensor) and path_to(a)[0] is path_to(b)[0]
+    return NotImplemented if related else False

@@ -1,0 +1,67 @@
+"""Per-device integers, for the dimensions of ragged tensors."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from pdev_core.structure import find, substitute
+from pdev_core.tensor import Tensor
+from pdev_core.transfers import fetch, upload
+from pdev_core.values import PerDevice, Value, per_rank
+
+_PLAIN = (int, float, bool, str, type(None))
+
+
+class _Size(Tensor):
+    """A per-device integer whose values the caller knows, so that using it waits for nothing."""
+
+    __slots__ = ("_known",)
+
+    _known: tuple[Value, list[int]]
+
+
+def local_shape(tensor: Any) -> tuple[Any, ...]:
+    """`tensor.shape`, with a per-device integer in place of each None."""
+    if not isinstance(tensor, Tensor):
+        return np.shape(tensor)
+    shape = list(tensor.shape)
+    for axis in [axis for axis, length in enumerate(shape) if length is None]:
+        lengths = [one[axis] for one in tensor.shapes]
+        value = upload(tensor.device, list(map(np.asarray, lengths)), np.dtype(np.int64), False)
+        size = shape[axis] = object.__new__(_Size)
+        size._value, size._views, size._known = value, None, (value, lengths)
+    return tuple(shape)
+
+
+def static_shape(tensor: Tensor) -> Any:
+    """A tensor's shapes as an op's attribute."""
+    return per_rank(tensor.shapes)
+
+
+def is_integer_scalar(tensor: Tensor) -> bool:
+    return tensor.dtype.kind in "iu" and set(tensor.shapes) == {()}
+
+
+def _static(tensor: Tensor) -> Any:
+    if isinstance(tensor, _Size) and tensor._known[0] is tensor._value:
+        return PerDevice(tensor._known[1])
+    values = [int(array) for array in fetch(tensor._value)]
+    return values[0] if tensor.replicated else PerDevice(values)
+
+
+def with_static_sizes(attrs: dict[str, Any]) -> dict[str, Any] | None:
+    """Attributes with their integer scalar tensors read, or None if they hold other tensors."""
+    if all(type(attr) in _PLAIN for attr in attrs.values()):
+        return attrs
+    shape = attrs.get("shape")
+    if isinstance(shape, (tuple, list)) and any(length is None for length in shape):
+        raise TypeError(
+            f"the shape {tuple(shape)} has None where devices differ. Use pdev.local_shape(t) in "
+            "place of t.shape, or -1 in a reshape."
+        )
+    if not all(map(is_integer_scalar, find(attrs, Tensor))):
+        return None
+    static: dict[str, Any] = substitute(attrs, Tensor, _static)
+    return static

@@ -1,0 +1,167 @@
+"""Every ufunc, NumPy's or another library's, with its methods and keywords."""
+
+from __future__ import annotations
+
+import functools
+import math
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from pdev_core.arrays import Array
+from pdev_core.op import Op, define
+from pdev_core.ops import fallback, rules
+from pdev_core.placement import apply
+from pdev_core.runtime.member import WRITE
+from pdev_core.structure import find
+from pdev_core.tensor import Tensor
+from pdev_core.transfers import known_spec
+from pdev_core.writes import overwrite, write
+
+
+def _core_rule(ufunc: np.ufunc) -> rules.Rule:
+    """The rule of a ufunc with core dimensions, read from a signature such as `(n?,k),(k,m?)->(n?,m?)`."""
+    signature = ufunc.signature
+    assert signature is not None
+    takes, gives = (
+        [re.findall(r"[\w?]+", core) for core in re.findall(r"\((.*?)\)", side)]
+        for side in signature.split("->")
+    )
+
+    def rule(*inputs: Any, **attrs: Any) -> Any:
+        named = {name for core in takes for name in core}
+        if attrs or ufunc.nout > 1 or not named >= set(gives[0]) or any(map(str.isdigit, named)):
+            return None
+        dtype = rules.dtype_of(rules.probe(ufunc, *[rules.shrunk(x, 0) for x in inputs]))
+        sizes: dict[str, int] = {}
+        batches = []
+        for x, core in zip(inputs, takes):
+            if x.ndim < len(core):
+                core = [name for name in core if not name.endswith("?")]
+            batches.append(x.shape[: x.ndim - len(core)])
+            for name, size in zip(core, x.shape[x.ndim - len(core) :]):
+                if sizes.setdefault(name, size) != size:
+                    raise ValueError(
+                        f"{ufunc.__name__}: shapes {' and '.join(str(x.shape) for x in inputs)} "
+                        f"have a mismatch in core dimension {name} of {signature}"
+                    )
+        core_shape = [sizes[name] for name in gives[0] if name in sizes]
+        return (*np.broadcast_shapes(*batches), *core_shape), dtype
+
+    return rule
+
+
+def product_flops(a: Any, b: Any, **attrs: Any) -> float:
+    """About this many, for a product that sums over `a`'s last axis."""
+    inner = np.shape(a)[-1] if np.ndim(a) else 1
+    shared_batch = min(math.prod(np.shape(a)[:-2]), math.prod(np.shape(b)[:-2]))
+    return 2 * np.size(a) * np.size(b) / max(inner * shared_batch, 1)
+
+
+def _properties(ufunc: np.ufunc) -> dict[str, Any]:
+    properties: dict[str, Any] = {"results": (lambda _: ufunc.nout) if ufunc.nout > 1 else None}
+    if ufunc.signature is None:
+        return {**properties, "rule": rules.broadcasting(ufunc)}
+    flops = product_flops if ufunc is np.matmul else None
+    return {**properties, "rule": _core_rule(ufunc), "flops": flops}
+
+
+class _UfuncOps(dict[np.ufunc, Op]):
+    def __missing__(self, ufunc: np.ufunc) -> Op:
+        op = self[ufunc] = Op(ufunc.__name__, ufunc, **_properties(ufunc))
+        return op
+
+
+UFUNC_OPS = _UfuncOps(
+    (ufunc, define(ufunc.__name__, ufunc, **_properties(ufunc)))
+    for ufunc in dict.fromkeys(x for x in vars(np).values() if isinstance(x, np.ufunc))
+)
+
+
+def _update(ufunc: np.ufunc, target: Array, *others: Any) -> None:
+    ufunc(target, *others, out=target)
+
+
+@functools.cache
+def _in_place_op(ufunc: np.ufunc) -> Op:
+    kernel = functools.partial(_update, ufunc)
+
+    def rule(target: Array, *others: Any) -> None:
+        shape = np.broadcast_shapes(target.shape, *map(np.shape, others))
+        if shape != target.shape:
+            raise ValueError(
+                f"non-broadcastable output operand with shape {target.shape} doesn't match the "
+                f"broadcast shape {shape}"
+            )
+        rules.probe(kernel, *map(rules.emptied, (target, *others)))
+
+    return Op(ufunc.__name__, kernel, rule, role=WRITE)
+
+
+def in_place(ufunc: np.ufunc, target: Tensor, other: Any) -> Any:
+    """`target += other`, and its like."""
+    if target._value.spec.scalar and known_spec(target._value).scalar:
+        return apply(UFUNC_OPS[ufunc], target, other)
+    return _call_into(ufunc, (target, other), (target,), {})
+
+
+def _call_into(ufunc: np.ufunc, inputs: Sequence[Any], outs: Sequence[Any], kwargs: Any) -> Any:
+    if outs[0] is inputs[0] and isinstance(outs[0], Tensor) and not kwargs:
+        if ufunc.nout == 1 and ufunc.signature is None:
+            write(_in_place_op(ufunc), *inputs)
+            return outs[0]
+    results = _call(ufunc, inputs, kwargs)
+    results = list(results) if ufunc.nout > 1 else [results]
+    casting = kwargs.get("casting", "same_kind")
+    for position, out in enumerate(outs):
+        if out is not None:
+            if "where" in kwargs:
+                np.copyto(out, results[position], casting, kwargs["where"])
+            else:
+                overwrite(out, results[position], casting)
+            results[position] = out
+    return tuple(results) if ufunc.nout > 1 else results[0]
+
+
+def _where(ufunc: np.ufunc, *inputs: Any, where: Any, **kwargs: Any) -> Any:
+    """NumPy leaves the other elements unset. Zeros keep the copies of a replicated tensor equal."""
+    results = ufunc(*inputs, where=where, out=(None,) * ufunc.nout, **kwargs)
+    if ufunc.nout == 1:
+        return np.where(where, results, np.zeros_like(results))
+    return tuple(np.where(where, result, np.zeros_like(result)) for result in results)
+
+
+def _call(ufunc: np.ufunc, inputs: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    if "where" in kwargs:
+        trait = "one array" if ufunc.nout == 1 else None
+        return fallback.call_as(_where, ufunc.__name__, trait, [ufunc, *inputs], kwargs)
+    return apply(UFUNC_OPS[ufunc], *inputs, **kwargs)
+
+
+def _method(ufunc: np.ufunc, name: str, *args: Any, **kwargs: Any) -> Any:
+    return getattr(ufunc, name)(*args, **kwargs)
+
+
+@functools.cache
+def _method_op(ufunc: np.ufunc, name: str) -> Op:
+    kernel = functools.partial(_method, ufunc, name)
+    rule = rules.reducing(kernel, 0) if name == "reduce" else rules.along_axis(kernel)
+    return Op(f"{ufunc.__name__}.{name}", kernel, rule)
+
+
+def call(ufunc: np.ufunc, method: str, inputs: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """What NumPy's `__array_ufunc__` asks for."""
+    outs = kwargs.pop("out", None)
+    if method == "__call__":
+        return _call_into(ufunc, inputs, outs, kwargs) if outs else _call(ufunc, inputs, kwargs)
+    name = f"{ufunc.__name__}.{method}"
+    if method == "at":
+        return fallback.call_as(getattr(ufunc, method), name, "writes", inputs, kwargs)
+    if method in ("reduce", "accumulate") and not find(kwargs, Tensor):
+        result = apply(_method_op(ufunc, method), *inputs, **kwargs)
+    else:
+        trait = "one array" if ufunc.nout == 1 else None
+        result = fallback.call_as(getattr(ufunc, method), name, trait, inputs, kwargs)
+    return overwrite(outs[0], result) if outs else result

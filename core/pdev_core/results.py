@@ -1,0 +1,157 @@
+"""Results whose structure is only known once they exist, and objects that stay on the devices.
+
+A worker keeps the whole result in a box and replies with an outline of it. The caller compares the
+outlines, and then has each leaf taken out as a value of its own.
+"""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from pdev_core.arrays import PYTHON_NUMBERS, Array, DType, as_array, common_dtype, is_sole_owner
+from pdev_core.devices import Device
+from pdev_core.dispatch import ask, new_value, submit
+from pdev_core.runtime import here
+from pdev_core.runtime.member import KEEP, REQUEST, plain_code
+from pdev_core.runtime.shipping import ship
+from pdev_core.structure import Slot, StructureError, flatten, is_array_list, tree_map, unflatten
+from pdev_core.tensor import Tensor, wrap
+from pdev_core.transfers import finish_queueing, queue_parts
+from pdev_core.values import Spec, Value, spec_of
+
+
+class Handle:
+    """One Python object on each device. `device.run` takes it, and `device.unpack` fetches it."""
+
+    __module__ = "parallel_device"
+    __slots__ = ("_value",)
+
+    _value: Value
+
+    @property
+    def device(self) -> Device:
+        return self._value.device
+
+    def __repr__(self) -> str:
+        return f"<Handle to an object on each device of {self.device}>"
+
+
+def _handle(value: Value) -> Handle:
+    handle = Handle()
+    handle._value = value
+    return handle
+
+
+def _object_spec(device: Device, replicated: bool) -> Spec:
+    return spec_of(device._group, replicated, np.dtype(object), ((),) * device._group.size)
+
+
+_LOAD = plain_code("pack", KEEP, pickle.loads)
+_SHIP = plain_code("unpack", REQUEST, ship)
+
+
+def upload_objects(device: Device, objects: Sequence[Any], replicated: bool) -> Handle:
+    parts = [(_LOAD, [ship(item)]) for item in objects]
+    value = new_value(device, _object_spec(device, replicated))
+    queue_parts(device, value, parts)
+    finish_queueing(device)
+    return _handle(value)
+
+
+def fetch_objects(handle: Handle) -> list[Any]:
+    return [pickle.loads(reply) for reply in ask(handle.device, _SHIP, [handle._value.id])]
+
+
+def as_result_array(leaf: Any) -> Array | None:
+    """A leaf of a result as an array, if it is one or is a number."""
+    plain = isinstance(leaf, (*PYTHON_NUMBERS, np.generic, np.memmap, Tensor))
+    if plain or type(leaf) is np.ndarray or is_array_list(leaf):
+        try:
+            return as_array(leaf)
+        except (TypeError, ValueError):  # objects, records, or ragged lists
+            pass
+    return None
+
+
+def _outline_of(leaf: Any) -> tuple[DType, tuple[int, ...], bool] | None:
+    array = as_result_array(leaf)
+    return None if array is None else (array.dtype, array.shape, type(leaf) is not np.ndarray)
+
+
+def put_in_box(box: int, result: Any) -> bytes | None:
+    """On a worker: keep `result` under the id `box`, and describe it."""
+    if result is None:
+        here.current_member().values[box] = None, []
+        return None
+    try:
+        leaves, skeleton = flatten(result)
+        outline = ship((skeleton, [_outline_of(leaf) for leaf in leaves]))
+    except Exception:  # a cycle, or a key that cannot be pickled
+        leaves, skeleton = [result], Slot(0)
+        outline = ship((skeleton, [None]))
+    here.current_member().values[box] = skeleton, leaves
+    return outline
+
+
+def _take(box: Any, indices: tuple[int, ...], dtype: DType | None) -> Any:
+    leaves, index = box[1], indices[here.current_member().rank]
+    if dtype is None:
+        return leaves[index]
+    # An array that its maker can still change, such as a model's weights, must not be the tensor's.
+    is_array = isinstance(leaves[index], np.ndarray)
+    shared = is_array and leaves[index].flags.writeable and not is_sole_owner(leaves, index)
+    return np.array(leaves[index], dtype, copy=shared or None)
+
+
+def _whole(box: Any) -> Any:
+    return unflatten(*box)
+
+
+_TAKE = plain_code("run", KEEP, _take)
+_WHOLE = plain_code("run", KEEP, _whole)
+_SECONDS = 20e-6
+
+
+def new_box(device: Device) -> Value:
+    return new_value(device, _object_spec(device, False))
+
+
+def _joint_dtype(outlines: Sequence[Any]) -> DType | None:
+    if any(outline is None for outline in outlines):
+        return None
+    dtypes = [dtype for dtype, _, _ in outlines]
+    kinds = {dtype.kind for dtype in dtypes}
+    return common_dtype(dtypes) if len(kinds) == 1 or kinds <= set("biufc") else None
+
+
+def open_box(box: Value, replies: Sequence[bytes | None], replicated: bool) -> Any:
+    """The structure of tensors and handles that the devices' results make together."""
+    if not any(replies):
+        return None
+    device = box.device
+    skeletons, outlines = zip(*[pickle.loads(reply) if reply else (None, []) for reply in replies])
+
+    def queue(code: bytes, spec: Spec, *constants: Any) -> Value:
+        value = new_value(device, spec)
+        submit(device, code, value.id, [box.id, *[(item,) for item in constants]], _SECONDS)
+        return value
+
+    def take(*slots: Slot) -> Any:
+        leaves = [outline[slot.index] for outline, slot in zip(outlines, slots)]
+        dtype = _joint_dtype(leaves)
+        spec = _object_spec(device, replicated)
+        if dtype is not None:
+            shapes = tuple(shape for _, shape, _ in leaves)
+            spec = spec_of(device._group, replicated, dtype, shapes, leaves[0][2])
+        value = queue(_TAKE, spec, tuple(slot.index for slot in slots), dtype)
+        return _handle(value) if dtype is None else wrap(value)
+
+    try:
+        tree_map(lambda *slots: None, *skeletons)
+    except StructureError:
+        return _handle(queue(_WHOLE, _object_spec(device, replicated)))
+    return tree_map(take, *skeletons)

@@ -1,0 +1,1 @@
+"""Worker processes, and the queue and memory that connect the caller to them."""

@@ -1,0 +1,77 @@
+"""Stopping a user's function on a worker, without breaking step with its peers.
+
+The caller writes the command's ticket to a pipe, which raises SIGIO here, and repeats that until it
+has an answer. The handler raises only in the user's own code: the library's finishes what it has
+begun, and calls `check` before it begins more.
+"""
+
+import fcntl
+import os
+import signal
+from collections.abc import Callable
+from contextlib import suppress
+from types import FrameType
+from typing import Any
+
+TICKET_BYTES = 8
+
+
+class Cancelled(BaseException):
+    """The caller no longer waits for this function."""
+
+
+_pipe = -1
+_tickets: set[int] = set()
+_running: int | None = None
+requested = False
+
+
+def signal_on_input(fd: int, receiver: int, signum: int) -> None:
+    """Have the kernel signal `receiver` when the pipe has data, or its other end closes."""
+    fcntl.fcntl(fd, fcntl.F_SETOWN, receiver)
+    fcntl.fcntl(fd, fcntl.F_SETSIG, signum)
+    fcntl.fcntl(fd, fcntl.F_SETFL, os.O_ASYNC | os.O_NONBLOCK)
+
+
+def listen(fd: int) -> None:
+    global _pipe
+    _pipe = fd
+    signal.signal(signal.SIGIO, _on_signal)
+    signal_on_input(fd, os.getpid(), signal.SIGIO)
+    _on_signal(signal.SIGIO, None)
+
+
+def _on_signal(signum: int, frame: FrameType | None) -> None:
+    global requested
+    with suppress(BlockingIOError):
+        _tickets.update(memoryview(os.read(_pipe, 8192 * TICKET_BYTES)).cast("q"))
+    if _running not in _tickets:
+        return
+    requested = True
+    while frame is not None and frame.f_code is not _call.__code__:
+        if str(frame.f_globals.get("__name__")).startswith(("pdev_collectives", "pdev_core")):
+            return
+        frame = frame.f_back
+    if frame is not None:
+        raise Cancelled
+
+
+def check() -> None:
+    if requested:
+        raise Cancelled
+
+
+def _call(fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    return fn(*args, **kwargs)
+
+
+def cancellable(ticket: int, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    global _running, requested
+    _running = ticket
+    try:
+        if ticket in _tickets:
+            raise Cancelled
+        return _call(fn, args, kwargs)
+    finally:
+        _running, requested = None, False
+        _tickets.difference_update([old for old in tuple(_tickets) if old <= ticket])

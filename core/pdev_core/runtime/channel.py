@@ -1,0 +1,60 @@
+"""Messages over a connection. The caller's end never blocks, so a stuck worker cannot stop it."""
+
+import os
+from collections import deque
+from typing import Any
+
+_PREFIX = 8
+
+
+def framed(payload: bytes) -> bytes:
+    return len(payload).to_bytes(_PREFIX, "little") + payload
+
+
+class Channel:
+    def __init__(self, connection: Any) -> None:
+        self.connection = connection
+        self.fd: int = connection.fileno()
+        self.unsent: deque[bytes | memoryview] = deque()
+        self._unread = bytearray()
+
+    def send(self, frame: bytes) -> None:
+        self.unsent.append(frame)
+        self.push()
+
+    def push(self) -> None:
+        """Write as much as the connection takes."""
+        unsent = self.unsent
+        while unsent:
+            try:
+                written = os.write(self.fd, unsent[0])
+            except BlockingIOError:
+                return
+            except ConnectionError:
+                unsent.clear()  # the next read reports that the other side has gone
+                return
+            if written == len(unsent[0]):
+                unsent.popleft()
+            else:
+                unsent[0] = memoryview(unsent[0])[written:]
+
+    def receive(self) -> list[Any]:
+        """The messages that one read completes. Raises EOFError when the other side has gone."""
+        try:
+            data = os.read(self.fd, 1 << 16)
+        except BlockingIOError:
+            return []
+        except ConnectionError:
+            data = b""
+        if not data:
+            raise EOFError
+        unread = self._unread
+        unread += data
+        messages = []
+        while len(unread) >= _PREFIX:
+            end = _PREFIX + int.from_bytes(unread[:_PREFIX], "little")
+            if len(unread) < end:
+                break
+            messages.append(unread[_PREFIX:end])
+            del unread[:end]
+        return messages

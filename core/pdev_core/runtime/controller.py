@@ -1,0 +1,338 @@
+"""The caller's side of the workers: one queue of commands going out, and their answers.
+
+Every thread appends to the one queue, which is atomic, so a command reaches all of its workers or
+none, and all workers see one order. A command's *route* is its group's number, or `(number, rank)`
+for one worker of the group.
+"""
+
+from __future__ import annotations
+
+import itertools
+import operator
+import os
+import pickle
+import select
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from pdev_core.runtime import machine
+from pdev_core.runtime.channel import framed
+from pdev_core.runtime.failures import Failure
+from pdev_core.runtime.groups import Group
+from pdev_core.runtime.interrupts import shield
+from pdev_core.runtime.member import REQUEST, plain_code
+from pdev_core.runtime.output import Output
+from pdev_core.runtime.process import Worker
+from pdev_core.runtime.reports import Reports
+from pdev_core.runtime.worker import SPIN_SECONDS
+from pdev_core.sites import user_site
+from pdev_core.values import ids
+
+Replies = dict[Worker, Any]
+
+# In estimated seconds of work. Batches grow while the caller runs ahead, and start small again
+# after each wait, so that workers start soon and are then interrupted seldom.
+_FIRST_BATCH, _LARGEST_BATCH = 0.001, 0.032
+_MARK_EVERY, _MOST_QUEUED = 0.25, 0.75
+
+PING = plain_code("synchronize", REQUEST, bool)
+_route_of = operator.itemgetter(0)
+
+
+class Controller:
+    def __init__(self) -> None:
+        self.commands: deque[tuple[Any, ...]] = deque()
+        self.work = 0.0  # queued since the last flush; ops add to it, and call `pace` past `limit`
+        self.limit = 0.0
+        self.lock = threading.RLock()
+        self.groups: dict[int, Group] = {}  # the open ones
+        self.reports = Reports()
+        self.activity = threading.Lock()  # released to wake the thread that flushes for the caller
+        self.waiters: list[None] = []
+        self._poller = select.epoll()
+        self._sources: dict[int, tuple[Worker, Output | None]] = {}
+        self._replies: dict[int, Replies] = {}
+        self._cancelled: dict[int, Sequence[Worker]] = {}
+        self._unmarked = 0.0
+        self._marks: deque[tuple[int, Sequence[Worker], float]] = deque()
+        self._touched: set[int] = set()
+
+    # Going out
+
+    def flush(self) -> None:
+        with shield, self.lock:
+            self._flush()
+
+    def _flush(self) -> None:
+        self._unmarked += self.work
+        self.work = 0.0
+        take = self.commands.popleft
+        commands = [take() for _ in range(len(self.commands))]
+        for route, batch in itertools.groupby(commands, _route_of):
+            number = route if type(route) is int else route[0]
+            group = self.groups.get(number)
+            if group is not None:
+                self._touched.add(number)
+                frame = framed(pickle.dumps((number, list(batch)), 5))
+                for worker in group.workers if route is number else [group.workers[route[1]]]:
+                    self._send(worker, frame)
+
+    def _send(self, worker: Worker, frame: bytes) -> None:
+        if worker.fate is None:
+            worker.channel.send(frame)
+            if worker.channel.unsent:
+                self._poller.modify(worker.channel.fd, select.EPOLLIN | select.EPOLLOUT)
+
+    def ping(self, workers: Sequence[Worker]) -> int:
+        """Ask workers to answer once they have done all that is queued. Returns the ticket."""
+        with shield, self.lock:
+            self._flush()
+            ticket = next(ids)
+            self._replies[ticket] = {}
+            frame = framed(pickle.dumps((-1, [(-1, PING, ticket, (), ("", 0))])))
+            for worker in workers:
+                self._send(worker, frame)
+        return ticket
+
+    def pace(self, timeout: float | None) -> None:
+        """Send a full batch, and wait if the workers are about a second behind."""
+        if not self.limit:  # the first op after a quiet spell
+            self.limit = _FIRST_BATCH
+            with shield, self.lock:
+                if self.activity.locked():
+                    self.activity.release()
+            if self.work <= self.limit:
+                return
+        self.limit = min(2 * self.limit, _LARGEST_BATCH)
+        with shield, self.lock:
+            self._flush()
+            if self._unmarked < _MARK_EVERY:
+                return
+            groups = [self.groups[number] for number in self._touched if number in self.groups]
+            workers = list({worker for group in groups for worker in group.workers})
+            self._marks.append((self.ping(workers), workers, self._unmarked))
+            self._unmarked = 0.0
+            self._touched.clear()
+            due = []
+            while sum(work for _, _, work in list(self._marks)[:-1]) > _MOST_QUEUED:
+                due.append(self._marks.popleft())
+        try:
+            for ticket, marked, _ in due:
+                self.wait_for_answers(ticket, marked, timeout)
+        finally:
+            for ticket, _, _ in due:
+                self.forget(ticket)
+
+    # Coming in
+
+    def watch(self, worker: Worker) -> None:
+        for fd, output in [(worker.channel.fd, None), *[(o.fd, o) for o in worker.outputs]]:
+            self._sources[fd] = worker, output
+            self._poller.register(fd, select.EPOLLIN)
+
+    def bury(self, worker: Worker) -> None:
+        """Take in the end of a worker that has ended, or is about to."""
+        with shield, self.lock:
+            if worker.fate is None:
+                for fd in (worker.channel.fd, *[output.fd for output in worker.outputs]):
+                    self._unwatch(fd)
+                worker.reap()
+                for group in self.groups.values():
+                    if worker in group.workers:
+                        group.steps.clear()  # so that its next collective is refused
+
+    def _unwatch(self, fd: int) -> None:
+        if self._sources.pop(fd, None):
+            self._poller.unregister(fd)
+
+    def poll(self, seconds: float) -> bool:
+        """Take in what workers have sent, waiting this long for it. Call it under `shield`."""
+        events = self._poller.poll(seconds, 64)
+        if events:
+            with self.lock:
+                for fd, event in events:
+                    if fd in self._sources:
+                        self._serve(fd, event)
+        return bool(events)
+
+    def _serve(self, fd: int, event: int) -> None:
+        worker, output = self._sources[fd]
+        if output is not None:
+            if not output.forward():
+                self._unwatch(fd)
+            return
+        if event & select.EPOLLOUT:
+            worker.channel.push()
+            if not worker.channel.unsent:
+                self._poller.modify(fd, select.EPOLLIN)
+        try:
+            messages = worker.channel.receive()
+        except EOFError:
+            self.bury(worker)
+            return
+        for message in map(pickle.loads, messages):
+            if message[0] == "reply":
+                if message[1] in self._replies:  # else its wait was interrupted
+                    self._replies[message[1]][worker] = message[2]
+            elif message[0] == "failure":
+                self.reports.add_failure(worker, message[1])
+            elif message[0] == "warning":
+                self.reports.add_warning(worker, message[1])
+            else:
+                worker.ready = True
+
+    # Requests
+
+    def expect(self, ticket: int) -> Replies:
+        return self._replies.setdefault(ticket, {})
+
+    def forget(self, ticket: int) -> None:
+        self._replies.pop(ticket, None)
+
+    def ask(self, group: Group, code: bytes, operands: Any, timeout: float | None) -> list[Any]:
+        """Run a request on each worker of a group. Returns their replies, failures among them."""
+        ticket, workers = next(ids), group.workers
+        try:
+            replies = self._replies[ticket] = {}
+            self.commands.append((group.number, code, ticket, operands, user_site(2)))
+            self.wait(workers, replies, lambda: len(replies) == len(workers), timeout)
+        finally:
+            self._replies.pop(ticket, None)
+        return [replies[worker] for worker in workers]
+
+    def check(self, workers: Sequence[Worker], replies: Sequence[Any] = ()) -> None:
+        """Raise what a wait for these workers should: a death, or else the first failure."""
+        failures = [reply for reply in replies if type(reply) is Failure]
+        if failures:
+            for worker in workers:  # a peer may see a death before we do
+                if any(failure.lost_pid == worker.pid for failure in failures):
+                    self.bury(worker)
+            check_alive(workers)
+        if failures or self.reports.pending:
+            self.reports.deliver(workers, failures)
+
+    def cancel(self, ticket: int, workers: Sequence[Worker]) -> None:
+        """Stop a user's function on the workers that have not answered."""
+        with shield, self.lock:
+            self._flush()
+            self._cancelled[ticket] = workers
+            self.repeat_cancels()
+
+    def repeat_cancels(self) -> None:
+        with self.lock:
+            for ticket, workers in list(self._cancelled.items()):
+                running = self.unanswered(ticket, workers)
+                for worker in running:
+                    worker.cancel(ticket)
+                if not running:
+                    del self._cancelled[ticket]
+                    self.forget(ticket)
+
+    def unanswered(self, ticket: int, workers: Sequence[Worker]) -> list[Worker]:
+        replies = self.expect(ticket)
+        return [worker for worker in workers if worker not in replies and worker.fate is None]
+
+    # Waiting
+
+    def wait_for_answers(
+        self, ticket: int, workers: Sequence[Worker], timeout: float | None
+    ) -> None:
+        """Wait until each of these workers has answered or ended."""
+        replies = self.expect(ticket)
+        self.wait(workers, replies, lambda: not self.unanswered(ticket, workers), timeout, False)
+
+    def wait(
+        self,
+        workers: Sequence[Worker],
+        replies: Replies,
+        done: Callable[[], bool],
+        timeout: float | None,
+        all_must_live: bool = True,
+    ) -> None:
+        with shield:
+            self.waiters.append(None)
+            try:
+                with self.lock:
+                    self._flush()
+                self.limit = min(self.limit, _FIRST_BATCH)
+                started = time.monotonic()
+                while not done():
+                    if time.monotonic() - started > SPIN_SECONDS:
+                        self._sleep_until(workers, replies, done, timeout, all_must_live)
+                    elif not self.poll(0):
+                        os.sched_yield()
+            finally:
+                self.waiters.pop()
+
+    def _sleep_until(
+        self,
+        workers: Sequence[Worker],
+        replies: Replies,
+        done: Callable[[], bool],
+        timeout: float | None,
+        all_must_live: bool,
+    ) -> None:
+        began = counted_from = time.monotonic()
+        while not done():
+            shield.deliver()
+            if all_must_live:
+                check_alive(workers)
+            now = time.monotonic()
+            if any(_is_starting(worker) for worker in workers):
+                counted_from = now
+            if timeout is not None and now - counted_from > timeout:
+                late = [worker for worker in workers if worker not in replies] or list(workers)
+                raise self._timeout_error(late, timeout)
+            # Short naps at first, since another thread may take in the reply that we wait for.
+            if not self.poll(min(0.001 + (now - began) / 4, 0.02)):
+                with self.lock:
+                    for worker in workers:  # a child of its own may keep a dead worker's pipes open
+                        if worker.has_exited():
+                            self.bury(worker)
+
+    def behind(self, late: Sequence[Worker]) -> list[Worker]:
+        """Of workers that have not answered, those that hold up the rest."""
+        stopped = [worker for worker in late if machine.process_state(worker.pid) == "T"]
+        waiting = {
+            group.workers[rank]
+            for group in list(self.groups.values())
+            if group.wiring is not None
+            for rank in group.wiring.waiting_ranks()
+        }
+        return stopped or [worker for worker in late if worker not in waiting] or list(late)
+
+    def _timeout_error(self, late: Sequence[Worker], timeout: float) -> TimeoutError:
+        names = [
+            worker.name + (" (stopped by a signal)" * (machine.process_state(worker.pid) == "T"))
+            for worker in self.behind(late)
+        ]
+        return TimeoutError(
+            f"waited {timeout:g} s, and these devices are behind: {', '.join(names)}. Wait again, "
+            "raise `timeout`, or call device.restart() to replace them."
+        )
+
+    def abandon(self) -> None:
+        """In a forked child: let go of the parent's workers without touching them."""
+        for worker, _ in self._sources.values():
+            worker.close_pipes()
+        self._poller.close()
+        self.lock = threading.RLock()
+        for group in self.groups.values():
+            group.steps.clear()
+        self.groups.clear()
+
+
+def _is_starting(worker: Worker) -> bool:
+    return not worker.ready and machine.process_state(worker.pid) not in "TZ"
+
+
+def check_alive(workers: Sequence[Worker]) -> None:
+    for worker in workers:
+        if worker.fate is not None:
+            raise worker.lost_error()
+
+
+controller = Controller()

@@ -1,0 +1,76 @@
+"""What this process may really use of the machine."""
+
+import functools
+import math
+import operator
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+
+
+def _read(path: str) -> list[str]:
+    with open(path) as file:
+        return file.read().split()
+
+
+def _cgroup_folders(controller: str, root: str, membership: str) -> Iterator[str]:
+    """This process's cgroup and its ancestors, any of which may set a limit (v1 and v2)."""
+    with suppress(OSError):
+        for entry in _read(membership):
+            _, controllers, path = entry.split(":", 2)
+            if controllers == "" or controller in controllers.split(","):
+                steps = path.rstrip("/").split("/")
+                for depth in range(1, len(steps) + 1):
+                    yield os.path.join(root, controllers, *steps[:depth])
+
+
+def cpu_quota(root: str = "/sys/fs/cgroup", membership: str = "/proc/self/cgroup") -> float:
+    quotas = [math.inf]
+    for folder in _cgroup_folders("cpu", root, membership):
+        for files in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
+            with suppress(OSError, ValueError):  # absent, or "max"
+                quota, period = [int(word) for name in files for word in _read(f"{folder}/{name}")]
+                if quota > 0:
+                    quotas.append(quota / period)
+    return min(quotas)
+
+
+def usable_cores() -> int:
+    return max(1, int(min(len(os.sched_getaffinity(0)), cpu_quota())))
+
+
+def memory_figure(name: str) -> int:
+    words = _read("/proc/meminfo")
+    return int(words[words.index(f"{name}:") + 1]) * 1024
+
+
+@functools.cache
+def total_memory() -> int:
+    return memory_figure("MemTotal") + memory_figure("SwapTotal")
+
+
+def check_allocation(nbytes: int, what: str) -> None:
+    """Refuse now what the kernel would grant, and later kill a process for."""
+    if nbytes > total_memory():
+        raise MemoryError(
+            f"{what} needs {nbytes / 2**30:,.1f} GiB, and this machine has "
+            f"{total_memory() / 2**30:,.1f} GiB. Use a smaller shape or dtype."
+        )
+
+
+def check_threads(threads: int | None) -> None:
+    if threads is not None and operator.index(threads) < 1:
+        raise ValueError(f"threads must be at least 1, or None, not {threads}")
+
+
+def process_state(pid: int) -> str:
+    """The kernel's letter for a process: T if it is stopped, Z if it has ended."""
+    try:
+        with open(f"/proc/{pid}/stat", "rb") as file:
+            return file.read().rpartition(b")")[2].split()[0].decode()
+    except OSError:
+        return "Z"
+
+
+def is_alive(pid: int) -> bool:
+    return process_state(pid) not in "ZX"

@@ -1,0 +1,178 @@
+"""A worker's part in one group: its values, and how it runs each kind of command.
+
+A command is `(route, code, out, operands, site)`, or `(route, id)` to free a value. `code` is a
+pickled op with its attributes, so a worker needs no table that it could lack after a restart.
+An operand is a value's id, or a constant in a 1-tuple.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import pickle
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from pdev_core.arrays import make_writable
+from pdev_core.errors import DeviceLostError
+from pdev_core.runtime import here
+from pdev_core.runtime.failures import FailedInput, Failure
+from pdev_core.values import localize
+
+Instruction = Callable[[Any, Any], None]
+
+# What an op does with its kernel.
+COMPUTE = "compute"  # stores the array, or arrays, that it returns
+COLLECTIVE = "collective"  # the same, and it takes the group's transport first
+WRITE = "write"  # lets it change its first operand, which a failure leaves as it was
+REPLACE = "replace"  # stores its result over its first operand, which it does not read
+KEEP = "keep"  # stores what it returns as it is, array or not
+REQUEST = "request"  # sends what it returns to the caller
+
+
+def encode_op(name: str, role: str, kernel: bytes, attrs: bytes | None, errstate: Any) -> bytes:
+    return pickle.dumps((name, role, kernel, attrs, errstate))
+
+
+def plain_code(name: str, role: str, kernel: Callable[..., Any]) -> bytes:
+    """The code of one of the runtime's own commands, which have no attributes."""
+    return encode_op(name, role, pickle.dumps((kernel.__module__, kernel.__name__)), None, None)
+
+
+def _load_kernel(shipped: bytes) -> Any:
+    kernel = pickle.loads(shipped)
+    if type(kernel) is tuple:  # by name, so that a module can make its codes while it loads
+        return getattr(importlib.import_module(kernel[0]), kernel[1])
+    return kernel
+
+
+class _Values(dict[Any, Any]):
+    def __init__(self) -> None:
+        self.failed: dict[int, Failure] = {}
+
+    def __missing__(self, operand: Any) -> Any:
+        if type(operand) is tuple:
+            return operand[0]
+        if operand not in self.failed:
+            member = here.current_member()
+            raise DeviceLostError(
+                f"this tensor's part on {member.name} was lost with the worker that restart() "
+                "replaced. Pack or shard it again."
+            )
+        raise FailedInput(self.failed[operand])
+
+
+class Member:
+    def __init__(self, send: Callable[[Any], None]) -> None:
+        self.rank = 0
+        self.names: tuple[str, ...] = ()
+        self.pids: tuple[int, ...] = ()
+        self.link: Any = None
+        self.values = _Values()
+        self.send = send
+        self._instructions: dict[bytes, Instruction] = {}
+
+    @property
+    def name(self) -> str:
+        return self.names[self.rank]
+
+    def execute(self, commands: list[tuple[Any, ...]]) -> None:
+        values, instructions = self.values, self._instructions
+        for command in commands:
+            if len(command) == 2:
+                if values.pop(command[1], values) is values:
+                    values.failed.pop(command[1], None)
+                continue
+            here.command = command
+            try:
+                instruction = instructions.get(command[1]) or self._prepare(command[1])
+                instruction(command[2], command[3])
+            except BaseException as error:
+                self._fail(command, error)
+        here.command = ()
+
+    def failure_of(self, error: BaseException, command: tuple[Any, ...]) -> Failure:
+        if isinstance(error, FailedInput):
+            return error.failure
+        _, code, out, _, site = command
+        follows_peer = self.link is not None and self.link.saw_failure
+        order = (out[0] if type(out) is tuple else out, follows_peer, self.rank)
+        return Failure(error, order, self.name, pickle.loads(code)[0], site)
+
+    def _fail(self, command: tuple[Any, ...], error: BaseException) -> None:
+        failure = self.failure_of(error, command)
+        role, out = pickle.loads(command[1])[1], command[2]
+        if role == REQUEST:
+            self.send(("reply", out, failure))
+            return
+        if role not in (WRITE, REPLACE):
+            for id in out if type(out) is tuple else (out,):
+                self.values.failed[id] = failure
+        # The caller sees a death for itself, and has heard of a failed input already.
+        if not isinstance(error, FailedInput) and failure.lost_pid is None:
+            self.send(("failure", failure))
+
+    def _prepare(self, code: bytes) -> Instruction:
+        _, role, shipped_kernel, attrs, errstate = pickle.loads(code)
+        kernel = _load_kernel(shipped_kernel)
+        if attrs is not None:
+            kernel = functools.partial(kernel, **localize(pickle.loads(attrs), self.rank))
+        if errstate is not None:
+            kernel = np.errstate(**dict(errstate))(kernel)
+        instruction = self._instruction(role, kernel)
+        if len(code) < 4096:  # larger ones carry data, and rarely come again
+            if len(self._instructions) > 4096:
+                self._instructions.clear()
+            self._instructions[code] = instruction
+        return instruction
+
+    def _instruction(self, role: str, kernel: Callable[..., Any]) -> Instruction:
+        values, get, ndarray = self.values, self.values.__getitem__, np.ndarray
+
+        def store(out: Any, result: Any) -> None:
+            if type(out) is tuple:
+                for id, array in zip(out, result, strict=True):
+                    values[id] = np.asarray(array)
+            else:
+                values[out] = np.asarray(result)
+
+        def compute(out: Any, operands: Any) -> None:
+            result = kernel(*map(get, operands))
+            if type(result) is ndarray and type(out) is int:
+                values[out] = result
+            else:
+                store(out, result)
+
+        def collective(out: Any, operands: Any) -> None:
+            self.link.saw_failure = False
+            try:
+                arrays = list(map(get, operands))
+            except Exception as error:
+                self.link.withdraw(error)  # or the peers would wait for ever
+                raise
+            store(out, kernel(self.link, *arrays))
+
+        def write(out: Any, operands: Any) -> None:
+            rest = list(map(get, operands[1:]))
+            kernel(make_writable(values, out), *rest)
+
+        def replace(out: Any, operands: Any) -> None:
+            values[out] = kernel(*map(get, operands[1:]))
+            values.failed.pop(out, None)
+
+        def keep(out: Any, operands: Any) -> None:
+            values[out] = kernel(*map(get, operands))
+
+        def request(out: Any, operands: Any) -> None:
+            self.send(("reply", out, kernel(*map(get, operands))))
+
+        return {
+            COMPUTE: compute,
+            COLLECTIVE: collective,
+            WRITE: write,
+            REPLACE: replace,
+            KEEP: keep,
+            REQUEST: request,
+        }[role]

@@ -1,0 +1,45 @@
+"""What workers print, shown in the caller under each device's name."""
+
+import codecs
+import os
+import re
+import sys
+from typing import Any, ClassVar
+
+_LINE = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")
+
+
+class Output:
+    """The caller's end of a worker's standard output or error."""
+
+    _open_line: ClassVar[dict[str, "Output | None"]] = {}  # who left each stream in mid-line
+
+    def __init__(self, pipe: Any, stream: str, device: str) -> None:
+        self.pipe = pipe
+        self.fd: int = pipe.fileno()
+        self.tail = ""
+        self._stream = stream
+        self._label = f"[{device}] "
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        os.set_blocking(self.fd, False)
+
+    def forward(self) -> bool:
+        """Show what has arrived. Returns False once the pipe has closed."""
+        try:
+            data = os.read(self.fd, 1 << 20)
+        except BlockingIOError:
+            return True
+        text = self._decoder.decode(data)
+        self.tail = (self.tail + text)[-4000:]
+        pieces = []
+        for line in _LINE.findall(text):
+            writer = self._open_line.get(self._stream)
+            if writer is not self:
+                pieces.append(("" if writer is None else "\n") + self._label)
+            pieces.append(line)
+            self._open_line[self._stream] = None if line[-1] in "\r\n" else self
+        try:
+            print(*pieces, sep="", end="", file=getattr(sys, self._stream), flush=True)
+        except (OSError, ValueError):
+            pass  # a closed stream must not stop the replies that are read beside it
+        return bool(data)

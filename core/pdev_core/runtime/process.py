@@ -1,0 +1,129 @@
+"""The caller's handle on one worker process."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import signal
+import sys
+import time
+import types
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from multiprocess import resource_tracker
+from multiprocess.connection import Pipe
+from multiprocess.context import SpawnProcess
+
+from pdev_core.errors import DeviceLostError
+from pdev_core.runtime import worker
+from pdev_core.runtime.cancellation import TICKET_BYTES
+from pdev_core.runtime.channel import Channel
+from pdev_core.runtime.output import Output
+
+# Keep freed buffers for the next op: fresh pages cost more than most arithmetic on them.
+_MALLOC_SETTINGS = {"MALLOC_MMAP_THRESHOLD_": 32 << 20, "MALLOC_TRIM_THRESHOLD_": 256 << 20}
+
+
+class _Process(SpawnProcess):  # type: ignore[misc]
+    def join(self, timeout: float | None = None) -> None:
+        """The pool ends and reaps workers. Joining them at exit would fail in a forked child."""
+
+
+@contextmanager
+def _launch_conditions(threads: int) -> Iterator[None]:
+    """What a new process inherits: its settings, a held Ctrl-C, and no script to run again."""
+    settings = {**_MALLOC_SETTINGS, **dict.fromkeys(worker.THREAD_VARIABLES, threads)}
+    resource_tracker.ensure_running()  # now, since starting it resets the signal mask
+    main = sys.modules["__main__"]
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    try:
+        sys.modules["__main__"] = types.ModuleType("__main__")
+        for name, value in settings.items():
+            os.putenv(name, str(value))
+        yield
+    finally:
+        sys.modules["__main__"] = main
+        for name in settings:
+            if name in os.environ:
+                os.putenv(name, os.environ[name])
+            else:
+                os.unsetenv(name)
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+class Worker:
+    _serials = itertools.count()
+
+    def __init__(self, name: str, threads: int) -> None:
+        self.name = name
+        self.threads = threads
+        self.serial = next(self._serials)
+        self.ready = False
+        self.fate: str | None = None  # how it ended
+        connection, their_connection = Pipe()
+        their_cancels, self._cancels = Pipe(duplex=False)
+        their_lifeline, self._lifeline = Pipe(duplex=False)
+        stdout, their_stdout = Pipe(duplex=False)
+        stderr, their_stderr = Pipe(duplex=False)
+        theirs = (their_connection, their_cancels, their_lifeline, their_stdout, their_stderr)
+        self._process = _Process(target=worker.main, args=theirs, name=name)
+        with _launch_conditions(threads):
+            self._process.start()
+        self.pid: int = self._process.pid
+        for pipe in theirs:
+            pipe.close()
+        for pipe in (connection, self._cancels):
+            os.set_blocking(pipe.fileno(), False)
+        self.channel = Channel(connection)
+        self.outputs = (Output(stdout, "stdout", name), Output(stderr, "stderr", name))
+
+    def cancel(self, ticket: int) -> None:
+        if self.fate is None:
+            with suppress(OSError):
+                os.write(self._cancels.fileno(), ticket.to_bytes(TICKET_BYTES, sys.byteorder))
+
+    def has_exited(self) -> bool:
+        return self.fate is not None or self._process.exitcode is not None
+
+    def kill(self) -> None:
+        if not self.has_exited():
+            self._process.kill()
+
+    def reap(self) -> None:
+        """Collect a process that has ended or is ending, and record how."""
+        for patience in (0.5, 10):
+            deadline = time.monotonic() + patience
+            while not self.has_exited() and time.monotonic() < deadline:
+                time.sleep(0.0005)
+            self.kill()
+        code: Any = self._process.exitcode
+        if code is not None and code < 0:
+            name = next((s.name for s in signal.Signals if s == -code), f"signal {-code}")
+            hint = " (which is also how Linux ends a process when memory runs out)"
+            self.fate = f"was killed by {name}{hint if name == 'SIGKILL' else ''}"
+        else:
+            self.fate = f"ended with exit code {code}"
+        if not self.ready:
+            self.fate += " before it had started (see its standard error)"
+        for output in self.outputs:
+            output.forward()
+        self.close_pipes()
+        if code is not None:
+            self._process.close()
+
+    def close_pipes(self) -> None:
+        outputs = [output.pipe for output in self.outputs]
+        for pipe in (self.channel.connection, self._cancels, self._lifeline, *outputs):
+            pipe.close()
+
+    def lost_error(self) -> DeviceLostError:
+        error = DeviceLostError(
+            f"{self.name} (pid {self.pid}) {self.fate}. Call device.restart() to replace it; "
+            "replicated tensors are refilled from a survivor."
+        )
+        _, crashed, report = self.outputs[1].tail.rpartition("Fatal Python error")
+        if crashed:
+            error.add_note(crashed + report.partition("\nExtension modules")[0].rstrip())
+        return error

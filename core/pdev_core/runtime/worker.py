@@ -1,0 +1,134 @@
+"""A worker process: it runs the caller's commands, in order, until the caller goes."""
+
+import ctypes
+import faulthandler
+import os
+import pickle
+import select
+import signal
+import sys
+import threading
+import time
+import warnings
+from typing import Any
+
+from pdev_core.runtime import cancellation, here
+from pdev_core.runtime.channel import Channel, framed
+from pdev_core.runtime.heap import TRIM_SECONDS, heap
+from pdev_core.runtime.member import REQUEST, Member
+from pdev_core.runtime.shipping import ship
+
+THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
+SPIN_SECONDS = 500e-6  # waking a sleeping core costs more than most ops
+
+_members: dict[int, Member] = {}
+
+
+def join_group(names: tuple[str, ...], pids: tuple[int, ...]) -> None:
+    member = here.current_member()
+    member.rank, member.names, member.pids = pids.index(os.getpid()), names, pids
+    member.link = None
+
+
+def value_in_group(number: int, id: int) -> Any:
+    return (_members.get(number) or here.current_member()).values[id]
+
+
+def leave_group(number: int) -> None:
+    del _members[number]
+
+
+def set_threads(threads: int) -> None:
+    import threadpoolctl  # rarely needed, and slow to import
+
+    os.environ.update(dict.fromkeys(THREAD_VARIABLES, str(threads)))  # for libraries loaded later
+    threadpoolctl.threadpool_limits(threads)
+
+
+def _detach(lifeline: Any, stdout: Any, stderr: Any) -> None:
+    os.setsid()  # a terminal and Jupyter send Ctrl-C to the caller's whole process group
+    signal.signal(signal.SIGINT, lambda *_: None)
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    # The kernel ends us and our children when the caller's end closes, even if we hold the GIL.
+    cancellation.signal_on_input(lifeline.fileno(), -os.getpid(), signal.SIGKILL)
+    if lifeline.poll():
+        os._exit(0)
+    for pipe, fd in ((stdout, 1), (stderr, 2)):
+        os.dup2(pipe.fileno(), fd)
+        pipe.close()
+    sys.stdout, sys.stderr = (
+        open(fd, "w", buffering=1, encoding="utf-8", errors="backslashreplace", closefd=False)  # noqa: SIM115
+        for fd in (1, 2)
+    )
+    faulthandler.enable(all_threads=False)
+
+
+class _Loop:
+    def __init__(self, connection: Any) -> None:
+        self._channel = Channel(connection)
+        self._poller = select.poll()
+        self._poller.register(self._channel.fd, select.POLLIN)
+        self._sending = threading.Lock()
+        self._warned: set[tuple[Any, ...]] = set()
+        self._trim_malloc = getattr(ctypes.CDLL(None), "malloc_trim", None)
+
+    def send(self, message: tuple[Any, ...]) -> None:
+        if self._warned and message[0] == "reply":
+            self._warned.clear()
+        frame = framed(pickle.dumps(message))
+        with self._sending:  # a user's threads may warn
+            self._channel.send(frame)
+
+    def show_warning(self, message: Any, category: type, filename: str, line: int, *_: Any) -> None:
+        if not here.command or heap.forked:
+            return
+        # An op's warning belongs to the line that called it; a user's function has its own lines.
+        if pickle.loads(here.command[1])[1] != REQUEST or "numpy" in filename.split(os.sep):
+            filename, line = here.command[4]
+        key = (str(message), category, filename, line)
+        if key not in self._warned and len(self._warned) < 1000:
+            self._warned.add(key)
+            self.send(("warning", (str(message), ship(category), filename, line)))
+
+    def _wait(self) -> None:
+        poll = self._poller.poll
+        deadline = time.monotonic() + SPIN_SECONDS
+        while not poll(0):
+            os.sched_yield()
+            if time.monotonic() > deadline:
+                heap.trim()
+                busy = True
+                while not poll(TRIM_SECONDS * 1000):
+                    heap.trim()
+                    if busy and self._trim_malloc is not None:
+                        self._trim_malloc(0)
+                    busy = False
+                return
+
+    def run(self) -> None:
+        self.send(("ready",))
+        while True:
+            self._wait()
+            for message in self._channel.receive():
+                number, commands = pickle.loads(message)
+                member = here.member = _members.get(number) or self._add_member(number)
+                member.execute(commands)
+            heap.trim()
+
+    def _add_member(self, number: int) -> Member:
+        member = _members[number] = Member(self.send)
+        return member
+
+
+def main(connection: Any, cancels: Any, lifeline: Any, stdout: Any, stderr: Any) -> None:
+    _detach(lifeline, stdout, stderr)
+    for pipe in (connection, cancels, lifeline):
+        os.set_inheritable(pipe.fileno(), False)
+    cancellation.listen(cancels.fileno())
+    loop = _Loop(connection)
+    warnings.simplefilter("always")  # the caller's filters decide
+    warnings.showwarning = loop.show_warning  # type: ignore[assignment]
+    try:
+        loop.run()
+    except EOFError:
+        os._exit(0)

@@ -1,0 +1,38 @@
+"""Find the user's line behind a call into the library."""
+
+import os
+import sys
+import warnings
+from types import FrameType
+
+Site = tuple[str, int]
+
+_PACKAGES = {"parallel_device", "pdev_collectives", "pdev_core", "numpy", "contextlib"}
+_is_library: dict[str, bool] = {}
+
+
+def is_library(frame: FrameType) -> bool:
+    """Whether a frame runs our code, or the NumPy code that dispatches to it."""
+    return str(frame.f_globals.get("__name__")).partition(".")[0] in _PACKAGES
+
+
+def user_site(skip: int = 1) -> Site:
+    """The innermost user's line. The nearest `skip` callers are known to be the library's."""
+    frame = sys._getframe(skip)
+    while True:
+        filename = frame.f_code.co_filename
+        try:
+            inside = _is_library[filename]
+        except KeyError:
+            inside = _is_library[filename] = is_library(frame) and os.path.isabs(filename)
+        if not inside or frame.f_back is None:
+            return filename, frame.f_lineno
+        frame = frame.f_back
+
+
+def warn(message: str) -> None:
+    """Warn at the user's line."""
+    frame, level = sys._getframe(), 1
+    while is_library(frame) and frame.f_back is not None:
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)

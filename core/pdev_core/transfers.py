@@ -1,0 +1,215 @@
+"""Arrays from the host to workers, and back."""
+
+from __future__ import annotations
+
+import math
+import mmap
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from pdev_core.arrays import Array, DType, Shape, check_dtype, decode, encode
+from pdev_core.devices import HOST, Device
+from pdev_core.dispatch import ask, host_value, new_value
+from pdev_core.errors import DivergenceError
+from pdev_core.runtime import here, machine
+from pdev_core.runtime.controller import controller
+from pdev_core.runtime.heap import Address, Block, heap
+from pdev_core.runtime.interrupts import shield
+from pdev_core.runtime.member import COMPUTE, REQUEST, plain_code
+from pdev_core.runtime.pool import pool
+from pdev_core.sites import user_site
+from pdev_core.values import HostValue, Spec, Value, spec_of
+
+_INLINE_BYTES = 32 << 10  # smaller arrays travel inside a message
+_CHUNK_BYTES = 8 << 20
+_SECONDS_PER_UPLOAD, _SECONDS_PER_BYTE = 50e-6, 2e-9
+
+
+def _is_inline(size: int, dtype: DType) -> bool:
+    return size * dtype.itemsize <= _INLINE_BYTES or dtype.hasobject
+
+
+def queue_parts(device: Device, value: Value, parts: Sequence[tuple[bytes, Any]]) -> None:
+    """Queue what makes `value`: one `(code, constants)` for all workers, or one for each."""
+    number, site = pool.open(device._group).number, user_site()
+    routes = [number] if len(parts) == 1 else [(number, rank) for rank in range(len(parts))]
+    controller.commands.extend(
+        [
+            (route, code, value.id, [(constant,) for constant in constants], site)
+            for route, (code, constants) in zip(routes, parts)
+        ]
+    )
+    controller.work += _SECONDS_PER_UPLOAD
+
+
+def finish_queueing(device: Device) -> None:
+    if controller.work > controller.limit:
+        controller.pace(device._options.timeout)
+
+
+# To the workers
+
+
+def _adopt(address: Address, shape: Shape, dtype: DType, shared: bool) -> Array:
+    place = here.current_member().rank if shared else 0
+    block = heap.adopt(address, math.prod(shape) * dtype.itemsize, place)
+    block.flags.writeable = not shared
+    return block.array(shape, dtype)
+
+
+_DECODE = plain_code("upload", COMPUTE, decode)
+_ADOPT = plain_code("upload", COMPUTE, _adopt)
+
+
+def _chunks(array: Array) -> Iterator[Array]:
+    if array.nbytes <= _CHUNK_BYTES or array.ndim == 0:
+        yield array
+    elif len(array) == 1:
+        yield from _chunks(array[0, ...])
+    else:
+        rows = max(1, _CHUNK_BYTES // (array.nbytes // len(array)))
+        for start in range(0, len(array), rows):
+            yield from _chunks(array[start : start + rows])
+
+
+def _file_mapping(array: Any) -> mmap.mmap | None:
+    """The memory map under an array, if its pages can be dropped and read again."""
+    while isinstance(array, np.ndarray):
+        if isinstance(array, np.memmap) and isinstance(array.base, mmap.mmap):
+            return None if array.mode == "c" else array.base
+        array = array.base
+    return None
+
+
+def _to_block(array: Array, dtype: DType) -> Block:
+    block, offset, mapping = heap.allocate(array.size * dtype.itemsize), 0, _file_mapping(array)
+    for chunk in _chunks(array):
+        block.write(offset, np.ascontiguousarray(chunk, dtype))
+        offset += chunk.size * dtype.itemsize
+        if mapping is not None:
+            mapping.madvise(mmap.MADV_DONTNEED)
+    return block
+
+
+def upload(device: Device, arrays: Sequence[Array], dtype: DType, replicated: bool) -> Value:
+    """A value from one array that all devices hold, or from one array for each."""
+    dtype, group = check_dtype(dtype), device._group
+    nbytes = sum(array.size for array in arrays) * dtype.itemsize
+    machine.check_allocation(nbytes, f"an array of shape {arrays[0].shape}")
+    if device is HOST:
+        return host_value(np.array(arrays[0], dtype))
+    pids = [worker.pid for worker in pool.open(group).workers]
+    shapes = tuple(array.shape for array in arrays) * (group.size if replicated else 1)
+    parts: list[tuple[bytes, Any]] = []
+    loans = []
+    for rank, array in enumerate(arrays):
+        if _is_inline(array.size, dtype):
+            parts.append((_DECODE, [encode(array.astype(dtype, copy=False))]))
+        else:
+            loans.append((_to_block(array, dtype), pids if replicated else [pids[rank]]))
+            shared = replicated and group.size > 1
+            parts.append((_ADOPT, [loans[-1][0].address, array.shape, dtype, shared]))
+    value = new_value(device, spec_of(group, replicated, dtype, shapes))
+    if loans:
+        with shield:  # a loan that no worker hears of is never returned
+            while loans:
+                Block.lend(*loans.pop())
+            queue_parts(device, value, parts)
+    else:
+        queue_parts(device, value, parts)
+    controller.work += nbytes * _SECONDS_PER_BYTE
+    finish_queueing(device)
+    return value
+
+
+# From the workers
+
+
+def _outline(array: Array) -> tuple[DType, Shape]:
+    return array.dtype, array.shape
+
+
+def _encode_on_first(array: Array) -> Any:
+    return None if here.current_member().rank else encode(array)
+
+
+def _expose(array: Array, keeper: int, first_only: bool) -> Address | None:
+    """Where the caller can read `array`, for as long as it holds the value `keeper`."""
+    member = here.current_member()
+    if first_only and member.rank:
+        return None
+    if heap.locate(array) is None:
+        block = heap.allocate(array.nbytes)
+        np.copyto(block.array(array.shape, array.dtype), array)
+        member.values[keeper] = block
+        return block.address
+    member.values[keeper] = array
+    return heap.locate(array)
+
+
+_OUTLINE = plain_code("shape", REQUEST, _outline)
+_READ_EACH = plain_code("read", REQUEST, encode)
+_READ_FIRST = plain_code("read", REQUEST, _encode_on_first)
+_EXPOSE = plain_code("read", REQUEST, _expose)
+
+
+def resolve(value: Value) -> tuple[DType, tuple[Shape, ...]]:
+    """A value's dtype and shapes. Where they depend on data, this waits for them."""
+    spec = value.spec
+    if spec.dtype is None or spec.shapes is None:
+        dtypes, shapes = zip(*ask(value.device, _OUTLINE, [value.id]))
+        check_dtype(dtypes[0])
+        value.spec = spec_of(spec.group, spec.replicated, dtypes[0], shapes, spec.scalar)
+        return dtypes[0], shapes
+    return spec.dtype, spec.shapes
+
+
+def known_spec(value: Value) -> Spec:
+    resolve(value)
+    return value.spec
+
+
+def fetch(value: Value, join: Any = None) -> Any:
+    """Each device's array, or just one if the value is replicated, as the caller's own.
+
+    With `join`, returns `join(arrays)`, which must copy them: that saves a copy of large ones.
+    """
+    if isinstance(value, HostValue):
+        return join(value.box) if join else [value.box[0].copy(order="K")]
+    dtype, shapes = resolve(value)
+    first_only = value.spec.replicated
+    if _is_inline(value.spec.size, dtype):
+        replies = ask(value.device, _READ_FIRST if first_only else _READ_EACH, [value.id])
+        arrays = [decode(replies[0])] if first_only else list(map(decode, replies))
+        return join(arrays) if join else arrays
+    nbytes = sum(map(math.prod, shapes[:1] if first_only else shapes)) * dtype.itemsize
+    machine.check_allocation(nbytes, f"reading a tensor of shape {shapes[0]}")
+    keeper = new_value(value.device, spec_of(value.spec.group, False))
+    addresses = ask(value.device, _EXPOSE, [value.id, (keeper.id,), (first_only,)])
+    views = [heap.view(at, shape, dtype) for at, shape in zip(addresses, shapes) if at is not None]
+    return join(views) if join else [view.copy() for view in views]
+
+
+def single_value(value: Value) -> Array:
+    """The one array that a value stands for, if there is one."""
+    if not value.spec.replicated and set(resolve(value)[1]) != {()}:
+        ask(value.device, _OUTLINE, [value.id])  # a failure says more than a divergence
+        raise divergence(f"one array on each device, of shapes {value.spec.shapes}")
+    arrays: list[Array] = fetch(value)
+    if len(arrays) > 1 and not all(same_values(arrays[0], other) for other in arrays[1:]):
+        raise divergence(f"different values, ({' | '.join(map(str, arrays))})")
+    return arrays[0]
+
+
+def same_values(a: Array, b: Array) -> bool:
+    return bool(np.array_equal(a, b, equal_nan=a.dtype.kind in "fcmM"))
+
+
+def divergence(holding: str) -> DivergenceError:
+    return DivergenceError(
+        f"one value is needed, and this per-device tensor holds {holding}. Use device.unpack(t) "
+        "for each device's array, device.gather(t) to join them, or a global_* reduction such as "
+        "pdev.global_mean(t)."
+    )

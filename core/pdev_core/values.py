@@ -1,0 +1,105 @@
+"""What lies under a tensor: a value that never changes, and what is known of it."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any
+
+from pdev_core.arrays import Array, DType, Shape
+from pdev_core.structure import substitute
+
+if TYPE_CHECKING:
+    from pdev_core.devices import Device
+    from pdev_core.runtime.groups import Group
+
+# Ids rise with program order. The low bit says "replicated", so that after a restart a worker can
+# tell which of its values to hand to a new peer.
+ids = itertools.count(2, 2)
+
+
+class Spec:
+    """A value's group, kind, dtype and shapes. Equal specs are one object, and so hash quickly.
+
+    Where dtype and shapes depend on data they are None until someone asks, and `size` is a guess.
+    """
+
+    __slots__ = ("dtype", "group", "replicated", "scalar", "shapes", "size")
+
+    group: Group
+    replicated: bool
+    dtype: DType | None
+    shapes: tuple[Shape, ...] | None
+    scalar: bool  # where it is 0-d, NumPy would have a scalar and not an array
+    size: int  # elements on the fullest device
+
+
+_specs: dict[tuple[Any, ...], Spec] = {}
+
+
+def spec_of(
+    group: Group,
+    replicated: bool,
+    dtype: DType | None = None,
+    shapes: tuple[Shape, ...] | None = None,
+    scalar: bool = False,
+    size: int = 0,
+) -> Spec:
+    if shapes is not None:
+        scalar, size = scalar and () in shapes, 0
+    key = (group, replicated or not group.parallel, dtype, shapes, scalar, size)
+    spec = _specs.get(key)
+    if spec is None:
+        if len(_specs) > 20_000:
+            _specs.clear()
+        spec = Spec()
+        spec.group, spec.replicated, spec.dtype, spec.shapes, spec.scalar, spec.size = key
+        if shapes is not None:
+            spec.size = max(map(math.prod, shapes))
+        _specs[key] = spec
+    return spec
+
+
+class Value:
+    """One array (or object) on each worker of a device, which they store under `id`."""
+
+    # `__del__` is a slot that holds a C callable, which queues the value's release. A method would
+    # be slower, and Python would swallow a Ctrl-C that landed in it.
+    __slots__ = ("__del__", "device", "id", "spec")
+
+    id: int
+    spec: Spec
+    device: Device
+    __del__: Callable[[], None]
+
+
+class HostValue(Value):
+    """An array in this process. It is boxed so that a write can tell whether it is shared."""
+
+    __slots__ = ("box",)
+
+    box: list[Array]
+
+
+class PerDevice:
+    """An op's attribute that has one value for each device, such as a ragged dimension."""
+
+    __slots__ = ("values",)
+
+    def __init__(self, values: Iterable[Any]) -> None:
+        self.values = tuple(values)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return PerDevice, (self.values,)
+
+
+def per_rank(values: Iterable[Any]) -> Any:
+    """The one value if all are equal, else a `PerDevice` of them."""
+    values = tuple(values)
+    return values[0] if values.count(values[0]) == len(values) else PerDevice(values)
+
+
+def localize(attrs: Any, rank: int) -> Any:
+    """Attributes as device `rank` sees them."""
+    return substitute(attrs, PerDevice, lambda attr: attr.values[rank])

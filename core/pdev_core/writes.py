@@ -1,0 +1,123 @@
+"""Writes. A tensor is rebound to a new value, whose array is the old one's if nothing else holds it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from pdev_core.arrays import Array, DType, Shape
+from pdev_core.devices import HOST
+from pdev_core.dispatch import find_step, host_value, new_value, submit, write_on_host
+from pdev_core.errors import DivergenceError
+from pdev_core.op import Op, define
+from pdev_core.placement import as_operand, bring
+from pdev_core.runtime.controller import controller
+from pdev_core.runtime.member import KEEP, REPLACE, WRITE, plain_code
+from pdev_core.sites import user_site
+from pdev_core.steps import infer
+from pdev_core.tensor import Tensor
+from pdev_core.transfers import resolve, single_value
+from pdev_core.values import HostValue, Value, per_rank
+from pdev_core.views import View, drop_views, path_to, root_of
+
+
+def _same(array: Any) -> Any:
+    return array
+
+
+_FORK = plain_code("write", KEEP, _same)
+
+
+def _through(root: Array, *operands: Any, path: Any, op: Op, attrs: dict[str, Any]) -> None:
+    view, rest = root, list(operands)
+    for step, count, step_attrs in path:
+        view = step.kernel(view, *rest[:count], **step_attrs)
+        del rest[:count]
+    if np.size(view) and not np.may_share_memory(view, root):
+        raise ValueError("this tensor is no longer a view of its base; write to the base instead")
+    if op.name == _OVERWRITE.name:
+        view[...] = op.kernel(*rest, **attrs)
+    else:
+        op.kernel(view, *rest, **attrs)
+
+
+_THROUGH = define("write_through_view", _through, role=WRITE)
+
+
+def _converted(value: Any, *, shape: Shape, dtype: DType, casting: Any) -> Array:
+    if type(value) is np.ndarray and (value.shape, value.dtype) == (shape, dtype):
+        return value if value.flags.forc else value.copy()
+    result = np.empty(shape, dtype)
+    np.copyto(result, value, casting)
+    return result
+
+
+def _overwrite_rule(target: Array, value: Any, *, shape: Shape, dtype: DType, casting: Any) -> None:
+    np.broadcast_to(value, shape)
+    np.copyto(np.empty(0, dtype), np.empty(0, value.dtype) if np.ndim(value) else value, casting)
+
+
+_OVERWRITE = define("overwrite", _converted, _overwrite_rule, role=REPLACE)
+
+
+def overwrite(target: Any, value: Any, casting: str = "same_kind") -> Any:
+    """Give `target` a whole new content, of the shape and dtype that it has."""
+    if not isinstance(target, Tensor):
+        np.copyto(target, single_value(value._value), casting)  # type: ignore[arg-type]
+        return target
+    dtype, shapes = resolve(target._value)
+    if target._value.device is HOST and isinstance(value, Tensor):
+        np.copyto(np.empty(0, dtype), np.empty(0, value.dtype), casting)  # type: ignore[arg-type]
+    write(_OVERWRITE, target, value, shape=per_rank(shapes), dtype=dtype, casting=casting)
+    return target
+
+
+def write(op: Op, target: Tensor, *inputs: Any, **attrs: Any) -> None:
+    """Run an op that changes its first operand on `target`, and so on all that shares its memory."""
+    root, path = path_to(target)
+    if any(step.op.shares == "read-only" for step in path):
+        raise ValueError("assignment destination is read-only; write to a copy of it")
+    device = root._value.device
+    device._check_open()
+    operands = [bring(_apart_from(root, as_operand(x)), device) for x in inputs]
+    if path:
+        infer(op, device._group, [target._value, *operands], attrs)  # to raise at the user's line
+        steps = [(step.op, len(step.operands), step.attrs) for step in path]
+        operands = [*(operand for step in path for operand in step.operands), *operands]
+        op, attrs = _THROUGH, {"path": steps, "op": op, "attrs": attrs}
+    if root._views:
+        drop_views(root)
+    _write_to_root(op, root, operands, attrs)
+
+
+def _apart_from(root: Tensor, x: Any) -> Any:
+    # Copying a row that is being assigned is cheaper than having the write copy the whole array.
+    return x.copy() if isinstance(x, View) and root_of(x) is root else x
+
+
+def _write_to_root(op: Op, root: Tensor, operands: Sequence[Any], attrs: dict[str, Any]) -> None:
+    if isinstance(root._value, HostValue):
+        root._value = target = host_value(root._value.box[0])
+        write_on_host(op, target, operands, attrs)
+        return
+    device = root._value.device
+    step, references = find_step(op, device, [root._value, *operands], attrs)
+    if root._fixed_kind and root._value.spec.replicated and not step.specs[0].replicated:
+        raise DivergenceError(
+            "a replicated variable cannot take a per-device value. Combine the devices' values "
+            "first, with pdev.all_reduce or a global_* reduction, or make the variable with "
+            "replicated=False."
+        )
+    references[0] = fork(root, step.specs[0]).id
+    submit(device, step.code, references[0], references, step.seconds)
+
+
+def fork(root: Tensor, spec: Any) -> Value:
+    """Rebind a tensor to a new value with the same arrays. If it was the old value's only holder,
+    that is freed here, and the devices can write in place."""
+    value = new_value(root._value.device, spec)
+    controller.commands.append((spec.group.number, _FORK, value.id, [root._value.id], user_site(2)))
+    root._value = value
+    return value
