@@ -1,0 +1,108 @@
+"""Run NumPy on many devices. This module is the whole public API."""
+
+from parallel_device._device import ParallelDevice
+from pdev_collectives.movement import (
+    all_gather,
+    all_to_all,
+    as_replicated,
+    broadcast,
+    permute_devices,
+    shift,
+)
+from pdev_collectives.reductions import all_reduce, prefix_reduce, reduce_scatter
+from pdev_collectives.rows import global_index, halo
+from pdev_collectives.spmd import barrier, device_count, device_id, recv, send
+from pdev_collectives.statistics import (
+    global_argmax,
+    global_argmin,
+    global_max,
+    global_mean,
+    global_min,
+    global_std,
+    global_sum,
+    global_var,
+)
+from pdev_core.devices import on_device
+from pdev_core.errors import (
+    CollectiveError,
+    DeviceLostError,
+    DivergenceError,
+    Error,
+    GradientError,
+    PlacementError,
+)
+from pdev_core.moves import per_device
+from pdev_core.ops.creation import (
+    arange,
+    asarray,
+    empty,
+    empty_like,
+    eye,
+    full,
+    full_like,
+    linspace,
+    ones,
+    ones_like,
+    zeros,
+    zeros_like,
+)
+from pdev_core.ops.sizes import local_shape
+from pdev_core.results import Handle
+from pdev_core.structure import tree_map
+from pdev_core.tensor import Tensor
+from pdev_core.variable import Variable
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "CollectiveError",
+    "DeviceLostError",
+    "DivergenceError",
+    "Error",
+    "GradientError",
+    "Handle",
+    "ParallelDevice",
+    "PlacementError",
+    "Tensor",
+    "Variable",
+    "all_gather",
+    "all_reduce",
+    "all_to_all",
+    "arange",
+    "as_replicated",
+    "asarray",
+    "barrier",
+    "broadcast",
+    "device_count",
+    "device_id",
+    "empty",
+    "empty_like",
+    "eye",
+    "full",
+    "full_like",
+    "global_argmax",
+    "global_argmin",
+    "global_index",
+    "global_max",
+    "global_mean",
+    "global_min",
+    "global_std",
+    "global_sum",
+    "global_var",
+    "halo",
+    "linspace",
+    "local_shape",
+    "on_device",
+    "ones",
+    "ones_like",
+    "per_device",
+    "permute_devices",
+    "prefix_reduce",
+    "recv",
+    "reduce_scatter",
+    "send",
+    "shift",
+    "tree_map",
+    "zeros",
+    "zeros_like",
+]

@@ -1,0 +1,1 @@
+"""Collectives: their algorithms, transports and gradients. Private to parallel-device."""

@@ -57,6 +57,15 @@ def common_dtype(dtypes: Sequence[Any]) -> DType:
     return check_dtype(dtype)
 
 
+def same_values(a: Array, b: Array) -> bool:
+    return bool(np.array_equal(a, b, equal_nan=a.dtype.kind in "fcmM"))
+
+
+def split_lengths(length: int, parts: int) -> list[int]:
+    """Those of `np.array_split`'s pieces."""
+    return [length // parts + (part < length % parts) for part in range(parts)]
+
+
 def stand_in(shape: Shape, dtype: Any) -> Array:
     """An array of this shape that takes no memory, for asking NumPy what an op would give."""
     return np.broadcast_to(np.zeros((), dtype), shape)

@@ -22,7 +22,7 @@ from pdev_core.values import Value
 _new = object.__new__
 
 
-def apply(op: Op, *inputs: Any, **attrs: Any) -> Any:
+def apply(op: Op, /, *inputs: Any, **attrs: Any) -> Any:
     """Run an op on tensors, arrays and scalars. Returns a tensor, or a tuple of them."""
     device: Device | None = None
     settled = True

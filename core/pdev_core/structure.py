@@ -117,6 +117,14 @@ def unflatten(skeleton: Any, leaves: Iterable[Any]) -> Any:
     return tree_map(lambda slot: filling[slot.index], skeleton)
 
 
+def leaf_paths(tree: Any) -> list[tuple[Any, ...]]:
+    """The positions, keys and field names that lead to each leaf, in `flatten`'s order."""
+    children = _children(tree)
+    if children is None:
+        return [()]
+    return [(key, *path) for key, child in children.items() for path in leaf_paths(child)]
+
+
 def substitute(argument: Any, kind: type | tuple[type, ...], fn: Callable[[Any], Any]) -> Any:
     """A call's argument, with `fn(x)` for each `x` of this kind in its sequences and slices."""
     if isinstance(argument, kind):

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from pdev_core.arrays import Array, DType, Shape, check_dtype, decode, encode
+from pdev_core.arrays import Array, DType, Shape, check_dtype, decode, encode, same_values
 from pdev_core.devices import HOST, Device
 from pdev_core.dispatch import ask, host_value, new_value
 from pdev_core.errors import DivergenceError
@@ -201,10 +201,6 @@ def single_value(value: Value) -> Array:
     if len(arrays) > 1 and not all(same_values(arrays[0], other) for other in arrays[1:]):
         raise divergence(f"different values, ({' | '.join(map(str, arrays))})")
     return arrays[0]
-
-
-def same_values(a: Array, b: Array) -> bool:
-    return bool(np.array_equal(a, b, equal_nan=a.dtype.kind in "fcmM"))
 
 
 def divergence(holding: str) -> DivergenceError:

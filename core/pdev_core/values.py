@@ -19,6 +19,10 @@ if TYPE_CHECKING:
 ids = itertools.count(2, 2)
 
 
+def is_replicated(id: int) -> bool:
+    return bool(id & 1)
+
+
 class Spec:
     """A value's group, kind, dtype and shapes. Equal specs are one object, and so hash quickly.
 

@@ -79,7 +79,7 @@ class View(Tensor):
             self._undecided = 0
 
 
-def derive(op: Op, parent: Any, *inputs: Any, **attrs: Any) -> Any:
+def derive(op: Op, parent: Any, /, *inputs: Any, **attrs: Any) -> Any:
     """Apply an op, and keep its result a view of `parent` where NumPy's would be."""
     result = apply(op, parent, *inputs, **attrs)
     if op.shares == "never" or not isinstance(parent, Tensor):

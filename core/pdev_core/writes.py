@@ -74,7 +74,7 @@ def overwrite(target: Any, value: Any, casting: str = "same_kind") -> Any:
     return target
 
 
-def write(op: Op, target: Tensor, *inputs: Any, **attrs: Any) -> None:
+def write(op: Op, target: Tensor, /, *inputs: Any, **attrs: Any) -> None:
     """Run an op that changes its first operand on `target`, and so on all that shares its memory."""
     root, path = path_to(target)
     if any(step.op.shares == "read-only" for step in path):
@@ -112,6 +112,12 @@ def _write_to_root(op: Op, root: Tensor, operands: Sequence[Any], attrs: dict[st
         )
     references[0] = fork(root, step.specs[0]).id
     submit(device, step.code, references[0], references, step.seconds)
+
+
+def prepare_for_write(root: Tensor) -> Value:
+    """Give a tensor a value of its own, which a command other than an op will change."""
+    drop_views(root)
+    return fork(root, root._value.spec)
 
 
 def fork(root: Tensor, spec: Any) -> Value:

@@ -15,7 +15,7 @@ import threading
 import time
 from collections import defaultdict, deque
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -67,6 +67,7 @@ class Block(np.ndarray[Any, Any]):
     holder_flag: int
     memory: mmap.mmap
     span: _Span
+    forked: ClassVar[bool] = False
 
     def array(self, shape: Shape, dtype: Any, offset: int = 0) -> Array:
         return np.ndarray(shape, dtype, self, offset)
@@ -89,14 +90,13 @@ class Block(np.ndarray[Any, Any]):
             written = os.pwrite(key % (1 << _FD_BITS), rest, start + offset)
             rest, offset = rest[written:], offset + written
 
-    def __del__(self, heap_of: Any = lambda: heap) -> None:
-        if not heap_of().forked:  # a forked child must not give up its parent's hold
+    def __del__(self) -> None:
+        if not self.forked:  # a forked child must not give up its parent's hold
             self.memory[self.holder_flag] = 0
 
 
 class Heap:
     def __init__(self) -> None:
-        self.forked = False
         self._lock = threading.Lock()
         self._arenas: dict[int, _Arena] = {}
         self._newest: _Arena | None = None
@@ -204,4 +204,4 @@ class Heap:
 
 
 heap = Heap()
-os.register_at_fork(after_in_child=lambda: setattr(heap, "forked", True))
+os.register_at_fork(after_in_child=lambda: setattr(Block, "forked", True))

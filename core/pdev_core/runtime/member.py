@@ -52,16 +52,14 @@ class _Values(dict[Any, Any]):
     def __init__(self) -> None:
         self.failed: dict[int, Failure] = {}
 
-    def __missing__(self, operand: Any) -> Any:
-        if type(operand) is tuple:
-            return operand[0]
-        if operand not in self.failed:
+    def __missing__(self, id: int) -> Any:
+        if id not in self.failed:
             member = here.current_member()
             raise DeviceLostError(
                 f"this tensor's part on {member.name} was lost with the worker that restart() "
                 "replaced. Pack or shard it again."
             )
-        raise FailedInput(self.failed[operand])
+        raise FailedInput(self.failed[id])
 
 
 class Member:
@@ -73,6 +71,7 @@ class Member:
         self.values = _Values()
         self.send = send
         self._instructions: dict[bytes, Instruction] = {}
+        self._last_failed_request: tuple[int, Failure | None] = 0, None
 
     @property
     def name(self) -> str:
@@ -101,10 +100,16 @@ class Member:
         order = (out[0] if type(out) is tuple else out, follows_peer, self.rank)
         return Failure(error, order, self.name, pickle.loads(code)[0], site)
 
+    def failed_request(self, ticket: int) -> Failure | None:
+        """How the request before this one failed, if it did."""
+        failed, failure = self._last_failed_request
+        return failure if failed == ticket else None
+
     def _fail(self, command: tuple[Any, ...], error: BaseException) -> None:
         failure = self.failure_of(error, command)
         role, out = pickle.loads(command[1])[1], command[2]
         if role == REQUEST:
+            self._last_failed_request = out, failure
             self.send(("reply", out, failure))
             return
         if role not in (WRITE, REPLACE):
@@ -129,7 +134,10 @@ class Member:
         return instruction
 
     def _instruction(self, role: str, kernel: Callable[..., Any]) -> Instruction:
-        values, get, ndarray = self.values, self.values.__getitem__, np.ndarray
+        values, ndarray = self.values, np.ndarray
+
+        def inputs(operands: Any) -> list[Any]:
+            return [values[x] if type(x) is int else x[0] for x in operands]
 
         def store(out: Any, result: Any) -> None:
             if type(out) is tuple:
@@ -139,34 +147,35 @@ class Member:
                 values[out] = np.asarray(result)
 
         def compute(out: Any, operands: Any) -> None:
-            result = kernel(*map(get, operands))
+            result = kernel(*[values[x] if type(x) is int else x[0] for x in operands])
             if type(result) is ndarray and type(out) is int:
                 values[out] = result
             else:
                 store(out, result)
 
         def collective(out: Any, operands: Any) -> None:
-            self.link.saw_failure = False
+            link = self.link
+            link.begin()
             try:
-                arrays = list(map(get, operands))
-            except Exception as error:
-                self.link.withdraw(error)  # or the peers would wait for ever
+                results = kernel(link, *inputs(operands))
+            except BaseException as error:
+                link.withdraw(error)  # or the peers would wait for ever
                 raise
-            store(out, kernel(self.link, *arrays))
+            store(out, results)
 
         def write(out: Any, operands: Any) -> None:
-            rest = list(map(get, operands[1:]))
+            rest = inputs(operands[1:])
             kernel(make_writable(values, out), *rest)
 
         def replace(out: Any, operands: Any) -> None:
-            values[out] = kernel(*map(get, operands[1:]))
+            values[out] = kernel(*inputs(operands[1:]))
             values.failed.pop(out, None)
 
         def keep(out: Any, operands: Any) -> None:
-            values[out] = kernel(*map(get, operands))
+            values[out] = kernel(*inputs(operands))
 
         def request(out: Any, operands: Any) -> None:
-            self.send(("reply", out, kernel(*map(get, operands))))
+            self.send(("reply", out, kernel(*inputs(operands))))
 
         return {
             COMPUTE: compute,

@@ -49,7 +49,8 @@ class Claim:
             pool.finish_retiring()
 
 
-def _tell(group: Group, kernel: Callable[..., None], *arguments: Any) -> None:
+def tell(group: Group, kernel: Callable[..., None], *arguments: Any) -> None:
+    """Queue a call on each worker of a group. Nobody waits for it."""
     code = plain_code(kernel.__name__, REQUEST, kernel)
     operands = [(argument,) for argument in arguments]
     controller.commands.append((group.number, code, next(ids), operands, ("", 0)))
@@ -83,7 +84,7 @@ class Pool:
         for name in names:
             if self._workers[name].threads != threads and self._workers[name].fate is None:
                 self._workers[name].threads = threads
-                _tell(self.open(group_of(name)), worker.set_threads, threads)
+                tell(self.open(group_of(name)), worker.set_threads, threads)
 
     def open(self, group: Group) -> Group:
         """Make a group ready for commands, or raise why it cannot take any."""
@@ -103,7 +104,7 @@ class Pool:
         group.workers, group.wiring = self.workers(group.leaves), None
         group.steps.clear()
         controller.groups[group.number] = group
-        _tell(group, worker.join_group, group.leaves, tuple(w.pid for w in group.workers))
+        tell(group, worker.join_group, group.leaves, tuple(w.pid for w in group.workers))
 
     def _check_not_forked(self) -> None:
         if self.forked:
@@ -148,7 +149,7 @@ class Pool:
             for group in [g for g in controller.groups.values() if leaving & set(g.workers)]:
                 if not leaving.issuperset(group.workers):
                     needed.update(group.workers)  # a queued copy to one that stays must finish
-                _tell(group, worker.leave_group, group.number)
+                tell(group, worker.leave_group, group.number)
                 controller.flush()
                 del controller.groups[group.number]
                 group.wiring = None
@@ -179,11 +180,8 @@ class Pool:
             one.kill()
             controller.bury(one)
 
-    def replace_lost(self, names: Sequence[str]) -> list[tuple[Group, int | None]]:
-        """Replace every lost worker, and those of `names` that are stuck.
-
-        Returns each group that changed, with the rank of its oldest survivor if it has one.
-        """
+    def end_stuck(self, names: Sequence[str]) -> None:
+        """End those of these workers that are stopped, or do not get through their queues."""
         workers = self.workers(names)
         ticket = controller.ping(workers)
         try:
@@ -196,6 +194,9 @@ class Pool:
                         self._kill(one)
         finally:
             controller.forget(ticket)
+
+    def replace_lost(self) -> list[tuple[Group, int | None]]:
+        """Returns each group that changed, with the rank of its oldest survivor if it has one."""
         with shield, controller.lock:
             controller.flush()
             lost = {one for one in self._workers.values() if one.fate is not None}

@@ -14,7 +14,7 @@ from typing import Any
 
 from pdev_core.runtime import cancellation, here
 from pdev_core.runtime.channel import Channel, framed
-from pdev_core.runtime.heap import TRIM_SECONDS, heap
+from pdev_core.runtime.heap import TRIM_SECONDS, Block, heap
 from pdev_core.runtime.member import REQUEST, Member
 from pdev_core.runtime.shipping import ship
 
@@ -80,7 +80,7 @@ class _Loop:
             self._channel.send(frame)
 
     def show_warning(self, message: Any, category: type, filename: str, line: int, *_: Any) -> None:
-        if not here.command or heap.forked:
+        if not here.command or Block.forked:
             return
         # An op's warning belongs to the line that called it; a user's function has its own lines.
         if pickle.loads(here.command[1])[1] != REQUEST or "numpy" in filename.split(os.sep):

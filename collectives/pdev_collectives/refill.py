@@ -1,0 +1,64 @@
+"""After a restart, give every worker of a group the replicated values of one survivor.
+
+Survivors take them too: one may have finished a collective that another was cut off in.
+"""
+
+from __future__ import annotations
+
+import pickle
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from pdev_collectives.movement import BROADCAST
+from pdev_collectives.wiring import connect
+from pdev_core.arrays import Array, same_values
+from pdev_core.runtime import here
+from pdev_core.runtime.groups import Group
+from pdev_core.runtime.pool import tell
+from pdev_core.runtime.shipping import ship
+from pdev_core.values import is_replicated
+
+
+def _is_plain(value: Any) -> bool:
+    return type(value) is np.ndarray and value.dtype.kind not in "OV"
+
+
+def _take_from(source: int) -> None:
+    member = here.current_member()
+    link, values = member.link, member.values
+
+    def shared(array: Any) -> Array:
+        link.begin()
+        try:
+            result: Array = BROADCAST.kernel(link, array, root=source)[0]
+        except BaseException as error:
+            link.withdraw(error)
+            raise
+        return result
+
+    arrays, objects, failed = [], {}, {}
+    if member.rank == source:
+        arrays = [id for id in values if is_replicated(id) and _is_plain(values[id])]
+        for id in [id for id in values if is_replicated(id) and not _is_plain(values[id])]:
+            with suppress(Exception):  # an object that cannot be pickled counts as lost
+                objects[id] = ship(values[id])
+        failed = {id: failure for id, failure in values.failed.items() if is_replicated(id)}
+    listing = np.frombuffer(pickle.dumps((arrays, objects, failed)), np.uint8)
+    arrays, objects, failed = pickle.loads(shared(listing).data)
+    for id in arrays:
+        array = shared(values[id] if member.rank == source else listing)
+        if id not in values or not same_values(values[id], array):
+            values[id] = array
+        values.failed.pop(id, None)
+    for id in objects.keys() - values.keys():
+        values[id] = pickle.loads(objects[id])
+    for id in failed:
+        values.pop(id, None)
+    values.failed.update(failed)
+
+
+def refill(group: Group, source: int) -> None:
+    connect(group)
+    tell(group, _take_from, source)

@@ -1,0 +1,111 @@
+"""Collectives about the whole array that the devices' shards make along an axis."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
+
+from pdev_collectives.declaring import Outline, agreed, declare, on_tree, with_length
+from pdev_collectives.transport import Letter, Transport
+from pdev_core.arrays import Array
+from pdev_core.values import Spec
+
+_MODES = ("constant", "wrap", "edge")
+
+
+def _margin(near: Sequence[Array], far: Sequence[Array], width: int, mode: str, fill: Any) -> Array:
+    """The `width` rows beyond one end of a shard, counted outward.
+
+    `near` has the first rows of each device up to the array's end, and `far` those of the rest.
+    """
+    rows = np.concatenate([far[0][:0], *near, *(far if mode == "wrap" else ())])[:width]
+    missing = width - len(rows)
+    if not missing:
+        return rows
+    if mode == "constant":
+        return np.concatenate([rows, np.full((missing, *rows.shape[1:]), fill).astype(rows.dtype)])
+    # With fewer rows than `width`, these are whole shards.
+    known = rows if len(rows) or mode == "wrap" else np.concatenate(far[::-1])[:1]
+    if not len(known):
+        raise ValueError(f"halo cannot extend an empty array with mode={mode!r}")
+    if mode == "wrap":
+        return known[np.arange(width) % len(known)]
+    return np.concatenate([rows, known[[-1] * missing]])
+
+
+def _halo(
+    link: Transport, *arrays: Array, width: int, axis: int, mode: str, fill: Any
+) -> list[Array]:
+    call = link.call("halo", arrays, axis, width=width, axis=axis, mode=mode, fill=fill)
+    shards, rank = [x.swapaxes(0, axis) for x in arrays], link.rank
+
+    def read(letters: list[Letter]) -> list[Array]:
+        results = []
+        for i, shard in enumerate(shards):
+            heads, tails = ([letter[2 * i + end] for letter in letters] for end in (0, 1))
+            # An edge is the outermost row of the nearest shard that has any.
+            far_after = tails[: rank + 1] if mode == "edge" else heads[: rank + 1]
+            far_before = heads[rank:][::-1] if mode == "edge" else tails[rank:][::-1]
+            after = _margin(heads[rank + 1 :], far_after, width, mode, fill)
+            before = _margin(tails[:rank][::-1], far_before, width, mode, fill)[::-1]
+            parts = [part.swapaxes(0, axis) for part in (before, shard, after)]
+            results.append(np.concatenate(parts, axis))
+        return results
+
+    ends = [end for shard in shards for end in (shard[:width], shard[::-1][:width])]
+    return link.exchange(call, [ends] * link.size, read)
+
+
+def _halo_rule(spec: Spec, width: int, axis: int, **rest: Any) -> Outline:
+    shapes, dtype = agreed("halo", spec, axis, width=width, axis=axis)
+    return tuple(with_length(shape, axis, shape[axis] + 2 * width) for shape in shapes), dtype
+
+
+HALO = declare("halo", _halo, _halo_rule, False)
+
+
+def halo(
+    t: Any,
+    width: int = 1,
+    axis: int = 0,
+    mode: Literal["constant", "wrap", "edge"] = "constant",
+    fill: Any = 0,
+) -> Any:
+    """Each device's rows and `width` more on each side, from the whole array as `np.pad` pads it."""
+    if mode not in _MODES:
+        raise ValueError(f"mode must be one of {', '.join(map(repr, _MODES))}, not {mode!r}")
+    if operator.index(width) < 0:
+        raise ValueError(f"width must not be negative, and is {width}")
+    if np.ndim(fill):
+        raise ValueError(f"fill must be one value, not an array of shape {np.shape(fill)}")
+    options = {"width": int(width), "axis": operator.index(axis), "mode": mode}
+    return on_tree(HALO, t, {**options, "fill": np.asarray(fill).item()})
+
+
+def _global_index(link: Transport, *arrays: Array, axis: int) -> list[Array]:
+    lengths = np.array([x.shape[normalize_axis_index(axis, x.ndim)] for x in arrays], np.int64)
+
+    def read(letters: list[Letter]) -> list[Array]:
+        starts = sum((letter[0] for letter in letters[: link.rank]), 0 * lengths)
+        return [np.arange(start, start + length) for start, length in zip(starts, lengths)]
+
+    call = link.call("global_index", arrays, "all", axis=axis)
+    return link.exchange(call, [[lengths]] * link.size, read)
+
+
+def _global_index_rule(spec: Spec, axis: int) -> Outline:
+    shapes, _ = agreed("global_index", spec, "all")
+    lengths = [shape[normalize_axis_index(axis, len(shape))] for shape in shapes]
+    return tuple((length,) for length in lengths), np.dtype(np.int64)
+
+
+GLOBAL_INDEX = declare("global_index", _global_index, _global_index_rule, False)
+
+
+def global_index(t: Any, axis: int = 0) -> Any:
+    """The position of each of a device's rows in the whole array."""
+    return on_tree(GLOBAL_INDEX, t, {"axis": operator.index(axis)})

@@ -1,0 +1,1 @@
+"""The transport between the workers of one machine, over shared memory."""

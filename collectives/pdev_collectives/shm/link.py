@@ -1,0 +1,216 @@
+"""One worker's end of the shared-memory transport.
+
+Small arrays travel in the slots, in one round. Large ones are read where they lie, or from a staged
+copy if that is not shared memory, and a closing round says when their owner may have them back. A
+large result that all devices get is one block, of which each device fills its own part.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from pdev_collectives.calls import Call
+from pdev_collectives.folding import bound_fold, fold, result_dtype
+from pdev_collectives.shm.board import SLOT_BYTES
+from pdev_collectives.shm.mail import Mail
+from pdev_collectives.shm.rounds import Rounds
+from pdev_collectives.transport import Letter, Transport
+from pdev_core.arrays import Array, DType, Shape, decode, encode
+from pdev_core.runtime import machine
+from pdev_core.runtime.heap import Block, heap
+
+T = TypeVar("T")
+Outline = tuple[Shape, DType]
+# For each side of the slots: where this device's arrays go, and what reduces each of them.
+_Plan = tuple[Call, list[tuple[list[Array], list[Callable[[], Any]]]]]
+
+_INLINE_BYTES = 16 << 10
+_CHUNK = 1 << 15  # elements reduced at a time, so that a running total stays in cache
+
+
+def _is_small(array: Array) -> bool:
+    return array.nbytes <= _INLINE_BYTES or array.dtype.hasobject
+
+
+def _nbytes(shape: Shape, dtype: DType) -> int:
+    return math.prod(shape) * dtype.itemsize
+
+
+class Link(Rounds, Transport):
+    def __init__(self, *place: Any) -> None:
+        super().__init__(*place)
+        self.mail = Mail(self)
+        self._plans: dict[tuple[Any, ...], _Plan] = {}
+
+    def _enclose(self, array: Array | None, lent: list[Any], skip: slice = slice(0)) -> Any:
+        """An array as a message has it. Nobody else will read its flat elements in `skip`."""
+        if array is None or _is_small(array):
+            return array if array is None else encode(array)
+        address = heap.locate(array)
+        if address is None:
+            block = heap.allocate(array.nbytes)
+            address, staged = block.address, block.array(array.shape, array.dtype)
+            if skip.stop and array.flags.c_contiguous:
+                for part in (slice(skip.start), slice(skip.stop, None)):
+                    staged.reshape(-1)[part] = array.reshape(-1)[part]
+            else:
+                np.copyto(staged, array)
+            array = staged
+        lent.append(array)
+        return [address, array.shape, array.dtype.str]
+
+    def _open(self, enclosed: Any) -> Any:
+        if type(enclosed) is list:
+            return self.view(*enclosed)
+        return None if enclosed is None else decode(enclosed)
+
+    def exchange(
+        self, call: Call, letters: Sequence[Letter], read: Callable[[list[Letter]], T]
+    ) -> T:
+        lent: list[Any] = []
+        arrays = {id(array): array for letter in letters for array in letter}
+        enclosed = {key: self._enclose(array, lent) for key, array in arrays.items()}
+        self.write([[enclosed[id(array)] for array in letter] for letter in letters], lent)
+        self.meet(call)
+        result = read([list(map(self._open, message[self.rank])) for message in self.read()])
+        if self.owes_round:
+            self.meet(call)
+        return result
+
+    # Results that are stored once
+
+    def _allocate(self, outlines: Sequence[Outline]) -> list[Block]:
+        return [] if self.rank else [heap.allocate(_nbytes(*outline)) for outline in outlines]
+
+    def _close(
+        self, call: Call, blocks: list[Block], addresses: list[Any], outlines: Sequence[Outline]
+    ) -> list[Array]:
+        """The closing round, after which every device holds the blocks that device 0 allocated."""
+        for block in blocks:
+            block.lend(self.pids)
+        try:
+            self.meet(call)
+        except BaseException:
+            for block in blocks:
+                block.revoke()
+            raise
+        results = []
+        for address, (shape, dtype) in zip(addresses, outlines):
+            block = heap.adopt(address, _nbytes(shape, dtype), self.rank)
+            block.flags.writeable = False
+            results.append(block.array(shape, dtype))
+        return results
+
+    def join(self, call: Call, letter: Letter, axis: int) -> list[Array]:
+        lent: list[Any] = []
+        self.write(
+            [
+                self._enclose(x, lent) if x is None or _is_small(x) else [x.shape, x.dtype.str]
+                for x in letter
+            ],
+            lent,
+        )
+        self.meet(call)
+        columns = list(zip(*self.read()))
+        large = [i for i, column in enumerate(columns) if list in map(type, column)]
+        self.owes_round = self.owes_round or bool(large)
+        results = {
+            i: np.concatenate([decode(part) for part in column if part is not None], axis)
+            for i, column in enumerate(columns)
+            if i not in large
+        }
+        if large:
+            joined = self._join_large(call, [(letter[i], columns[i]) for i in large], axis)
+            results.update(zip(large, joined))
+        elif self.owes_round:
+            self.meet(call)
+        return [results[i] for i in range(len(columns))]
+
+    def _join_large(self, call: Call, items: list[tuple[Any, Any]], axis: int) -> list[Array]:
+        outlines, starts = [], []
+        for _, column in items:
+            parts = [p and (p if type(p) is list else [p[1], p[0]]) for p in column]
+            lengths = [part[0][axis] if part else 0 for part in parts]
+            shape = list(next(part[0] for part in parts if part))
+            shape[axis] = sum(lengths)
+            outlines.append((tuple(shape), np.result_type(*{part[1] for part in parts if part})))
+            starts.append(sum(lengths[: self.rank]))
+            machine.check_allocation(_nbytes(*outlines[-1]), f"a result of shape {tuple(shape)}")
+        blocks = self._allocate(outlines)
+        self.write([block.address for block in blocks], blocks[:])
+        self.meet(call)
+        addresses = self.read()[0]
+        for (own, _), address, outline, start in zip(items, addresses, outlines, starts):
+            if own is not None:
+                whole = self.view(address, *outline).swapaxes(0, axis)
+                whole[start : start + own.shape[axis]] = own.swapaxes(0, axis)
+        return self._close(call, blocks, addresses, outlines)
+
+    # Reductions
+
+    def all_reduce(self, arrays: Sequence[Array], op: str) -> list[Array]:
+        key = (op, self.paths, *[(array.shape, array.dtype) for array in arrays])
+        call, sides = self._plans.get(key) or self._plan(key, arrays, op)
+        if not sides:
+            return self._all_reduce_large(call, arrays, op)
+        places, folds = sides[self.count & 1]
+        for place, array in zip(places, arrays):
+            place[...] = array
+        self.meet(call)
+        return [one() for one in folds]
+
+    def _plan(self, key: tuple[Any, ...], arrays: Sequence[Array], op: str) -> _Plan:
+        """A bucket that fits a slot is laid out there once. Each device reduces all of it."""
+        call, offsets = self.call("all_reduce", arrays, None, op=op), [0]
+        for array in arrays:
+            result_dtype(op, array.dtype)  # raises for a dtype that cannot be reduced
+            offsets.append(offsets[-1] + -(-array.nbytes // 16) * 16)
+        sides = []
+        fits = offsets[-1] <= min(SLOT_BYTES, max(_INLINE_BYTES, 2 * SLOT_BYTES // self.size))
+        if fits and not any(array.dtype.hasobject for array in arrays):
+            for slots in self.slots:
+                columns = [
+                    [np.ndarray(array.shape, array.dtype, slot, offset) for slot in slots]
+                    for array, offset in zip(arrays, offsets)
+                ]
+                places = [column[self.rank] for column in columns]
+                sides.append((places, [bound_fold(op, column) for column in columns]))
+        if len(self._plans) > 256:
+            self._plans.clear()
+        plan = self._plans[key] = call, sides
+        return plan
+
+    def _share_of(self, size: int) -> slice:
+        return slice(size * self.rank // self.size, size * (self.rank + 1) // self.size)
+
+    def _all_reduce_large(self, call: Call, arrays: Sequence[Array], op: str) -> list[Array]:
+        lent: list[Any] = []
+        large = [i for i, array in enumerate(arrays) if not _is_small(array)]
+        outlines = [(arrays[i].shape, result_dtype(op, arrays[i].dtype)) for i in large]
+        blocks = self._allocate(outlines)
+        enclosed = [self._enclose(array, lent, self._share_of(array.size)) for array in arrays]
+        self.write(([block.address for block in blocks], enclosed), lent)
+        self.meet(call)
+        messages = self.read()
+        addresses = messages[0][0]
+        columns = [list(map(self._open, column)) for column in zip(*[m[1] for m in messages])]
+        for i, address, (_, dtype) in zip(large, addresses, outlines):
+            self._reduce_share(op, arrays[i], columns[i], self.view(address, arrays[i].size, dtype))
+        results = {i: fold(op, column) for i, column in enumerate(columns) if _is_small(column[0])}
+        if self.owes_round:
+            results.update(zip(large, self._close(call, blocks, addresses, outlines)))
+        return [results[i] for i in range(len(arrays))]
+
+    def _reduce_share(self, op: str, own: Array, parts: list[Array], out: Array) -> None:
+        if own.flags.c_contiguous:
+            parts[self.rank] = own  # its staged copy lacks this share
+        flat, share = [part.reshape(-1) for part in parts], self._share_of(out.size)
+        one_pass = self.size == 2 and op != "mean" and out.dtype == own.dtype != np.float16
+        step = max(1, out.size) if one_pass else _CHUNK
+        for start in range(share.start, share.stop, step):
+            chunk = slice(start, min(start + step, share.stop))
+            fold(op, [part[chunk] for part in flat], out[chunk])

@@ -1,0 +1,166 @@
+"""`send` and `recv`.
+
+From each device to each other runs a *log*: a chain of pages, which the sender appends records to
+and the receiver reads, one for each post of their mailbox's semaphore. The sender takes another
+page when one is full, so it never waits.
+"""
+
+from __future__ import annotations
+
+import io
+import pickle
+import struct
+from collections import defaultdict, deque
+from typing import Any
+
+import cloudpickle
+import numpy as np
+
+from pdev_collectives.shm.board import IN_RECV, IN_ROUND, post, try_wait
+from pdev_collectives.shm.rounds import Rounds
+from pdev_core.arrays import Array, DType, Shape, decode, encode
+from pdev_core.errors import CollectiveError
+from pdev_core.runtime import cancellation
+from pdev_core.runtime.heap import Address, Block, heap
+
+_PAGE_BYTES = 60 << 10
+_INLINE_BYTES = _PAGE_BYTES // 4
+_HEADER = struct.Struct("qqq")  # a record's length, or 0 and the next page's address
+
+
+def _adopt(address: Address, nbytes: int, shape: Shape, dtype: DType) -> Array:
+    return heap.adopt(address, nbytes, 0).array(shape, dtype)
+
+
+class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
+    """Puts each large array in a block of its own, which becomes the receiver's array."""
+
+    def __init__(self, file: io.BytesIO, blocks: list[Block]) -> None:
+        super().__init__(file)
+        self._blocks = blocks
+
+    def reducer_override(self, x: Any) -> Any:
+        if type(x) is not np.ndarray or x.dtype.kind in "OVT":
+            return super().reducer_override(x)
+        if x.nbytes <= _INLINE_BYTES:
+            return decode, (encode(x),)
+        block = heap.allocate(x.nbytes)
+        np.copyto(block.array(x.shape, x.dtype), x)
+        self._blocks.append(block)
+        return _adopt, (block.address, x.nbytes, x.shape, x.dtype)
+
+
+class _Nested:
+    def __init__(self, data: bytes) -> None:
+        self._data = data
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickle.loads, (np.frombuffer(self._data, np.uint8),)
+
+
+def _pack(message: Any, blocks: list[Block]) -> bytes:
+    file = io.BytesIO()
+    _Packer(file, blocks).dump(message)
+    data = file.getvalue()
+    return data if len(data) <= 2 * _INLINE_BYTES else _pack(_Nested(data), blocks)
+
+
+class _Log:
+    """One end of a log."""
+
+    def __init__(self, rounds: Rounds, source: int, target: int) -> None:
+        self.semaphore = rounds.board.mail_semaphore(source, target)
+        self.count = 0
+        self._sent = rounds.board.sent(source, target)
+        self._receiver = [rounds.pids[target]]
+        self._page: Any = rounds.board.first_page(source, target)
+        self._offset = 0
+
+    def append(self, message: Any) -> None:
+        blocks: list[Block] = []
+        data = _pack(message, blocks)
+        if self._offset + 2 * _HEADER.size + len(data) > len(self._page):
+            blocks.append(heap.allocate(_PAGE_BYTES))
+            _HEADER.pack_into(self._page, self._offset, 0, *blocks[-1].address)
+            self._page, self._offset = blocks[-1], 0
+        for block in blocks:
+            block.lend(self._receiver)
+        _HEADER.pack_into(self._page, self._offset, len(data), 0, 0)
+        self._offset += _HEADER.size + len(data)
+        self._page.data[self._offset - len(data) : self._offset] = data
+        self.count += 1
+        self._sent[0] = self.count
+        post(self.semaphore)
+
+    def take(self) -> Any:
+        length, key, offset = _HEADER.unpack_from(self._page, self._offset)
+        if not length:
+            self._page, self._offset = heap.adopt((key, offset), _PAGE_BYTES, 0), 0
+            return self.take()
+        self.count += 1
+        self._offset += _HEADER.size + length
+        return pickle.loads(self._page.data[self._offset - length : self._offset])
+
+
+class Mail:
+    def __init__(self, rounds: Rounds) -> None:
+        self._rounds = rounds
+        self._outgoing = [_Log(rounds, rounds.rank, peer) for peer in range(rounds.size)]
+        self._incoming = [_Log(rounds, peer, rounds.rank) for peer in range(rounds.size)]
+        self._arrived: defaultdict[tuple[int, Any], deque[Any]] = defaultdict(deque)
+
+    def send(self, value: Any, target: int, tag: Any) -> None:
+        self._outgoing[target].append((tag, value))
+
+    def recv(self, source: int, tag: Any) -> Any:
+        rounds, log, waiting = self._rounds, self._incoming[source], self._arrived[source, tag]
+        while not waiting:
+            if not rounds.wait(log.semaphore, (IN_RECV, source, log.count), self._is_hopeless):
+                raise rounds.give_up(f"called recv(source={source}, tag={tag!r})")
+            self._take(source)
+        if len(waiting) == 1:
+            del self._arrived[source, tag]
+        return waiting.popleft()
+
+    def _take(self, source: int) -> None:
+        tag, value = self._incoming[source].take()
+        self._arrived[source, tag].append(value)
+
+    def _is_hopeless(self) -> bool:
+        cancellation.check()
+        # Counts only rise, so two equal looks show a state that held at one instant.
+        chain = self._stuck_chain()
+        return bool(chain) and chain == self._stuck_chain()
+
+    def _stuck_chain(self) -> dict[int, list[int]]:
+        """Who waits for whom, from here on, if that ends in a circle or in a round that needs us."""
+        board, rank = self._rounds.board, self._rounds.rank
+        chain: dict[int, list[int]] = {}
+        while rank not in chain:
+            kind, which, taken = chain[rank] = board.state(rank).tolist()
+            if kind == IN_ROUND and which > self._rounds.count:
+                break
+            if kind != IN_RECV or which >= board.size or board.sent(which, rank)[0] != taken:
+                return {}
+            rank = which
+        return chain
+
+    def clear(self) -> None:
+        """Once every device's function has ended: drop what was never received, and say so."""
+        for source, log in enumerate(self._incoming):
+            while not try_wait(log.semaphore):
+                self._take(source)
+        if not self._arrived:
+            return
+        left, self._arrived = self._arrived, defaultdict(deque)
+        names, rank = self._rounds.names, self._rounds.rank
+        listing = "".join(
+            f"\n  {names[source]} called send(to={rank}, tag={tag!r}), and {names[rank]} returned "
+            f"with {len(messages)} of them unread"
+            for (source, tag), messages in list(left.items())
+            if messages
+        )
+        if listing:
+            raise CollectiveError(
+                f"a message was never received:{listing}\nMatch every send with a recv."
+            )

@@ -1,0 +1,172 @@
+"""Workers in lock step.
+
+In a *round*, each device fills its slot, signs it with its call, posts every peer's semaphore, and
+takes one post for each peer from its own. Invariant: no device leaves a round before all have
+entered it. So two slots each, used in turn, are enough, and all devices see the same signatures. If
+those differ, all spend one more round on saying what they were doing, and raise.
+
+A device that cannot go on while a round is due, or whose function has ended, still takes part, under
+a signature that no call has. So a wait lasts only as long as a peer is alive and on its way.
+"""
+
+from __future__ import annotations
+
+import os
+import pickle
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from pdev_collectives.calls import Call, mismatch
+from pdev_collectives.shm import board as boards
+from pdev_collectives.shm.board import SLOT_BYTES, Board, post, try_wait
+from pdev_core.arrays import Array
+from pdev_core.errors import DeviceLostError
+from pdev_core.runtime import here, machine
+from pdev_core.runtime.failures import FailedInput, Failure, first_failure
+from pdev_core.runtime.heap import OwnerGoneError, heap
+
+_WITHDRAWN, _FINISHED, _EXPLAINING, _STUCK = 0, -1, -2, -3
+_SPIN_SECONDS = 1e-3
+_NAP_SECONDS = 0.05  # between looks at whether the peers live
+
+
+class Rounds:
+    def __init__(self, board: Board, rank: int, names: Sequence[str], pids: Sequence[int]) -> None:
+        self.board, self.rank, self.size, self.names, self.pids = board, rank, len(pids), names, pids
+        self.count = 0  # of rounds entered; its low bit is the side of the next one
+        self.owes_round = False
+        self.saw_failure = False
+        self.paths: tuple[str, ...] = ()
+        self.lost: int | None = None  # the rank of a dead peer, after which the board is useless
+        ranks = range(self.size)
+        self.slots = [[board.slot(rank, side) for rank in ranks] for side in (0, 1)]
+        self._own_semaphore = board.semaphore(rank)
+        self._semaphores = [board.semaphore(peer) for peer in ranks if peer != rank]
+        self._own_signatures = [board.signature(rank, side) for side in (0, 1)]
+        self._signatures = [
+            [board.signature(peer, side) for peer in ranks if peer != rank] for side in (0, 1)
+        ]
+        self._state = board.state(rank)
+
+    def begin(self) -> None:
+        """Before an op: the peers will wait for this device, whatever happens to it."""
+        self.owes_round, self.saw_failure, self.paths = True, False, ()
+
+    def arrive(self, signature: int) -> bool:
+        """Take part in a round. Returns whether all signed alike."""
+        self.owes_round = False
+        if self.lost is not None:
+            raise self._lost_error(self.lost)
+        side = self.count & 1
+        self.count += 1
+        self._own_signatures[side][0] = signature
+        own = self._own_semaphore
+        for semaphore in self._semaphores:
+            post(semaphore)
+        for _ in self._semaphores:
+            if try_wait(own):
+                self.wait(own, (boards.IN_ROUND, self.count, 0))
+        for theirs in self._signatures[side]:  # noqa: SIM110 (a generator doubles a round's cost)
+            if theirs[0] != signature:
+                return False
+        return True
+
+    def meet(self, call: Call) -> None:
+        if not self.arrive(call.signature):
+            raise self._explain(f"called {call.text}")
+
+    def wait(
+        self, semaphore: Any, state: tuple[int, int, int], give_up: Callable[[], bool] = bool
+    ) -> bool:
+        """Take a post, unless `give_up` says that none will come. Raises if a peer dies."""
+        deadline = time.monotonic() + _SPIN_SECONDS
+        while try_wait(semaphore):
+            if time.monotonic() > deadline:
+                break
+            os.sched_yield()
+        else:
+            return True
+        self._state[1:], self._state[0] = state[1:], state[0]
+        try:
+            while boards.wait_for(semaphore, _NAP_SECONDS):
+                for rank, pid in enumerate(self.pids):
+                    if not machine.is_alive(pid):
+                        self.lost = rank
+                        raise self._lost_error(rank)
+                if give_up():
+                    return False
+        finally:
+            self._state[0] = boards.RUNNING
+        return True
+
+    def _lost_error(self, rank: int) -> DeviceLostError:
+        self.saw_failure = True
+        error = DeviceLostError(
+            f"{self.names[rank]} ended while {self.names[self.rank]} needed it for a collective. "
+            "Call device.restart(), and compute this again."
+        )
+        error._lost_pid = self.pids[rank]  # type: ignore[attr-defined]
+        return error
+
+    # Messages in slots
+
+    def write(self, message: Any, lent: list[Any]) -> None:
+        """Fill the next round's slot. `lent` holds the memory that the message points to."""
+        data = pickle.dumps((bool(lent), None, message), 5)
+        if len(data) > SLOT_BYTES:
+            block = heap.allocate(len(data))
+            block.data[:] = data
+            lent.append(block)
+            data = pickle.dumps((True, (block.address, len(data)), None))
+        self.slots[self.count & 1][self.rank].data[: len(data)] = data
+
+    def read(self) -> list[Any]:
+        """The last round's messages. If any lends memory, a closing round is now due."""
+        slots = [pickle.loads(slot.data) for slot in self.slots[~self.count & 1]]
+        self.owes_round = any([lends for lends, _, _ in slots])
+        return [
+            message if place is None else pickle.loads(self.view(*place, np.uint8).data)[2]
+            for _, place, message in slots
+        ]
+
+    def view(self, address: Any, shape: Any, dtype: Any) -> Array:
+        try:
+            return heap.view(address, shape, dtype)
+        except OwnerGoneError as gone:
+            self.lost = self.pids.index(gone.pid) if gone.pid in self.pids else self.rank
+            raise self._lost_error(self.lost) from None
+
+    # When devices differ
+
+    def _explain(self, doing: str, failure: Failure | None = None) -> Exception:
+        lent: list[Any] = []
+        self.write((doing, failure), lent)
+        self.arrive(_EXPLAINING)
+        doings, failures = zip(*self.read())
+        if self.owes_round:
+            self.arrive(_EXPLAINING)
+        causes = [cause for cause in failures if cause is not None]
+        self.saw_failure = self.saw_failure or (bool(causes) and failure is None)
+        if causes and here.link is None:  # for an op, a peer's failure is a failed input
+            return FailedInput(first_failure(causes))
+        return mismatch(self.names, doings)
+
+    def withdraw(self, error: BaseException) -> None:
+        """After an error in a collective: attend the round that the peers are waiting in, if any."""
+        if self.owes_round and self.lost is None:
+            failure = here.capture(error)
+            if not self.arrive(_WITHDRAWN):
+                self._explain(f"raised {type(error).__name__}", failure)
+
+    def give_up(self, doing: str) -> Exception:
+        """For a wait outside the rounds that can never end."""
+        self.arrive(_STUCK - self.rank)
+        return self._explain(doing)
+
+    def finish(self, failure: Failure | None) -> None:
+        """After a user's function: attend rounds until every device's has ended."""
+        while not self.arrive(_FINISHED):
+            self._explain("raised an exception" if failure else "returned", failure)

@@ -1,0 +1,64 @@
+"""What a function inside `device.run` has besides the collectives on arrays."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from pdev_collectives.declaring import as_inputs, check_rank, declare, on_leaves
+from pdev_collectives.transport import Transport
+from pdev_core.arrays import Array
+from pdev_core.devices import default_device
+from pdev_core.dispatch import synchronize
+from pdev_core.errors import Error
+from pdev_core.runtime import cancellation, here
+
+
+def _outside(name: str, where: str, instead: str) -> Error:
+    return Error(f"pdev.{name} works inside a function that {where} calls. {instead}")
+
+
+def device_id() -> int:
+    """Inside `run` or `map`, this device's number, from 0."""
+    if not here.command:
+        raise _outside("device_id()", "device.run", "For a tensor, use device.device_ids.")
+    return here.current_member().rank
+
+
+def device_count() -> int:
+    """Inside `run` or `map`, the number of devices."""
+    if not here.command:
+        raise _outside("device_count()", "device.run", "Elsewhere, use len(device).")
+    return len(here.current_member().names)
+
+
+def _mail(name: str) -> Any:
+    if here.link is None:
+        raise _outside(name, "device.run", "For tensors, use pdev.permute_devices or pdev.shift.")
+    cancellation.check()
+    return here.link.mail
+
+
+def send(x: Any, to: int, tag: Any = 0) -> None:
+    """Inside `run`, send a copy of `x` to device `to`. It never waits for the receiver."""
+    hash(tag)
+    _mail("send").send(x, check_rank("to", to, device_count()), tag)
+
+
+def recv(source: int, tag: Any = 0) -> Any:
+    """Inside `run`, the next value that device `source` sent here with this tag."""
+    return _mail("recv").recv(check_rank("source", source, device_count()), tag)
+
+
+def _barrier(link: Transport) -> list[Array]:
+    return link.exchange(link.call("barrier", (), None), [()] * link.size, lambda _: [])
+
+
+_BARRIER = declare("barrier", _barrier, None, True)
+
+
+def barrier() -> None:
+    """Wait until every device has got here: inside `run`, or those of the enclosing scope."""
+    if here.command:
+        on_leaves(_BARRIER, as_inputs([]))
+    else:
+        synchronize(default_device())

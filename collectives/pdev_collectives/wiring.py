@@ -1,0 +1,33 @@
+"""Connect a group's workers to each other, before its first collective."""
+
+from __future__ import annotations
+
+from pdev_collectives.shm.board import Board
+from pdev_collectives.shm.link import Link
+from pdev_collectives.transport import Transport
+from pdev_core.devices import HOST
+from pdev_core.runtime import here
+from pdev_core.runtime.controller import check_alive, controller
+from pdev_core.runtime.groups import Group
+from pdev_core.runtime.heap import Address, heap
+from pdev_core.runtime.interrupts import shield
+from pdev_core.runtime.pool import tell
+
+HOST._group.wiring = Transport()
+
+
+def _attach(address: Address) -> None:
+    member = here.current_member()
+    size = len(member.pids)
+    board = Board(heap.adopt(address, Board.nbytes(size), member.rank), size)
+    member.link = Link(board, member.rank, member.names, member.pids)
+
+
+def connect(group: Group) -> None:
+    check_alive(group.workers)
+    if group.wiring is None:
+        with shield, controller.lock:
+            if group.wiring is None:
+                board = Board.create([worker.pid for worker in group.workers])
+                tell(group, _attach, board.block.address)
+                group.wiring = board

@@ -1,0 +1,102 @@
+"""`device.map`. Each device has one item at a time, so a slow one holds back no other."""
+
+from __future__ import annotations
+
+import operator
+import pickle
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from typing import Any
+
+from parallel_device._running import call_users_function, show_output
+from parallel_device._shipment import Delivery, Shipment
+from pdev_core.devices import Device
+from pdev_core.dispatch import ask
+from pdev_core.results import new_box
+from pdev_core.runtime import here
+from pdev_core.runtime.controller import Replies, controller
+from pdev_core.runtime.interrupts import shield
+from pdev_core.runtime.member import REQUEST, plain_code
+from pdev_core.runtime.pool import pool
+from pdev_core.runtime.shipping import ship
+from pdev_core.sites import user_site
+from pdev_core.values import ids
+
+
+def _load(box: int, *operands: Any) -> None:
+    delivery = Delivery(*operands)
+    with delivery.setting():
+        here.current_member().values[box] = delivery.open()
+
+
+def _call(loaded: Any, *operands: Any) -> bytes:
+    fn, (args, _) = loaded
+    return ship(call_users_function(Delivery(*operands), lambda _, item: fn(*item[0], *args)))
+
+
+_LOAD = plain_code("map", REQUEST, _load)
+_CALL = plain_code("map", REQUEST, _call)
+
+
+def _progress_bar(total: int) -> Any:
+    from tqdm.auto import tqdm  # slow to import
+
+    return tqdm(total=total or None)
+
+
+def map_items(
+    device: Device, fn: Callable[..., Any], items: Iterable[Any], args: Any, progress: bool
+) -> list[Any]:
+    if not callable(fn):
+        raise TypeError(f"map takes a function first, not a {type(fn).__name__}")
+    device._check_open()
+    group, box, site = pool.open(device._group), new_box(device), user_site()
+    workers, total, pending = group.workers, operator.length_hint(items), enumerate(items)
+    shipment = Shipment(device, fn, (args, {}), False)
+    ask(device, _LOAD, [(box.id,), *shipment.operands()])
+    results: dict[int, Any] = {}
+    running: dict[int, tuple[int, int, Replies]] = {}  # by rank: the item, its ticket, its reply
+
+    def start_next(rank: int) -> None:
+        for index, item in pending:
+            parcel = Shipment(device, None, ((item,), {}), False)
+            with shield:
+                ticket = next(ids)
+                running[rank] = index, ticket, controller.expect(ticket)
+                operands = [box.id, *parcel.operands()]
+                controller.commands.append(((group.number, rank), _CALL, ticket, operands, site))
+            controller.flush()
+            return
+
+    def answered() -> list[int]:
+        return [rank for rank, (_, _, reply) in running.items() if reply]
+
+    def collect(rank: int) -> None:
+        index, ticket, reply = running.pop(rank)
+        controller.forget(ticket)
+        try:
+            controller.check(workers, [reply[workers[rank]]])
+        except Exception as error:
+            error.add_note(f"For item {index} of the map")
+            raise
+        start_next(rank)
+        results[index] = pickle.loads(reply[workers[rank]])
+
+    with ExitStack() as stack:
+        bar = stack.enter_context(_progress_bar(total)) if progress else None
+        try:
+            for rank in range(group.size):
+                start_next(rank)
+            while running:
+                idle = {worker: None for rank, worker in enumerate(workers) if rank not in running}
+                controller.wait(workers, idle, lambda: bool(answered()), device._options.timeout)
+                for rank in answered():
+                    collect(rank)
+                    if bar is not None:
+                        bar.update()
+        finally:
+            with shield:
+                for rank, (_, ticket, _) in running.items():
+                    controller.cancel(ticket, [workers[rank]])
+                show_output(workers)
+    return [results[index] for index in range(len(results))]

@@ -1,0 +1,126 @@
+"""One leaf of a structure, between the host and a parallel device."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
+
+from pdev_core import moves
+from pdev_core.arrays import PYTHON_NUMBERS, Array, as_array, common_dtype, is_array_like
+from pdev_core.devices import Device, as_device
+from pdev_core.errors import PlacementError
+from pdev_core.results import Handle, fetch_objects, upload_objects
+from pdev_core.runtime.groups import Layout
+from pdev_core.structure import flatten, unflatten
+from pdev_core.tensor import Tensor, wrap
+from pdev_core.transfers import divergence, fetch, upload
+
+
+def from_arrays(device: Device, arrays: Sequence[Array], dtype: Any = None) -> Tensor:
+    device._check_open()
+    return wrap(upload(device, arrays, arrays[0].dtype if dtype is None else dtype, False))
+
+
+def _for_each_worker(device: Device, values: Sequence[Any]) -> list[Any]:
+    sizes = [1 if isinstance(part, str) else part._group.size for part in device._parts]
+    return [value for value, size in zip(values, sizes) for _ in range(size)]
+
+
+def pack(device: Device, dtype: Any, *values: Any) -> Any:
+    if not all(map(is_array_like, values)):
+        return upload_objects(device, _for_each_worker(device, values), False)
+    arrays: list[Any] = [x if isinstance(x, Tensor) else as_array(x, dtype) for x in values]
+    if dtype is None or np.dtype(dtype).itemsize == 0:
+        # Python's numbers promote weakly, and an empty list has no dtype of its own.
+        voters = [
+            value if type(value) in PYTHON_NUMBERS else array.dtype
+            for value, array in zip(values, arrays)
+            if not (type(value) is list and not array.size)
+        ]
+        if all(type(voter) in PYTHON_NUMBERS for voter in voters) or dtype is not None:
+            voters = [array.dtype for array in arrays]
+        dtype = common_dtype(voters)
+        arrays = [as_array(v, dtype) if type(v) in PYTHON_NUMBERS else a for v, a in zip(values, arrays)]
+    if not any(isinstance(array, Tensor) for array in arrays):
+        return from_arrays(device, _for_each_worker(device, arrays), np.dtype(dtype))
+    tensors = [
+        x.astype(dtype, copy=False)
+        if isinstance(x, Tensor)
+        else wrap(upload(as_device(part), [x], np.dtype(dtype), True))
+        for x, part in zip(arrays, device._parts)
+    ]
+    return moves.from_components(device, tensors)
+
+
+def _one_value(tensor: Tensor, action: str) -> Tensor:
+    if not tensor.replicated:
+        raise divergence(f"one for each device already, so there is nothing to {action}")
+    return tensor
+
+
+def replicate(device: Device, value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return moves.to_device(_one_value(value, "replicate"), device)
+    if not is_array_like(value):
+        return upload_objects(device, [value], True)
+    array = as_array(value)
+    return wrap(upload(device, [array], array.dtype, True))
+
+
+def shard(device: Device, axis: int, value: Any) -> Tensor:
+    if isinstance(value, Tensor):
+        return moves.split(moves.to_device(_one_value(value, "shard"), device), axis)
+    if not is_array_like(value):
+        raise TypeError(
+            f"shard splits arrays, not a {type(value).__name__}. Split it yourself and pack the "
+            "parts, for device.run."
+        )
+    array = as_array(value)
+    axis = normalize_axis_index(axis, array.ndim)
+    return from_arrays(device, np.array_split(array, device._group.size, axis))
+
+
+def _check_owner(device: Device, value: Tensor | Handle) -> None:
+    if value.device != device and (value.device._group.parallel or isinstance(value, Handle)):
+        raise PlacementError(f"this lies on {value.device}, not on {device}: ask that device for it")
+
+
+def gather(device: Device, axis: int, value: Any) -> Array:
+    if isinstance(value, Handle):
+        raise TypeError("gather joins arrays: use unpack for a handle's objects")
+    if not isinstance(value, Tensor):
+        return as_array(value).copy()
+    _check_owner(device, value)
+    if value.replicated:
+        return value.numpy()
+    if set(value.shapes) == {()}:
+        normalize_axis_index(axis, 1)
+        return np.stack(fetch(value._value))
+    whole: Array = fetch(value._value, functools.partial(np.concatenate, axis=axis))
+    return whole
+
+
+def _each_workers(device: Device, value: Any) -> list[Any]:
+    if isinstance(value, (Tensor, Handle)):
+        _check_owner(device, value)
+    if isinstance(value, Handle):
+        return fetch_objects(value)
+    arrays = fetch(value._value) if isinstance(value, Tensor) else [as_array(value).copy()]
+    return arrays + [arrays[0].copy() for _ in range(device._group.size - len(arrays))]
+
+
+def _nested(layout: Layout, values: Iterator[Any]) -> Any:
+    return next(values) if isinstance(layout, str) else [_nested(part, values) for part in layout]
+
+
+def unpack(device: Device, tree: Any) -> list[Any]:
+    leaves, skeleton = flatten(tree)
+    columns = [_each_workers(device, leaf) for leaf in leaves]
+    ranks = range(device._group.size)
+    trees = (unflatten(skeleton, [column[rank] for column in columns]) for rank in ranks)
+    nested: list[Any] = _nested(device._group.layout, trees)
+    return nested

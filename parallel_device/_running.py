@@ -1,0 +1,103 @@
+"""`device.run`. It is two commands: the user's function, and a wait for the peers' to end.
+
+So the caller hears of a failure at once, while the failed device still answers its peers' calls.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from parallel_device._shipment import Delivery, Shipment
+from pdev_collectives.wiring import connect
+from pdev_core.devices import Device
+from pdev_core.results import new_box, open_box, put_in_box
+from pdev_core.runtime import cancellation, here
+from pdev_core.runtime.controller import Replies, controller
+from pdev_core.runtime.failures import Failure
+from pdev_core.runtime.interrupts import shield
+from pdev_core.runtime.member import REQUEST, plain_code
+from pdev_core.runtime.pool import pool
+from pdev_core.runtime.process import Worker
+from pdev_core.sites import user_site
+from pdev_core.values import ids
+
+_GRACE_SECONDS = 1.0  # after a failure, for the others to end or fail by themselves
+
+
+def call_users_function(delivery: Delivery, use: Callable[[Any, Any], Any]) -> Any:
+    """On a worker: `use(fn, arguments)`, which the caller can cancel."""
+    with delivery.setting():
+        try:
+            return cancellation.cancellable(here.command[2], use, delivery.open(), {})
+        except cancellation.Cancelled:
+            return None
+
+
+def _run(box: int, *operands: Any) -> bytes | None:
+    delivery, link = Delivery(*operands), here.current_member().link
+    link.saw_failure, here.link = False, link
+    try:
+        result = call_users_function(delivery, lambda fn, given: fn(*given[0], **given[1]))
+    finally:
+        here.link = None
+        delivery.take_back_variables()
+    return put_in_box(box, result)
+
+
+def _finish(ticket: int) -> None:
+    member = here.current_member()
+    member.link.finish(member.failed_request(ticket))
+    member.link.mail.clear()
+
+
+_RUN = plain_code("run", REQUEST, _run)
+_FINISH = plain_code("run", REQUEST, _finish)
+
+
+def show_output(workers: Sequence[Worker]) -> None:
+    """A reply can overtake what was printed before it."""
+    with shield, controller.lock:
+        for worker in workers:
+            for output in worker.outputs if worker.fate is None else ():
+                output.forward()
+
+
+def _wait(device: Device, replies: Replies, endings: Replies) -> None:
+    workers, deadline = device._group.workers, None
+
+    def done() -> bool:
+        nonlocal deadline
+        if deadline is None and Failure in map(type, list(replies.values())):
+            deadline = time.monotonic() + _GRACE_SECONDS
+        return len(endings) == len(workers) or (deadline is not None and time.monotonic() > deadline)
+
+    controller.wait(workers, replies, done, device._options.timeout)
+
+
+def run(device: Device, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    if not callable(fn):
+        raise TypeError(f"run takes a function first, not a {type(fn).__name__}")
+    device._check_open()
+    group = pool.open(device._group)
+    connect(group)
+    shipment = Shipment(device, fn, (args, kwargs), True)
+    workers, box, site = group.workers, new_box(device), user_site()
+    ticket, last_ticket = next(ids), next(ids)
+    replies, endings = controller.expect(ticket), controller.expect(last_ticket)
+    try:
+        controller.commands.extend(
+            [
+                (group.number, _RUN, ticket, [(box.id,), *shipment.operands()], site),
+                (group.number, _FINISH, last_ticket, [(ticket,)], site),
+            ]
+        )
+        _wait(device, replies, endings)
+    finally:
+        with shield:
+            controller.forget(last_ticket)
+            controller.cancel(ticket, workers)
+            show_output(workers)
+    controller.check(workers, [*replies.values(), *endings.values()])
+    return open_box(box, [replies[worker] for worker in workers], False)

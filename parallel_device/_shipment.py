@@ -1,0 +1,200 @@
+"""A user's function and its arguments, on their way to the devices.
+
+Tensors and handles, wherever they are reached, stay out of the pickle: it refers to them by their
+place among the command's operands.
+"""
+
+from __future__ import annotations
+
+import importlib
+import inspect
+import io
+import os
+import pickle
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import cloudpickle
+import numpy as np
+
+from pdev_core.arrays import make_writable, read_only
+from pdev_core.devices import Device
+from pdev_core.errors import PlacementError
+from pdev_core.placement import bring
+from pdev_core.results import Handle
+from pdev_core.runtime import here
+from pdev_core.sites import warn
+from pdev_core.steps import error_modes
+from pdev_core.tensor import Tensor
+from pdev_core.transfers import divergence, upload
+from pdev_core.values import Value
+from pdev_core.variable import Variable
+from pdev_core.writes import prepare_for_write
+
+_LARGE_CAPTURE = 10 << 20
+_INLINE_BYTES = 32 << 10
+
+
+class Shipment:
+    """`operands` are those of a command whose kernel hands them to `Delivery`."""
+
+    def __init__(self, device: Device, fn: Any, arguments: Any, on_every_device: bool) -> None:
+        self._device, self._on_every_device = device, on_every_device
+        self._values: list[Value] = []
+        self._variables: dict[int, Variable] = {}
+        self._warnings: set[str] = set()
+        file = io.BytesIO()
+        pickler = _Pickler(file, self)
+        try:
+            pickler.dump(fn)
+            captured = file.tell()
+            pickler.dump(arguments)
+        except (TypeError, pickle.PicklingError, RuntimeError) as error:
+            raise _unpicklable(fn, arguments, error) from error
+        if captured > _LARGE_CAPTURE:
+            self._warnings.add(
+                f"the function captures {captured >> 20} MB, which is copied at each call. Send it "
+                "once, with device.replicate or device.shard, and use that tensor or handle."
+            )
+        for message in sorted(self._warnings):
+            warn(message)
+        payload: Any = (file.getvalue(),)
+        if file.tell() > _INLINE_BYTES:
+            array = np.frombuffer(payload[0], np.uint8)
+            self._payload = upload(device, [array], array.dtype, True)
+            payload = self._payload.id
+        self._head = [((sys.path[:], os.getcwd(), error_modes()),), payload]
+
+    def operands(self) -> list[Any]:
+        written = tuple(prepare_for_write(variable).id for variable in self._variables.values())
+        return [*self._head, (written,), *[value.id for value in self._values]]
+
+    def reduce(self, x: Any) -> Any:
+        if isinstance(x, Variable) and not x.replicated and self._on_every_device:
+            bring(x, self._device)
+            self._variables[id(x)] = x
+            return _writable, (len(self._variables) - 1,)
+        if isinstance(x, Tensor):
+            self._values.append(bring(x, self._device))
+            if not (x.replicated or self._on_every_device):
+                raise divergence("one for each device, and map may run an item on any of them")
+            return _array, (len(self._values) - 1,)
+        if isinstance(x, Handle):
+            x.device._check_open()
+            if x.device != self._device:
+                raise PlacementError(f"a handle of {x.device} cannot be used on {self._device}")
+            self._values.append(x._value)
+            return _object, (len(self._values) - 1,)
+        if self._on_every_device and _is_numpy_generator(x):
+            self._warnings.add(
+                "every device gets a copy of this NumPy generator, and will draw the same numbers. "
+                "Use pdev.random.default_rng, or seed one inside with pdev.device_id()."
+            )
+        return NotImplemented
+
+
+def _is_numpy_generator(x: Any) -> bool:
+    return "numpy.random" in sys.modules and isinstance(x, np.random.Generator)
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, file: io.BytesIO, shipment: Shipment) -> None:
+        super().__init__(file)
+        self._shipment = shipment
+
+    def reducer_override(self, x: Any) -> Any:
+        reduced = self._shipment.reduce(x)
+        return super().reducer_override(x) if reduced is NotImplemented else reduced
+
+
+class _Prober(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, x: Any) -> Any:
+        return (bool, ()) if isinstance(x, (Tensor, Handle)) else super().reducer_override(x)
+
+
+def _culprit(named: dict[str, Any], seen: set[int]) -> str | None:
+    for name, value in named.items():
+        try:
+            _Prober(io.BytesIO()).dump(value)
+        except Exception:
+            if id(value) in seen:
+                continue
+            seen.add(id(value))
+            inner = None
+            if inspect.isfunction(value):
+                found = inspect.getclosurevars(value)
+                captured = {**found.globals, **found.nonlocals}.items()
+                inner = _culprit({f"{key!r}, which it captures": x for key, x in captured}, seen)
+            return inner or f"{name} (a {type(value).__name__})"
+    return None
+
+
+def _unpicklable(fn: Any, arguments: Any, error: Exception) -> TypeError:
+    args, kwargs = arguments
+    named = {"the function": fn, **{f"argument {i}": x for i, x in enumerate(args)}}
+    named.update({f"argument {key!r}": x for key, x in kwargs.items()})
+    return TypeError(
+        f"cannot send the function to the devices because of {_culprit(named, set())}: {error}. "
+        "Make that object inside the function; one that run returns stays there as a handle."
+    )
+
+
+# On a worker
+
+_delivery: Delivery
+
+
+def _array(index: int) -> Any:
+    return read_only(_delivery.inputs[index])
+
+
+def _object(index: int) -> Any:
+    return _delivery.inputs[index]
+
+
+def _writable(index: int) -> Any:
+    return make_writable(here.current_member().values, _delivery.written[index]).view()
+
+
+class Delivery:
+    def __init__(self, setting: Any, payload: Any, written: Sequence[int], *inputs: Any) -> None:
+        self._setting, self._payload = setting, payload
+        self.written, self.inputs = written, inputs
+
+    @contextmanager
+    def setting(self) -> Iterator[None]:
+        """The caller's path, working directory and floating-point modes."""
+        path, directory, modes = self._setting
+        sys.path[:] = path
+        os.chdir(directory)
+        try:
+            with np.errstate(**dict(modes)):
+                yield
+        finally:
+            for stream in (sys.stdout, sys.stderr):
+                with suppress(OSError, ValueError):
+                    stream.flush()
+
+    def open(self) -> tuple[Any, Any]:
+        """The function, and its arguments."""
+        try:
+            return self._load()
+        except ModuleNotFoundError:
+            importlib.invalidate_caches()  # it may have been written since this worker last looked
+            return self._load()
+
+    def _load(self) -> tuple[Any, Any]:
+        global _delivery
+        _delivery = self
+        try:
+            unpickler = pickle.Unpickler(io.BytesIO(self._payload))
+            return unpickler.load(), unpickler.load()
+        finally:
+            del _delivery
+
+    def take_back_variables(self) -> None:
+        """If the function kept a variable's array, the variable goes on with a copy."""
+        for id in self.written:
+            make_writable(here.current_member().values, id)
