@@ -1,5 +1,8 @@
 """Run NumPy on many devices. This module is the whole public API."""
 
+import importlib
+from typing import Any
+
 from parallel_device._device import ParallelDevice
 from pdev_collectives.movement import (
     all_gather,
@@ -24,12 +27,15 @@ from pdev_collectives.statistics import (
 )
 from pdev_core.devices import on_device
 from pdev_core.errors import (
+    CheckpointError,
+    ClusterError,
     CollectiveError,
     DeviceLostError,
     DivergenceError,
     Error,
     GradientError,
     PlacementError,
+    TraceError,
 )
 from pdev_core.moves import per_device
 from pdev_core.ops.creation import (
@@ -55,6 +61,8 @@ from pdev_core.variable import Variable
 __version__ = "0.1.0"
 
 __all__ = [
+    "CheckpointError",
+    "ClusterError",
     "CollectiveError",
     "DeviceLostError",
     "DivergenceError",
@@ -64,6 +72,7 @@ __all__ = [
     "ParallelDevice",
     "PlacementError",
     "Tensor",
+    "TraceError",
     "Variable",
     "all_gather",
     "all_reduce",
@@ -106,3 +115,25 @@ __all__ = [
     "zeros",
     "zeros_like",
 ]
+
+# So that tracebacks, reprs and pickles name the public module.
+for _public in map(globals().get, __all__):
+    if isinstance(_public, type) and _public.__module__.startswith(("pdev_", f"{__name__}.")):
+        _public.__module__ = __name__
+
+# Loaded on first use, which keeps the start short.
+_MODULE_OF = {
+    **dict.fromkeys(
+        ["save", "load", "restore", "CheckpointManager", "CheckpointReader"], "_checkpoints"
+    ),
+    **dict.fromkeys(["connect", "launch", "mpi_comm", "Cluster"], "_cluster"),
+}
+_SUBMODULES = ("fft", "linalg", "nn", "random")
+
+
+def __getattr__(name: str) -> Any:
+    if name in _SUBMODULES:
+        return importlib.import_module(f"{__name__}.{name}")
+    if name in _MODULE_OF:
+        return getattr(importlib.import_module(f"{__name__}.{_MODULE_OF[name]}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

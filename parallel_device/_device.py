@@ -28,7 +28,9 @@ def _parts(components: Any) -> tuple[str | Device, ...]:
     if components is None:
         components = min(machine.usable_cores(), MAX_DEVICES)
     if isinstance(components, (str, Device, bool)):
-        raise TypeError(f"components must be a count or a list, such as ['cpu:0'], not {components!r}")
+        raise TypeError(
+            f"components must be a count or a list, such as ['cpu:0'], not {components!r}"
+        )
     if not isinstance(components, Iterable):
         if not 1 <= operator.index(components) <= MAX_DEVICES:
             raise ValueError(
@@ -58,8 +60,6 @@ class ParallelDevice(Device):
     devices is silent, warns or is refused. `threads` is BLAS threads per device. `timeout` is the
     most seconds that any wait may take.
     """
-
-    __module__ = "parallel_device"
 
     def __init__(
         self,
@@ -131,8 +131,8 @@ class ParallelDevice(Device):
         """A per-device tensor from one value for each component."""
         if isinstance(values, (Tensor, dict, str)) or not isinstance(values, Iterable):
             raise TypeError(
-                f"pack takes a list with one value for each component, not a {type(values).__name__}"
-                ". Use shard to split one array, or replicate to give it to every device."
+                f"pack takes a list of one value for each component, not a {type(values).__name__}."
+                " Use shard to split one array, or replicate to give it to every device."
             )
         values = list(values)
         if len(values) != len(self):

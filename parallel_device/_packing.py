@@ -44,7 +44,9 @@ def pack(device: Device, dtype: Any, *values: Any) -> Any:
         if all(type(voter) in PYTHON_NUMBERS for voter in voters) or dtype is not None:
             voters = [array.dtype for array in arrays]
         dtype = common_dtype(voters)
-        arrays = [as_array(v, dtype) if type(v) in PYTHON_NUMBERS else a for v, a in zip(values, arrays)]
+        arrays = [
+            as_array(v, dtype) if type(v) in PYTHON_NUMBERS else a for v, a in zip(values, arrays)
+        ]
     if not any(isinstance(array, Tensor) for array in arrays):
         return from_arrays(device, _for_each_worker(device, arrays), np.dtype(dtype))
     tensors = [
@@ -86,7 +88,9 @@ def shard(device: Device, axis: int, value: Any) -> Tensor:
 
 def _check_owner(device: Device, value: Tensor | Handle) -> None:
     if value.device != device and (value.device._group.parallel or isinstance(value, Handle)):
-        raise PlacementError(f"this lies on {value.device}, not on {device}: ask that device for it")
+        raise PlacementError(
+            f"this lies on {value.device}, not on {device}: ask that device for it"
+        )
 
 
 def gather(device: Device, axis: int, value: Any) -> Array:

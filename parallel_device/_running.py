@@ -71,7 +71,9 @@ def _wait(device: Device, replies: Replies, endings: Replies) -> None:
         nonlocal deadline
         if deadline is None and Failure in map(type, list(replies.values())):
             deadline = time.monotonic() + _GRACE_SECONDS
-        return len(endings) == len(workers) or (deadline is not None and time.monotonic() > deadline)
+        return len(endings) == len(workers) or (
+            deadline is not None and time.monotonic() > deadline
+        )
 
     controller.wait(workers, replies, done, device._options.timeout)
 

@@ -75,7 +75,7 @@ def halo(
     mode: Literal["constant", "wrap", "edge"] = "constant",
     fill: Any = 0,
 ) -> Any:
-    """Each device's rows and `width` more on each side, from the whole array as `np.pad` pads it."""
+    """Each device's rows and `width` more on each side, from the whole array, padded."""
     if mode not in _MODES:
         raise ValueError(f"mode must be one of {', '.join(map(repr, _MODES))}, not {mode!r}")
     if operator.index(width) < 0:

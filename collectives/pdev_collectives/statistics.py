@@ -43,7 +43,8 @@ def _over_shards(
     shards = {p: x for p, x in zip(paths, leaves) if not (isinstance(x, Tensor) and x.replicated)}
     results = reduce(shards, **options) if shards else {}
     return unflatten(
-        skeleton, [results[p] if p in shards else plain(x, **options) for p, x in zip(paths, leaves)]
+        skeleton,
+        [results[p] if p in shards else plain(x, **options) for p, x in zip(paths, leaves)],
     )
 
 
@@ -59,7 +60,7 @@ COUNT = define("count", _count, lambda x, axis: ((), _count(x, axis=axis).dtype)
 
 def _local_sum(x: Any, axis: Axis, keepdims: bool, dtype: DType) -> Any:
     _axes(axis, len(x.shapes[0]) if isinstance(x, Tensor) else x.ndim)
-    if isinstance(x, Tensor) and () in x.shapes or isinstance(x, np.ndarray) and not x.ndim:
+    if (isinstance(x, Tensor) and () in x.shapes) or (isinstance(x, np.ndarray) and not x.ndim):
         x = np.atleast_1d(x)
     wide = np.float32 if dtype == np.float16 else dtype
     return np.sum(x, axis=axis, keepdims=keepdims, dtype=wide)
@@ -94,7 +95,9 @@ def _wide_mean(shards: dict[str, Any], axis: Axis, keepdims: bool, ddof: Any = 0
         if isinstance(x, Tensor) and None not in (sizes := _known_counts(x, axis)):
             counts[key] = sum(sizes)
         else:  # only the devices know it
-            parts[f"{key} count"] = apply(COUNT, x, axis=axis) if isinstance(x, Tensor) else _count(x, axis=axis)
+            parts[f"{key} count"] = (
+                apply(COUNT, x, axis=axis) if isinstance(x, Tensor) else _count(x, axis=axis)
+            )
     totals = _summed(parts)
     means = {}
     for key in shards:
@@ -126,9 +129,7 @@ def _wide_var(shards: dict[str, Any], axis: Axis, keepdims: bool, ddof: Any) -> 
     return _wide_mean(squares, axis, keepdims, ddof)
 
 
-def _spread(
-    finish: Callable[[Any], Any], shards: dict[str, Any], **options: Any
-) -> dict[str, Any]:
+def _spread(finish: Callable[[Any], Any], shards: dict[str, Any], **options: Any) -> dict[str, Any]:
     variances = _wide_var(shards, **options)
     return {
         key: _narrowed(finish(variances[key]), np.finfo(_mean_dtype(x.dtype)).dtype)

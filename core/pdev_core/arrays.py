@@ -106,7 +106,7 @@ _BASE_ALONE = _base_references(np.empty(1)[:])
 
 
 def is_sole_owner(holder: Any, key: Any) -> bool:
-    """Whether `holder[key]` is the only way to reach its memory, so that a write shows nowhere else.
+    """Whether `holder[key]` is the only way to reach its memory, so a write shows nowhere else.
 
     A buffer that is not an array (bytes, a segment) counts as private when it is writable: memory
     that other processes hold is always handed out read-only.

@@ -75,4 +75,6 @@ def copy_value(value: Value, device: Device) -> Value:
             f"a per-device tensor with {source.size} parts does not fit {device}. Use "
             "new.shard(old.gather(t)) to split it again."
         )
-    return assemble(device, [send(value, a, [b]) for a, b in zip(source.names, target.names)], False)
+    return assemble(
+        device, [send(value, a, [b]) for a, b in zip(source.names, target.names)], False
+    )

@@ -51,7 +51,7 @@ def find_step(
 ) -> tuple[Step, list[Any]]:
     """The op's step, and its operands as a command has them."""
     modes = None if numpy_errstate.get(None) is None else error_modes()
-    parts = [op, op.pickle_attrs(attrs) if attrs else None, modes]
+    parts: list[Any] = [op, op.pickle_attrs(attrs) if attrs else None, modes]
     references: list[Any] = []
     for x in operands:
         if type(x) is Value:

@@ -32,7 +32,9 @@ def describe(value: Value, title: str) -> str:
         summaries = ask(value.device, _SUMMARY, [value.id, (options,)])
     names = value.spec.group.names
     lines = [f"<{title} {kind} {summaries[0][0]}"]
-    for name, (_, shape, text) in zip([", ".join(names)] if value.spec.replicated else names, summaries):
+    for name, (_, shape, text) in zip(
+        [", ".join(names)] if value.spec.replicated else names, summaries
+    ):
         text = "\n" + textwrap.indent(text, "    ") if "\n" in text else " " + text
         lines.append(f"  {name} {shape}:{text}")
     return "\n".join(lines) + ">"

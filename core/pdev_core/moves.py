@@ -26,7 +26,9 @@ PER_DEVICE = define(
 
 def per_device(t: Any) -> Any:
     """N copies of one value, which are then free to differ."""
-    return tree_map(lambda leaf: apply(PER_DEVICE, np.asarray(leaf) if np.isscalar(leaf) else leaf), t)
+    return tree_map(
+        lambda leaf: apply(PER_DEVICE, np.asarray(leaf) if np.isscalar(leaf) else leaf), t
+    )
 
 
 def split(tensor: Tensor, axis: int) -> Tensor:

@@ -5,7 +5,9 @@ import re
 HOST_NAME = "host"
 MAX_DEVICES = 1024
 
-_WORKER = re.compile(r"/?(?:job:localhost/)?(?:replica:0/)?(?:task:0/)?(?:device:)?cpu:([0-9]{1,9})")
+_WORKER = re.compile(
+    r"/?(?:job:localhost/)?(?:replica:0/)?(?:task:0/)?(?:device:)?cpu:([0-9]{1,9})"
+)
 
 
 def canonical(name: str) -> str:

@@ -27,7 +27,6 @@ from pdev_core.values import Spec, Value, spec_of
 class Handle:
     """One Python object on each device. `device.run` takes it, and `device.unpack` fetches it."""
 
-    __module__ = "parallel_device"
     __slots__ = ("_value",)
 
     _value: Value

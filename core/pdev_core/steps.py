@@ -46,7 +46,7 @@ numpy_errstate = contextvars.Context().run(_find_errstate)
 def error_modes() -> tuple[tuple[str, str], ...]:
     """`np.geterr()` for a worker, which cannot call the caller's handlers."""
     modes = np.geterr().items()
-    return tuple((kind, "warn" if mode in ("call", "log") else mode) for kind, mode in modes)
+    return tuple((kind, "warn" if mode in ("call", "log") else str(mode)) for kind, mode in modes)
 
 
 def _stand_ins(operands: Sequence[Any], rank: int) -> list[Any]:
@@ -78,9 +78,9 @@ def _infer_locally(
                 error.add_note(f"In {op.name} on {group.names[rank]}, with shapes {shapes}")
                 raise
             flops = max(flops, op.flops(*arguments, **local) if op.flops else 0)
-        if by_case[case] is None:
-            return None, flops
         per_rank.append(by_case[case] if op.results else [by_case[case]])
+    if any(outline is None for outline in by_case.values()):
+        return None, flops
     outlines = [
         (tuple(tuple(map(int, shape)) for shape, _ in results), results[0][1])
         for results in zip(*per_rank)
@@ -91,7 +91,7 @@ def _infer_locally(
 def infer(
     op: Op, group: Group, operands: Sequence[Any], attrs: dict[str, Any]
 ) -> tuple[list[Spec], float]:
-    """The specs of an op's results, and its cost. Raises what its inputs' specs show to be wrong."""
+    """The specs of an op's results, and its cost. Raises what the inputs show to be wrong."""
     inputs = [x.spec for x in operands if isinstance(x, Value)]
     varies = bool(find(attrs, PerDevice))
     replicated = op.replicated
@@ -128,7 +128,7 @@ def infer(
 def make_step(
     op: Op, group: Group, operands: Sequence[Any], attrs: dict[str, Any], key: tuple[Any, ...]
 ) -> Step:
-    """`key` is the op, its pickled attributes, the error modes, and its operands' specs or types."""
+    """`key` is the op, its pickled attributes, the error modes, and each operand's spec or type."""
     step = Step()
     step.specs, step.seconds = infer(op, group, operands, attrs)
     step.spec = None if op.results else step.specs[0]

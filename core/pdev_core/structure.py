@@ -71,7 +71,7 @@ def _outline(node: Any) -> str:
 
 
 def tree_map(fn: Callable[..., Any], tree: Any, *others: Any) -> Any:
-    """Call `fn` on each leaf of `tree`, with the matching leaves of `others`; keep the structure."""
+    """Call `fn` on each leaf of `tree`, with the matching leaves of `others`, keeping structure."""
     children = _children(tree)
     rest = [_children(other) for other in others]
     for other, theirs in zip(others, rest):

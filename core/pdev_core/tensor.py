@@ -67,7 +67,6 @@ def _method(function: Callable[..., Any]) -> Callable[..., Any]:
 class Tensor:
     """One array on each of its devices. An op acts on each array alone, as NumPy would."""
 
-    __module__ = "parallel_device"
     __slots__ = ("__weakref__", "_value", "_views")
 
     _value: Value
@@ -105,7 +104,9 @@ class Tensor:
         if len(shapes) == 1:
             return shapes.pop()
         if len(set(map(len, shapes))) > 1:
-            raise DivergenceError(f"the devices' ranks differ: see t.shapes, which is {self.shapes}")
+            raise DivergenceError(
+                f"the devices' ranks differ: see t.shapes, which is {self.shapes}"
+            )
         return tuple(sizes[0] if len(set(sizes)) == 1 else None for sizes in zip(*shapes))
 
     @property
@@ -230,7 +231,8 @@ class Tensor:
     # Indexing
 
     def __getitem__(self, index: Any) -> Tensor:
-        return indexing.get_item(self, index)
+        item: Tensor = indexing.get_item(self, index)
+        return item
 
     def __setitem__(self, index: Any, value: Any) -> None:
         indexing.set_item(self, index, value)

@@ -20,7 +20,7 @@ from pdev_core.runtime.interrupts import shield
 from pdev_core.runtime.member import COMPUTE, REQUEST, plain_code
 from pdev_core.runtime.pool import pool
 from pdev_core.sites import user_site
-from pdev_core.values import HostValue, Spec, Value, spec_of
+from pdev_core.values import HostValue, Spec, Value, need_data, spec_of
 
 _INLINE_BYTES = 32 << 10  # smaller arrays travel inside a message
 _CHUNK_BYTES = 8 << 20
@@ -159,6 +159,7 @@ def resolve(value: Value) -> tuple[DType, tuple[Shape, ...]]:
     """A value's dtype and shapes. Where they depend on data, this waits for them."""
     spec = value.spec
     if spec.dtype is None or spec.shapes is None:
+        need_data(value)
         dtypes, shapes = zip(*ask(value.device, _OUTLINE, [value.id]))
         check_dtype(dtypes[0])
         value.spec = spec_of(spec.group, spec.replicated, dtypes[0], shapes, spec.scalar)
@@ -176,6 +177,7 @@ def fetch(value: Value, join: Any = None) -> Any:
 
     With `join`, returns `join(arrays)`, which must copy them: that saves a copy of large ones.
     """
+    need_data(value)
     if isinstance(value, HostValue):
         return join(value.box) if join else [value.box[0].copy(order="K")]
     dtype, shapes = resolve(value)
@@ -194,6 +196,13 @@ def fetch(value: Value, join: Any = None) -> Any:
 
 def single_value(value: Value) -> Array:
     """The one array that a value stands for, if there is one."""
+    need_data(value)
+    spec = value.spec
+    is_small = spec.dtype is not None and _is_inline(spec.size, spec.dtype)
+    if spec.replicated and is_small and not value.device._closed:
+        reply = controller.ask_first(spec.group, _READ_EACH, [value.id])
+        if reply is not None:
+            return decode(reply)
     if not value.spec.replicated and set(resolve(value)[1]) != {()}:
         ask(value.device, _OUTLINE, [value.id])  # a failure says more than a divergence
         raise divergence(f"one array on each device, of shapes {value.spec.shapes}")

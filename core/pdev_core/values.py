@@ -86,6 +86,20 @@ class HostValue(Value):
     box: list[Array]
 
 
+class Traced(Value):
+    """Stands for a value while a function is traced. It has a spec, and no data."""
+
+    __slots__ = ("trace",)
+
+    trace: Any
+
+
+def need_data(value: Value) -> None:
+    """Raise if `value` only stands for one."""
+    if type(value) is Traced:
+        raise value.trace.no_data_error()
+
+
 class PerDevice:
     """An op's attribute that has one value for each device, such as a ragged dimension."""
 

@@ -23,7 +23,6 @@ class Variable(Tensor):
     device. It lies on `initial`'s device, and for a host value where the scope says.
     """
 
-    __module__ = "parallel_device"
     __slots__ = ("trainable",)
     _fixed_kind = True
 
@@ -54,7 +53,9 @@ class Variable(Tensor):
         if len(given) != len(own):
             given = given[:1] * len(own)
         if any(shape not in ((), mine) for shape, mine in zip(given, own)):
-            raise ValueError(f"a variable with shapes {own} cannot take a value with shapes {given}")
+            raise ValueError(
+                f"a variable with shapes {own} cannot take a value with shapes {given}"
+            )
         overwrite(self, value)
         return self
 

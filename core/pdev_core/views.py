@@ -1,4 +1,4 @@
-"""Views. Values never change, so a view is its parent and a way to derive it again after a write."""
+"""Views. Values never change, so a view is its parent and a way to derive it after a write."""
 
 from __future__ import annotations
 
@@ -157,7 +157,7 @@ def path_to(tensor: Tensor) -> tuple[Tensor, list[Derivation]]:
 
 
 def drop_views(root: Tensor) -> None:
-    """Before a write: have the root's views let go of its value, and derive theirs when next read."""
+    """Before a write: have the root's views let go of its value until they are next read."""
     family: list[Tensor] = [root]
     for parent in family:
         for reference in parent._views or ():

@@ -1,4 +1,4 @@
-"""Writes. A tensor is rebound to a new value, whose array is the old one's if nothing else holds it."""
+"""Writes. A tensor is rebound to a new value, which reuses the old array if it alone held it."""
 
 from __future__ import annotations
 
@@ -75,7 +75,7 @@ def overwrite(target: Any, value: Any, casting: str = "same_kind") -> Any:
 
 
 def write(op: Op, target: Tensor, /, *inputs: Any, **attrs: Any) -> None:
-    """Run an op that changes its first operand on `target`, and so on all that shares its memory."""
+    """Run an op that changes its first operand on `target`, and on all that shares its memory."""
     root, path = path_to(target)
     if any(step.op.shares == "read-only" for step in path):
         raise ValueError("assignment destination is read-only; write to a copy of it")

@@ -127,8 +127,9 @@ def test_an_exception_that_does_not_pickle_keeps_its_type(device, make_error, ki
 def test_an_exception_whose_class_does_not_pickle_arrives_as_its_base(device):
     def make_error():
         class GuardedError(LookupError):
-            lock = threading.Lock()
+            pass
 
+        GuardedError.lock = threading.Lock()
         return GuardedError("no such row")
 
     with survives(device), pytest.raises(LookupError) as caught:

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from pdev_collectives.calls import Call
-from pdev_collectives.folding import bound_fold, fold, result_dtype
+from pdev_collectives.folding import UFUNCS, bound_fold, fold, result_dtype
 from pdev_collectives.shm.board import SLOT_BYTES
 from pdev_collectives.shm.mail import Mail
 from pdev_collectives.shm.rounds import Rounds
@@ -91,19 +91,19 @@ class Link(Rounds, Transport):
     ) -> list[Array]:
         """The closing round, after which every device holds the blocks that device 0 allocated."""
         for block in blocks:
-            block.lend(self.pids)
+            block.lend(self.pids[1:])
         try:
             self.meet(call)
         except BaseException:
             for block in blocks:
                 block.revoke()
             raise
-        results = []
-        for address, (shape, dtype) in zip(addresses, outlines):
-            block = heap.adopt(address, _nbytes(shape, dtype), self.rank)
-            block.flags.writeable = False
-            results.append(block.array(shape, dtype))
-        return results
+        if self.rank:
+            sizes = [_nbytes(*outline) for outline in outlines]
+            blocks = [heap.adopt(at, size, self.rank - 1) for at, size in zip(addresses, sizes)]
+        for block in blocks:
+            block.setflags(write=False)
+        return [block.array(*outline) for block, outline in zip(blocks, outlines)]
 
     def join(self, call: Call, letter: Letter, axis: int) -> list[Array]:
         lent: list[Any] = []
@@ -189,28 +189,40 @@ class Link(Rounds, Transport):
 
     def _all_reduce_large(self, call: Call, arrays: Sequence[Array], op: str) -> list[Array]:
         lent: list[Any] = []
-        large = [i for i, array in enumerate(arrays) if not _is_small(array)]
-        outlines = [(arrays[i].shape, result_dtype(op, arrays[i].dtype)) for i in large]
+        outlines = [(x.shape, result_dtype(op, x.dtype)) for x in arrays if not _is_small(x)]
         blocks = self._allocate(outlines)
-        enclosed = [self._enclose(array, lent, self._share_of(array.size)) for array in arrays]
-        self.write(([block.address for block in blocks], enclosed), lent)
+        enclosed = [self._enclose(x, lent, self._share_of(x.size)) for x in arrays]
+        self.write((enclosed, [block.address for block in blocks]), lent)
         self.meet(call)
-        messages = self.read()
-        addresses = messages[0][0]
-        columns = [list(map(self._open, column)) for column in zip(*[m[1] for m in messages])]
-        for i, address, (_, dtype) in zip(large, addresses, outlines):
-            self._reduce_share(op, arrays[i], columns[i], self.view(address, arrays[i].size, dtype))
-        results = {i: fold(op, column) for i, column in enumerate(columns) if _is_small(column[0])}
+        letters, (addresses, *_) = zip(*self.read())
+        results: list[Any] = []
+        outs = zip(addresses, outlines)
+        for own, column in zip(arrays, zip(*letters)):
+            if type(column[0]) is list:
+                self._reduce_share(op, own, column, *next(outs))
+                results.append(None)
+            else:
+                results.append(fold(op, list(map(decode, column))))
         if self.owes_round:
-            results.update(zip(large, self._close(call, blocks, addresses, outlines)))
-        return [results[i] for i in range(len(arrays))]
+            large = iter(self._close(call, blocks, addresses, outlines))
+            results = [next(large) if result is None else result for result in results]
+        return results
 
-    def _reduce_share(self, op: str, own: Array, parts: list[Array], out: Array) -> None:
-        if own.flags.c_contiguous:
-            parts[self.rank] = own  # its staged copy lacks this share
-        flat, share = [part.reshape(-1) for part in parts], self._share_of(out.size)
-        one_pass = self.size == 2 and op != "mean" and out.dtype == own.dtype != np.float16
-        step = max(1, out.size) if one_pass else _CHUNK
-        for start in range(share.start, share.stop, step):
-            chunk = slice(start, min(start + step, share.stop))
-            fold(op, [part[chunk] for part in flat], out[chunk])
+    def _reduce_share(self, op: str, own: Array, column: Any, to: Any, outline: Outline) -> None:
+        share, dtype = self._share_of(own.size), outline[1]
+
+        def share_at(address: Any, dtype: DType) -> Array:
+            start = address[0], address[1] + share.start * dtype.itemsize
+            return self.view(start, share.stop - share.start, dtype)
+
+        is_flat = own.flags.c_contiguous  # and so a staged copy lacks this share
+        parts = [
+            own.reshape(-1)[share] if rank == self.rank and is_flat else share_at(at, own.dtype)
+            for rank, (at, _, _) in enumerate(column)
+        ]
+        out = share_at(to, dtype)
+        if self.size == 2 and op != "mean" and dtype == own.dtype and dtype.char != "e":
+            UFUNCS[op](*parts, out=out)
+            return
+        for start in range(0, len(out), _CHUNK):
+            fold(op, [part[start : start + _CHUNK] for part in parts], out[start : start + _CHUNK])

@@ -133,7 +133,7 @@ class Mail:
         return bool(chain) and chain == self._stuck_chain()
 
     def _stuck_chain(self) -> dict[int, list[int]]:
-        """Who waits for whom, from here on, if that ends in a circle or in a round that needs us."""
+        """Who waits for whom, from here on, if that ends in a circle or a round that needs us."""
         board, rank = self._rounds.board, self._rounds.rank
         chain: dict[int, list[int]] = {}
         while rank not in chain:

@@ -5,8 +5,8 @@ takes one post for each peer from its own. Invariant: no device leaves a round b
 entered it. So two slots each, used in turn, are enough, and all devices see the same signatures. If
 those differ, all spend one more round on saying what they were doing, and raise.
 
-A device that cannot go on while a round is due, or whose function has ended, still takes part, under
-a signature that no call has. So a wait lasts only as long as a peer is alive and on its way.
+A device that cannot go on while a round is due, or whose function has ended, still takes part,
+under a signature that no call has. So a wait lasts only while a peer is alive and on its way.
 """
 
 from __future__ import annotations
@@ -35,7 +35,13 @@ _NAP_SECONDS = 0.05  # between looks at whether the peers live
 
 class Rounds:
     def __init__(self, board: Board, rank: int, names: Sequence[str], pids: Sequence[int]) -> None:
-        self.board, self.rank, self.size, self.names, self.pids = board, rank, len(pids), names, pids
+        self.board, self.rank, self.size, self.names, self.pids = (
+            board,
+            rank,
+            len(pids),
+            names,
+            pids,
+        )
         self.count = 0  # of rounds entered; its low bit is the side of the next one
         self.owes_round = False
         self.saw_failure = False
@@ -126,9 +132,11 @@ class Rounds:
     def read(self) -> list[Any]:
         """The last round's messages. If any lends memory, a closing round is now due."""
         slots = [pickle.loads(slot.data) for slot in self.slots[~self.count & 1]]
-        self.owes_round = any([lends for lends, _, _ in slots])
+        self.owes_round = True in [lends for lends, _, _ in slots]
         return [
-            message if place is None else pickle.loads(self.view(*place, np.uint8).data)[2]
+            message
+            if place is None
+            else pickle.loads(self.view(place[0], place[1], np.uint8).data)[2]
             for _, place, message in slots
         ]
 
@@ -155,7 +163,7 @@ class Rounds:
         return mismatch(self.names, doings)
 
     def withdraw(self, error: BaseException) -> None:
-        """After an error in a collective: attend the round that the peers are waiting in, if any."""
+        """After an error in a collective: attend the round that the peers wait in, if any."""
         if self.owes_round and self.lost is None:
             failure = here.capture(error)
             if not self.arrive(_WITHDRAWN):

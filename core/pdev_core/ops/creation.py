@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import numbers
 from typing import Any
 
 import numpy as np
@@ -17,7 +16,7 @@ from pdev_core.ops import fallback, rules
 from pdev_core.ops.functions import implements, numpy_op
 from pdev_core.ops.shapes import ASTYPE
 from pdev_core.ops.sizes import with_static_sizes
-from pdev_core.placement import apply, as_operand, choose_device
+from pdev_core.placement import as_operand, choose_device
 from pdev_core.structure import find
 from pdev_core.tensor import Tensor, wrap
 from pdev_core.transfers import upload
@@ -130,7 +129,14 @@ def linspace(
     device: Where = None,
 ) -> Tensor:
     result: Tensor = _create(
-        _LINSPACE, device, start=start, stop=stop, num=num, endpoint=endpoint, dtype=dtype, axis=axis
+        _LINSPACE,
+        device,
+        start=start,
+        stop=stop,
+        num=num,
+        endpoint=endpoint,
+        dtype=dtype,
+        axis=axis,
     )
     return result
 
@@ -157,7 +163,7 @@ def asarray(
     stays = device is None and (obj.device is not HOST or scope.get() is None)
     target = obj.device if stays else default_device(device)
     tensor = obj if target == obj.device else to_device(obj, target)
-    if dtype is not None and tensor.dtype != dtype or (copy and tensor is obj):
+    if (dtype is not None and tensor.dtype != dtype) or (copy and tensor is obj):
         attrs = {"dtype": np.dtype(dtype or tensor.dtype), "order": "K", "casting": "unsafe"}
         tensor = wrap(execute(ASTYPE, target, [tensor._value], attrs))
     if copy is False and tensor is not obj:

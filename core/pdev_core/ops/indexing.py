@@ -52,10 +52,11 @@ def indexed_shape(x: Array, arrays: Sequence[Array], pattern: Pattern) -> Shape 
         raise IndexError(f"shape mismatch in the indexing arrays: {error}") from None
     hollow = stand_in(x.shape, np.dtype([]))  # copies of it take no memory
     if not joint:
-        return np.shape(hollow[_filled(pattern, [np.zeros((), array.dtype) for array in arrays])])
+        return tuple(np.shape(hollow[_filled(pattern, [np.zeros((), a.dtype) for a in arrays])]))
     # NumPy puts the arrays' joint axes first or in their place: see where an empty one lands.
     empty, single = (
-        [np.zeros(length if array.ndim else (), array.dtype) for array in arrays] for length in (0, 1)
+        [np.zeros(length if array.ndim else (), array.dtype) for array in arrays]
+        for length in (0, 1)
     )
     without = hollow[_filled(pattern, empty)].shape
     try:
@@ -76,8 +77,12 @@ def _set_rule(x: Array, value: Any, *arrays: Array, pattern: Pattern) -> None:
     if shape is not None:
         while len(given) > len(shape) and given[0] == 1:
             given = given[1:]
-        if len(given) > len(shape) or any(a not in (1, b) for a, b in zip(given[::-1], shape[::-1])):
-            raise ValueError(f"could not broadcast input array from shape {given} into shape {shape}")
+        if len(given) > len(shape) or any(
+            a not in (1, b) for a, b in zip(given[::-1], shape[::-1])
+        ):
+            raise ValueError(
+                f"could not broadcast input array from shape {given} into shape {shape}"
+            )
 
 
 TAKE = define("getitem", _get, _get_rule)
@@ -133,9 +138,9 @@ def _is_integer(array: Any) -> bool:
     return spec.scalar and spec.dtype is not None and spec.dtype.kind in "iu"
 
 
-def get_item(tensor: Tensor, index: Any) -> Tensor:
+def get_item(tensor: Tensor, index: Any) -> Any:
     pattern, arrays, basic = _parse(index)
-    result: Tensor
+    result: Any
     if basic:
         op = ELLIPSIS_SLICE if any(item is Ellipsis for item in pattern) else SLICE
         result = derive(op, tensor, *arrays, pattern=pattern)
@@ -147,9 +152,9 @@ def get_item(tensor: Tensor, index: Any) -> Tensor:
 def set_item(tensor: Tensor, index: Any, value: Any) -> None:
     pattern, arrays, basic = _parse(index)
     # `t[1:] += d` ends by assigning the view to itself.
-    if basic and not arrays and isinstance(value, View) and value._parent is tensor:
-        if value._derivation.attrs.get("pattern") == pattern:
-            return
+    is_own_view = basic and not arrays and isinstance(value, View) and value._parent is tensor
+    if is_own_view and value._derivation.attrs.get("pattern") == pattern:
+        return
     if isinstance(value, (list, tuple)) and not isinstance(value := as_operand(value), Tensor):
         value = np.asarray(value, tensor.dtype)
     write(SET, tensor, value, *arrays, pattern=pattern)

@@ -67,13 +67,15 @@ def broadcasting(kernel: Kernel) -> Rule:
 
 
 def reduced_shape(shape: Shape, axis: Any, keepdims: bool) -> Shape:
-    axes = range(len(shape)) if axis is None or not shape else normalize_axis_tuple(axis, len(shape))
+    axes = (
+        range(len(shape)) if axis is None or not shape else normalize_axis_tuple(axis, len(shape))
+    )
     return tuple(1 if i in axes else n for i, n in enumerate(shape) if keepdims or i not in axes)
 
 
 def reducing(kernel: Kernel, default_axis: Any = None) -> Rule:
     def rule(x: Any, **attrs: Any) -> Outline | None:
-        if np.ndim(attrs.get("where")) or np.ndim(attrs.get("mean")):
+        if np.ndim(attrs.get("where", 0)) or np.ndim(attrs.get("mean", 0)):
             return None
         dtype = dtype_of(probe(kernel, x, **attrs))
         axis, keepdims = attrs.get("axis", default_axis), attrs.get("keepdims", False)

@@ -39,7 +39,9 @@ def _concatenate_rule(kernel: rules.Kernel) -> rules.Rule:
             dtype = rules.probe(kernel, *arrays, axis=None, **attrs).dtype
             return (sum(map(np.size, arrays)),), dtype
         # Cut to no length along the axis, they still show NumPy every other mismatch.
-        cut = [x[(slice(None),) * (axis % x.ndim) + (slice(0),)] if np.ndim(x) else x for x in arrays]
+        cut = [
+            x[(slice(None),) * (axis % x.ndim) + (slice(0),)] if np.ndim(x) else x for x in arrays
+        ]
         joined = kernel(*cut, axis=axis, **attrs)
         shape = list(joined.shape)
         shape[axis] = sum(x.shape[axis] for x in arrays)

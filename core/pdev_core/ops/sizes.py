@@ -25,7 +25,7 @@ class _Size(Tensor):
 def local_shape(tensor: Any) -> tuple[Any, ...]:
     """`tensor.shape`, with a per-device integer in place of each None."""
     if not isinstance(tensor, Tensor):
-        return np.shape(tensor)
+        return tuple(np.shape(tensor))
     shape = list(tensor.shape)
     for axis in [axis for axis, length in enumerate(shape) if length is None]:
         lengths = [one[axis] for one in tensor.shapes]

@@ -22,7 +22,7 @@ from pdev_core.writes import overwrite, write
 
 
 def _core_rule(ufunc: np.ufunc) -> rules.Rule:
-    """The rule of a ufunc with core dimensions, read from a signature such as `(n?,k),(k,m?)->(n?,m?)`."""
+    """The rule of a ufunc with core dimensions, read from a signature such as `(n),(n)->()`."""
     signature = ufunc.signature
     assert signature is not None
     takes, gives = (
@@ -108,10 +108,10 @@ def in_place(ufunc: np.ufunc, target: Tensor, other: Any) -> Any:
 
 
 def _call_into(ufunc: np.ufunc, inputs: Sequence[Any], outs: Sequence[Any], kwargs: Any) -> Any:
-    if outs[0] is inputs[0] and isinstance(outs[0], Tensor) and not kwargs:
-        if ufunc.nout == 1 and ufunc.signature is None:
-            write(_in_place_op(ufunc), *inputs)
-            return outs[0]
+    elementwise = ufunc.nout == 1 and ufunc.signature is None
+    if elementwise and outs[0] is inputs[0] and isinstance(outs[0], Tensor) and not kwargs:
+        write(_in_place_op(ufunc), *inputs)
+        return outs[0]
     results = _call(ufunc, inputs, kwargs)
     results = list(results) if ufunc.nout > 1 else [results]
     casting = kwargs.get("casting", "same_kind")

@@ -49,6 +49,8 @@ class Channel:
         if not data:
             raise EOFError
         unread = self._unread
+        if not unread and len(data) == _PREFIX + int.from_bytes(data[:_PREFIX], "little"):
+            return [data[_PREFIX:]]
         unread += data
         messages = []
         while len(unread) >= _PREFIX:

@@ -29,7 +29,7 @@ from pdev_core.runtime.process import Worker
 from pdev_core.runtime.reports import Reports
 from pdev_core.runtime.worker import SPIN_SECONDS
 from pdev_core.sites import user_site
-from pdev_core.values import ids
+from pdev_core.values import ids, is_replicated
 
 Replies = dict[Worker, Any]
 
@@ -59,6 +59,9 @@ class Controller:
         self._unmarked = 0.0
         self._marks: deque[tuple[int, Sequence[Worker], float]] = deque()
         self._touched: set[int] = set()
+        # A group whose workers have all answered, and have since had only replicated work.
+        self._in_step: Group | None = None
+        self._held: tuple[Group, list[tuple[Any, ...]]] | None = None  # owed to all but its first
 
     # Going out
 
@@ -66,11 +69,18 @@ class Controller:
         with shield, self.lock:
             self._flush()
 
-    def _flush(self) -> None:
+    def _take_commands(self) -> list[tuple[Any, ...]]:
         self._unmarked += self.work
         self.work = 0.0
         take = self.commands.popleft
-        commands = [take() for _ in range(len(self.commands))]
+        return [take() for _ in range(len(self.commands))]
+
+    def _flush(self) -> None:
+        if self._held is not None:
+            self._send_held()
+        self._send_commands(self._take_commands())
+
+    def _send_commands(self, commands: list[tuple[Any, ...]]) -> None:
         for route, batch in itertools.groupby(commands, _route_of):
             number = route if type(route) is int else route[0]
             group = self.groups.get(number)
@@ -82,6 +92,7 @@ class Controller:
 
     def _send(self, worker: Worker, frame: bytes) -> None:
         if worker.fate is None:
+            self._in_step = None
             worker.channel.send(frame)
             if worker.channel.unsent:
                 self._poller.modify(worker.channel.fd, select.EPOLLIN | select.EPOLLOUT)
@@ -140,6 +151,7 @@ class Controller:
                 for fd in (worker.channel.fd, *[output.fd for output in worker.outputs]):
                     self._unwatch(fd)
                 worker.reap()
+                self._in_step = None
                 for group in self.groups.values():
                     if worker in group.workers:
                         group.steps.clear()  # so that its next collective is refused
@@ -201,7 +213,57 @@ class Controller:
             self.wait(workers, replies, lambda: len(replies) == len(workers), timeout)
         finally:
             self._replies.pop(ticket, None)
+        self._in_step = group
         return [replies[worker] for worker in workers]
+
+    def ask_first(self, group: Group, code: bytes, operands: Any) -> Any:
+        """The first worker's reply alone, if it comes at once and speaks for all; else None.
+
+        Replicated work fails on every worker or none. So while a group has had nothing else, a
+        read need not wait for the other workers, and they get that work later, in one batch.
+        """
+        if self._in_step is not group:
+            return None
+        number, first, ticket = group.number, group.workers[0], next(ids)
+        with shield, self.lock:
+            commands = self._take_commands()
+            for command in commands:
+                if command[0] != number or (len(command) > 2 and not _is_replicated(command[2])):
+                    self._in_step = None
+            if self._in_step is not group or first.fate is not None:
+                self._send_held()
+                self._send_commands(commands)
+                return None
+            if self._held is None:
+                self._held = group, []
+            self._held[1].extend(commands)
+            commands.append((number, code, ticket, operands, ("", 0)))
+            replies = self._replies[ticket] = {}
+            self._send(first, framed(pickle.dumps((number, commands), 5)))
+            deadline = time.monotonic() + SPIN_SECONDS
+            while not replies and time.monotonic() < deadline:
+                if not self.poll(0):
+                    os.sched_yield()
+            del self._replies[ticket]
+            reply = replies.get(first)
+            if reply is None or type(reply) is Failure or self.reports.pending:
+                return None
+            self._in_step = group
+            return reply
+
+    def _send_held(self) -> None:
+        held, self._held, in_step = self._held, None, self._in_step
+        if held is not None:
+            group, commands = held
+            self._touched.add(group.number)
+            frame = framed(pickle.dumps((group.number, commands), 5))
+            for worker in group.workers[1:]:
+                self._send(worker, frame)
+            self._in_step = in_step
+
+    @property
+    def has_unsent(self) -> bool:
+        return bool(self.commands) or self._held is not None
 
     def check(self, workers: Sequence[Worker], replies: Sequence[Any] = ()) -> None:
         """Raise what a wait for these workers should: a death, or else the first failure."""
@@ -319,10 +381,15 @@ class Controller:
         for worker, _ in self._sources.values():
             worker.close_pipes()
         self._poller.close()
+        self._in_step = None
         self.lock = threading.RLock()
         for group in self.groups.values():
             group.steps.clear()
         self.groups.clear()
+
+
+def _is_replicated(out: Any) -> bool:
+    return type(out) is int and is_replicated(out)
 
 
 def _is_starting(worker: Worker) -> bool:

@@ -15,8 +15,6 @@ from pdev_core.sites import Site, is_library
 class DeviceTraceback(Exception):
     """The cause of an exception that a device raised: its traceback there."""
 
-    __module__ = "parallel_device"
-
 
 class FailedInput(Exception):
     """Stops an op on a worker because something that it needs has already failed."""

@@ -111,8 +111,12 @@ class Heap:
         size = -(-(nbytes + _FLAGS) // grain) * grain
         with self._lock:
             used = self._used[size]
-            for _ in range(min(_SEARCH, len(used))):
-                used.rotate()
+            # The two newest first, which may still be in cache; then the oldest, in turn.
+            for turn in range(min(_SEARCH, len(used))):
+                if turn == 1:
+                    used[0], used[1] = used[1], used[0]
+                elif turn:
+                    used.rotate()
                 if not used[0].is_held():
                     span = used[0]
                     break
@@ -135,7 +139,10 @@ class Heap:
 
     def locate(self, array: Array) -> Address | None:
         """Where others can read `array`, if it already lies in shared memory in C order."""
-        if array.base is not None and array.flags.c_contiguous:
+        base = array.base
+        if base is not None and array.flags.c_contiguous:
+            if type(base) is Block and base.nbytes == array.nbytes:
+                return base.address
             pointer = array.ctypes.data
             for arena in tuple(self._arenas.values()):
                 if arena.start <= pointer < arena.end:

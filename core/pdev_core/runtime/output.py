@@ -4,6 +4,7 @@ import codecs
 import os
 import re
 import sys
+from contextlib import suppress
 from typing import Any, ClassVar
 
 _LINE = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")
@@ -38,8 +39,6 @@ class Output:
                 pieces.append(("" if writer is None else "\n") + self._label)
             pieces.append(line)
             self._open_line[self._stream] = None if line[-1] in "\r\n" else self
-        try:
+        with suppress(OSError, ValueError):  # a closed stream must not stop the replies beside it
             print(*pieces, sep="", end="", file=getattr(sys, self._stream), flush=True)
-        except (OSError, ValueError):
-            pass  # a closed stream must not stop the replies that are read beside it
         return bool(data)

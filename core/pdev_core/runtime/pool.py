@@ -206,7 +206,7 @@ class Pool:
             for group in [g for g in controller.groups.values() if lost & set(g.workers)]:
                 survivors = [one for one in group.workers if one not in lost]
                 oldest = min(survivors, key=lambda one: one.serial, default=None)
-                changed.append((group, oldest and group.workers.index(oldest)))
+                changed.append((group, group.workers.index(oldest) if oldest else None))
                 self._join(group)
             return changed
 
@@ -218,11 +218,11 @@ class Pool:
         while True:
             if controller.limit:
                 time.sleep(_QUIET_SECONDS)
-                if not controller.commands and time.monotonic() > chores_due:
+                if not controller.has_unsent and time.monotonic() > chores_due:
                     controller.limit = 0.0  # so the next op wakes us
             else:
                 controller.activity.acquire(timeout=_IDLE_SECONDS)
-            if controller.commands:
+            if controller.has_unsent:
                 controller.flush()
             if time.monotonic() > chores_due:
                 chores_due = time.monotonic() + _IDLE_SECONDS

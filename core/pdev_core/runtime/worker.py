@@ -46,7 +46,9 @@ def set_threads(threads: int) -> None:
 
 
 def _detach(lifeline: Any, stdout: Any, stderr: Any) -> None:
-    os.setsid()  # a terminal and Jupyter send Ctrl-C to the caller's whole process group
+    # A terminal and Jupyter send Ctrl-C to the caller's whole process group. A new session would
+    # also do, but Linux schedules sessions apart, and sched_yield would never reach a peer.
+    os.setpgid(0, 0)
     signal.signal(signal.SIGINT, lambda *_: None)
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
     # The kernel ends us and our children when the caller's end closes, even if we hold the GIL.
