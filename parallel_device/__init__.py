@@ -25,6 +25,10 @@ from pdev_collectives.statistics import (
     global_sum,
     global_var,
 )
+from pdev_core.autodiff.checking import check_gradients
+from pdev_core.autodiff.custom import custom_gradient, identity_n, register_op, stop_gradient
+from pdev_core.autodiff.functional import grad, value_and_grad
+from pdev_core.autodiff.tape import GradientTape
 from pdev_core.devices import on_device
 from pdev_core.errors import (
     CheckpointError,
@@ -68,6 +72,7 @@ __all__ = [
     "DivergenceError",
     "Error",
     "GradientError",
+    "GradientTape",
     "Handle",
     "ParallelDevice",
     "PlacementError",
@@ -82,6 +87,8 @@ __all__ = [
     "asarray",
     "barrier",
     "broadcast",
+    "check_gradients",
+    "custom_gradient",
     "device_count",
     "device_id",
     "empty",
@@ -98,7 +105,9 @@ __all__ = [
     "global_std",
     "global_sum",
     "global_var",
+    "grad",
     "halo",
+    "identity_n",
     "linspace",
     "local_shape",
     "on_device",
@@ -109,9 +118,12 @@ __all__ = [
     "prefix_reduce",
     "recv",
     "reduce_scatter",
+    "register_op",
     "send",
     "shift",
+    "stop_gradient",
     "tree_map",
+    "value_and_grad",
     "zeros",
     "zeros_like",
 ]

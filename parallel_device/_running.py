@@ -12,7 +12,7 @@ from typing import Any
 from parallel_device._shipment import Delivery, Shipment
 from pdev_collectives.wiring import connect
 from pdev_core.devices import Device
-from pdev_core.results import new_box, open_box, put_in_box
+from pdev_core.results import new_box, note_without_gradient, open_box, put_in_box
 from pdev_core.runtime import cancellation, here
 from pdev_core.runtime.controller import Replies, controller
 from pdev_core.runtime.failures import Failure
@@ -102,4 +102,6 @@ def run(device: Device, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
             controller.cancel(ticket, workers)
             show_output(workers)
     controller.check(workers, [*replies.values(), *endings.values()])
-    return open_box(box, [replies[worker] for worker in workers], False)
+    result = open_box(box, [replies[worker] for worker in workers], False)
+    note_without_gradient("run", [*shipment.values, *shipment.read_variables], result)
+    return result

@@ -20,16 +20,18 @@ import cloudpickle
 import numpy as np
 
 from pdev_core.arrays import make_writable, read_only
+from pdev_core.autodiff.log import Outline
 from pdev_core.devices import Device
-from pdev_core.errors import PlacementError
+from pdev_core.errors import PlacementError, TraceError
 from pdev_core.placement import bring
+from pdev_core.recording import active_trace
 from pdev_core.results import Handle
 from pdev_core.runtime import here
 from pdev_core.sites import warn
 from pdev_core.steps import error_modes
 from pdev_core.tensor import Tensor
 from pdev_core.transfers import divergence, upload
-from pdev_core.values import Value
+from pdev_core.values import Value, need_data
 from pdev_core.variable import Variable
 from pdev_core.writes import prepare_for_write
 
@@ -41,8 +43,14 @@ class Shipment:
     """`operands` are those of a command whose kernel hands them to `Delivery`."""
 
     def __init__(self, device: Device, fn: Any, arguments: Any, on_every_device: bool) -> None:
+        if active_trace() is not None:
+            raise TraceError(
+                "device.run and device.map cannot be part of a traced function. Call them outside "
+                "it, or make the function an op with pdev.register_op."
+            )
         self._device, self._on_every_device = device, on_every_device
-        self._values: list[Value] = []
+        self.values: list[Value] = []
+        self.read_variables: list[Outline] = []  # for tapes; a value would keep its array shared
         self._variables: dict[int, Variable] = {}
         self._warnings: set[str] = set()
         file = io.BytesIO()
@@ -69,24 +77,25 @@ class Shipment:
 
     def operands(self) -> list[Any]:
         written = tuple(prepare_for_write(variable).id for variable in self._variables.values())
-        return [*self._head, (written,), *[value.id for value in self._values]]
+        return [*self._head, (written,), *[value.id for value in self.values]]
 
     def reduce(self, x: Any) -> Any:
         if isinstance(x, Variable) and not x.replicated and self._on_every_device:
-            bring(x, self._device)
+            self.read_variables.append(Outline((v := bring(x, self._device)).id, v.spec, v.device))
             self._variables[id(x)] = x
             return _writable, (len(self._variables) - 1,)
         if isinstance(x, Tensor):
-            self._values.append(bring(x, self._device))
+            self.values.append(bring(x, self._device))
+            need_data(self.values[-1])
             if not (x.replicated or self._on_every_device):
                 raise divergence("one for each device, and map may run an item on any of them")
-            return _array, (len(self._values) - 1,)
+            return _array, (len(self.values) - 1,)
         if isinstance(x, Handle):
             x.device._check_open()
             if x.device != self._device:
                 raise PlacementError(f"a handle of {x.device} cannot be used on {self._device}")
-            self._values.append(x._value)
-            return _object, (len(self._values) - 1,)
+            self.values.append(x._value)
+            return _object, (len(self.values) - 1,)
         if self._on_every_device and _is_numpy_generator(x):
             self._warnings.add(
                 "every device gets a copy of this NumPy generator, and will draw the same numbers. "

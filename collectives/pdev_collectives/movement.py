@@ -159,7 +159,7 @@ def all_to_all(t: Any, split_axis: int = 0, concat_axis: int = 0, sizes: Any = N
     return unflatten(skeleton, on_leaves(ALL_TO_ALL_SIZED, as_inputs([sizes, *leaves]), **axes))
 
 
-def _sources(size: int, pairs: Pairs | None = None, offset: int = 0, wrap: bool = True) -> Any:
+def sources_of(size: int, pairs: Pairs | None = None, offset: int = 0, wrap: bool = True) -> Any:
     """For each device, the one that sends to it, or None."""
     if pairs is None:
         pairs = tuple((i, (i + offset) % size if wrap else i + offset) for i in range(size))
@@ -173,7 +173,7 @@ def _sources(size: int, pairs: Pairs | None = None, offset: int = 0, wrap: bool 
 
 
 def _send_to_targets(link: Transport, name: str, arrays: Sequence[Array], how: Any) -> list[Array]:
-    sources = _sources(link.size, **how)
+    sources = sources_of(link.size, **how)
 
     def read(letters: list[Letter]) -> list[Array]:
         if sources[link.rank] is None:
@@ -194,7 +194,7 @@ def _shift(link: Transport, *arrays: Array, offset: int, wrap: bool) -> list[Arr
 
 def _permute_rule(spec: Spec, **how: Any) -> Outline:
     shapes, dtype = agreed("permute_devices", spec, "shape")
-    sources = enumerate(_sources(len(shapes), **how))
+    sources = enumerate(sources_of(len(shapes), **how))
     return tuple(shapes[rank if source is None else source] for rank, source in sources), dtype
 
 

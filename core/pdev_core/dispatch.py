@@ -11,12 +11,13 @@ import numpy as np
 from pdev_core.arrays import Array, check_dtype, make_writable
 from pdev_core.devices import HOST, Device
 from pdev_core.op import Op
+from pdev_core.recording import recording
 from pdev_core.runtime.controller import PING, controller
 from pdev_core.runtime.member import COLLECTIVE, REPLACE
 from pdev_core.runtime.pool import pool
 from pdev_core.sites import user_site
 from pdev_core.steps import Step, error_modes, make_step, numpy_errstate
-from pdev_core.values import HostValue, Spec, Value, ids, localize, spec_of
+from pdev_core.values import HostValue, Spec, Value, ids, localize, need_data, spec_of
 
 # Operands that travel inside a command. Python's keep their weak promotion that way.
 SCALARS = frozenset(
@@ -25,6 +26,7 @@ SCALARS = frozenset(
 )
 
 _new = object.__new__
+_recording = recording.get
 _queue = controller.commands.append
 
 
@@ -73,8 +75,17 @@ def submit(device: Device, code: bytes, out: Any, references: Any, seconds: floa
         synchronize(device)
 
 
-def execute(op: Op, device: Device, operands: Sequence[Any], attrs: dict[str, Any]) -> Any:
+def execute(
+    op: Op, device: Device, operands: Sequence[Any], attrs: dict[str, Any], noted: bool = False
+) -> Any:
     """Run an op on values that lie on `device`. Returns a value, or a list of them."""
+    if (active := _recording()) is not None and not noted:
+        if active.trace is None:
+            outcome = execute(op, device, operands, attrs, True)
+        else:
+            operands, attrs, outcome = active.trace.add_op(op, device, operands, attrs)
+        active.note(op, operands, outcome if op.results else [outcome], attrs)
+        return outcome
     if device is HOST:
         return _execute_on_host(op, operands, attrs)
     step, references = find_step(op, device, operands, attrs)
@@ -92,6 +103,8 @@ def host_arrays(operands: Sequence[Any]) -> list[Any]:
 
 
 def _execute_on_host(op: Op, operands: Sequence[Any], attrs: dict[str, Any]) -> Any:
+    for x in operands:
+        need_data(x)
     arrays = host_arrays(operands)
     if op.role == COLLECTIVE:
         arrays.insert(0, HOST._group.wiring)  # alone in its group, the host is its own transport

@@ -14,6 +14,10 @@ from pdev_core.runtime.shipping import ship
 if TYPE_CHECKING:
     from pdev_core.runtime.groups import Group
 
+# The role of an op between devices. Its kernel runs in the caller, on the result's device and the
+# input values, and its rule takes that device and their specs, and gives the result's spec.
+TRANSFER = "transfer"
+
 Sharing = Literal["never", "maybe", "always", "read-only"]
 
 
@@ -30,7 +34,7 @@ class Op:
     name: str
     kernel: Callable[..., Any]
     rule: Callable[..., Any] | None = None
-    gradient: Any = None
+    gradient: Any = None  # see autodiff/rules.py
     role: str = COMPUTE
     # How many results, as a function of the number of inputs; None for a single one.
     results: Callable[[int], int] | None = None

@@ -8,18 +8,21 @@ from typing import Any
 import numpy as np
 
 from pdev_core.arrays import as_array
+from pdev_core.autodiff.rules import Joint
 from pdev_core.copies import copy_value
 from pdev_core.devices import HOST, Device, scope
 from pdev_core.dispatch import SCALARS, execute
 from pdev_core.errors import PlacementError
-from pdev_core.op import Op
+from pdev_core.op import TRANSFER, Op, define
+from pdev_core.recording import recorded_by, recording
 from pdev_core.sites import warn
 from pdev_core.structure import find
 from pdev_core.tensor import Tensor, wrap
 from pdev_core.transfers import upload
-from pdev_core.values import Value
+from pdev_core.values import Spec, Value, need_data, spec_of
 
 _new = object.__new__
+_recording = recording.get
 
 
 def apply(op: Op, /, *inputs: Any, **attrs: Any) -> Any:
@@ -37,7 +40,8 @@ def apply(op: Op, /, *inputs: Any, **attrs: Any) -> Any:
         elif type(x) not in SCALARS:
             settled = False
         operands.append(x)
-    if device is None or not (settled and device._settles_placement):
+    active = _recording()
+    if device is None or not (settled and device._settles_placement) or (active and active.trace):
         inputs = tuple(map(as_operand, inputs))
         device = choose_device(inputs)
         operands = [bring(x, device) for x in inputs]
@@ -47,6 +51,22 @@ def apply(op: Op, /, *inputs: Any, **attrs: Any) -> Any:
     tensor = _new(Tensor)
     tensor._value, tensor._views = result, None
     return tensor
+
+
+def apply_where_it_lies(op: Op, tensor: Tensor, /, **attrs: Any) -> Tensor:
+    """Run an op on one tensor, on its own device whatever the scope says."""
+    value = read(tensor)
+    value.device._check_open()
+    return wrap(execute(op, value.device, [value], attrs))
+
+
+def read(tensor: Tensor) -> Value:
+    """A tensor's value, for an op. A traced function takes it afresh at each call."""
+    active = _recording()
+    if active is None or active.trace is None:
+        return tensor._value
+    active.trace.capture(tensor)
+    return tensor._value
 
 
 def as_operand(x: Any) -> Any:
@@ -101,7 +121,7 @@ def bring(x: Any, device: Device) -> Any:
         if device is not HOST and not isinstance(x, (str, bytes, np.generic)):
             _check_policy(f"a host array of shape {array.shape}", device)
         return upload(device, [array], array.dtype, True)
-    value = x._value
+    value = read(x)
     if value.device == device:
         value.device._check_open()
         return value
@@ -111,5 +131,46 @@ def bring(x: Any, device: Device) -> Any:
     return move(value, device)
 
 
+def transfer(op: Op, device: Device, values: Sequence[Value], **attrs: Any) -> Any:
+    """Run an op whose kernel takes values on other devices, in the caller, and gives one here."""
+    active = _recording()
+    result: Any
+    if active is not None and active.trace is not None:
+        result = active.trace.add_transfer(op, device, values, attrs)
+    else:
+        for value in values:
+            need_data(value)
+        with recorded_by((), None):
+            result = op.kernel(device, *values, **attrs)
+    if active is not None:
+        active.note(op, values, [result], attrs)
+    return result
+
+
+def _move_back(gs: Any, _results: Any, _inputs: Any, wanted: Any) -> list[Tensor]:
+    (g,), (x,) = gs, _inputs
+    back = wrap(move(g._value, x.device))
+    # Per-device scalars that agree became one, and share its gradient.
+    return [back / x.device._group.size if g.replicated and not x.replicated else back]
+
+
+def _moved_spec(device: Device, source: Spec) -> Spec:
+    group = device._group
+    replicated, shapes = source.replicated or not group.parallel, source.shapes
+    if shapes is not None and replicated:
+        shapes = shapes[:1] * group.size
+    return spec_of(group, replicated, source.dtype, shapes)
+
+
+MOVE = define(
+    "to_device",
+    lambda device, value: copy_value(value, device),
+    _moved_spec,
+    gradient=Joint(_move_back, exact=True),
+    role=TRANSFER,
+)
+
+
 def move(value: Value, device: Device) -> Value:
-    return copy_value(value, device)
+    moved: Value = transfer(MOVE, device, [value])
+    return moved

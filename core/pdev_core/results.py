@@ -15,6 +15,7 @@ import numpy as np
 from pdev_core.arrays import PYTHON_NUMBERS, Array, DType, as_array, common_dtype, is_sole_owner
 from pdev_core.devices import Device
 from pdev_core.dispatch import ask, new_value, submit
+from pdev_core.recording import recording
 from pdev_core.runtime import here
 from pdev_core.runtime.member import KEEP, REQUEST, plain_code
 from pdev_core.runtime.shipping import ship
@@ -154,3 +155,12 @@ def open_box(box: Value, replies: Sequence[bytes | None], replicated: bool) -> A
     except StructureError:
         return _handle(queue(_WHOLE, _object_spec(device, replicated)))
     return tree_map(take, *skeletons)
+
+
+def note_without_gradient(name: str, inputs: Sequence[Any], result: Any) -> None:
+    """Tell the tapes that a structure of tensors and handles came from these values."""
+    active = recording.get()
+    if active is not None and active.logs:
+        made = [x._value for x in flatten(result)[0] if isinstance(x, (Tensor, Handle))]
+        varying = [x for x in made if x.spec.dtype is None or x.spec.dtype.kind in "fcO"]
+        active.forbid(name, inputs, varying)

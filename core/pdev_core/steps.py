@@ -16,7 +16,7 @@ from pdev_core.runtime.groups import Group
 from pdev_core.runtime.member import COLLECTIVE, REPLACE, WRITE, encode_op
 from pdev_core.runtime.pool import pool
 from pdev_core.structure import find
-from pdev_core.values import PerDevice, Spec, Value, localize, spec_of
+from pdev_core.values import PerDevice, Spec, Value, localize, need_data, spec_of
 
 # Estimates that pace the queue. They err on the slow side, which only makes it shorter.
 _SECONDS_PER_OP = 20e-6
@@ -129,6 +129,8 @@ def make_step(
     op: Op, group: Group, operands: Sequence[Any], attrs: dict[str, Any], key: tuple[Any, ...]
 ) -> Step:
     """`key` is the op, its pickled attributes, the error modes, and each operand's spec or type."""
+    for x in operands:
+        need_data(x)
     step = Step()
     step.specs, step.seconds = infer(op, group, operands, attrs)
     step.spec = None if op.results else step.specs[0]

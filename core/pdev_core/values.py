@@ -94,7 +94,7 @@ class Traced(Value):
     trace: Any
 
 
-def need_data(value: Value) -> None:
+def need_data(value: Any) -> None:
     """Raise if `value` only stands for one."""
     if type(value) is Traced:
         raise value.trace.no_data_error()

@@ -11,8 +11,10 @@ from pdev_core.errors import DivergenceError
 from pdev_core.moves import per_device
 from pdev_core.ops.creation import asarray
 from pdev_core.placement import as_operand
+from pdev_core.recording import recording
 from pdev_core.tensor import Tensor
 from pdev_core.transfers import known_spec
+from pdev_core.values import Value
 from pdev_core.writes import overwrite
 
 
@@ -23,7 +25,7 @@ class Variable(Tensor):
     device. It lies on `initial`'s device, and for a host value where the scope says.
     """
 
-    __slots__ = ("trainable",)
+    __slots__ = ("_current", "trainable")
     _fixed_kind = True
 
     def __init__(
@@ -41,6 +43,20 @@ class Variable(Tensor):
             tensor = per_device(tensor)
         known_spec(tensor._value)
         self._value, self._views, self.trainable = tensor._value, None, trainable
+
+    @property
+    def _value(self) -> Value:
+        active = recording.get()
+        if active is not None:
+            if active.trace is not None:
+                active.trace.capture(self)
+            for log in active.logs if self.trainable else ():
+                log.watch_variable(self, self._current)
+        return self._current
+
+    @_value.setter
+    def _value(self, value: Value) -> None:
+        self._current = value
 
     def __hash__(self) -> int:
         return id(self)

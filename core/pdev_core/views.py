@@ -11,13 +11,15 @@ import numpy as np
 from pdev_core.arrays import Array
 from pdev_core.dispatch import execute
 from pdev_core.op import Op
-from pdev_core.placement import apply
+from pdev_core.placement import apply, read
+from pdev_core.recording import Recording, recording
 from pdev_core.runtime.controller import controller
 from pdev_core.runtime.member import REQUEST, plain_code
 from pdev_core.runtime.pool import pool
 from pdev_core.tensor import Tensor, wrap
-from pdev_core.values import HostValue, Value
+from pdev_core.values import HostValue, Traced, Value
 
+_NOBODY = Recording(())
 _MOST_UNDECIDED = 16  # links in a chain, each of which may keep a whole array alive
 
 
@@ -34,23 +36,24 @@ class View(Tensor):
     at the first write to either side, and a view that was a copy becomes a tensor of its own.
     """
 
-    __slots__ = ("_cached", "_derivation", "_parent", "_undecided")
+    __slots__ = ("_cached", "_derivation", "_parent", "_seen_by", "_undecided")
 
     _cached: Value | None
     _derivation: Derivation
     _parent: Tensor | None
+    _seen_by: Recording | None  # when its value was derived
     _undecided: int  # 0 once it is known to share; else how many such links lead here
 
     @property
     def _value(self) -> Value:
-        if self._cached is None:
+        if self._is_stale():
             stale = [self]
-            while isinstance(parent := stale[-1]._parent, View) and parent._cached is None:
+            while isinstance(parent := stale[-1]._parent, View) and parent._is_stale():
                 stale.append(parent)
             for view in reversed(stale):
                 assert view._parent is not None
                 op, operands, attrs = view._derivation
-                base = view._parent._value
+                base = read(view._parent)
                 view._attach(execute(op, base.device, [base, *operands], attrs))
         assert self._cached is not None
         return self._cached
@@ -58,6 +61,20 @@ class View(Tensor):
     @_value.setter
     def _value(self, value: Value) -> None:
         self._cached = value
+
+    def _is_stale(self) -> bool:
+        """Whether to derive it again: after a write, or for a trace or tape that missed it."""
+        now, then = recording.get(), self._seen_by
+        if self._cached is None or now is then or self._parent is None:
+            return self._cached is None
+        now, then = now or _NOBODY, then or _NOBODY
+        root = root_of(self)
+        if now.trace is not then.trace:
+            return now.trace is not None or type(root._value) is not Traced
+        return any(
+            log not in then.logs and (root._fixed_kind or id(root) in log.watched)
+            for log in now.logs
+        )
 
     def _attach(self, value: Value) -> None:
         parent = self._parent
@@ -70,7 +87,7 @@ class View(Tensor):
             alive = [sibling for sibling in siblings if sibling() is not None]
             if len(alive) <= len(siblings) // 2:
                 siblings[:] = alive
-        self._cached = value
+        self._cached, self._seen_by = value, recording.get()
 
     def _decide(self) -> None:
         if self._undecided and self._parent is not None:
@@ -175,4 +192,4 @@ def drop_views(root: Tensor) -> None:
 
 def snapshot(tensor: Tensor) -> Tensor:
     """The tensor's present value, which later writes to the tensor leave alone."""
-    return wrap(tensor._value)
+    return wrap(read(tensor))

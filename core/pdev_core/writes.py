@@ -8,19 +8,21 @@ from typing import Any
 import numpy as np
 
 from pdev_core.arrays import Array, DType, Shape
+from pdev_core.autodiff.rules import Joint
 from pdev_core.devices import HOST
 from pdev_core.dispatch import find_step, host_value, new_value, submit, write_on_host
 from pdev_core.errors import DivergenceError
 from pdev_core.op import Op, define
-from pdev_core.placement import as_operand, bring
+from pdev_core.placement import apply, as_operand, bring, read
+from pdev_core.recording import Recording, active_logs, recording
 from pdev_core.runtime.controller import controller
 from pdev_core.runtime.member import KEEP, REPLACE, WRITE, plain_code
 from pdev_core.sites import user_site
 from pdev_core.steps import infer
 from pdev_core.tensor import Tensor
 from pdev_core.transfers import resolve, single_value
-from pdev_core.values import HostValue, Value, per_rank
-from pdev_core.views import View, drop_views, path_to, root_of
+from pdev_core.values import HostValue, Spec, Value, need_data, per_rank
+from pdev_core.views import View, drop_views, path_to, root_of, snapshot
 
 
 def _same(array: Any) -> Any:
@@ -43,7 +45,26 @@ def _through(root: Array, *operands: Any, path: Any, op: Op, attrs: dict[str, An
         op.kernel(view, *rest, **attrs)
 
 
-_THROUGH = define("write_through_view", _through, role=WRITE)
+def _through_gradient(
+    gs: Any, _results: Any, inputs: Any, wanted: Any, *, path: Any, op: Op, attrs: Any
+) -> list[Any]:
+    """Under a tape, a write through a view is always an overwrite."""
+    from pdev_core.autodiff.tape import pullback
+
+    def view_of(root: Tensor) -> Tensor:
+        rest = inputs[1:]
+        for step, count, step_attrs in path:
+            root, rest = apply(step, root, *rest[:count], **step_attrs), rest[count:]
+        return root
+
+    inside = view_of(gs[0])
+    if any(step.name == "imag" for step, _, _ in path):  # rules take no conjugates
+        inside = -inside
+    outside = gs[0] - pullback(view_of, gs, inside)[0]
+    return [outside, *[None] * (len(inputs) - 2), inside]
+
+
+_THROUGH = define("write_through_view", _through, role=WRITE, gradient=Joint(_through_gradient))
 
 
 def _converted(value: Any, *, shape: Shape, dtype: DType, casting: Any) -> Array:
@@ -59,7 +80,13 @@ def _overwrite_rule(target: Array, value: Any, *, shape: Shape, dtype: DType, ca
     np.copyto(np.empty(0, dtype), np.empty(0, value.dtype) if np.ndim(value) else value, casting)
 
 
-_OVERWRITE = define("overwrite", _converted, _overwrite_rule, role=REPLACE)
+_OVERWRITE = define(
+    "overwrite",
+    _converted,
+    _overwrite_rule,
+    role=REPLACE,
+    gradient=(None, lambda g, *_, **attrs: g),
+)
 
 
 def overwrite(target: Any, value: Any, casting: str = "same_kind") -> Any:
@@ -79,7 +106,12 @@ def write(op: Op, target: Tensor, /, *inputs: Any, **attrs: Any) -> None:
     root, path = path_to(target)
     if any(step.op.shares == "read-only" for step in path):
         raise ValueError("assignment destination is read-only; write to a copy of it")
-    device = root._value.device
+    if path and op is not _OVERWRITE and active_logs():
+        changed = snapshot(target)
+        write(op, changed, *inputs, **attrs)
+        overwrite(target, changed)
+        return
+    device = read(root).device
     device._check_open()
     operands = [bring(_apart_from(root, as_operand(x)), device) for x in inputs]
     if path:
@@ -98,20 +130,50 @@ def _apart_from(root: Tensor, x: Any) -> Any:
 
 
 def _write_to_root(op: Op, root: Tensor, operands: Sequence[Any], attrs: dict[str, Any]) -> None:
-    if isinstance(root._value, HostValue):
-        root._value = target = host_value(root._value.box[0])
-        write_on_host(op, target, operands, attrs)
-        return
-    device = root._value.device
-    step, references = find_step(op, device, [root._value, *operands], attrs)
-    if root._fixed_kind and root._value.spec.replicated and not step.specs[0].replicated:
+    active, old = recording.get(), root._value
+    device = old.device
+    if active is not None and active.trace is not None:
+        (_, *operands), attrs, new = active.trace.add_op(op, device, [old, *operands], attrs)
+        _check_kind(root, new.spec)
+        root._value = new
+    elif isinstance(old, HostValue):
+        for x in operands:
+            need_data(x)
+        root._value = new = host_value(old.box[0])
+    else:
+        step, references = find_step(op, device, [old, *operands], attrs)
+        _check_kind(root, step.specs[0])
+        new = fork(root, step.specs[0])
+    if active is not None:
+        _note_write(active, op, root, [old, *operands], new, attrs)
+    del old  # so that the array can be changed in place
+    if type(new) is HostValue:
+        write_on_host(op, new, operands, attrs)
+    elif type(new) is Value:
+        references[0] = new.id
+        submit(device, step.code, new.id, references, step.seconds)
+
+
+def _check_kind(root: Tensor, spec: Spec) -> None:
+    if root._fixed_kind and root._value.spec.replicated and not spec.replicated:
         raise DivergenceError(
             "a replicated variable cannot take a per-device value. Combine the devices' values "
             "first, with pdev.all_reduce or a global_* reduction, or make the variable with "
             "replicated=False."
         )
-    references[0] = fork(root, step.specs[0]).id
-    submit(device, step.code, references[0], references, step.seconds)
+
+
+def _note_write(
+    active: Recording, op: Op, root: Tensor, operands: list[Any], new: Value, attrs: Any
+) -> None:
+    if not getattr(root, "trainable", False):
+        active.note(op, operands, [new], attrs)
+        return
+    # Each of a variable's values is a source of its own, so none may also pass its gradient on.
+    for log in active.logs:
+        inputs = operands if log.tracked.get(operands[0].id) and op.role == WRITE else operands[1:]
+        fix = "Write outside the tape, use a plain tensor, or stop_gradient the written value."
+        log.forbid("a write to a trainable variable", inputs, [new], fix)
 
 
 def prepare_for_write(root: Tensor) -> Value:

@@ -16,7 +16,7 @@ from pdev_core.ops import fallback, rules
 from pdev_core.ops.functions import implements, numpy_op
 from pdev_core.ops.shapes import ASTYPE
 from pdev_core.ops.sizes import with_static_sizes
-from pdev_core.placement import as_operand, choose_device
+from pdev_core.placement import as_operand, choose_device, read
 from pdev_core.structure import find
 from pdev_core.tensor import Tensor, wrap
 from pdev_core.transfers import upload
@@ -165,7 +165,7 @@ def asarray(
     tensor = obj if target == obj.device else to_device(obj, target)
     if (dtype is not None and tensor.dtype != dtype) or (copy and tensor is obj):
         attrs = {"dtype": np.dtype(dtype or tensor.dtype), "order": "K", "casting": "unsafe"}
-        tensor = wrap(execute(ASTYPE, target, [tensor._value], attrs))
+        tensor = wrap(execute(ASTYPE, target, [read(tensor)], attrs))
     if copy is False and tensor is not obj:
         raise ValueError(f"a tensor of {obj.dtype} on {obj.device} must be copied for that")
     return tensor

@@ -11,16 +11,18 @@ from typing import Any
 import numpy as np
 
 from pdev_core.arrays import read_only
-from pdev_core.devices import HOST
+from pdev_core.devices import HOST, Device
 from pdev_core.dispatch import ask, host_arrays, host_value
 from pdev_core.op import Op
 from pdev_core.placement import apply, bring, choose_device
-from pdev_core.results import as_result_array, new_box, open_box, put_in_box
+from pdev_core.recording import recording
+from pdev_core.results import as_result_array, new_box, note_without_gradient, open_box, put_in_box
 from pdev_core.runtime.member import REQUEST, WRITE, encode_op
 from pdev_core.runtime.shipping import ship
 from pdev_core.steps import error_modes
 from pdev_core.structure import Slot, substitute, tree_map
 from pdev_core.tensor import Tensor, wrap
+from pdev_core.values import need_data
 from pdev_core.views import derive
 from pdev_core.writes import overwrite, write
 
@@ -147,8 +149,20 @@ def _host_leaf(leaf: Any) -> Any:
 def _call_and_wait(op: Op, inputs: Sequence[Any], attrs: dict[str, Any]) -> Any:
     device = choose_device(inputs)
     values = [bring(x, device) for x in inputs]
-    if device is HOST:
-        return tree_map(_host_leaf, op.kernel(*host_arrays(values), **attrs))
+    active = recording.get()
+    if active is not None and active.trace is not None:
+        result = active.trace.add_call(op, device, values, attrs)
+    elif device is HOST:
+        result = tree_map(_host_leaf, op.kernel(*host_arrays(values), **attrs))
+    else:
+        result = _call_on_workers(op, device, values, attrs)
+    note_without_gradient(op.name, values, result)
+    return result
+
+
+def _call_on_workers(op: Op, device: Device, values: Sequence[Any], attrs: dict[str, Any]) -> Any:
+    for value in values:
+        need_data(value)
     box = new_box(device)
     code = encode_op(op.name, REQUEST, ship(_run_into_box), None, error_modes())
     constants = [(op.shipped,), (ship(attrs),), (box.id,)]

@@ -11,7 +11,7 @@ import numpy as np
 from pdev_core.arrays import Array, Shape, stand_in
 from pdev_core.op import define
 from pdev_core.ops import rules
-from pdev_core.ops.sizes import with_static_sizes
+from pdev_core.ops.sizes import static_shape, with_static_sizes
 from pdev_core.placement import apply, as_operand
 from pdev_core.runtime.member import WRITE
 from pdev_core.tensor import Tensor
@@ -85,11 +85,68 @@ def _set_rule(x: Array, value: Any, *arrays: Array, pattern: Pattern) -> None:
             )
 
 
-TAKE = define("getitem", _get, _get_rule)
-SLICE = define("slice", _get, _get_rule, shares="always")
+def _scatter(g: Array, *arrays: Any, pattern: Pattern, shape: Shape) -> Array:
+    """Zeros of `shape`, with `g` added at an index."""
+    result, index = np.zeros(shape, g.dtype), _filled(pattern, arrays)
+    if any(array.ndim and array.dtype != bool for array in arrays):  # may name a place twice
+        np.add.at(result, index, g)
+    else:
+        result[index] = g
+    return result
+
+
+def _get_gradient(g: Any, _result: Any, _x: Any, *arrays: Any, pattern: Pattern) -> Any:
+    return apply(SCATTER, g, *arrays, pattern=pattern, shape=static_shape(_x))
+
+
+def _scatter_gradient(
+    g: Any, _result: Any, _g: Any, *arrays: Any, pattern: Pattern, shape: Any
+) -> Any:
+    return apply(TAKE, g, *arrays, pattern=pattern)
+
+
+def _last_writes(*arrays: Any, pattern: Pattern, shape: Shape) -> Array:
+    """Where an index names a place more than once, which of its values stay."""
+    places, index = np.empty(shape, np.intp), _filled(pattern, arrays)
+    order = np.arange(np.size(places[index])).reshape(np.shape(places[index]))
+    places[index] = order
+    stays: Array = places[index] == order
+    return stays
+
+
+def _last_writes_rule(*arrays: Any, pattern: Pattern, shape: Shape) -> rules.Outline | None:
+    return _get_rule(stand_in(shape, bool), *arrays, pattern=pattern)
+
+
+def _target_gradient(
+    g: Any, _result: Any, _x: Any, _value: Any, *arrays: Any, pattern: Pattern
+) -> Any:
+    write(SET, g, 0, *arrays, pattern=pattern)
+    return g
+
+
+def _value_gradient(
+    g: Any, _result: Any, _x: Any, _value: Any, *arrays: Any, pattern: Pattern
+) -> Any:
+    taken = apply(TAKE, g, *arrays, pattern=pattern)
+    if ARRAY not in pattern:
+        return taken
+    return np.where(apply(LAST_WRITES, *arrays, pattern=pattern, shape=static_shape(g)), taken, 0)
+
+
+_GET: dict[str, Any] = {"rule": _get_rule, "gradient": (_get_gradient,)}
+TAKE = define("getitem", _get, **_GET)
+SLICE = define("slice", _get, **_GET, shares="always")
 # With an ellipsis, NumPy gives a 0-d view where it would otherwise give a scalar.
-ELLIPSIS_SLICE = define("slice_with_ellipsis", _get, _get_rule, shares="always", scalar=False)
-SET = define("setitem", _set, _set_rule, role=WRITE)
+ELLIPSIS_SLICE = define("slice_with_ellipsis", _get, **_GET, shares="always", scalar=False)
+SET = define("setitem", _set, _set_rule, gradient=(_target_gradient, _value_gradient), role=WRITE)
+SCATTER = define(
+    "scatter_add",
+    _scatter,
+    lambda g, *arrays, pattern, shape: (shape, g.dtype),
+    gradient=(_scatter_gradient,),
+)
+LAST_WRITES = define("last_writes", _last_writes, _last_writes_rule)
 
 
 def _parse(index: Any) -> tuple[Pattern, list[Any], bool]:

@@ -72,7 +72,7 @@ numpy_op(np.expand_dims, rules.view, **_ALWAYS)
 numpy_op(np.flip, rules.view, shares="always")
 numpy_op(np.broadcast_to, rules.view, shares="read-only", scalar=False)
 numpy_op(np.diagonal, rules.view, shares="read-only")
-numpy_op(np.copy, _same_shape, scalar=False)
+numpy_op(np.copy, _same_shape, scalar=False, gradient=(lambda g, *_, **attrs: g,))
 numpy_op(np.roll, _same_shape)
 numpy_op(np.concatenate, _concatenate_rule, inputs=None, parameters="arrays axis out")
 numpy_op(np.stack, _stack_rule, inputs=None)
@@ -82,7 +82,13 @@ def _astype(x: Array, *, dtype: Any, order: Any, casting: Any) -> Array:
     return x.astype(dtype, order, casting)
 
 
-ASTYPE = define("astype", _astype, rules.broadcasting(_astype), scalar=False)
+ASTYPE = define(
+    "astype",
+    _astype,
+    rules.broadcasting(_astype),
+    gradient=(lambda g, *_, **attrs: g,),
+    scalar=False,
+)
 
 
 @implements(np.astype)

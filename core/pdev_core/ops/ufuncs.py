@@ -97,7 +97,7 @@ def _in_place_op(ufunc: np.ufunc) -> Op:
             )
         rules.probe(kernel, *map(rules.emptied, (target, *others)))
 
-    return Op(ufunc.__name__, kernel, rule, role=WRITE)
+    return Op(ufunc.__name__, kernel, rule, UFUNC_OPS[ufunc].gradient, WRITE)
 
 
 def in_place(ufunc: np.ufunc, target: Tensor, other: Any) -> Any:

@@ -1,0 +1,1 @@
+"""Reverse-mode differentiation. The rules themselves are declared with their ops."""

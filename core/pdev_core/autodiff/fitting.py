@@ -1,0 +1,53 @@
+"""Undo broadcasting and promotion, once, for every rule."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from pdev_core.arrays import Array, DType, Shape
+from pdev_core.dispatch import execute
+from pdev_core.op import define
+from pdev_core.values import Value, per_rank
+
+
+def _summed_axes(given: Shape, shape: Shape) -> tuple[int, ...]:
+    extra = len(given) - len(shape)
+    ones = [i for i, n in enumerate(shape, extra) if i >= 0 and n == 1 and given[i] != 1]
+    return (*range(extra), *ones)
+
+
+def _fit(g: Array, *, shape: Shape, dtype: DType) -> Array:
+    if dtype.kind != "c":
+        g = g.real
+    if axes := _summed_axes(g.shape, shape):
+        g = np.add.reduce(g, axes, keepdims=True)
+        g = g.reshape(g.shape[max(0, g.ndim - len(shape)) :])
+    if g.shape != shape:
+        g = np.broadcast_to(g, np.broadcast_shapes(g.shape, shape)).reshape(shape)
+    return g.astype(dtype, copy=False)
+
+
+def _fit_like(g: Array, like: Array) -> Array:
+    return _fit(g, shape=like.shape, dtype=like.dtype)
+
+
+def _as_it_is(g: Any, *_: Any, **attrs: Any) -> Any:
+    return g  # the engine fits it back
+
+
+FIT = define("fit", _fit, lambda g, shape, dtype: (shape, dtype), gradient=(_as_it_is,))
+FIT_LIKE = define("fit_like", _fit_like, gradient=(_as_it_is, None))
+
+
+def fit(g: Value, like: Any) -> Value:
+    """`g` summed or broadcast to the shapes of a value or outline, and cast to its dtype."""
+    spec, fitted = like.spec, g
+    if spec.shapes is None:
+        fitted = execute(FIT_LIKE, like.device, [g, like], {})
+    elif g.spec.shapes != spec.shapes or g.spec.dtype != spec.dtype:
+        fitted = execute(
+            FIT, like.device, [g], {"shape": per_rank(spec.shapes), "dtype": spec.dtype}
+        )
+    return fitted

@@ -1,0 +1,62 @@
+"""Gradients as functions."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from pdev_core.autodiff.tape import GradientTape
+from pdev_core.moves import identity
+from pdev_core.ops.creation import asarray
+from pdev_core.structure import tree_map
+from pdev_core.tensor import Tensor
+
+Function = Callable[..., Any]
+
+
+def _source(leaf: Any) -> Tensor:
+    # A value of its own, so that other ways to the same tensor do not count.
+    return identity(leaf) if isinstance(leaf, Tensor) else asarray(leaf)
+
+
+def value_and_grad(
+    fn: Function, argnums: int | Sequence[int] = 0, has_aux: bool = False
+) -> Function:
+    """A function that gives `fn`'s result, and its gradient for the arguments at `argnums`.
+
+    With `has_aux`, `fn` returns `(target, anything)`.
+    """
+    positions = [argnums] if isinstance(argnums, int) else list(argnums)
+
+    @functools.wraps(fn)
+    def evaluate(*given: Any, **kwargs: Any) -> Any:
+        args = list(given)
+        for position in positions:
+            if not -len(args) <= position < len(args):
+                raise TypeError(f"argnums is {argnums}, but there are {len(args)} arguments")
+            args[position] = tree_map(_source, args[position])
+        sources = args[argnums] if isinstance(argnums, int) else tuple(args[i] for i in positions)
+        with GradientTape() as tape:
+            tape.watch(sources)
+            result = fn(*args, **kwargs)
+        if has_aux and not (isinstance(result, (tuple, list)) and len(result) == 2):
+            raise TypeError("with has_aux=True, the function must return (target, anything)")
+        target = result[0] if has_aux else result
+        if isinstance(target, (int, float)):  # a branch that returns a constant
+            target = asarray(float(target))
+        return result, tape.gradient(target, sources, unconnected="zero")
+
+    return evaluate
+
+
+def grad(fn: Function, argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Function:
+    """A function that gives `fn`'s gradient, or with `has_aux`, `(gradient, anything)`."""
+    evaluate = value_and_grad(fn, argnums, has_aux)
+
+    @functools.wraps(fn)
+    def gradient(*args: Any, **kwargs: Any) -> Any:
+        result, found = evaluate(*args, **kwargs)
+        return (found, result[1]) if has_aux else found
+
+    return gradient

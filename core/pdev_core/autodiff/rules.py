@@ -1,0 +1,51 @@
+"""How an op declares its gradient.
+
+`gradient` is a tuple with one rule for each input, or None for an input that the result does not
+vary with. A rule is `rule(g, result, *inputs, **attributes)`, is written in ordinary ops, is linear
+in the upstream gradient `g`, and returns that input's gradient, or None for zero.
+
+- A tape keeps only the values that its rules name. A parameter that starts with an underscore gets
+  a tensor that has a shape, dtype and device, but no data. Inputs may also be Python scalars.
+- The engine sums over broadcast axes, casts to the input's dtype, and sums over devices.
+- Shapes may differ between devices. `static_shape(x)` gives them as an op's attribute.
+- Complex rules take no conjugates: that of `exp` is `g * result`. The engine conjugates what users
+  give and get, so that they see the direction of steepest ascent.
+- New tensors are made on the op's device. Host arrays would be copied at each call: avoid them.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+Rule = Callable[..., Any]
+
+
+class Joint(NamedTuple):
+    """One rule for an op with several results, or any number of inputs.
+
+    It is `rule(gs, results, inputs, wanted, **attributes)`, all lists, and returns a list with one
+    gradient for each input. `gs` has None for unused results; `wanted` says which inputs matter.
+
+    Sums over devices are put off for as long as rules are linear and local, so that they end in one
+    bucket. A rule that is not, or that crosses devices, sets `exact`, and gets the summed gradient.
+    """
+
+    rule: Rule
+    exact: bool = False
+    needs_data: Callable[[dict[str, Any]], bool] | None = None  # if only with some attributes
+
+
+@functools.lru_cache(4096)
+def _named(code: Any, count: int) -> tuple[bool, ...]:
+    names = list(code.co_varnames[1 : code.co_argcount])
+    if code.co_flags & 0x04:  # *rest
+        names += [code.co_varnames[code.co_argcount + code.co_kwonlyargcount]] * count
+    return tuple(not name.startswith("_") for name in names[:count])
+
+
+def reads(rule: Rule, count: int) -> tuple[bool, ...]:
+    """Whether a rule needs the data of each of its first `count` parameters after `g`."""
+    code = getattr(rule, "__code__", None)
+    return (True,) * count if code is None else _named(code, count)
