@@ -1,5 +1,23 @@
 """The op table. Loading a module declares its ops."""
 
-from pdev_core.ops import creation, elementwise, indexing, linalg, reductions, shapes, ufuncs
+from pdev_core.ops import (
+    creation,
+    elementwise,
+    indexing,
+    linalg,
+    reductions,
+    shapes,
+    slopes,
+    ufuncs,
+)
 
-__all__ = ["creation", "elementwise", "indexing", "linalg", "reductions", "shapes", "ufuncs"]
+__all__ = [
+    "creation",
+    "elementwise",
+    "indexing",
+    "linalg",
+    "reductions",
+    "shapes",
+    "slopes",
+    "ufuncs",
+]

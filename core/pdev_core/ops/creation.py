@@ -184,9 +184,9 @@ def _like_rule(kernel: rules.Kernel) -> rules.Rule:
     return rule
 
 
-numpy_op(np.zeros_like, _like_rule, aliases=[np.empty_like], scalar=False)
-numpy_op(np.ones_like, _like_rule, scalar=False)
-numpy_op(np.full_like, _like_rule, inputs=2, scalar=False)
+numpy_op(np.zeros_like, _like_rule, aliases=[np.empty_like], scalar=False, gradient=(None,))
+numpy_op(np.ones_like, _like_rule, scalar=False, gradient=(None,))
+numpy_op(np.full_like, _like_rule, inputs=2, scalar=False, gradient=(None, rules.unchanged))
 
 
 def _like(function: Any, x: Any, *args: Any, device: Where, **kwargs: Any) -> Tensor:

@@ -20,6 +20,11 @@ Rule = Callable[..., Any]
 _probing = threading.Lock()
 
 
+def unchanged(g: Any, *_: Any, **attrs: Any) -> Any:
+    """The gradient rule of an input that is only copied, broadcast or cast."""
+    return g
+
+
 def shrunk(x: Any, most: int = 1) -> Any:
     """An array of ones with `x`'s rank and dtype, and no axis longer than `most`."""
     if not isinstance(x, np.ndarray):

@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 import functools
+import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_index
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from pdev_core.arrays import Array, stand_in
+from pdev_core.arrays import Array, Shape, stand_in
+from pdev_core.autodiff.rules import Joint
+from pdev_core.errors import GradientError
 from pdev_core.op import define
 from pdev_core.ops import rules
 from pdev_core.ops.functions import call, implements, numpy_op
-from pdev_core.ops.sizes import with_static_sizes
+from pdev_core.ops.sizes import static_shape, with_static_sizes
+from pdev_core.placement import apply
 from pdev_core.structure import substitute
 from pdev_core.tensor import Tensor
 from pdev_core.values import localize, per_rank
@@ -61,21 +66,90 @@ def _stack_rule(kernel: rules.Kernel) -> rules.Rule:
     return rule
 
 
-numpy_op(np.reshape, _reshape_rule, shares="maybe", scalar=False)
-numpy_op(np.ravel, _ravel_rule, shares="maybe")
-numpy_op(np.transpose, rules.view, **_ALWAYS)
-numpy_op(np.matrix_transpose, rules.view, **_ALWAYS)
-numpy_op(np.swapaxes, rules.view, **_ALWAYS)
-numpy_op(np.moveaxis, rules.view, **_ALWAYS)
-numpy_op(np.squeeze, rules.view, **_ALWAYS)
-numpy_op(np.expand_dims, rules.view, **_ALWAYS)
-numpy_op(np.flip, rules.view, shares="always")
-numpy_op(np.broadcast_to, rules.view, shares="read-only", scalar=False)
+def _reshape_back(g: Any, _r: Any, _x: Any, order: Any = "C", **_: Any) -> Any:
+    if order not in ("C", "F", None):
+        raise GradientError(
+            f"with order={order!r} the result depends on memory layout, and has no gradient. Use "
+            "order='C' or 'F'."
+        )
+    return np.reshape(g, static_shape(_x), order=order)
+
+
+def _transpose_back(g: Any, *_: Any, axes: Any = None) -> Any:
+    if axes is None:
+        return np.transpose(g)
+    return np.transpose(g, tuple(np.argsort(normalize_axis_tuple(axes, g.ndim)).tolist()))
+
+
+def _concatenate_back(
+    gs: Any, _results: Any, _inputs: Any, wanted: Any, axis: int | None = 0, **_: Any
+) -> list[Any]:
+    (g,), pieces = gs, []
+    before = () if axis is None else (slice(None),) * (axis % g.ndim)
+    starts = [0] * len(g.shapes)
+    for x, want in zip(_inputs, wanted):
+        shapes = x.shapes if isinstance(x, Tensor) else [()] * len(starts)
+        lengths = [math.prod(shape) if axis is None else shape[axis] for shape in shapes]
+        stops = [start + length for start, length in zip(starts, lengths)]
+        piece: Any = g[(*before, slice(per_rank(starts), per_rank(stops)))] if want else None
+        pieces.append(piece.reshape(static_shape(x)) if want and axis is None else piece)
+        starts = stops
+    return pieces
+
+
+def _stack_back(gs: Any, _results: Any, _inputs: Any, wanted: Any, axis: int = 0, **_: Any) -> Any:
+    before = (slice(None),) * (axis % gs[0].ndim)
+    return [gs[0][(*before, i)] if want else None for i, want in enumerate(wanted)]
+
+
+def _own_inverse(function: Any) -> tuple[Any]:
+    return (lambda g, *_, **attrs: function(g, **attrs),)
+
+
+_RESHAPED = (_reshape_back,)
+numpy_op(np.reshape, _reshape_rule, shares="maybe", scalar=False, gradient=_RESHAPED)
+numpy_op(np.ravel, _ravel_rule, shares="maybe", gradient=_RESHAPED)
+numpy_op(np.squeeze, rules.view, **_ALWAYS, gradient=_RESHAPED)
+numpy_op(np.expand_dims, rules.view, **_ALWAYS, gradient=(lambda g, *_, axis: np.squeeze(g, axis),))
+numpy_op(np.transpose, rules.view, **_ALWAYS, gradient=(_transpose_back,))
+_MATRIX_TRANSPOSE = numpy_op(
+    np.matrix_transpose, rules.view, **_ALWAYS, gradient=_own_inverse(np.matrix_transpose)
+)
+numpy_op(np.swapaxes, rules.view, **_ALWAYS, gradient=_own_inverse(np.swapaxes))
+numpy_op(
+    np.moveaxis,
+    rules.view,
+    **_ALWAYS,
+    gradient=(lambda g, *_, source, destination: np.moveaxis(g, destination, source),),
+)
+numpy_op(np.flip, rules.view, shares="always", gradient=_own_inverse(np.flip))
+numpy_op(np.broadcast_to, rules.view, shares="read-only", scalar=False, gradient=(rules.unchanged,))
 numpy_op(np.diagonal, rules.view, shares="read-only")
-numpy_op(np.copy, _same_shape, scalar=False, gradient=(lambda g, *_, **attrs: g,))
+numpy_op(np.copy, _same_shape, scalar=False, gradient=(rules.unchanged,))
 numpy_op(np.roll, _same_shape)
-numpy_op(np.concatenate, _concatenate_rule, inputs=None, parameters="arrays axis out")
-numpy_op(np.stack, _stack_rule, inputs=None)
+numpy_op(
+    np.concatenate,
+    _concatenate_rule,
+    inputs=None,
+    parameters="arrays axis out",
+    gradient=Joint(_concatenate_back),
+)
+numpy_op(np.stack, _stack_rule, inputs=None, gradient=Joint(_stack_back))
+
+
+def transposed(x: Any) -> Any:
+    """`x.mT` for rules, which write to nothing and so need not track it as a view."""
+    return apply(_MATRIX_TRANSPOSE, x)
+
+
+def reshaped(x: Any, new_shape: Callable[[Shape], Shape]) -> Any:
+    """`x` with a shape that is a function of its shape on each device."""
+    shapes = tuple(map(new_shape, x.shapes))
+    return x if shapes == x.shapes else x.reshape(per_rank(shapes))
+
+
+def flattened_to_matrix(x: Any) -> Any:
+    return reshaped(x, lambda shape: (math.prod(shape[:-1]), shape[-1]))
 
 
 def _astype(x: Array, *, dtype: Any, order: Any, casting: Any) -> Array:
@@ -86,7 +160,7 @@ ASTYPE = define(
     "astype",
     _astype,
     rules.broadcasting(_astype),
-    gradient=(lambda g, *_, **attrs: g,),
+    gradient=(rules.unchanged,),
     scalar=False,
 )
 
@@ -104,8 +178,7 @@ def _at_least(function: Any, *arrays: Any) -> Any:
     def raised(x: Any) -> Any:
         if not isinstance(x, Tensor):
             return function(x)
-        shapes = tuple(function(stand_in(shape, bool)).shape for shape in x.shapes)
-        return x if shapes == x.shapes else x.reshape(per_rank(shapes))
+        return reshaped(x, lambda shape: function(stand_in(shape, bool)).shape)
 
     return raised(arrays[0]) if len(arrays) == 1 else tuple(map(raised, arrays))
 

@@ -1,0 +1,234 @@
+"""The gradients of NumPy's ufuncs. In each rule `x` and `y` are the inputs, and `r` the result."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from pdev_core.arrays import Array
+from pdev_core.autodiff.rules import Joint
+from pdev_core.errors import GradientError
+from pdev_core.op import Op, define
+from pdev_core.ops import rules
+from pdev_core.ops.shapes import flattened_to_matrix, transposed
+from pdev_core.ops.ufuncs import UFUNC_OPS
+from pdev_core.placement import apply
+from pdev_core.tensor import Tensor
+
+_LN2, _LN10, _DEGREE = math.log(2), math.log(10), math.pi / 180
+
+
+def conjugate(x: Any) -> Any:
+    """`np.conjugate`, without the copy that it makes of real values."""
+    return np.conjugate(x) if np.iscomplexobj(x) else x
+
+
+def nonzero(x: Any) -> Any:
+    """`x` with 1 for 0: a safe divisor where the gradient at 0 is taken to be 0."""
+    return x + (x == 0)
+
+
+def _promoted(x: Any, g: Tensor) -> Any:
+    return x.astype(g.dtype, copy=False) if isinstance(x, Tensor) else g.dtype.type(x)
+
+
+def _power_base(g: Any, _r: Any, x: Any, y: Any, **_: Any) -> Any:
+    if isinstance(y, Tensor):
+        y = _promoted(y, g)
+        return g * y * (x + ((x == 0) & (y == 0))) ** (y - 1)
+    if y == 0:
+        return np.zeros_like(g)
+    return g * (y * (x if y == 2 else _promoted(x, g) ** (y - 1)))
+
+
+def _power_exponent(g: Any, r: Any, x: Any, _y: Any, **_: Any) -> Any:
+    return g * r * np.log(nonzero(_promoted(x, g)))
+
+
+def _sign(g: Any, r: Any, x: Any, **_: Any) -> Any:
+    return 1j * (g * r).imag / nonzero(x) if np.iscomplexobj(x) else None
+
+
+def _to_winner(g: Array, result: Array, mine: Any, other: Any) -> Array:
+    """`g` where `mine` is the result, and half of it where `other` is too."""
+    wins = mine == result
+    with np.errstate(invalid="ignore"):
+        share = np.asarray(g * wins)  # several times faster than np.where
+    if np.isnan(share).any():  # 0 * inf
+        share = np.where(wins, g, 0)
+    ties = wins & (other == result)
+    return np.multiply(share, 0.5, out=share, where=ties) if ties.any() else share
+
+
+_TO_WINNER: Op = define(
+    "to_winner",
+    _to_winner,
+    lambda g, *others: (g.shape, g.dtype),
+    gradient=(lambda g, _r, _g, r, x, y: apply(_TO_WINNER, g, r, x, y), None, None, None),
+)
+_EXTREME = (
+    lambda g, r, x, y, **_: apply(_TO_WINNER, g, r, x, y),
+    lambda g, r, x, y, **_: apply(_TO_WINNER, g, r, y, x),
+)
+
+
+def _plain_core(attrs: dict[str, Any]) -> None:
+    if attrs.keys() & {"axes", "axis", "keepdims"}:
+        raise GradientError(
+            "a matrix product has no gradient with axes=. Move the axes with np.moveaxis first."
+        )
+
+
+def _matmul_left(g: Any, _r: Any, _x: Any, y: Any, **attrs: Any) -> Any:
+    _plain_core(attrs)
+    if y.ndim == 1:
+        return g[..., None] * y
+    if _x.ndim == 1:
+        return (y @ g[..., None])[..., 0]
+    return g @ transposed(y)
+
+
+def _matmul_right(g: Any, _r: Any, x: Any, _y: Any, **attrs: Any) -> Any:
+    _plain_core(attrs)
+    x_rank, y_rank = x.ndim, _y.ndim
+    if x_rank == 1:
+        return g * x if y_rank == 1 else x[:, None] * g[..., None, :]
+    if y_rank == 1:
+        return (g[..., None, :] @ x)[..., 0, :]
+    if y_rank == 2 < x_rank:  # one product, and not one for each matrix and then their sum
+        x, g = flattened_to_matrix(x), flattened_to_matrix(g)
+    return transposed(x) @ g
+
+
+def _along_core(g: Any, x: Any, y: Any, attrs: dict[str, Any]) -> Any:
+    """The gradient of `vecdot` for the input shaped like `x`, but for conjugates."""
+    axis = attrs.get("axis", -1)
+    _plain_core({key: None for key in attrs if key == "axes"})
+    g = np.squeeze(g, axis) if attrs.get("keepdims") else g
+    product = g[..., None] * np.moveaxis(y, axis, -1)
+    return np.moveaxis(product, -1, axis % x.ndim - x.ndim)
+
+
+def _matvec_left(g: Any, _r: Any, _x: Any, y: Any, **attrs: Any) -> Any:
+    _plain_core(attrs)
+    return g[..., :, None] * y[..., None, :]
+
+
+def _matvec_right(g: Any, _r: Any, x: Any, _y: Any, **attrs: Any) -> Any:
+    _plain_core(attrs)
+    return (g[..., None, :] @ x)[..., 0, :]
+
+
+def _divmod(gs: Any, results: Any, _inputs: Any, wanted: Any, **_: Any) -> list[Any]:
+    return [gs[1], None if gs[1] is None or not wanted[1] else -gs[1] * results[0]]
+
+
+def _frexp(gs: Any, results: Any, _inputs: Any, wanted: Any, **_: Any) -> list[Any]:
+    return [np.ldexp(gs[0], -results[1])]
+
+
+def _negated(g: Any, *_: Any, **attrs: Any) -> Any:
+    return -g
+
+
+_POWER = (_power_base, _power_exponent)
+_TO_RADIANS = (lambda g, *_, **attrs: g * _DEGREE,)
+_TO_DEGREES = (lambda g, *_, **attrs: g / _DEGREE,)
+
+_GRADIENTS: dict[str, Any] = {
+    "add": (rules.unchanged, rules.unchanged),
+    "subtract": (rules.unchanged, _negated),
+    "multiply": (lambda g, _r, _x, y, **_: g * y, lambda g, _r, x, _y, **_: g * x),
+    "divide": (lambda g, _r, _x, y, **_: g / y, lambda g, r, _x, y, **_: -g * r / y),
+    "positive": (rules.unchanged,),
+    "negative": (_negated,),
+    "conjugate": (lambda g, *_, **attrs: conjugate(g),),
+    "reciprocal": (lambda g, r, _x, **_: -g * r * r,),
+    "remainder": (rules.unchanged, lambda g, _r, x, y, **_: -g * (x // y)),
+    "fmod": (rules.unchanged, lambda g, r, x, y, **_: g * np.rint((r - x) / y)),
+    "divmod": Joint(_divmod),
+    "modf": Joint(lambda gs, _results, _inputs, wanted, **_: [gs[0]]),
+    "frexp": Joint(_frexp),
+    "ldexp": (lambda g, _r, _x, y, **_: np.ldexp(g, y), None),
+    "nextafter": (rules.unchanged, None),
+    # Powers and logarithms
+    "power": _POWER,
+    "float_power": _POWER,
+    "square": (lambda g, _r, x, **_: g * (x + x),),
+    "sqrt": (lambda g, r, _x, **_: g / (r + r),),
+    "cbrt": (lambda g, r, _x, **_: g / (3 * r**2),),
+    "exp": (lambda g, r, _x, **_: g * r,),
+    "exp2": (lambda g, r, _x, **_: g * r * _LN2,),
+    "expm1": (lambda g, _r, x, **_: g * np.exp(x),),
+    "log": (lambda g, _r, x, **_: g / x,),
+    "log2": (lambda g, _r, x, **_: g / (x * _LN2),),
+    "log10": (lambda g, _r, x, **_: g / (x * _LN10),),
+    "log1p": (lambda g, _r, x, **_: g / (1 + x),),
+    "logaddexp": (
+        lambda g, r, x, _y, **_: g * np.exp(x - r),
+        lambda g, r, _x, y, **_: g * np.exp(y - r),
+    ),
+    "logaddexp2": (
+        lambda g, r, x, _y, **_: g * np.exp2(x - r),
+        lambda g, r, _x, y, **_: g * np.exp2(y - r),
+    ),
+    # Angles
+    "sin": (lambda g, _r, x, **_: g * np.cos(x),),
+    "cos": (lambda g, _r, x, **_: -g * np.sin(x),),
+    "tan": (lambda g, r, _x, **_: g * (1 + r**2),),
+    "arcsin": (lambda g, _r, x, **_: g / np.sqrt((1 - x) * (1 + x)),),
+    "arccos": (lambda g, _r, x, **_: -g / np.sqrt((1 - x) * (1 + x)),),
+    "arctan": (lambda g, _r, x, **_: g / (1 + x**2),),
+    "arctan2": (
+        lambda g, _r, x, y, **_: g * y / nonzero(x * x + y * y),
+        lambda g, _r, x, y, **_: -g * x / nonzero(x * x + y * y),
+    ),
+    "hypot": (
+        lambda g, r, x, _y, **_: g * (x / nonzero(r)),
+        lambda g, r, _x, y, **_: g * (y / nonzero(r)),
+    ),
+    "sinh": (lambda g, _r, x, **_: g * np.cosh(x),),
+    "cosh": (lambda g, _r, x, **_: g * np.sinh(x),),
+    "tanh": (lambda g, r, _x, **_: g * (1 - r * r),),
+    "arcsinh": (lambda g, r, _x, **_: g / np.cosh(r),),
+    "arccosh": (lambda g, r, _x, **_: g / np.sinh(r),),
+    "arctanh": (lambda g, _r, x, **_: g / ((1 - x) * (1 + x)),),
+    "deg2rad": _TO_RADIANS,
+    "radians": _TO_RADIANS,
+    "rad2deg": _TO_DEGREES,
+    "degrees": _TO_DEGREES,
+    # Kinks
+    "absolute": (lambda g, _r, x, **_: g * conjugate(np.sign(x)),),
+    "fabs": (lambda g, _r, x, **_: g * np.sign(x),),
+    "sign": (_sign,),
+    "copysign": (lambda g, r, x, _y, **_: g * np.sign(x) * np.sign(r), None),
+    "heaviside": (None, lambda g, _r, x, _y, **_: np.where(x == 0, g, 0)),
+    "maximum": _EXTREME,
+    "minimum": _EXTREME,
+    "fmax": _EXTREME,
+    "fmin": _EXTREME,
+    # Products
+    "matmul": (_matmul_left, _matmul_right),
+    "vecdot": (
+        lambda g, _r, _x, y, **attrs: conjugate(_along_core(g, _x, y, attrs)),
+        lambda g, _r, x, _y, **attrs: _along_core(g, _y, conjugate(x), attrs),
+    ),
+    "matvec": (_matvec_left, _matvec_right),
+    "vecmat": (
+        lambda g, _r, _x, y, **attrs: conjugate(_matvec_right(g, _r, transposed(y), _x, **attrs)),
+        lambda g, _r, x, _y, **attrs: _matvec_left(conjugate(x), _r, _y, g, **attrs),
+    ),
+}
+
+# Steps, and functions that give booleans or integers: their results are constants.
+_FLAT = """
+    bitwise_and bitwise_count bitwise_or bitwise_xor ceil equal floor floor_divide gcd greater
+    greater_equal invert isfinite isinf isnan isnat lcm left_shift less less_equal logical_and
+    logical_not logical_or logical_xor not_equal right_shift rint signbit spacing trunc
+"""
+
+for _ufunc, _op in UFUNC_OPS.items():
+    _is_flat = _op.name in _FLAT.split()
+    _op.gradient = (None,) * _ufunc.nin if _is_flat else _GRADIENTS.get(_op.name)
