@@ -102,6 +102,7 @@ def run(device: Device, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
             controller.cancel(ticket, workers)
             show_output(workers)
     controller.check(workers, [*replies.values(), *endings.values()])
+    shipment.take_back_generators()
     result = open_box(box, [replies[worker] for worker in workers], False)
     note_without_gradient("run", [*shipment.values, *shipment.read_variables], result)
     return result

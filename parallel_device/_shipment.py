@@ -1,7 +1,7 @@
 """A user's function and its arguments, on their way to the devices.
 
-Tensors and handles, wherever they are reached, stay out of the pickle: it refers to them by their
-place among the command's operands.
+Tensors, generators and handles, wherever they are reached, stay out of the pickle: it refers to
+them by their place among the command's operands.
 """
 
 from __future__ import annotations
@@ -19,18 +19,20 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
+from pdev_core import streams
 from pdev_core.arrays import make_writable, read_only
 from pdev_core.autodiff.log import Outline
 from pdev_core.devices import Device
-from pdev_core.errors import PlacementError, TraceError
+from pdev_core.errors import DivergenceError, PlacementError, TraceError
 from pdev_core.placement import bring
+from pdev_core.random import Generator
 from pdev_core.recording import active_trace
 from pdev_core.results import Handle
 from pdev_core.runtime import here
 from pdev_core.sites import warn
 from pdev_core.steps import error_modes
-from pdev_core.tensor import Tensor
-from pdev_core.transfers import divergence, upload
+from pdev_core.tensor import Tensor, wrap
+from pdev_core.transfers import divergence, fetch, upload
 from pdev_core.values import Value, need_data
 from pdev_core.variable import Variable
 from pdev_core.writes import prepare_for_write
@@ -52,6 +54,7 @@ class Shipment:
         self.values: list[Value] = []
         self.read_variables: list[Outline] = []  # for tapes; a value would keep its array shared
         self._variables: dict[int, Variable] = {}
+        self._copied_states: list[tuple[Generator, Variable]] = []
         self._warnings: set[str] = set()
         file = io.BytesIO()
         pickler = _Pickler(file, self)
@@ -79,7 +82,39 @@ class Shipment:
         written = tuple(prepare_for_write(variable).id for variable in self._variables.values())
         return [*self._head, (written,), *[value.id for value in self.values]]
 
+    def take_back_generators(self) -> None:
+        """After the call, a replicated generator goes on from where its copies all ended."""
+        for generator, copies in self._copied_states:
+            first, *others = fetch(copies._value)
+            if not all(np.array_equal(first, other) for other in others):
+                raise DivergenceError(
+                    f"{generator} has one stream, and the devices drew different amounts from it. "
+                    "Make the generator inside `with device:`, with replicated=False."
+                )
+            generator._state.assign(
+                wrap(upload(generator._state.device, [first], first.dtype, True))
+            )
+
+    def _reduce_generator(self, generator: Generator) -> Any:
+        if not self._on_every_device:
+            raise DivergenceError(
+                "map may run an item on any device, so draws from a generator would not repeat. "
+                "Send a seed with each item, as from np.random.SeedSequence(seed).spawn(n)."
+            )
+        state = generator._state
+        if state.replicated:
+            if not state.device._group.parallel and self._device._group.size > 1:
+                self._warnings.add(
+                    f"this generator lives on {state.device}, so every device will draw the same "
+                    "numbers. Make it inside `with device:`."
+                )
+            state = Variable(wrap(bring(state, self._device)), trainable=False, replicated=False)
+            self._copied_states.append((generator, state))
+        return _generator, (state,)
+
     def reduce(self, x: Any) -> Any:
+        if isinstance(x, Generator):
+            return self._reduce_generator(x)
         if isinstance(x, Variable) and not x.replicated and self._on_every_device:
             self.read_variables.append(Outline((v := bring(x, self._device)).id, v.spec, v.device))
             self._variables[id(x)] = x
@@ -120,7 +155,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 class _Prober(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, x: Any) -> Any:
-        return (bool, ()) if isinstance(x, (Tensor, Handle)) else super().reducer_override(x)
+        stays = isinstance(x, (Tensor, Generator, Handle))
+        return (bool, ()) if stays else super().reducer_override(x)
 
 
 def _culprit(named: dict[str, Any], seen: set[int]) -> str | None:
@@ -167,10 +203,16 @@ def _writable(index: int) -> Any:
     return make_writable(here.current_member().values, _delivery.written[index]).view()
 
 
+def _generator(state: Any) -> Any:
+    _delivery.generators.append((state, streams.lent(state)))
+    return _delivery.generators[-1][1]
+
+
 class Delivery:
     def __init__(self, setting: Any, payload: Any, written: Sequence[int], *inputs: Any) -> None:
         self._setting, self._payload = setting, payload
         self.written, self.inputs = written, inputs
+        self.generators: list[tuple[Any, Any]] = []  # each with the state that it came from
 
     @contextmanager
     def setting(self) -> Iterator[None]:
@@ -196,7 +238,7 @@ class Delivery:
 
     def _load(self) -> tuple[Any, Any]:
         global _delivery
-        _delivery = self
+        _delivery, self.generators = self, []
         try:
             unpickler = pickle.Unpickler(io.BytesIO(self._payload))
             return unpickler.load(), unpickler.load()
@@ -205,5 +247,7 @@ class Delivery:
 
     def take_back_variables(self) -> None:
         """If the function kept a variable's array, the variable goes on with a copy."""
+        while self.generators:
+            streams.take_back(*self.generators.pop())
         for id in self.written:
             make_writable(here.current_member().values, id)

@@ -1,0 +1,7 @@
+"""Random numbers on the devices."""
+
+from pdev_core.random import Generator, default_rng
+
+__all__ = ["Generator", "default_rng"]
+
+Generator.__module__ = __name__
