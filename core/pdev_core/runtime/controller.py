@@ -234,7 +234,8 @@ class Controller:
                 self._send_held()
                 self._send_commands(commands)
                 return None
-            if self._held is None:
+            if self._held is None or self._held[0] is not group:
+                self._send_held()  # what another thread's read left for another group
                 self._held = group, []
             self._held[1].extend(commands)
             commands.append((number, code, ticket, operands, ("", 0)))

@@ -1,0 +1,25 @@
+"""Threads and tasks that share workers."""
+
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import parallel_device as pdev
+
+
+def test_threads_that_read_from_different_devices_lose_no_op(devices):
+    def count_up(device):
+        total = device.replicate(0)
+        for step in range(1, 600):
+            if step % 3 == 0:
+                device.synchronize()
+            total = total + 1
+            assert int(total) == step
+        assert device.unpack(pdev.per_device(total)) == [step] * len(device)
+
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    try:
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(count_up, [devices(n) for n in (2, 3, 4)]))
+    finally:
+        sys.setswitchinterval(interval)
