@@ -49,7 +49,10 @@ def _run(box: int, *operands: Any) -> bytes | None:
 def _finish(ticket: int) -> None:
     member = here.current_member()
     member.link.finish(member.failed_request(ticket))
-    member.link.mail.clear()
+    try:
+        member.link.mail.clear()
+    finally:
+        member.link.finish(None)  # or a peer's next run could send while this one still clears
 
 
 _RUN = plain_code("run", REQUEST, _run)

@@ -23,3 +23,16 @@ def test_threads_that_read_from_different_devices_lose_no_op(devices):
             list(pool.map(count_up, [devices(n) for n in (2, 3, 4)]))
     finally:
         sys.setswitchinterval(interval)
+
+
+def test_a_message_is_not_taken_for_a_leftover_of_the_run_before(devices):
+    device = devices(4)
+
+    def pass_on(value):
+        i, n = pdev.device_id(), pdev.device_count()
+        pdev.send(value, (i + 1) % n)
+        return pdev.recv((i - 1) % n)
+
+    with ThreadPoolExecutor(3) as pool:
+        received = list(pool.map(lambda value: int(device.run(pass_on, value)), range(60)))
+    assert received == list(range(60))
