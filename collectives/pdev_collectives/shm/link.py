@@ -50,7 +50,7 @@ class Link(Rounds, Transport):
         """An array as a message has it. Nobody else will read its flat elements in `skip`."""
         if array is None or _is_small(array):
             return array if array is None else encode(array)
-        address = heap.locate(array)
+        address = heap.locate(array, self.pids)
         if address is None:
             block = heap.allocate(array.nbytes)
             address, staged = block.address, block.array(array.shape, array.dtype)

@@ -137,8 +137,19 @@ class Heap:
         """Memory that someone else holds for as long as the view is used."""
         return np.ndarray(shape, dtype, self._arena(address[0]).memory, address[1])
 
-    def locate(self, array: Array) -> Address | None:
-        """Where others can read `array`, if it already lies in shared memory in C order."""
+    def locate(self, array: Array, peers: Sequence[int] = ()) -> Address | None:
+        """Where others can read `array`, if it already lies in shared memory in C order.
+
+        They map an arena through its owner, so that must be this process, its parent, or one of
+        the `peers` that the readers need anyway. Any other may have ended.
+        """
+        address = self._address_of(array)
+        if address is None:
+            return None
+        owner = address[0] >> _FD_BITS
+        return address if owner in peers or owner in (os.getpid(), os.getppid()) else None
+
+    def _address_of(self, array: Array) -> Address | None:
         base = array.base
         if base is not None and array.flags.c_contiguous:
             if type(base) is Block and base.nbytes == array.nbytes:
