@@ -6,6 +6,7 @@ outlines, and then has each leaf taken out as a value of its own.
 
 from __future__ import annotations
 
+import copy
 import pickle
 from collections.abc import Sequence
 from typing import Any
@@ -36,6 +37,12 @@ class Handle:
     def device(self) -> Device:
         return self._value.device
 
+    def __deepcopy__(self, memo: Any) -> Handle:
+        self.device._check_open()
+        value = new_value(self.device, self._value.spec)
+        submit(self.device, _COPY, value.id, [self._value.id], _SECONDS)
+        return _handle(value)
+
     def __repr__(self) -> str:
         return f"<Handle to an object on each device of {self.device}>"
 
@@ -51,6 +58,7 @@ def _object_spec(device: Device, replicated: bool) -> Spec:
 
 
 _LOAD = plain_code("pack", KEEP, pickle.loads)
+_COPY = plain_code("deepcopy", KEEP, copy.deepcopy)
 _SHIP = plain_code("unpack", REQUEST, ship)
 
 
