@@ -29,6 +29,7 @@ from pdev_core.random import Generator
 from pdev_core.recording import active_trace
 from pdev_core.results import Handle
 from pdev_core.runtime import here
+from pdev_core.runtime.shipping import Pickler
 from pdev_core.sites import warn
 from pdev_core.steps import error_modes
 from pdev_core.tensor import Tensor, wrap
@@ -143,7 +144,7 @@ def _is_numpy_generator(x: Any) -> bool:
     return "numpy.random" in sys.modules and isinstance(x, np.random.Generator)
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class _Pickler(Pickler):
     def __init__(self, file: io.BytesIO, shipment: Shipment) -> None:
         super().__init__(file)
         self._shipment = shipment

@@ -2,6 +2,11 @@
 
 import copy
 
+import numpy as np
+import pytest
+
+import parallel_device as pdev
+
 
 def test_a_deep_copy_of_a_handle_has_objects_of_its_own(device):
     original = device.pack([{1}, {2}])
@@ -9,3 +14,28 @@ def test_a_deep_copy_of_a_handle_has_objects_of_its_own(device):
     device.run(set.add, duplicate, 7)
     assert device.unpack(original) == [{1}, {2}]
     assert device.unpack(duplicate) == [{1, 7}, {2, 7}]
+
+
+def test_a_copied_function_keeps_its_file_for_tracebacks_and_warnings(device):
+    def work():
+        import warnings
+
+        warnings.warn("nearly", stacklevel=1)
+        return [1 / count for count in range(2)]
+
+    with pytest.warns(match="nearly") as shown, pytest.raises(ZeroDivisionError) as caught:
+        device.run(work)
+    assert shown[0].filename == __file__
+    assert f"In work, at {__file__}:" in caught.value.__notes__[1]
+    assert "1 / count for count" in str(caught.value.__cause__)
+
+
+@pytest.mark.parametrize("size", [3, 100_000])
+def test_arrays_that_come_back_inside_objects_are_writable(device, size):
+    tensor = device.replicate(np.arange(size))
+    [mapped] = device.map(lambda start, array: array[start:], [0], tensor)
+    [fetched], _ = device.unpack(device.run(lambda a: () if pdev.device_id() else (a,), tensor))
+    for array in (mapped, fetched):
+        array += 1
+        np.testing.assert_array_equal(array, np.arange(size) + 1)
+    np.testing.assert_array_equal(np.asarray(tensor), np.arange(size))
