@@ -52,6 +52,7 @@ class Shipment:
                 "it, or make the function an op with pdev.register_op."
             )
         self._device, self._on_every_device = device, on_every_device
+        self._has_function = fn is not None  # else it is one item of a map, for one device
         self.values: list[Value] = []
         self.read_variables: list[Outline] = []  # for tapes; a value would keep its array shared
         self._variables: dict[int, Variable] = {}
@@ -132,10 +133,13 @@ class Shipment:
                 raise PlacementError(f"a handle of {x.device} cannot be used on {self._device}")
             self.values.append(x._value)
             return _object, (len(self.values) - 1,)
-        if self._on_every_device and _is_numpy_generator(x):
+        if self._has_function and _is_numpy_generator(x):
             self._warnings.add(
                 "every device gets a copy of this NumPy generator, and will draw the same numbers. "
                 "Use pdev.random.default_rng, or seed one inside with pdev.device_id()."
+                if self._on_every_device
+                else "every device gets a copy of this NumPy generator, so items will draw the "
+                "same numbers. Give each item its own, as in device.map(fn, rng.spawn(n))."
             )
         return NotImplemented
 

@@ -39,3 +39,11 @@ def test_arrays_that_come_back_inside_objects_are_writable(device, size):
         array += 1
         np.testing.assert_array_equal(array, np.arange(size) + 1)
     np.testing.assert_array_equal(np.asarray(tensor), np.arange(size))
+
+
+def test_map_warns_of_a_generator_that_items_share_and_not_of_their_own(device):
+    rng = np.random.default_rng(0)
+    with pytest.warns(UserWarning, match=r"same numbers.*rng\.spawn"):
+        device.map(lambda _: rng.random(), range(4))
+    expected = [own.random() for own in np.random.default_rng(0).spawn(4)]
+    assert device.map(lambda own: own.random(), rng.spawn(4)) == expected
