@@ -76,7 +76,7 @@ def replicate(device: Device, value: Any) -> Any:
 def shard(device: Device, axis: int, value: Any) -> Tensor:
     if isinstance(value, Tensor):
         return moves.split(moves.to_device(_one_value(value, "shard"), device), axis)
-    if not is_array_like(value):
+    if not (is_array_like(value) or isinstance(value, range)):
         raise TypeError(
             f"shard splits arrays, not a {type(value).__name__}. Split it yourself and pack the "
             "parts, for device.run."

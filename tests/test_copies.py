@@ -47,3 +47,7 @@ def test_map_warns_of_a_generator_that_items_share_and_not_of_their_own(device):
         device.map(lambda _: rng.random(), range(4))
     expected = [own.random() for own in np.random.default_rng(0).spawn(4)]
     assert device.map(lambda own: own.random(), rng.spawn(4)) == expected
+
+
+def test_shard_takes_a_range(device):
+    assert [part.tolist() for part in device.unpack(device.shard(range(5)))] == [[0, 1, 2], [3, 4]]
