@@ -15,8 +15,8 @@ def _read(path: str) -> list[str]:
 
 def _cgroup_folders(controller: str, root: str, membership: str) -> Iterator[str]:
     """This process's cgroup and its ancestors, any of which may set a limit (v1 and v2)."""
-    with suppress(OSError):
-        for entry in _read(membership):
+    with suppress(OSError), open(membership) as file:
+        for entry in file.read().splitlines():
             _, controllers, path = entry.split(":", 2)
             if controllers == "" or controller in controllers.split(","):
                 steps = path.rstrip("/").split("/")
