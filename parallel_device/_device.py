@@ -84,7 +84,11 @@ class ParallelDevice(Device):
         name, count = Counter(group.names).most_common(1)[0]
         if count > 1:
             raise ValueError(f"{name} is named {count} times: each worker can take part only once")
-        super().__init__(group, parts, threads or max(1, machine.usable_cores() // group.size))
+        if group.remote:
+            super().__init__(group, parts, None)
+            pool.set_threads(group.leaves, threads)
+        else:
+            super().__init__(group, parts, threads or max(1, machine.usable_cores() // group.size))
         group.options = options
 
     @property

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from typing import Any
 
-from parallel_device._running import call_users_function, show_output
+from parallel_device._running import call_users_function
 from parallel_device._shipment import Delivery, Shipment
 from pdev_core.devices import Device
 from pdev_core.dispatch import ask
@@ -98,5 +98,5 @@ def map_items(
             with shield:
                 for rank, (_, ticket, _) in running.items():
                     controller.cancel(ticket, [workers[rank]])
-                show_output(workers)
+                controller.show_output(workers)
     return [results[index] for index in range(len(results))]

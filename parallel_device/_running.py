@@ -6,7 +6,7 @@ So the caller hears of a failure at once, while the failed device still answers 
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from parallel_device._shipment import Delivery, Shipment
@@ -19,7 +19,6 @@ from pdev_core.runtime.failures import Failure
 from pdev_core.runtime.interrupts import shield
 from pdev_core.runtime.member import REQUEST, plain_code
 from pdev_core.runtime.pool import pool
-from pdev_core.runtime.process import Worker
 from pdev_core.sites import user_site
 from pdev_core.values import ids
 
@@ -59,14 +58,6 @@ _RUN = plain_code("run", REQUEST, _run)
 _FINISH = plain_code("run", REQUEST, _finish)
 
 
-def show_output(workers: Sequence[Worker]) -> None:
-    """A reply can overtake what was printed before it."""
-    with shield, controller.lock:
-        for worker in workers:
-            for output in worker.outputs if worker.fate is None else ():
-                output.forward()
-
-
 def _wait(device: Device, replies: Replies, endings: Replies) -> None:
     workers, deadline = device._group.workers, None
 
@@ -103,7 +94,7 @@ def run(device: Device, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         with shield:
             controller.forget(last_ticket)
             controller.cancel(ticket, workers)
-            show_output(workers)
+            controller.show_output(workers)
     controller.check(workers, [*replies.values(), *endings.values()])
     shipment.take_back_generators()
     result = open_box(box, [replies[worker] for worker in workers], False)

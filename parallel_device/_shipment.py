@@ -223,8 +223,9 @@ class Delivery:
     def setting(self) -> Iterator[None]:
         """The caller's path, working directory and floating-point modes."""
         path, directory, modes = self._setting
-        sys.path[:] = path
-        os.chdir(directory)
+        sys.path[:] = path + [entry for entry in here.own_path if entry not in path]
+        if not here.own_path or os.access(directory, os.X_OK):  # a cluster may not have it
+            os.chdir(directory)
         try:
             with np.errstate(**dict(modes)):
                 yield

@@ -4,6 +4,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import parallel_device as pdev
+from parallel_device import _device
 
 pytest.register_assert_rewrite("helpers")
 
@@ -18,12 +19,42 @@ settings.register_profile(
 settings.load_profile("repeatable")
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--cluster", action="store_true", help="give ParallelDevice(n) the ranks of a cluster"
+    )
+    parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
+
+
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if item.get_closest_marker("slow") and not config.getoption("--slow"):
+            item.add_marker(pytest.mark.skip(reason="slow: pass --slow"))
+        if item.get_closest_marker("local") and config.getoption("--cluster"):
+            item.add_marker(pytest.mark.skip(reason="is about local workers"))
+
+
+@pytest.fixture(scope="session")
+def counts_name_ranks():
+    parts = _device._parts
+    with pdev.launch(5) as cluster, pytest.MonkeyPatch.context() as patch:
+
+        def on_cluster(components):
+            is_count = type(components) is int and 1 <= components <= len(cluster.devices)
+            return parts(cluster.devices[:components] if is_count else components)
+
+        patch.setattr(_device, "_parts", on_cluster)
+        yield
+
+
 @pytest.fixture(scope="session", autouse=True)
-def shared_workers():
-    """Keep cpu:0 to cpu:4 running, so that most tests start no process.
+def shared_workers(request):
+    """Keep cpu:0 to cpu:4 running, or five ranks, so that most tests start no process.
 
     A test that ends, stops or weighs a worker names its own, from cpu:20 up.
     """
+    if request.config.getoption("--cluster"):
+        request.getfixturevalue("counts_name_ranks")
     held = [pdev.ParallelDevice(count) for count in range(5, 0, -1)]
     assert len(held[0].pids) == 5
     yield

@@ -2,17 +2,25 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
-from pdev_collectives.calls import Call, Leeway, describe
+from pdev_collectives.calls import Call, Leeway, describe, mismatch
 from pdev_collectives.folding import fold
 from pdev_core.arrays import Array
+from pdev_core.runtime import here
+from pdev_core.runtime.failures import FailedInput, Failure, first_failure
+
+if TYPE_CHECKING:
+    from pdev_collectives.mail import Mail
 
 T = TypeVar("T")
 Letter = Sequence[Any]  # of arrays, with None for a gap
+
+_WITHDRAWN, _FINISHED, _EXPLAINING, _STUCK = 0, -1, -2, -3  # signatures that no call has
 
 
 class Transport:
@@ -57,3 +65,65 @@ class Transport:
 
     def waiting_ranks(self) -> list[int]:
         return []
+
+
+class Link(Transport, ABC):
+    """A worker's end, which keeps it in lock step with its peers.
+
+    In a *round*, each device signs with its call. Invariant: no device leaves a round before all
+    have entered it, and all see the same signatures. If those differ, all spend one more round on
+    saying what they were doing, and raise. A device that cannot go on while a round is due, or
+    whose function has ended, still takes part. So a wait lasts only while a peer is on its way.
+
+    The worker calls `begin` before an op, `withdraw` after an error in one, and `finish` and then
+    `mail.clear` after a user's function. It reads `saw_failure` to tell a cause from its effects.
+    """
+
+    mail: Mail
+
+    def __init__(self, rank: int, names: Sequence[str]) -> None:
+        self.rank, self.size, self.names = rank, len(names), names
+        self.count = 0  # of rounds entered
+        self.owes_round = False
+        self.saw_failure = False
+
+    @abstractmethod
+    def arrive(self, signature: int) -> bool:
+        """Take part in a round, which settles `owes_round`. Returns whether all signed alike."""
+
+    @abstractmethod
+    def share(self, signature: int, message: Any) -> list[Any]:
+        """Every device's message, in a round that all are known to sign alike."""
+
+    def begin(self) -> None:
+        """Before an op: the peers will wait for this device, whatever happens to it."""
+        self.owes_round, self.saw_failure, self.paths = True, False, ()
+
+    def meet(self, call: Call) -> None:
+        if not self.arrive(call.signature):
+            raise self._explain(f"called {call.text}")
+
+    def withdraw(self, error: BaseException) -> None:
+        """After an error in a collective: attend the round that the peers wait in, if any."""
+        if self.owes_round:
+            failure = here.capture(error)
+            if not self.arrive(_WITHDRAWN):
+                self._explain(f"raised {type(error).__name__}", failure)
+
+    def give_up(self, doing: str) -> Exception:
+        """For a wait outside the rounds that can never end."""
+        self.arrive(_STUCK - self.rank)
+        return self._explain(doing)
+
+    def finish(self, failure: Failure | None) -> None:
+        """After a user's function: attend rounds until every device's has ended."""
+        while not self.arrive(_FINISHED):
+            self._explain("raised an exception" if failure else "returned", failure)
+
+    def _explain(self, doing: str, failure: Failure | None = None) -> Exception:
+        doings, failures = zip(*self.share(_EXPLAINING, (doing, failure)))
+        causes = [cause for cause in failures if cause is not None]
+        self.saw_failure = self.saw_failure or (bool(causes) and failure is None)
+        if causes and here.link is None:  # for an op, a peer's failure is a failed input
+            return FailedInput(first_failure(causes))
+        return mismatch(self.names, doings)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pdev_collectives.shm.board import Board
-from pdev_collectives.shm.link import Link
+from pdev_collectives.shm.link import SharedMemoryLink
 from pdev_collectives.transport import Transport
 from pdev_core.devices import HOST
 from pdev_core.runtime import here
@@ -18,16 +18,36 @@ HOST._group.wiring = Transport()
 
 def _attach(address: Address) -> None:
     member = here.current_member()
-    size = len(member.pids)
+    size = len(member.names)
     board = Board(heap.adopt(address, Board.nbytes(size), member.rank), size)
-    member.link = Link(board, member.rank, member.names, member.pids)
+    member.link = SharedMemoryLink(board, member.rank, member.names, member.addresses)
+
+
+def _attach_by_mpi() -> None:
+    from pdev_collectives.mpi.link import link_among  # importing it starts MPI
+
+    member = here.current_member()
+    member.link = link_among(member.addresses, member.names)
+
+
+class _Reported:
+    """A cluster's workers say for themselves when they wait."""
+
+    def __init__(self, group: Group) -> None:
+        self._workers = group.workers
+
+    def waiting_ranks(self) -> list[int]:
+        return [rank for rank, worker in enumerate(self._workers) if worker.waiting]
 
 
 def connect(group: Group) -> None:
     check_alive(group.workers)
     if group.wiring is None:
         with shield, controller.lock:
-            if group.wiring is None:
+            if group.wiring is None and group.remote:
+                tell(group, _attach_by_mpi)
+                group.wiring = _Reported(group)
+            elif group.wiring is None:
                 board = Board.create([worker.pid for worker in group.workers])
                 tell(group, _attach, board.block.address)
                 group.wiring = board

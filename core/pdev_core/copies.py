@@ -12,8 +12,9 @@ from pdev_core.errors import PlacementError
 from pdev_core.op import OPS
 from pdev_core.runtime.groups import group_of
 from pdev_core.runtime.member import KEEP, plain_code
+from pdev_core.runtime.pool import pool
 from pdev_core.runtime.worker import value_in_group
-from pdev_core.transfers import finish_queueing, queue_parts, single_value, upload
+from pdev_core.transfers import fetch, finish_queueing, queue_parts, single_value, upload
 from pdev_core.values import HostValue, Value, spec_of
 
 _BORROW = plain_code("copy", KEEP, value_in_group)
@@ -60,21 +61,37 @@ def send(value: Value, source: str, targets: Sequence[str]) -> Value:
 def copy_value(value: Value, device: Device) -> Value:
     """`value` on another device. A per-device one goes to a parallel device of as many workers."""
     value.device._check_open()
+    group = device._group
+    if not group.remote or isinstance(value, HostValue):
+        return _copy(value, device)
+    # A cluster keeps the copy for as long as the value lives, and a write makes a new value.
+    value.mirrors = mirrors = getattr(value, "mirrors", {})
+    workers = pool.open(group).workers
+    if group not in mirrors or mirrors[group][0] is not workers:
+        mirrors[group] = workers, _copy(value, device)
+    mirror = mirrors[group][1]
+    return assemble(device, [mirror] * group.size, mirror.spec.replicated)
+
+
+def _copy(value: Value, device: Device) -> Value:
     source, target = value.spec.group, device._group
     if isinstance(value, HostValue):
         return upload(device, value.box, value.box[0].dtype, True)
     if device is HOST or not (value.spec.replicated or target.parallel):
         array = single_value(value)
         return upload(device, [array], array.dtype, True)
-    if value.spec.replicated:
-        missing = [name for name in target.names if name not in source.names]
-        sent = send(value, source.names[0], missing)
-        return assemble(device, [sent if name in missing else value for name in target.names], True)
-    if source.size != target.size:
+    if not value.spec.replicated and source.size != target.size:
         raise PlacementError(
             f"a per-device tensor with {source.size} parts does not fit {device}. Use "
             "new.shard(old.gather(t)) to split it again."
         )
+    if pool.open(source).hub is not pool.open(target).hub:  # only the caller reaches both
+        arrays = fetch(value)
+        return upload(device, arrays, arrays[0].dtype, value.spec.replicated)
+    if value.spec.replicated:
+        missing = [name for name in target.names if name not in source.names]
+        sent = send(value, source.names[0], missing)
+        return assemble(device, [sent if name in missing else value for name in target.names], True)
     return assemble(
         device, [send(value, a, [b]) for a, b in zip(source.names, target.names)], False
     )

@@ -5,21 +5,34 @@ import re
 HOST_NAME = "host"
 MAX_DEVICES = 1024
 
-_WORKER = re.compile(
-    r"/?(?:job:localhost/)?(?:replica:0/)?(?:task:0/)?(?:device:)?cpu:([0-9]{1,9})"
+_LOCAL = re.compile(
+    r"/?(?:job:localhost/(?:replica:0/)?(?:task:0/)?|replica:0/)?(?:device:)?cpu:([0-9]{1,9})"
 )
+_TASK = re.compile(r"/?(?:job:worker/)?(?:replica:0/)?task:([0-9]{1,9})(?:/(?:device:)?cpu:0)?")
+
+
+def task_name(task: int) -> str:
+    return f"task:{task}/cpu:0"
+
+
+def is_task(name: str) -> bool:
+    """Whether a canonical name is that of a cluster's worker."""
+    return name.startswith("task:")
 
 
 def canonical(name: str) -> str:
-    """`host` or `cpu:N`."""
+    """`host`, `cpu:N` or `task:N/cpu:0`."""
     if not isinstance(name, str):
         raise TypeError(f"expected a device or a name such as 'cpu:0', not {name!r}")
     lowered = name.strip().lower()
     if lowered == HOST_NAME:
         return HOST_NAME
-    match = _WORKER.fullmatch(lowered)
+    if match := _TASK.fullmatch(lowered):
+        return task_name(int(match[1]))
+    match = _LOCAL.fullmatch(lowered)
     if match is None or int(match[1]) >= MAX_DEVICES:
         raise ValueError(
-            f"unknown device {name!r}: use 'host', or 'cpu:0' to 'cpu:{MAX_DEVICES - 1}'"
+            f"unknown device {name!r}: use 'host', 'cpu:0' to 'cpu:{MAX_DEVICES - 1}', or for "
+            "rank N of a cluster 'task:N/cpu:0'"
         )
     return f"cpu:{int(match[1])}"

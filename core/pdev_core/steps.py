@@ -118,7 +118,7 @@ def infer(
             dtype = np.dtype(dtype)
             check_dtype(dtype)
             specs.append(spec_of(group, replicated, dtype, shapes, op.scalar))
-            if op.shares == "never":
+            if op.shares == "never" and not group.remote:
                 nbytes = max(map(math.prod, shapes)) * dtype.itemsize
                 machine.check_allocation(nbytes, f"{op.name} of shape {max(shapes)}")
         elements = 0 if op.shares == "always" else elements + sum(spec.size for spec in specs)

@@ -11,13 +11,14 @@ import numpy as np
 
 from pdev_core.arrays import Array, DType, Shape, check_dtype, decode, encode, same_values
 from pdev_core.devices import HOST, Device
-from pdev_core.dispatch import ask, host_value, new_value
+from pdev_core.dispatch import ask, find_step, host_value, new_value, submit
 from pdev_core.errors import DivergenceError
+from pdev_core.op import OPS
 from pdev_core.runtime import here, machine
 from pdev_core.runtime.controller import controller
 from pdev_core.runtime.heap import Address, Block, heap
 from pdev_core.runtime.interrupts import shield
-from pdev_core.runtime.member import COMPUTE, REQUEST, plain_code
+from pdev_core.runtime.member import COMPUTE, REQUEST, WRITE, plain_code
 from pdev_core.runtime.pool import pool
 from pdev_core.sites import user_site
 from pdev_core.values import HostValue, Spec, Value, need_data, spec_of
@@ -25,6 +26,7 @@ from pdev_core.values import HostValue, Spec, Value, need_data, spec_of
 _INLINE_BYTES = 32 << 10  # smaller arrays travel inside a message
 _CHUNK_BYTES = 8 << 20
 _SECONDS_PER_UPLOAD, _SECONDS_PER_BYTE = 50e-6, 2e-9
+_SECONDS_PER_NETWORK_BYTE = 2e-8  # which also bounds what waits in memory to be sent
 
 
 def _is_inline(size: int, dtype: DType) -> bool:
@@ -83,19 +85,72 @@ def _file_mapping(array: Any) -> mmap.mmap | None:
     return None
 
 
-def _to_block(array: Array, dtype: DType) -> Block:
-    block, offset, mapping = heap.allocate(array.size * dtype.itemsize), 0, _file_mapping(array)
+def _contiguous_chunks(array: Array, dtype: DType) -> Iterator[tuple[int, Array]]:
+    """An array's elements in order, a few at a time, with the place of the first."""
+    start, mapping = 0, _file_mapping(array)
     for chunk in _chunks(array):
-        block.write(offset, np.ascontiguousarray(chunk, dtype))
-        offset += chunk.size * dtype.itemsize
+        yield start, np.ascontiguousarray(chunk, dtype)
+        start += chunk.size
         if mapping is not None:
             mapping.madvise(mmap.MADV_DONTNEED)
+
+
+def _to_block(array: Array, dtype: DType) -> Block:
+    block = heap.allocate(array.size * dtype.itemsize)
+    for start, chunk in _contiguous_chunks(array, dtype):
+        block.write(start * dtype.itemsize, chunk)
     return block
+
+
+def _fill(array: Array, start: int, data: bytes) -> None:
+    chunk = np.frombuffer(data, array.dtype)
+    array.reshape(-1)[start : start + len(chunk)] = chunk
+
+
+_EMPTY = plain_code("upload", COMPUTE, np.empty)
+_FILL = plain_code("upload", WRITE, _fill)
+
+
+def _stream(device: Device, arrays: Sequence[Array], dtype: DType) -> Value:
+    """A per-device value on a cluster, whose large parts go in chunks."""
+    group, site = device._group, user_site()
+    value = new_value(device, spec_of(group, False, dtype, tuple(x.shape for x in arrays)))
+    parts = [
+        (_DECODE, [encode(array.astype(dtype, copy=False))])
+        if _is_inline(array.size, dtype)
+        else (_EMPTY, [array.shape, dtype])
+        for array in arrays
+    ]
+    queue_parts(device, value, parts)
+    for rank, array in enumerate(arrays):
+        for start, chunk in _contiguous_chunks(array, dtype) if parts[rank][0] is _EMPTY else ():
+            operands = [value.id, (start,), (chunk.tobytes(),)]
+            controller.commands.append(((group.number, rank), _FILL, value.id, operands, site))
+            controller.work += chunk.nbytes * _SECONDS_PER_NETWORK_BYTE
+            finish_queueing(device)
+    return value
+
+
+def _upload_to_cluster(
+    device: Device, arrays: Sequence[Array], dtype: DType, replicated: bool
+) -> Value:
+    if not replicated:
+        return _stream(device, arrays, dtype)
+    # It crosses the caller's connection and the hub once, and the workers spread it.
+    on_first = _stream(device, [arrays[0], *[np.empty(0, dtype)] * (device._group.size - 1)], dtype)
+    if not device._group.parallel:
+        return on_first
+    step, references = find_step(OPS["broadcast"], device, [on_first], {"root": 0})
+    value = new_value(device, step.specs[0])
+    submit(device, step.code, (value.id,), references, step.seconds)
+    return value
 
 
 def upload(device: Device, arrays: Sequence[Array], dtype: DType, replicated: bool) -> Value:
     """A value from one array that all devices hold, or from one array for each."""
     dtype, group = check_dtype(dtype), device._group
+    if group.remote and not all(_is_inline(array.size, dtype) for array in arrays):
+        return _upload_to_cluster(device, arrays, dtype, replicated)
     nbytes = sum(array.size for array in arrays) * dtype.itemsize
     machine.check_allocation(nbytes, f"an array of shape {arrays[0].shape}")
     if device is HOST:
@@ -149,6 +204,15 @@ def _expose(array: Array, keeper: int, first_only: bool) -> Address | None:
     return heap.locate(array)
 
 
+def _read_chunk(array: Array, start: int, stop: int, first_only: bool) -> bytes:
+    if first_only and here.current_member().rank:
+        return b""
+    flat: Any = array.reshape(-1) if array.flags.c_contiguous else array.flat
+    data: bytes = flat[start:stop].tobytes()
+    return data
+
+
+_READ_CHUNK = plain_code("read", REQUEST, _read_chunk)
 _OUTLINE = plain_code("shape", REQUEST, _outline)
 _READ_EACH = plain_code("read", REQUEST, encode)
 _READ_FIRST = plain_code("read", REQUEST, _encode_on_first)
@@ -172,6 +236,17 @@ def known_spec(value: Value) -> Spec:
     return value.spec
 
 
+def _download(value: Value, dtype: DType, shapes: Sequence[Shape]) -> list[Array]:
+    """From a cluster, in chunks, so that nothing on the way holds much and Ctrl-C leaves little."""
+    arrays = [np.empty(shape, dtype) for shape in shapes]
+    step = max(1, _CHUNK_BYTES // len(arrays) // dtype.itemsize)
+    for start in range(0, value.spec.size, step):
+        operands = [value.id, (start,), (start + step,), (value.spec.replicated,)]
+        for array, data in zip(arrays, ask(value.device, _READ_CHUNK, operands)):
+            _fill(array, start, data)
+    return arrays
+
+
 def fetch(value: Value, join: Any = None) -> Any:
     """Each device's array, or just one if the value is replicated, as the caller's own.
 
@@ -188,6 +263,9 @@ def fetch(value: Value, join: Any = None) -> Any:
         return join(arrays) if join else arrays
     nbytes = sum(map(math.prod, shapes[:1] if first_only else shapes)) * dtype.itemsize
     machine.check_allocation(nbytes, f"reading a tensor of shape {shapes[0]}")
+    if value.spec.group.remote:
+        arrays = _download(value, dtype, shapes[:1] if first_only else shapes)
+        return join(arrays) if join else arrays
     keeper = new_value(value.device, spec_of(value.spec.group, False))
     addresses = ask(value.device, _EXPOSE, [value.id, (keeper.id,), (first_only,)])
     views = [heap.view(at, shape, dtype) for at, shape in zip(addresses, shapes) if at is not None]

@@ -70,11 +70,12 @@ class Value:
 
     # `__del__` is a slot that holds a C callable, which queues the value's release. A method would
     # be slower, and Python would swallow a Ctrl-C that landed in it.
-    __slots__ = ("__del__", "device", "id", "spec")
+    __slots__ = ("__del__", "device", "id", "mirrors", "spec")
 
     id: int
     spec: Spec
     device: Device
+    mirrors: dict[Group, tuple[Any, Value]]  # its copies on clusters; unset until it has one
     __del__: Callable[[], None]
 
 

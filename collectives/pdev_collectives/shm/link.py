@@ -16,9 +16,9 @@ import numpy as np
 from pdev_collectives.calls import Call
 from pdev_collectives.folding import UFUNCS, bound_fold, fold, result_dtype
 from pdev_collectives.shm.board import SLOT_BYTES
-from pdev_collectives.shm.mail import Mail
+from pdev_collectives.shm.mail import SharedMemoryMail
 from pdev_collectives.shm.rounds import Rounds
-from pdev_collectives.transport import Letter, Transport
+from pdev_collectives.transport import Letter
 from pdev_core.arrays import Array, DType, Shape, decode, encode
 from pdev_core.runtime import machine
 from pdev_core.runtime.heap import Block, heap
@@ -40,10 +40,10 @@ def _nbytes(shape: Shape, dtype: DType) -> int:
     return math.prod(shape) * dtype.itemsize
 
 
-class Link(Rounds, Transport):
+class SharedMemoryLink(Rounds):
     def __init__(self, *place: Any) -> None:
         super().__init__(*place)
-        self.mail = Mail(self)
+        self.mail = SharedMemoryMail(self)
         self._plans: dict[tuple[Any, ...], _Plan] = {}
 
     def _enclose(self, array: Array | None, lent: list[Any], skip: slice = slice(0)) -> Any:

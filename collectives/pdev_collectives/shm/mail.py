@@ -10,16 +10,16 @@ from __future__ import annotations
 import io
 import pickle
 import struct
-from collections import defaultdict, deque
+from collections.abc import Iterator
 from typing import Any
 
 import cloudpickle
 import numpy as np
 
+from pdev_collectives.mail import Mail
 from pdev_collectives.shm.board import IN_RECV, IN_ROUND, post, try_wait
 from pdev_collectives.shm.rounds import Rounds
 from pdev_core.arrays import Array, DType, Shape, decode, encode
-from pdev_core.errors import CollectiveError
 from pdev_core.runtime import cancellation
 from pdev_core.runtime.heap import Address, Block, heap
 
@@ -102,29 +102,25 @@ class _Log:
         return pickle.loads(self._page.data[self._offset - length : self._offset])
 
 
-class Mail:
+class SharedMemoryMail(Mail):
     def __init__(self, rounds: Rounds) -> None:
+        super().__init__(rounds)
         self._rounds = rounds
         self._outgoing = [_Log(rounds, rounds.rank, peer) for peer in range(rounds.size)]
         self._incoming = [_Log(rounds, peer, rounds.rank) for peer in range(rounds.size)]
-        self._arrived: defaultdict[tuple[int, Any], deque[Any]] = defaultdict(deque)
 
     def send(self, value: Any, target: int, tag: Any) -> None:
         self._outgoing[target].append((tag, value))
 
-    def recv(self, source: int, tag: Any) -> Any:
-        rounds, log, waiting = self._rounds, self._incoming[source], self._arrived[source, tag]
-        while not waiting:
-            if not rounds.wait(log.semaphore, (IN_RECV, source, log.count), self._is_hopeless):
-                raise rounds.give_up(f"called recv(source={source}, tag={tag!r})")
-            self._take(source)
-        if len(waiting) == 1:
-            del self._arrived[source, tag]
-        return waiting.popleft()
+    def _next(self, source: int) -> tuple[Any, Any] | None:
+        log = self._incoming[source]
+        came = self._rounds.wait(log.semaphore, (IN_RECV, source, log.count), self._is_hopeless)
+        return log.take() if came else None
 
-    def _take(self, source: int) -> None:
-        tag, value = self._incoming[source].take()
-        self._arrived[source, tag].append(value)
+    def _leftovers(self) -> Iterator[tuple[int, tuple[Any, Any]]]:
+        for source, log in enumerate(self._incoming):
+            while not try_wait(log.semaphore):
+                yield source, log.take()
 
     def _is_hopeless(self) -> bool:
         cancellation.check()
@@ -144,23 +140,3 @@ class Mail:
                 return {}
             rank = which
         return chain
-
-    def clear(self) -> None:
-        """Once every device's function has ended: drop what was never received, and say so."""
-        for source, log in enumerate(self._incoming):
-            while not try_wait(log.semaphore):
-                self._take(source)
-        if not self._arrived:
-            return
-        left, self._arrived = self._arrived, defaultdict(deque)
-        names, rank = self._rounds.names, self._rounds.rank
-        listing = "".join(
-            f"\n  {names[source]} called send(to={rank}, tag={tag!r}), and {names[rank]} returned "
-            f"with {len(messages)} of them unread"
-            for (source, tag), messages in list(left.items())
-            if messages
-        )
-        if listing:
-            raise CollectiveError(
-                f"a message was never received:{listing}\nMatch every send with a recv."
-            )

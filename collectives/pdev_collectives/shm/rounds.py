@@ -1,12 +1,8 @@
-"""Workers in lock step.
+"""Rounds in shared memory.
 
-In a *round*, each device fills its slot, signs it with its call, posts every peer's semaphore, and
-takes one post for each peer from its own. Invariant: no device leaves a round before all have
-entered it. So two slots each, used in turn, are enough, and all devices see the same signatures. If
-those differ, all spend one more round on saying what they were doing, and raise.
-
-A device that cannot go on while a round is due, or whose function has ended, still takes part,
-under a signature that no call has. So a wait lasts only while a peer is alive and on its way.
+Each device fills its slot, signs it, posts every peer's semaphore, and takes one post for each peer
+from its own. No device leaves a round before all have entered it, so two slots each, used in turn,
+are enough.
 """
 
 from __future__ import annotations
@@ -19,33 +15,22 @@ from typing import Any
 
 import numpy as np
 
-from pdev_collectives.calls import Call, mismatch
 from pdev_collectives.shm import board as boards
 from pdev_collectives.shm.board import SLOT_BYTES, Board, post, try_wait
+from pdev_collectives.transport import Link
 from pdev_core.arrays import Array
 from pdev_core.errors import DeviceLostError
-from pdev_core.runtime import here, machine
-from pdev_core.runtime.failures import FailedInput, Failure, first_failure
+from pdev_core.runtime import machine
 from pdev_core.runtime.heap import OwnerGoneError, heap
 
-_WITHDRAWN, _FINISHED, _EXPLAINING, _STUCK = 0, -1, -2, -3
 _SPIN_SECONDS = 1e-3
 _NAP_SECONDS = 0.05  # between looks at whether the peers live
 
 
-class Rounds:
+class Rounds(Link):
     def __init__(self, board: Board, rank: int, names: Sequence[str], pids: Sequence[int]) -> None:
-        self.board, self.rank, self.size, self.names, self.pids = (
-            board,
-            rank,
-            len(pids),
-            names,
-            pids,
-        )
-        self.count = 0  # of rounds entered; its low bit is the side of the next one
-        self.owes_round = False
-        self.saw_failure = False
-        self.paths: tuple[str, ...] = ()
+        super().__init__(rank, names)
+        self.board, self.pids = board, pids
         self.lost: int | None = None  # the rank of a dead peer, after which the board is useless
         ranks = range(self.size)
         self.slots = [[board.slot(rank, side) for rank in ranks] for side in (0, 1)]
@@ -57,12 +42,7 @@ class Rounds:
         ]
         self._state = board.state(rank)
 
-    def begin(self) -> None:
-        """Before an op: the peers will wait for this device, whatever happens to it."""
-        self.owes_round, self.saw_failure, self.paths = True, False, ()
-
     def arrive(self, signature: int) -> bool:
-        """Take part in a round. Returns whether all signed alike."""
         self.owes_round = False
         if self.lost is not None:
             raise self._lost_error(self.lost)
@@ -79,10 +59,6 @@ class Rounds:
             if theirs[0] != signature:
                 return False
         return True
-
-    def meet(self, call: Call) -> None:
-        if not self.arrive(call.signature):
-            raise self._explain(f"called {call.text}")
 
     def wait(
         self, semaphore: Any, state: tuple[int, int, int], give_up: Callable[[], bool] = bool
@@ -147,34 +123,15 @@ class Rounds:
             self.lost = self.pids.index(gone.pid) if gone.pid in self.pids else self.rank
             raise self._lost_error(self.lost) from None
 
-    # When devices differ
-
-    def _explain(self, doing: str, failure: Failure | None = None) -> Exception:
+    def share(self, signature: int, message: Any) -> list[Any]:
         lent: list[Any] = []
-        self.write((doing, failure), lent)
-        self.arrive(_EXPLAINING)
-        doings, failures = zip(*self.read())
+        self.write(message, lent)
+        self.arrive(signature)
+        messages = self.read()
         if self.owes_round:
-            self.arrive(_EXPLAINING)
-        causes = [cause for cause in failures if cause is not None]
-        self.saw_failure = self.saw_failure or (bool(causes) and failure is None)
-        if causes and here.link is None:  # for an op, a peer's failure is a failed input
-            return FailedInput(first_failure(causes))
-        return mismatch(self.names, doings)
+            self.arrive(signature)
+        return messages
 
     def withdraw(self, error: BaseException) -> None:
-        """After an error in a collective: attend the round that the peers wait in, if any."""
-        if self.owes_round and self.lost is None:
-            failure = here.capture(error)
-            if not self.arrive(_WITHDRAWN):
-                self._explain(f"raised {type(error).__name__}", failure)
-
-    def give_up(self, doing: str) -> Exception:
-        """For a wait outside the rounds that can never end."""
-        self.arrive(_STUCK - self.rank)
-        return self._explain(doing)
-
-    def finish(self, failure: Failure | None) -> None:
-        """After a user's function: attend rounds until every device's has ended."""
-        while not self.arrive(_FINISHED):
-            self._explain("raised an exception" if failure else "returned", failure)
+        if self.lost is None:
+            super().withdraw(error)

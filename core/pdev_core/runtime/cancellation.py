@@ -3,6 +3,8 @@
 The caller writes the command's ticket to a pipe, which raises SIGIO here, and repeats that until it
 has an answer. The handler raises only in the user's own code: the library's finishes what it has
 begun, and calls `check` before it begins more.
+
+A cluster's workers outlive their callers. The ticket -n stands for all of the nth caller's.
 """
 
 import fcntl
@@ -23,6 +25,7 @@ class Cancelled(BaseException):
 _pipe = -1
 _tickets: set[int] = set()
 _running: int | None = None
+_caller = 1
 requested = False
 
 
@@ -45,7 +48,7 @@ def _on_signal(signum: int, frame: FrameType | None) -> None:
     global requested
     with suppress(BlockingIOError):
         _tickets.update(memoryview(os.read(_pipe, 8192 * TICKET_BYTES)).cast("q"))
-    if _running not in _tickets:
+    if _running is None or _tickets.isdisjoint((_running, -_caller)):
         return
     requested = True
     while frame is not None and frame.f_code is not _call.__code__:
@@ -54,6 +57,12 @@ def _on_signal(signum: int, frame: FrameType | None) -> None:
         frame = frame.f_back
     if frame is not None:
         raise Cancelled
+
+
+def next_caller() -> None:
+    global _caller
+    _caller += 1
+    _tickets.clear()
 
 
 def check() -> None:
@@ -69,9 +78,9 @@ def cancellable(ticket: int, fn: Callable[..., Any], args: Any, kwargs: Any) -> 
     global _running, requested
     _running = ticket
     try:
-        if ticket in _tickets:
+        if ticket in _tickets or -_caller in _tickets:
             raise Cancelled
         return _call(fn, args, kwargs)
     finally:
         _running, requested = None, False
-        _tickets.difference_update([old for old in tuple(_tickets) if old <= ticket])
+        _tickets.difference_update([old for old in tuple(_tickets) if 0 < old <= ticket])

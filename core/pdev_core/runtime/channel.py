@@ -18,7 +18,7 @@ class Channel:
         self.unsent: deque[bytes | memoryview] = deque()
         self._unread = bytearray()
 
-    def send(self, frame: bytes) -> None:
+    def send(self, frame: bytes | memoryview) -> None:
         self.unsent.append(frame)
         self.push()
 
@@ -30,7 +30,7 @@ class Channel:
                 written = os.write(self.fd, unsent[0])
             except BlockingIOError:
                 return
-            except ConnectionError:
+            except OSError:
                 unsent.clear()  # the next read reports that the other side has gone
                 return
             if written == len(unsent[0]):
@@ -41,10 +41,10 @@ class Channel:
     def receive(self) -> list[Any]:
         """The messages that one read completes. Raises EOFError when the other side has gone."""
         try:
-            data = os.read(self.fd, 1 << 16)
+            data = os.read(self.fd, 1 << (20 if self._unread else 16))
         except BlockingIOError:
             return []
-        except ConnectionError:
+        except OSError:
             data = b""
         if not data:
             raise EOFError

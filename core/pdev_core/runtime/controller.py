@@ -18,14 +18,14 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from pdev_core.runtime import machine
-from pdev_core.runtime.channel import framed
+from pdev_core.runtime.channel import Channel, framed
 from pdev_core.runtime.failures import Failure
 from pdev_core.runtime.groups import Group
 from pdev_core.runtime.interrupts import shield
 from pdev_core.runtime.member import REQUEST, plain_code
-from pdev_core.runtime.output import Output
-from pdev_core.runtime.process import Worker
+from pdev_core.runtime.output import PipedOutput
+from pdev_core.runtime.process import LocalWorker, Worker
+from pdev_core.runtime.remote import COMMANDS, Hub, audience_of, envelope
 from pdev_core.runtime.reports import Reports
 from pdev_core.runtime.worker import SPIN_SECONDS
 from pdev_core.sites import user_site
@@ -53,7 +53,8 @@ class Controller:
         self.activity = threading.Lock()  # released to wake the thread that flushes for the caller
         self.waiters: list[None] = []
         self._poller = select.epoll()
-        self._sources: dict[int, tuple[Worker, Output | None]] = {}
+        self._sources: dict[int, tuple[LocalWorker, PipedOutput | None]] = {}
+        self._hubs: dict[int, Hub] = {}
         self._replies: dict[int, Replies] = {}
         self._cancelled: dict[int, Sequence[Worker]] = {}
         self._unmarked = 0.0
@@ -87,15 +88,34 @@ class Controller:
             if group is not None:
                 self._touched.add(number)
                 frame = framed(pickle.dumps((number, list(batch)), 5))
-                for worker in group.workers if route is number else [group.workers[route[1]]]:
-                    self._send(worker, frame)
+                if route is not number:
+                    self._send([group.workers[route[1]]], frame)
+                elif group.hub is None:
+                    self._send(group.workers, frame)
+                else:
+                    self._send_through(group.hub, group.audience, frame)
 
-    def _send(self, worker: Worker, frame: bytes) -> None:
-        if worker.fate is None:
-            self._in_step = None
-            worker.channel.send(frame)
-            if worker.channel.unsent:
-                self._poller.modify(worker.channel.fd, select.EPOLLIN | select.EPOLLOUT)
+    def _send(self, workers: Sequence[Worker], frame: bytes) -> None:
+        remote: dict[Hub, list[Worker]] = {}
+        for worker in workers:
+            if worker.fate is not None:
+                continue
+            if type(worker) is LocalWorker:
+                self._write(worker.channel, frame)
+            elif worker.hub is not None:
+                remote.setdefault(worker.hub, []).append(worker)
+        for hub, members in remote.items():
+            self._send_through(hub, audience_of(members), frame)
+
+    def _send_through(self, hub: Hub, audience: bytes, frame: bytes) -> None:
+        if not hub.ended:
+            self._write(hub.channel, envelope(COMMANDS, len(audience), audience, frame))
+
+    def _write(self, channel: Channel, frame: bytes) -> None:
+        self._in_step = None
+        channel.send(frame)
+        if channel.unsent:
+            self._poller.modify(channel.fd, select.EPOLLIN | select.EPOLLOUT)
 
     def ping(self, workers: Sequence[Worker]) -> int:
         """Ask workers to answer once they have done all that is queued. Returns the ticket."""
@@ -104,8 +124,7 @@ class Controller:
             ticket = next(ids)
             self._replies[ticket] = {}
             frame = framed(pickle.dumps((-1, [(-1, PING, ticket, (), ("", 0))])))
-            for worker in workers:
-                self._send(worker, frame)
+            self._send(workers, frame)
         return ticket
 
     def pace(self, timeout: float | None) -> None:
@@ -139,22 +158,41 @@ class Controller:
 
     # Coming in
 
-    def watch(self, worker: Worker) -> None:
+    def watch(self, worker: LocalWorker) -> None:
         for fd, output in [(worker.channel.fd, None), *[(o.fd, o) for o in worker.outputs]]:
             self._sources[fd] = worker, output
             self._poller.register(fd, select.EPOLLIN)
 
+    def watch_hub(self, hub: Hub) -> None:
+        self._hubs[hub.channel.fd] = hub
+        self._poller.register(hub.channel.fd, select.EPOLLIN)
+
     def bury(self, worker: Worker) -> None:
-        """Take in the end of a worker that has ended, or is about to."""
+        """Take in the end of a worker that has ended, or is about to. A cluster's end together."""
         with shield, self.lock:
-            if worker.fate is None:
+            if worker.fate is not None:
+                return
+            if type(worker) is LocalWorker:
                 for fd in (worker.channel.fd, *[output.fd for output in worker.outputs]):
                     self._unwatch(fd)
                 worker.reap()
-                self._in_step = None
-                for group in self.groups.values():
-                    if worker in group.workers:
-                        group.steps.clear()  # so that its next collective is refused
+            elif worker.hub is not None:
+                del self._hubs[worker.hub.channel.fd]
+                self._poller.unregister(worker.hub.channel.fd)
+                worker.hub.end()
+            self._in_step = None
+            for group in self.groups.values():
+                if any(member.fate is not None for member in group.workers):
+                    group.steps.clear()  # so that its next collective is refused
+
+    def tend_hubs(self) -> None:
+        """Show each hub that we live, and give up on one that has not shown the same."""
+        with self.lock:
+            for fd, hub in list(self._hubs.items()):
+                self._push(hub.channel)
+                hub.beat()
+                if hub.is_silent and fd not in dict(self._poller.poll(0)):
+                    self.bury(hub.workers[0])
 
     def _unwatch(self, fd: int) -> None:
         if self._sources.pop(fd, None):
@@ -168,6 +206,8 @@ class Controller:
                 for fd, event in events:
                     if fd in self._sources:
                         self._serve(fd, event)
+                    elif fd in self._hubs:
+                        self._serve_hub(self._hubs[fd], event)
         return bool(events)
 
     def _serve(self, fd: int, event: int) -> None:
@@ -177,24 +217,49 @@ class Controller:
                 self._unwatch(fd)
             return
         if event & select.EPOLLOUT:
-            worker.channel.push()
-            if not worker.channel.unsent:
-                self._poller.modify(fd, select.EPOLLIN)
+            self._push(worker.channel)
         try:
             messages = worker.channel.receive()
         except EOFError:
             self.bury(worker)
             return
-        for message in map(pickle.loads, messages):
-            if message[0] == "reply":
-                if message[1] in self._replies:  # else its wait was interrupted
-                    self._replies[message[1]][worker] = message[2]
-            elif message[0] == "failure":
-                self.reports.add_failure(worker, message[1])
-            elif message[0] == "warning":
-                self.reports.add_warning(worker, message[1])
-            else:
-                worker.ready = True
+        for message in messages:
+            self._take(worker, pickle.loads(message))
+
+    def _serve_hub(self, hub: Hub, event: int) -> None:
+        if event & select.EPOLLOUT:
+            self._push(hub.channel)
+        try:
+            for worker, message in hub.receive():
+                self._take(worker, pickle.loads(message))
+        except EOFError:
+            self.bury(hub.workers[0])
+
+    def _push(self, channel: Channel) -> None:
+        channel.push()
+        if not channel.unsent:
+            self._poller.modify(channel.fd, select.EPOLLIN)
+
+    def _take(self, worker: Worker, message: tuple[Any, ...]) -> None:
+        if message[0] == "reply":
+            if message[1] in self._replies:  # else its wait was interrupted
+                self._replies[message[1]][worker] = message[2]
+        elif message[0] == "failure":
+            self.reports.add_failure(worker, message[1])
+        elif message[0] == "warning":
+            self.reports.add_warning(worker, message[1])
+        elif message[0] == "waiting":
+            worker.waiting = message[1]
+        else:
+            worker.ready = True
+
+    def show_output(self, workers: Sequence[Worker]) -> None:
+        """A reply can overtake what was printed before it. A hub keeps them in order itself."""
+        with shield, self.lock:
+            for worker in workers:
+                if type(worker) is LocalWorker and worker.fate is None:
+                    for output in worker.outputs:
+                        output.forward()
 
     # Requests
 
@@ -240,7 +305,7 @@ class Controller:
             self._held[1].extend(commands)
             commands.append((number, code, ticket, operands, ("", 0)))
             replies = self._replies[ticket] = {}
-            self._send(first, framed(pickle.dumps((number, commands), 5)))
+            self._send([first], framed(pickle.dumps((number, commands), 5)))
             deadline = time.monotonic() + SPIN_SECONDS
             while not replies and time.monotonic() < deadline:
                 if not self.poll(0):
@@ -258,8 +323,7 @@ class Controller:
             group, commands = held
             self._touched.add(group.number)
             frame = framed(pickle.dumps((group.number, commands), 5))
-            for worker in group.workers[1:]:
-                self._send(worker, frame)
+            self._send(group.workers[1:], frame)
             self._in_step = in_step
 
     @property
@@ -353,12 +417,12 @@ class Controller:
             if not self.poll(min(0.001 + (now - began) / 4, 0.02)):
                 with self.lock:
                     for worker in workers:  # a child of its own may keep a dead worker's pipes open
-                        if worker.has_exited():
+                        if type(worker) is LocalWorker and worker.has_exited():
                             self.bury(worker)
 
     def behind(self, late: Sequence[Worker]) -> list[Worker]:
         """Of workers that have not answered, those that hold up the rest."""
-        stopped = [worker for worker in late if machine.process_state(worker.pid) == "T"]
+        stopped = [worker for worker in late if worker.state() == "T"]
         waiting = {
             group.workers[rank]
             for group in list(self.groups.values())
@@ -369,18 +433,23 @@ class Controller:
 
     def _timeout_error(self, late: Sequence[Worker], timeout: float) -> TimeoutError:
         names = [
-            worker.name + (" (stopped by a signal)" * (machine.process_state(worker.pid) == "T"))
+            worker.name + (" (stopped by a signal)" * (worker.state() == "T"))
             for worker in self.behind(late)
         ]
+        last_resort = (
+            "start the cluster anew" if late[0].hub else "call device.restart() to replace them"
+        )
         return TimeoutError(
             f"waited {timeout:g} s, and these devices are behind: {', '.join(names)}. Wait again, "
-            "raise `timeout`, or call device.restart() to replace them."
+            f"raise `timeout`, or {last_resort}."
         )
 
     def abandon(self) -> None:
         """In a forked child: let go of the parent's workers without touching them."""
         for worker, _ in self._sources.values():
             worker.close_pipes()
+        for hub in self._hubs.values():
+            hub.end()
         self._poller.close()
         self._in_step = None
         self.lock = threading.RLock()
@@ -394,7 +463,7 @@ def _is_replicated(out: Any) -> bool:
 
 
 def _is_starting(worker: Worker) -> bool:
-    return not worker.ready and machine.process_state(worker.pid) not in "TZ"
+    return not worker.ready and worker.state() not in "TZ"
 
 
 def check_alive(workers: Sequence[Worker]) -> None:

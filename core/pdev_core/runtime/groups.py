@@ -5,10 +5,11 @@ from __future__ import annotations
 import itertools
 from typing import TYPE_CHECKING, Any, Protocol
 
-from pdev_core.names import HOST_NAME
+from pdev_core.names import HOST_NAME, is_task
 
 if TYPE_CHECKING:
     from pdev_core.runtime.process import Worker
+    from pdev_core.runtime.remote import Hub
 
 # A name for a plain device; for a parallel one, a tuple of its components' layouts.
 Layout = str | tuple["Layout", ...]
@@ -45,6 +46,9 @@ class Group:
         self.size = len(self.names)
         self.leaves = () if layout == HOST_NAME else self.names  # those that are workers
         self.workers: list[Worker] = []  # empty until the group is opened
+        self.remote = is_task(self.names[0])
+        self.hub: Hub | None = None  # with the audience, how commands reach a cluster's workers
+        self.audience = b""
         self.wiring: Wiring | None = None
         self.steps: dict[tuple[Any, ...], Any] = {}  # ops that are ready to run on these workers
         self.options: Any = None  # of the parallel device that was made last

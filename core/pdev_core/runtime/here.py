@@ -12,6 +12,8 @@ if TYPE_CHECKING:
 member: Member | None = None  # this worker's part in the group whose command it is running
 command: tuple[Any, ...] = ()
 link: Any = None  # the group's transport, while a user's function runs
+address = -1  # by which this worker's peers know it
+own_path: list[str] = []  # on a cluster, where the caller's sys.path may lead nowhere
 
 
 def current_member() -> Member:

@@ -56,7 +56,7 @@ class _Values(dict[Any, Any]):
         if id not in self.failed:
             member = here.current_member()
             raise DeviceLostError(
-                f"this tensor's part on {member.name} was lost with the worker that restart() "
+                f"this tensor's part on {member.name} was lost with a worker that has since been "
                 "replaced. Pack or shard it again."
             )
         raise FailedInput(self.failed[id])
@@ -66,7 +66,7 @@ class Member:
     def __init__(self, send: Callable[[Any], None]) -> None:
         self.rank = 0
         self.names: tuple[str, ...] = ()
-        self.pids: tuple[int, ...] = ()
+        self.addresses: tuple[int, ...] = ()  # pids, or ranks in a cluster
         self.link: Any = None
         self.values = _Values()
         self.send = send

@@ -11,25 +11,17 @@ _LINE = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")
 
 
 class Output:
-    """The caller's end of a worker's standard output or error."""
+    """A worker's standard output or error."""
 
     _open_line: ClassVar[dict[str, "Output | None"]] = {}  # who left each stream in mid-line
 
-    def __init__(self, pipe: Any, stream: str, device: str) -> None:
-        self.pipe = pipe
-        self.fd: int = pipe.fileno()
+    def __init__(self, stream: str, device: str) -> None:
         self.tail = ""
         self._stream = stream
         self._label = f"[{device}] "
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        os.set_blocking(self.fd, False)
 
-    def forward(self) -> bool:
-        """Show what has arrived. Returns False once the pipe has closed."""
-        try:
-            data = os.read(self.fd, 1 << 20)
-        except BlockingIOError:
-            return True
+    def show(self, data: bytes) -> None:
         text = self._decoder.decode(data)
         self.tail = (self.tail + text)[-4000:]
         pieces = []
@@ -41,4 +33,20 @@ class Output:
             self._open_line[self._stream] = None if line[-1] in "\r\n" else self
         with suppress(OSError, ValueError):  # a closed stream must not stop the replies beside it
             print(*pieces, sep="", end="", file=getattr(sys, self._stream), flush=True)
+
+
+class PipedOutput(Output):
+    def __init__(self, pipe: Any, stream: str, device: str) -> None:
+        super().__init__(stream, device)
+        self.pipe = pipe
+        self.fd: int = pipe.fileno()
+        os.set_blocking(self.fd, False)
+
+    def forward(self) -> bool:
+        """Show what has arrived. Returns False once the pipe has closed."""
+        try:
+            data = os.read(self.fd, 1 << 20)
+        except BlockingIOError:
+            return True
+        self.show(data)
         return bool(data)

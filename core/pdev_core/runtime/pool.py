@@ -1,4 +1,7 @@
-"""Which workers exist: started for the first device that names them, ended with the last."""
+"""Which workers exist: started for the first device that names them, ended with the last.
+
+A cluster's workers are the exception: they come when it is attached, and go when it ends.
+"""
 
 from __future__ import annotations
 
@@ -13,14 +16,16 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 
-from pdev_core.errors import DeviceLostError, Error
+from pdev_core.errors import ClusterError, DeviceLostError, Error
+from pdev_core.names import is_task, task_name
 from pdev_core.runtime import machine, worker
-from pdev_core.runtime.controller import controller
+from pdev_core.runtime.controller import check_alive, controller
 from pdev_core.runtime.groups import Group, group_of
 from pdev_core.runtime.heap import heap
 from pdev_core.runtime.interrupts import shield
 from pdev_core.runtime.member import REQUEST, plain_code
-from pdev_core.runtime.process import Worker
+from pdev_core.runtime.process import LocalWorker, Worker
+from pdev_core.runtime.remote import Hub, audience_of
 from pdev_core.values import ids
 
 _QUIET_SECONDS = 0.002  # how long a command may wait for others to share its batch
@@ -60,15 +65,20 @@ class Pool:
     def __init__(self) -> None:
         self.forked = False
         self.dropped: deque[tuple[float, Sequence[str]]] = deque()
-        self._workers: dict[str, Worker] = {}
+        self._workers: dict[str, LocalWorker] = {}
+        self._tasks: dict[str, Worker] = {}  # lost ones stay, to say what became of them
         self._claims: Counter[str] = Counter()
-        self._retiring: dict[Worker, tuple[int, float]] = {}  # its last ticket, and its deadline
+        self._retiring: dict[LocalWorker, tuple[int, float]] = {}  # its last ticket, and deadline
         self._housekeeper: threading.Thread | None = None
 
     def claim(self, owner: object, names: Sequence[str], threads: int | None) -> Claim:
         if not names:
             return Claim(owner, names)
         self._check_not_forked()
+        if any(map(is_task, names)):
+            self._common_hub(names)
+            check_alive(self.workers(names))
+            return Claim(owner, ())
         with shield, controller.lock:
             missing = [name for name in names if name not in self._workers]
             self._make_room(len(missing))
@@ -80,11 +90,13 @@ class Pool:
                 self.set_threads(names, threads)
         return claim
 
-    def set_threads(self, names: Iterable[str], threads: int) -> None:
-        for name in names:
-            if self._workers[name].threads != threads and self._workers[name].fate is None:
-                self._workers[name].threads = threads
-                tell(self.open(group_of(name)), worker.set_threads, threads)
+    def set_threads(self, names: Iterable[str], threads: int | None) -> None:
+        """With None, as many as a cluster's worker started with."""
+        for one in self.workers(names):
+            wanted = threads or one.usual_threads or one.threads
+            if one.threads != wanted and one.fate is None:
+                one.threads = wanted
+                tell(self.open(group_of(one.name)), worker.set_threads, wanted)
 
     def open(self, group: Group) -> Group:
         """Make a group ready for commands, or raise why it cannot take any."""
@@ -97,14 +109,16 @@ class Pool:
 
     def workers(self, names: Iterable[str]) -> list[Worker]:
         self._check_not_forked()
-        return [self._workers[name] for name in names]
+        return [self._workers.get(name) or self._tasks[name] for name in names]
 
     def _join(self, group: Group) -> None:
         controller.flush()
         group.workers, group.wiring = self.workers(group.leaves), None
+        if group.remote:
+            group.hub, group.audience = self._common_hub(group.leaves), audience_of(group.workers)
         group.steps.clear()
         controller.groups[group.number] = group
-        tell(group, worker.join_group, group.leaves, tuple(w.pid for w in group.workers))
+        tell(group, worker.join_group, group.leaves, tuple(w.address for w in group.workers))
 
     def _check_not_forked(self) -> None:
         if self.forked:
@@ -128,17 +142,74 @@ class Pool:
 
     def _start(self, name: str, threads: int) -> None:
         try:
-            self._workers[name] = Worker(name, threads)
+            self._workers[name] = LocalWorker(name, threads)
         except OSError as error:
             raise DeviceLostError(f"cannot start {name}: {error}. Use fewer devices.") from error
         controller.watch(self._workers[name])
+        self._start_housekeeper()
+
+    def _start_housekeeper(self) -> None:
         if self._housekeeper is None:
             self._housekeeper = threading.Thread(target=self._keep_house, name="pdev", daemon=True)
             self._housekeeper.start()
             atexit.register(self._shut_down)
             os.register_at_fork(after_in_child=self._after_fork)
 
+    # Clusters
+
+    def attach(self, connection: Any, ranks: Sequence[Any], how_it_ended: Any) -> Hub:
+        """Take a cluster's workers in, under the first task numbers that no living worker has."""
+        self._check_not_forked()
+        with shield, controller.lock:
+            controller.flush()
+            living = {name for name, one in self._tasks.items() if one.fate is None}
+            first = 0
+            while any(task_name(first + rank) in living for rank in range(len(ranks))):
+                first += 1
+            hub = Hub(connection, first, ranks, how_it_ended)
+            self._tasks.update({one.name: one for one in hub.workers})
+            for group in list(controller.groups.values()):
+                if group.remote and group.workers != self.workers(group.leaves):
+                    self._close_group(group)
+            controller.watch_hub(hub)
+            self._start_housekeeper()
+        return hub
+
+    def detach(self, hub: Hub) -> None:
+        """Let a cluster's workers finish their queues, for a moment, and leave them."""
+        if hub.ended:
+            return
+        try:
+            self._let_finish(hub.workers)
+        finally:
+            with shield, controller.lock:
+                hub.detached = not hub.ended
+                controller.bury(hub.workers[0])
+
+    def _common_hub(self, names: Sequence[str]) -> Hub | None:
+        for name in names:
+            if is_task(name) and name not in self._tasks:
+                living = [one.name for one in self._tasks.values() if one.fate is None]
+                known = f"There are {living[0]} to {living[-1]}" if living else "None is attached"
+                raise ClusterError(
+                    f"no attached cluster has {name}. {known}: call pdev.launch or pdev.connect, "
+                    "and use the names in its `devices`."
+                )
+        hubs = {self._tasks[name].hub if is_task(name) else None: name for name in names}
+        if len(hubs) > 1:
+            check_alive([self._tasks[name] for name in names if is_task(name)])
+            raise ValueError(
+                f"{' and '.join(hubs.values())} cannot be in one device. Its workers must all be "
+                "local, or all of one cluster."
+            )
+        return next(iter(hubs))
+
     # Ending and replacing
+
+    def _close_group(self, group: Group) -> None:
+        del controller.groups[group.number]
+        group.wiring = None
+        group.steps.clear()
 
     def release(self, names: Sequence[str]) -> None:
         with shield, controller.lock:
@@ -151,9 +222,7 @@ class Pool:
                     needed.update(group.workers)  # a queued copy to one that stays must finish
                 tell(group, worker.leave_group, group.number)
                 controller.flush()
-                del controller.groups[group.number]
-                group.wiring = None
-                group.steps.clear()
+                self._close_group(group)
             for one in leaving:
                 patience = 60 * _FINISH_SECONDS if one in needed else _FINISH_SECONDS
                 self._retiring[one] = controller.ping([one]), time.monotonic() + patience
@@ -175,7 +244,7 @@ class Pool:
                 controller.poll(0.005)
                 self._end_retired()
 
-    def _kill(self, one: Worker) -> None:
+    def _kill(self, one: LocalWorker) -> None:
         with shield, controller.lock:
             one.kill()
             controller.bury(one)
@@ -186,11 +255,16 @@ class Pool:
         ticket = controller.ping(workers)
         try:
             while late := controller.unanswered(ticket, workers):
-                stopped = any(machine.process_state(one.pid) == "T" for one in late)
+                stopped = any(one.state() == "T" for one in late)
                 try:
                     controller.wait_for_answers(ticket, late, 0.1 if stopped else _FINISH_SECONDS)
                 except TimeoutError:
                     for one in controller.behind(controller.unanswered(ticket, workers)):
+                        if not isinstance(one, LocalWorker):
+                            raise ClusterError(
+                                f"{one.name} does not answer, and a cluster cannot replace one "
+                                "worker. Wait for it, or close the cluster and start it anew."
+                            ) from None
                         self._kill(one)
         finally:
             controller.forget(ticket)
@@ -233,18 +307,25 @@ class Pool:
         while not controller.waiters and controller.poll(0) and time.monotonic() < deadline:
             pass
         controller.repeat_cancels()
+        controller.tend_hubs()
         while self.dropped and self.dropped[0][0] < time.monotonic() - _LINGER_SECONDS:
             self.release(self.dropped.popleft()[1])
         self._end_retired()
         heap.trim()
+
+    def _let_finish(self, workers: Sequence[Worker]) -> None:
+        """Give what is queued the chance to run, and to report its errors."""
+        ticket = controller.ping(workers)
+        with suppress(TimeoutError):
+            controller.wait_for_answers(ticket, workers, _FINISH_SECONDS)
+        controller.forget(ticket)
 
     def _shut_down(self) -> None:
         if self.forked:
             return
         workers = [*self._workers.values(), *self._retiring]
         try:
-            with suppress(TimeoutError):  # give what is queued the chance to report its errors
-                controller.wait_for_answers(controller.ping(workers), workers, _FINISH_SECONDS)
+            self._let_finish([*workers, *self._tasks.values()])
         finally:
             with shield, controller.lock:
                 for one in workers:

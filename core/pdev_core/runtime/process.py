@@ -8,22 +8,23 @@ import signal
 import sys
 import time
 import types
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from multiprocess import resource_tracker
 from multiprocess.connection import Pipe
 from multiprocess.context import SpawnProcess
 
-from pdev_core.errors import DeviceLostError
-from pdev_core.runtime import worker
+from pdev_core.errors import DeviceLostError, Error
+from pdev_core.runtime import machine, worker
 from pdev_core.runtime.cancellation import TICKET_BYTES
 from pdev_core.runtime.channel import Channel
-from pdev_core.runtime.output import Output
+from pdev_core.runtime.output import Output, PipedOutput
 
-# Keep freed buffers for the next op: fresh pages cost more than most arithmetic on them.
-_MALLOC_SETTINGS = {"MALLOC_MMAP_THRESHOLD_": 32 << 20, "MALLOC_TRIM_THRESHOLD_": 256 << 20}
+if TYPE_CHECKING:
+    from pdev_core.runtime.remote import Hub
 
 
 class _Process(SpawnProcess):  # type: ignore[misc]
@@ -34,7 +35,7 @@ class _Process(SpawnProcess):  # type: ignore[misc]
 @contextmanager
 def _launch_conditions(threads: int) -> Iterator[None]:
     """What a new process inherits: its settings, a held Ctrl-C, and no script to run again."""
-    settings = {**_MALLOC_SETTINGS, **dict.fromkeys(worker.THREAD_VARIABLES, threads)}
+    settings = dict.fromkeys(worker.THREAD_VARIABLES, threads)
     resource_tracker.ensure_running()  # now, since starting it resets the signal mask
     main = sys.modules["__main__"]
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
@@ -53,15 +54,55 @@ def _launch_conditions(threads: int) -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
-class Worker:
+def exit_text(code: int) -> str:
+    """How a process ended, from its exit code, which is negative for a signal."""
+    if code >= 0:
+        return f"ended with exit code {code}"
+    name = next((s.name for s in signal.Signals if s == -code), f"signal {-code}")
+    hint = " (which is also how Linux ends a process when memory runs out)"
+    return f"was killed by {name}{hint if name == 'SIGKILL' else ''}"
+
+
+class Worker(ABC):
+    """A worker of this machine or of a cluster."""
+
     _serials = itertools.count()
+    pid: int
+    address: int  # by which its peers know it: its pid, or its rank in a cluster
+    outputs: tuple[Output, Output]
+    hub: Hub | None = None
+    usual_threads: int | None = None  # if its machine, and not the caller's, decides
 
     def __init__(self, name: str, threads: int) -> None:
         self.name = name
         self.threads = threads
         self.serial = next(self._serials)
         self.ready = False
+        self.waiting = False  # for a peer, as far as it has said
         self.fate: str | None = None  # how it ended
+
+    @abstractmethod
+    def cancel(self, ticket: int) -> None: ...
+
+    @abstractmethod
+    def lost_error(self) -> Error: ...
+
+    def state(self) -> str:
+        """The kernel's letter for it, where that can be seen."""
+        return "R"
+
+    def with_crash_report(self, error: Error) -> Error:
+        _, crashed, report = self.outputs[1].tail.rpartition("Fatal Python error")
+        if crashed:
+            error.add_note(crashed + report.partition("\nExtension modules")[0].rstrip())
+        return error
+
+
+class LocalWorker(Worker):
+    outputs: tuple[PipedOutput, PipedOutput]
+
+    def __init__(self, name: str, threads: int) -> None:
+        super().__init__(name, threads)
         connection, their_connection = Pipe()
         their_cancels, self._cancels = Pipe(duplex=False)
         their_lifeline, self._lifeline = Pipe(duplex=False)
@@ -71,18 +112,21 @@ class Worker:
         self._process = _Process(target=worker.main, args=theirs, name=name)
         with _launch_conditions(threads):
             self._process.start()
-        self.pid: int = self._process.pid
+        self.pid = self.address = self._process.pid
         for pipe in theirs:
             pipe.close()
         for pipe in (connection, self._cancels):
             os.set_blocking(pipe.fileno(), False)
         self.channel = Channel(connection)
-        self.outputs = (Output(stdout, "stdout", name), Output(stderr, "stderr", name))
+        self.outputs = (PipedOutput(stdout, "stdout", name), PipedOutput(stderr, "stderr", name))
 
     def cancel(self, ticket: int) -> None:
         if self.fate is None:
             with suppress(OSError):
                 os.write(self._cancels.fileno(), ticket.to_bytes(TICKET_BYTES, sys.byteorder))
+
+    def state(self) -> str:
+        return machine.process_state(self.pid)
 
     def has_exited(self) -> bool:
         return self.fate is not None or self._process.exitcode is not None
@@ -99,12 +143,7 @@ class Worker:
                 time.sleep(0.0005)
             self.kill()
         code: Any = self._process.exitcode
-        if code is not None and code < 0:
-            name = next((s.name for s in signal.Signals if s == -code), f"signal {-code}")
-            hint = " (which is also how Linux ends a process when memory runs out)"
-            self.fate = f"was killed by {name}{hint if name == 'SIGKILL' else ''}"
-        else:
-            self.fate = f"ended with exit code {code}"
+        self.fate = "could not be ended" if code is None else exit_text(code)
         if not self.ready:
             self.fate += " before it had started (see its standard error)"
         for output in self.outputs:
@@ -118,12 +157,10 @@ class Worker:
         for pipe in (self.channel.connection, self._cancels, self._lifeline, *outputs):
             pipe.close()
 
-    def lost_error(self) -> DeviceLostError:
-        error = DeviceLostError(
-            f"{self.name} (pid {self.pid}) {self.fate}. Call device.restart() to replace it; "
-            "replicated tensors are refilled from a survivor."
+    def lost_error(self) -> Error:
+        return self.with_crash_report(
+            DeviceLostError(
+                f"{self.name} (pid {self.pid}) {self.fate}. Call device.restart() to replace it; "
+                "replicated tensors are refilled from a survivor."
+            )
         )
-        _, crashed, report = self.outputs[1].tail.rpartition("Fatal Python error")
-        if crashed:
-            error.add_note(crashed + report.partition("\nExtension modules")[0].rstrip())
-        return error

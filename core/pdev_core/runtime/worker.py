@@ -10,6 +10,8 @@ import sys
 import threading
 import time
 import warnings
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from pdev_core.runtime import cancellation, here
@@ -21,12 +23,15 @@ from pdev_core.runtime.shipping import ship
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 SPIN_SECONDS = 500e-6  # waking a sleeping core costs more than most ops
 
+# Keep freed buffers for the next op: fresh pages cost more than most arithmetic on them.
+_MALLOC_SETTINGS = {-3: 32 << 20, -1: 256 << 20}  # M_MMAP_THRESHOLD and M_TRIM_THRESHOLD
+
 _members: dict[int, Member] = {}
 
 
-def join_group(names: tuple[str, ...], pids: tuple[int, ...]) -> None:
+def join_group(names: tuple[str, ...], addresses: tuple[int, ...]) -> None:
     member = here.current_member()
-    member.rank, member.names, member.pids = pids.index(os.getpid()), names, pids
+    member.rank, member.names, member.addresses = addresses.index(here.address), names, addresses
     member.link = None
 
 
@@ -48,12 +53,14 @@ def set_threads(threads: int) -> None:
 def _detach(lifeline: Any, stdout: Any, stderr: Any) -> None:
     # A terminal and Jupyter send Ctrl-C to the caller's whole process group. A new session would
     # also do, but Linux schedules sessions apart, and sched_yield would never reach a peer.
-    os.setpgid(0, 0)
-    signal.signal(signal.SIGINT, lambda *_: None)
+    with suppress(PermissionError):  # a cluster's launcher has given it a session already
+        os.setpgid(0, 0)
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
     # The kernel ends us and our children when the caller's end closes, even if we hold the GIL.
     cancellation.signal_on_input(lifeline.fileno(), -os.getpid(), signal.SIGKILL)
-    if lifeline.poll():
+    poller = select.poll()
+    poller.register(lifeline, select.POLLIN)
+    if poller.poll(0):
         os._exit(0)
     for pipe, fd in ((stdout, 1), (stderr, 2)):
         os.dup2(pipe.fileno(), fd)
@@ -66,7 +73,8 @@ def _detach(lifeline: Any, stdout: Any, stderr: Any) -> None:
 
 
 class _Loop:
-    def __init__(self, connection: Any) -> None:
+    def __init__(self, connection: Any, after_caller: Callable[[], object]) -> None:
+        self._after_caller = after_caller
         self._channel = Channel(connection)
         self._poller = select.poll()
         self._poller.register(self._channel.fd, select.POLLIN)
@@ -112,25 +120,49 @@ class _Loop:
         while True:
             self._wait()
             for message in self._channel.receive():
+                if not message:
+                    self._forget_caller()
+                    continue
                 number, commands = pickle.loads(message)
                 member = here.member = _members.get(number) or self._add_member(number)
                 member.execute(commands)
             heap.trim()
+
+    def _forget_caller(self) -> None:
+        """A cluster's caller has gone. An empty message says so, and is the answer too."""
+        for member in _members.values():
+            member.values.clear()
+        _members.clear()
+        self._warned.clear()
+        cancellation.next_caller()
+        self._after_caller()
+        with self._sending:
+            self._channel.send(framed(b""))
 
     def _add_member(self, number: int) -> Member:
         member = _members[number] = Member(self.send)
         return member
 
 
-def main(connection: Any, cancels: Any, lifeline: Any, stdout: Any, stderr: Any) -> None:
+def serve(pipes: Any, address: int, after_caller: Callable[[], object] = bool) -> None:
+    """Run commands until they end. `pipes` are those of `main`, or sockets in their place."""
+    connection, cancels, lifeline, stdout, stderr = pipes
+    here.address = address
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):  # only glibc has it
+        for setting in _MALLOC_SETTINGS.items():
+            mallopt(*setting)
     _detach(lifeline, stdout, stderr)
     for pipe in (connection, cancels, lifeline):
         os.set_inheritable(pipe.fileno(), False)
     cancellation.listen(cancels.fileno())
-    loop = _Loop(connection)
+    loop = _Loop(connection, after_caller)
     warnings.simplefilter("always")  # the caller's filters decide
     warnings.showwarning = loop.show_warning  # type: ignore[assignment]
-    try:
+    with suppress(EOFError):
         loop.run()
-    except EOFError:
-        os._exit(0)
+
+
+def main(connection: Any, cancels: Any, lifeline: Any, stdout: Any, stderr: Any) -> None:
+    signal.signal(signal.SIGINT, lambda *_: None)
+    serve((connection, cancels, lifeline, stdout, stderr), os.getpid())
+    os._exit(0)

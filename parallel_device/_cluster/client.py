@@ -1,0 +1,190 @@
+"""Attaching this process to a cluster."""
+
+from __future__ import annotations
+
+import json
+import operator
+import os
+import socket
+import threading
+import time
+import weakref
+from collections.abc import Iterable
+from typing import Any, Self
+
+from parallel_device._cluster import handshake
+from parallel_device._cluster.contact import Contact, versions
+from parallel_device._cluster.launcher import Launcher
+from pdev_core.errors import ClusterError
+from pdev_core.names import MAX_DEVICES
+from pdev_core.runtime import here
+from pdev_core.runtime.controller import controller
+from pdev_core.runtime.interrupts import shield
+from pdev_core.runtime.pool import pool
+
+_DIAL_SECONDS = 8.0
+_LAUNCHED_DIAL_SECONDS = 120.0
+_WELCOME_SECONDS = 30.0  # the hub turns a caller away sooner than this
+
+
+class _Attachment:
+    def __init__(self, connection: socket.socket, ranks: Any, launcher: Launcher | None) -> None:
+        self.launcher = launcher
+        self.holders: weakref.WeakSet[Cluster] = weakref.WeakSet()
+        self.hub = pool.attach(connection, ranks, launcher.how_a_rank_ended if launcher else str)
+
+    def lives(self) -> bool:
+        with shield:
+            controller.poll(0)
+        return not self.hub.ended
+
+
+# By the server's contact, or by `launch`'s arguments, so that re-running a cell starts nothing.
+_attachments: dict[Any, _Attachment] = {}
+_lock = threading.RLock()
+
+
+class Cluster:
+    """The workers of an MPI job, from `pdev.connect` or `pdev.launch`.
+
+    It stays attached until it is closed, a `with` block on it ends, or this process does.
+    """
+
+    def __init__(self, attachment: _Attachment) -> None:
+        self._attachment = attachment
+        attachment.holders.add(self)
+
+    @property
+    def devices(self) -> list[str]:
+        """The workers' names, in the order of their ranks."""
+        return [worker.name for worker in self._attachment.hub.workers]
+
+    def close(self) -> None:
+        """Detach, which frees this process's tensors there, and end what `launch` started."""
+        attachment = self._attachment
+        attachment.holders.discard(self)
+        if pool.forked or (attachment.holders and not attachment.hub.ended):
+            return
+        pool.detach(attachment.hub)
+        if attachment.launcher is not None:
+            attachment.launcher.end()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        hub = self._attachment.hub
+        state = ", closed" if hub.detached else ", lost" if hub.ended else ""
+        return f"<Cluster of {hub.span}{state}>"
+
+
+def _check_caller() -> None:
+    if here.command:
+        raise RuntimeError(
+            "a worker cannot attach a cluster. If a module does so as it is imported, move that "
+            "into a function, or under `if __name__ == '__main__':`."
+        )
+
+
+def _attach(contact: Contact, launcher: Launcher | None) -> _Attachment:
+    """Raises OSError or Refused if no server with this key answers."""
+    patience = _DIAL_SECONDS if launcher is None else _LAUNCHED_DIAL_SECONDS
+    connection = handshake.dial(contact.host, contact.port, contact.key, b"", patience)
+    try:
+        connection.settimeout(_WELCOME_SECONDS)
+        length = int.from_bytes(handshake.read_exactly(connection, 8), "little")
+        welcome = json.loads(handshake.read_exactly(connection, length))
+        if "busy" in welcome:
+            raise ClusterError(
+                f"the server at {contact.host}:{contact.port} takes one caller at a time, and "
+                f"{welcome['busy']}. Close that caller's cluster, wait, or start another server."
+            )
+        if welcome["versions"] != versions():
+            raise ClusterError(
+                f"the server runs {welcome['versions']}, and this process {versions()}. Install "
+                "the same versions on both sides."
+            )
+        connection.setblocking(False)
+    except BaseException:
+        connection.close()
+        raise
+    return _Attachment(connection, welcome["ranks"], launcher)
+
+
+def _connect(path: str) -> Cluster:
+    contact = Contact.read(path)
+    if contact not in _attachments or not _attachments[contact].lives():
+        where = f"{contact.host}:{contact.port}"
+        try:
+            _attachments[contact] = _attach(contact, None)
+        except (handshake.Refused, ConnectionResetError):
+            raise ClusterError(
+                f"what answers at {where} does not take the key in {path}, so the file is stale, "
+                "or a tunnel leads nowhere. Use the file that the running server wrote."
+            ) from None
+        except OSError as error:
+            raise ClusterError(
+                f"no server answers at {where} ({error}), so {path} is stale, or is from another "
+                "machine. Start the server again, or open an SSH tunnel to that port."
+            ) from None
+    return Cluster(_attachments[contact])
+
+
+def connect(connection_file: str | os.PathLike[str], *, wait: float = 0) -> Cluster:
+    """Attach to the server that `python -m parallel_device serve` described in this file.
+
+    With `wait`, keep trying for that many seconds, as for a job that has yet to start.
+    """
+    _check_caller()
+    path, deadline = os.path.expanduser(connection_file), time.monotonic() + wait
+    while True:
+        try:
+            with _lock:
+                return _connect(path)
+        except ClusterError:
+            if time.monotonic() >= deadline:
+                raise
+        time.sleep(0.1)
+
+
+def _launch(count: int, hosts: tuple[str, ...]) -> _Attachment:
+    launcher = Launcher(count, hosts)
+    try:
+        return _attach(launcher.contact(), launcher)
+    except (OSError, handshake.Refused) as error:
+        raise launcher.failure(f"started a server that cannot be reached ({error!r})") from None
+    except BaseException:
+        launcher.end(0)
+        raise
+
+
+def launch(n: int, hosts: Iterable[str] | str | None = None) -> Cluster:
+    """Start `n` workers with `mpiexec`, here or on `hosts`, and attach to them.
+
+    They end with `close()`, or with this process. While they run, the same call returns them again.
+    """
+    _check_caller()
+    if not 1 <= operator.index(n) <= MAX_DEVICES:
+        raise ValueError(f"the number of ranks must be 1 to {MAX_DEVICES}, not {n}")
+    names = tuple(hosts.split(",") if isinstance(hosts, str) else hosts or ())
+    if not all(isinstance(name, str) and name.strip()[:1].isalnum() for name in names):
+        raise ValueError(f"hosts must be names such as ['node1', 'node2'], not {hosts!r}")
+    key = operator.index(n), tuple(name.strip() for name in names)
+    with _lock:
+        if key not in _attachments or not _attachments[key].lives():
+            _attachments[key] = _launch(*key)
+        return Cluster(_attachments[key])
+
+
+def mpi_comm() -> Any:
+    """Inside `run` on a cluster, an mpi4py communicator whose ranks are the device's numbers."""
+    comm = getattr(here.link, "users_comm", None)
+    if comm is None:
+        raise ClusterError(
+            "pdev.mpi_comm() works inside a function that device.run calls on a cluster. Make the "
+            "device with ParallelDevice(pdev.launch(n).devices)."
+        )
+    return comm

@@ -1,0 +1,102 @@
+"""Starting a server with `mpiexec`, and ending it."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import re
+import shutil
+import socket
+import subprocess
+import sys
+import threading
+from collections import deque
+from contextlib import suppress
+
+from parallel_device._cluster.contact import ANNOUNCEMENT, Contact
+from pdev_core.errors import ClusterError
+from pdev_core.runtime.process import exit_text
+
+_START_SECONDS = 120.0
+_END_SECONDS = 4.0
+
+# How MPICH's and Open MPI's launchers report the first rank to fail.
+_SIGNAL = re.compile(r"\(signal (\d+)\)|exited on signal (\d+)")
+
+
+def _command(count: int, hosts: tuple[str, ...]) -> list[str]:
+    # Beside this Python first: an environment's MPI is the one that its mpi4py loads.
+    folders = [os.path.dirname(sys.executable), *os.get_exec_path()]
+    mpiexec = shutil.which("mpiexec", path=os.pathsep.join(folders))
+    if mpiexec is None or importlib.util.find_spec("mpi4py") is None:
+        raise ClusterError(
+            f"a cluster needs {'mpi4py' if mpiexec else 'mpiexec'}, which was not found. Run `pip "
+            "install 'parallel-device[mpi]'`, and load your site's MPI or `pip install mpich`."
+        )
+    placing = ["-host", ",".join(hosts)] if hosts else []
+    serve = [sys.executable, "-m", "parallel_device", "serve", "--launched"]
+    first = hosts[0].partition(":")[0] if hosts else "localhost"
+    if first not in ("localhost", "127.0.0.1", socket.gethostname()):
+        serve += ["--host", "0.0.0.0", "--first-host", first]
+    return [mpiexec, *placing, "-n", str(count), *serve]
+
+
+class Launcher:
+    def __init__(self, count: int, hosts: tuple[str, ...]) -> None:
+        self._contact: Contact | None = None
+        self._answered = threading.Event()
+        self._log: deque[str] = deque(maxlen=40)
+        self._process = subprocess.Popen(
+            _command(count, hosts),
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            errors="replace",
+            start_new_session=True,  # out of the reach of the caller's Ctrl-C
+        )
+        self._reader = threading.Thread(target=self._read, name="pdev-launcher", daemon=True)
+        self._reader.start()
+
+    def _read(self) -> None:
+        assert self._process.stdout is not None
+        with self._process.stdout as lines:
+            for line in lines:
+                _, announced, contact = line.partition(ANNOUNCEMENT)
+                if announced:
+                    self._contact = Contact.from_json(contact)
+                    self._answered.set()
+                else:
+                    self._log.append(line)
+        self._process.wait()
+        self._answered.set()
+
+    def contact(self) -> Contact:
+        if not self._answered.wait(_START_SECONDS):
+            raise self.failure(f"has started no server in {_START_SECONDS:g} s")
+        if self._contact is None:
+            raise self.failure(exit_text(self._process.returncode))
+        return self._contact
+
+    def failure(self, what: str) -> ClusterError:
+        self.end(0.5)
+        return ClusterError(
+            f"mpiexec {what}. Check that each host can be reached without a password, and has "
+            f"this environment at {sys.prefix}. It said:\n{''.join(self._log).strip()}"
+        )
+
+    def how_a_rank_ended(self) -> str | None:
+        self._reader.join(2)
+        if self._process.returncode is None:
+            return None
+        found = _SIGNAL.search("".join(self._log))
+        return exit_text(-int(found[1] or found[2]) if found else self._process.returncode)
+
+    def end(self, patience: float = _END_SECONDS) -> None:
+        """The server ends by itself once its caller has gone. This makes sure."""
+        for insist in (self._process.terminate, self._process.kill):
+            with suppress(subprocess.TimeoutExpired):
+                self._process.wait(patience)
+            insist()
+            patience = _END_SECONDS
+        self._reader.join(1)

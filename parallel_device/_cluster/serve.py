@@ -1,0 +1,219 @@
+"""`python -m parallel_device serve`: each rank of an MPI job becomes a worker."""
+
+from __future__ import annotations
+
+import argparse
+import gc
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import sysconfig
+from typing import Any, NamedTuple
+
+from parallel_device._cluster import handshake, hub
+from parallel_device._cluster.contact import ANNOUNCEMENT, Contact, versions
+from pdev_core.errors import ClusterError
+from pdev_core.runtime import here, machine, worker
+
+_LOOPBACK, _EVERYWHERE = "127.0.0.1", "0.0.0.0"
+_DIAL_SECONDS = 60.0
+_SIZE_VARIABLES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    contact = parser.add_mutually_exclusive_group(required=True)
+    contact.add_argument(
+        "--connection-file", metavar="FILE", help="where to write the address and the key"
+    )
+    # For pdev.launch, which reads the contact from a pipe, and is the server's only caller.
+    contact.add_argument("--launched", action="store_true", help=argparse.SUPPRESS)
+    parser.add_argument(
+        "--host", default=_LOOPBACK, help="the address to listen on (default: %(default)s)"
+    )
+    parser.add_argument("--port", type=int, default=0, help="the port (default: any free one)")
+    parser.add_argument(
+        "--first-host",
+        metavar="NAME",
+        help="the name by which other machines reach rank 0's (default: its host name)",
+    )
+
+
+class _Rank(NamedTuple):
+    pid: int
+    versions: str
+    machine: str
+    network: int
+    cores: frozenset[int]
+
+
+def _this_rank() -> _Rank:
+    with open("/proc/sys/kernel/random/boot_id") as file:
+        boot = file.read()
+    network = os.stat("/proc/self/ns/net").st_ino
+    return _Rank(os.getpid(), versions(), boot, network, frozenset(os.sched_getaffinity(0)))
+
+
+def _start_mpi() -> Any:
+    try:
+        from mpi4py import MPI
+    except (ImportError, RuntimeError) as error:  # the latter if it finds no MPI library
+        raise ClusterError(
+            f"cannot load MPI: {error}\nRun `pip install 'parallel-device[mpi]'`, and load your "
+            "site's MPI or `pip install mpich`."
+        ) from None
+    started = max(int(os.environ.get(name, 1)) for name in _SIZE_VARIABLES)
+    if MPI.COMM_WORLD.size == 1 < started:
+        raise ClusterError(
+            f"{started} ranks were started, but each finds itself alone: the launcher is not that "
+            f"of mpi4py's library, {MPI.get_vendor()[0]}. Use that one's mpiexec, or srun's --mpi."
+        )
+    return MPI
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        return socket.create_server((host, port), family=family, backlog=4096)
+    except (OSError, OverflowError) as error:
+        raise ClusterError(
+            f"cannot listen on {host}, port {port}: {error}. Choose another --host or --port."
+        ) from None
+
+
+def _start_hub(
+    arguments: argparse.Namespace, ranks: list[_Rank], threads: list[int]
+) -> tuple[str, int, bytes]:
+    """On rank 0. Returns where the ranks find the hub, and their key."""
+    for number, rank in enumerate(ranks):
+        if rank.versions != versions():
+            raise ClusterError(
+                f"rank 0 runs {versions()}, and rank {number} {rank.versions}. Use the same "
+                "environment on every machine."
+            )
+    # The ranks' door is open only until they have all come through it.
+    together = len({(rank.machine, rank.network) for rank in ranks}) == 1
+    door = _listen(arguments.host, arguments.port)
+    ranks_door, ranks_key = (
+        _listen(_LOOPBACK if together else _EVERYWHERE, 0),
+        handshake.new_secret(),
+    )
+    name = arguments.first_host or socket.gethostname()
+    address, port = door.getsockname()[:2]
+    contact = Contact(
+        name if address in (_EVERYWHERE, "::") else address, port, handshake.new_secret()
+    )
+    path = (
+        None
+        if arguments.launched
+        else os.path.abspath(os.path.expanduser(arguments.connection_file))
+    )
+    if path is None:
+        print(f"\n{ANNOUNCEMENT}{contact.to_json()}", flush=True)
+    else:
+        contact.write(path)
+        print(
+            f"Serving {len(ranks)} ranks at {contact.host}:{port} to pdev.connect({path!r})",
+            flush=True,
+        )
+    plan = {
+        "contact": contact.to_json(),
+        "file": path,
+        "door": door.fileno(),
+        "ranks_door": ranks_door.fileno(),
+        "ranks_key": ranks_key.hex(),
+        "parent": os.getpid(),
+        "welcome": {
+            "versions": versions(),
+            "ranks": [(rank.pid, count) for rank, count in zip(ranks, threads)],
+        },
+    }
+    # In a session of its own, it outlives the launcher's killing of the ranks, and can report it.
+    process = subprocess.Popen(
+        [sys.executable, "-m", hub.__name__],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        pass_fds=(door.fileno(), ranks_door.fileno()),
+        env=os.environ | dict.fromkeys(worker.THREAD_VARIABLES, "1"),
+        start_new_session=True,
+    )
+    assert process.stdin is not None
+    with door, ranks_door, process.stdin:
+        process.stdin.write(json.dumps(plan).encode())
+        return _LOOPBACK if together else name, ranks_door.getsockname()[1], ranks_key
+
+
+def _dial_hub(rank: int, host: str, port: int, key: bytes) -> list[socket.socket]:
+    try:
+        streams = [
+            handshake.dial(host, port, key, hub.LABEL.pack(rank, stream), _DIAL_SECONDS)
+            for stream in hub.STREAMS
+        ]
+    except (OSError, handshake.Refused) as error:
+        raise ClusterError(
+            f"rank {rank} cannot reach rank 0's machine as {host}, port {port}: {error!r}. Give "
+            "its name or address on the cluster's network with --first-host."
+        ) from None
+    for stream in streams:
+        stream.settimeout(None)
+    handshake.keep_alive(streams[hub.LIFELINE])
+    return streams
+
+
+class _Slate:
+    """What a rank was like before its first caller, and is again before each later one."""
+
+    def __init__(self, threads: int) -> None:
+        self._threads = threads
+        self._directory, self._modules = os.getcwd(), set(sys.modules)
+        self._installed = tuple(
+            os.path.join(folder, "")
+            for folder in (sysconfig.get_path("stdlib"), sysconfig.get_path("platstdlib"))
+        )
+
+    def _is_callers_own(self, name: str) -> bool:
+        """Whether a module is source that its user may edit before connecting again."""
+        package = name.partition(".")[0]
+        path = str(getattr(sys.modules.get(package), "__dict__", {}).get("__file__"))
+        if package in self._modules or not path.endswith(".py"):
+            return False
+        return not path.startswith(self._installed) and "-packages/" not in path
+
+    def wipe(self) -> None:
+        for name in [name for name in list(sys.modules) if self._is_callers_own(name)]:
+            del sys.modules[name]
+        sys.path[:] = here.own_path
+        if os.access(self._directory, os.X_OK):
+            os.chdir(self._directory)
+        worker.set_threads(self._threads)
+        gc.collect()
+
+
+def main(arguments: argparse.Namespace) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # the launcher passes Ctrl-C on, to end the job
+    mpi = _start_mpi()
+    world, own = mpi.COMM_WORLD, _this_rank()
+    ranks = world.allgather(own)
+    rivals = sum(rank.machine == own.machine and bool(rank.cores & own.cores) for rank in ranks)
+    threads = max(1, machine.usable_cores() // rivals)
+    all_threads, place = world.gather(threads), None
+    try:
+        if world.rank == 0:
+            place = _start_hub(arguments, ranks, all_threads)
+    finally:
+        place = world.bcast(place)
+    if place is None:
+        sys.exit(1)
+    try:
+        streams = _dial_hub(world.rank, *place)
+    except ClusterError as error:
+        print(f"error: {error}", file=sys.stderr, flush=True)
+        os._exit(1)  # a normal exit would wait for the other ranks
+    os.dup(1), os.dup(2)  # a launcher takes the closing of these for the rank's end
+    here.own_path = sys.path[:]
+    worker.set_threads(threads)
+    worker.serve(streams, world.rank, _Slate(threads).wipe)
+    mpi.Finalize()
+    os._exit(0)
