@@ -88,7 +88,8 @@ def test_output_and_warnings_come_back(device, capsys):
 
     with pytest.warns(UserWarning, match="careful"):
         pids = device.map(speak, range(3))
-    expected = [f"[cpu:{device.pids.index(pid)}] item {item}" for item, pid in enumerate(pids)]
+    names = dict(zip(device.pids, device.components))
+    expected = [f"[{names[pid]}] item {item}" for item, pid in enumerate(pids)]
     assert sorted(capsys.readouterr().out.splitlines()) == sorted(expected)
 
 

@@ -356,21 +356,21 @@ def test_output_is_labelled_by_device(device, capsys):
 
     device.run(speak)
     out, err = capsys.readouterr()
-    for index in range(2):
-        label = f"[cpu:{index}] "
+    for index, name in enumerate(device.components):
+        label = f"[{name}] "
         lines = [line.removeprefix(label) for line in out.splitlines() if line.startswith(label)]
         assert lines == [f"one {index} and a half", "two \N{SNOWMAN}", "unfinished"]
-    assert sorted(err.splitlines()) == ["[cpu:0] trouble", "[cpu:1] trouble"]
+    assert sorted(err.splitlines()) == [f"[{name}] trouble" for name in device.components]
 
 
 def test_output_appears_while_the_function_runs(device, tmp_path):
-    path = tmp_path / "out"
+    path, names = tmp_path / "out", device.components
 
     def see_own_line():
         print("started")
         deadline = time.monotonic() + 10
         while time.monotonic() < deadline:
-            if f"[cpu:{pdev.device_id()}] started" in Path(path).read_text():
+            if f"[{names[pdev.device_id()]}] started" in Path(path).read_text():
                 return True
             time.sleep(0.005)
         return False
@@ -389,8 +389,9 @@ def test_much_output_before_a_failure_arrives_whole(device, capsys):
     with pytest.raises(KeyError):
         device.run(babble)
     lines = capsys.readouterr().out.splitlines()
-    assert [line for line in lines if line.startswith("[cpu:1]")] == [
-        f"[cpu:1] {line} {'x' * 100}" for line in range(3000)
+    label = f"[{device.components[1]}]"
+    assert [line for line in lines if line.startswith(label)] == [
+        f"{label} {line} {'x' * 100}" for line in range(3000)
     ]
 
 

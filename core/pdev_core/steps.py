@@ -118,9 +118,11 @@ def infer(
             dtype = np.dtype(dtype)
             check_dtype(dtype)
             specs.append(spec_of(group, replicated, dtype, shapes, op.scalar))
-            if op.shares == "never" and not group.remote:
+            if op.shares == "never":
                 nbytes = max(map(math.prod, shapes)) * dtype.itemsize
-                machine.check_allocation(nbytes, f"{op.name} of shape {max(shapes)}")
+                machine.check_allocation(
+                    nbytes, f"{op.name} of shape {max(shapes)}", pool.memory_of(group)
+                )
         elements = 0 if op.shares == "always" else elements + sum(spec.size for spec in specs)
     return specs, _SECONDS_PER_OP + elements * _SECONDS_PER_ELEMENT + flops * _SECONDS_PER_FLOP
 

@@ -47,13 +47,15 @@ class _Rank(NamedTuple):
     machine: str
     network: int
     cores: frozenset[int]
+    memory: int
 
 
 def _this_rank() -> _Rank:
     with open("/proc/sys/kernel/random/boot_id") as file:
         boot = file.read()
     network = os.stat("/proc/self/ns/net").st_ino
-    return _Rank(os.getpid(), versions(), boot, network, frozenset(os.sched_getaffinity(0)))
+    cores = frozenset(os.sched_getaffinity(0))
+    return _Rank(os.getpid(), versions(), boot, network, cores, machine.total_memory())
 
 
 def _start_mpi() -> Any:
@@ -127,7 +129,7 @@ def _start_hub(
         "parent": os.getpid(),
         "welcome": {
             "versions": versions(),
-            "ranks": [(rank.pid, count) for rank, count in zip(ranks, threads)],
+            "ranks": [(rank.pid, count, rank.memory) for rank, count in zip(ranks, threads)],
         },
     }
     # In a session of its own, it outlives the launcher's killing of the ranks, and can report it.

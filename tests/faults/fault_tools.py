@@ -54,7 +54,7 @@ def notes(error):
 
 
 def named_devices(text):
-    return set(re.findall(r"cpu:\d+", str(text)))
+    return set(re.findall(r"(?:task:\d+/)?cpu:\d+", str(text)))
 
 
 def listed(device, tensor):

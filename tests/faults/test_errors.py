@@ -57,7 +57,7 @@ def test_the_caller_gets_the_exception_and_not_what_it_caused(devices, count, vi
     device = devices(count)
     with survives(device), within(10), pytest.raises(KeyError, match="missing") as caught:
         device.run(raise_before_collective, victim, lambda: KeyError("missing"), size)
-    assert f"cpu:{victim}" in named_devices(notes(caught.value))
+    assert device.components[victim] in named_devices(notes(caught.value))
 
 
 @pytest.mark.parametrize("wait", [lambda: pdev.recv(1), lambda: pdev.barrier()])
@@ -121,7 +121,7 @@ def test_an_exception_that_does_not_pickle_keeps_its_type(device, make_error, ki
     with survives(device), pytest.raises(kind) as caught:
         device.run(raise_before_collective, 1, make_error)
     assert message in str(caught.value)
-    assert "cpu:1" in notes(caught.value)
+    assert device.components[1] in notes(caught.value)
 
 
 def test_an_exception_whose_class_does_not_pickle_arrives_as_its_base(device):
@@ -178,7 +178,7 @@ def test_the_next_wait_raises_whatever_is_read(device):
         _, line = rows[index], this_line()
         with pytest.raises(IndexError) as caught:
             device.unpack(rows)
-    assert "cpu:1" in notes(caught.value)
+    assert device.components[1] in notes(caught.value)
     assert line in notes(caught.value)
     assert "Traceback" in str(caught.value.__cause__)
 

@@ -18,7 +18,7 @@ def test_a_mismatch_lists_the_calls(devices, name, count, odd_device):
     message = str(caught.value)
     _, words = MISMATCHES[name]
     involved = {odd_device, (odd_device + 1) % count} if "never" in name else range(count)
-    assert named_devices(message) >= {f"cpu:{index}" for index in involved}
+    assert named_devices(message) >= {device.components[index] for index in involved}
     assert [word for word in words if word not in message] == []
 
 
@@ -47,7 +47,7 @@ def test_a_circle_of_waits_is_found_while_other_devices_return(devices):
     device = devices(4)
     with survives(device), within(10), pytest.raises(pdev.CollectiveError) as caught:
         device.run(lambda: pdev.recv(1 - pdev.device_id()) if pdev.device_id() < 2 else None)
-    assert named_devices(caught.value) >= {"cpu:0", "cpu:1"}
+    assert named_devices(caught.value) >= set(device.components[:2])
 
 
 def test_a_chain_of_waits_on_a_slow_device_is_no_mismatch(devices):
@@ -68,4 +68,4 @@ def test_shapes_that_depend_on_data_are_compared_on_the_devices(device):
     values = device.pack([[1.0, 2.0, -3.0], [1.0, -2.0, -3.0]])
     with survives(device), within(10), pytest.raises(pdev.CollectiveError) as caught:
         np.asarray(pdev.all_reduce(values[values > 0]))
-    assert named_devices(caught.value) == {"cpu:0", "cpu:1"}
+    assert named_devices(caught.value) == set(device.components)

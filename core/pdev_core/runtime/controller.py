@@ -254,12 +254,13 @@ class Controller:
             worker.ready = True
 
     def show_output(self, workers: Sequence[Worker]) -> None:
-        """A reply can overtake what was printed before it. A hub keeps them in order itself."""
+        """After a user's function. Its reply can overtake what it printed, unless through a hub."""
         with shield, self.lock:
             for worker in workers:
-                if type(worker) is LocalWorker and worker.fate is None:
-                    for output in worker.outputs:
+                for output in worker.outputs:
+                    if type(output) is PipedOutput and worker.fate is None:
                         output.forward()
+                    output.end_line()
 
     # Requests
 

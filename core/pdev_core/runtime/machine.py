@@ -49,12 +49,15 @@ def total_memory() -> int:
     return memory_figure("MemTotal") + memory_figure("SwapTotal")
 
 
-def check_allocation(nbytes: int, what: str) -> None:
-    """Refuse now what the kernel would grant, and later kill a process for."""
-    if nbytes > total_memory():
+def check_allocation(nbytes: int, what: str, memory: int | None = None) -> None:
+    """Refuse now what the kernel would grant, and later kill a process for.
+
+    `memory` is that of the machine in question, if it is not this one.
+    """
+    if nbytes > (memory := memory or total_memory()):
         raise MemoryError(
-            f"{what} needs {nbytes / 2**30:,.1f} GiB, and this machine has "
-            f"{total_memory() / 2**30:,.1f} GiB. Use a smaller shape or dtype."
+            f"{what} needs {nbytes / 2**30:,.1f} GiB, and the machine has "
+            f"{memory / 2**30:,.1f} GiB. Use a smaller shape or dtype."
         )
 
 

@@ -23,7 +23,10 @@ class Output:
 
     def show(self, data: bytes) -> None:
         text = self._decoder.decode(data)
+        was_in_line = self.tail[-1:] not in "\r\n"
         self.tail = (self.tail + text)[-4000:]
+        if was_in_line and self._open_line.get(self._stream) is not self:
+            text = text.removeprefix("\n")  # another device's output has ended that line
         pieces = []
         for line in _LINE.findall(text):
             writer = self._open_line.get(self._stream)
@@ -31,6 +34,14 @@ class Output:
                 pieces.append(("" if writer is None else "\n") + self._label)
             pieces.append(line)
             self._open_line[self._stream] = None if line[-1] in "\r\n" else self
+        self._print(pieces)
+
+    def end_line(self) -> None:
+        if self._open_line.get(self._stream) is self:
+            self._open_line[self._stream] = None
+            self._print(["\n"])
+
+    def _print(self, pieces: list[str]) -> None:
         with suppress(OSError, ValueError):  # a closed stream must not stop the replies beside it
             print(*pieces, sep="", end="", file=getattr(sys, self._stream), flush=True)
 

@@ -186,6 +186,11 @@ class Pool:
                 hub.detached = not hub.ended
                 controller.bury(hub.workers[0])
 
+    def memory_of(self, group: Group) -> int | None:
+        """That of the largest machine in a group's cluster, if it is in one."""
+        hub = self._tasks[group.names[0]].hub if group.remote else None
+        return hub.memory if hub else None
+
     def _common_hub(self, names: Sequence[str]) -> Hub | None:
         for name in names:
             if is_task(name) and name not in self._tasks:

@@ -65,20 +65,21 @@ class RemoteWorker(Worker):
 
 
 class Hub:
-    """`ranks` has each one's pid and BLAS threads. `how_it_ended` asks the launcher, if any."""
+    """`ranks` has each one's pid, threads and memory. `how_it_ended` asks the launcher, if any."""
 
     def __init__(
         self,
         connection: Any,
         first_task: int,
-        ranks: Sequence[tuple[int, int]],
+        ranks: Sequence[tuple[int, int, int]],
         how_it_ended: Callable[[], str | None],
     ) -> None:
         self.channel = Channel(connection)
         self.workers = [
             RemoteWorker(self, task_name(first_task + rank), rank, pid, threads)
-            for rank, (pid, threads) in enumerate(ranks)
+            for rank, (pid, threads, _) in enumerate(ranks)
         ]
+        self.memory = max(memory for _, _, memory in ranks)
         self.span = " to ".join(dict.fromkeys([self.workers[0].name, self.workers[-1].name]))
         self.ended = False
         self.detached = False  # on purpose
