@@ -1,7 +1,8 @@
 """Run NumPy on many devices. This module is the whole public API."""
 
 import importlib
-from typing import Any
+import sys
+from typing import TYPE_CHECKING, Any
 
 from parallel_device._device import ParallelDevice
 from pdev_collectives.movement import (
@@ -61,6 +62,11 @@ from pdev_core.results import Handle
 from pdev_core.structure import tree_map
 from pdev_core.tensor import Tensor
 from pdev_core.variable import Variable
+
+if TYPE_CHECKING:
+    from parallel_device import fft as fft
+    from parallel_device import linalg as linalg
+    from parallel_device._array_api import *  # noqa: F403
 
 __version__ = "0.1.0"
 
@@ -133,6 +139,8 @@ for _public in map(globals().get, __all__):
     if isinstance(_public, type) and _public.__module__.startswith(("pdev_", f"{__name__}.")):
         _public.__module__ = __name__
 
+Tensor._namespace = sys.modules[__name__]
+
 # Loaded on first use, which keeps the start short.
 _MODULE_OF = {
     **dict.fromkeys(
@@ -148,4 +156,16 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module(f"{__name__}.{name}")
     if name in _MODULE_OF:
         return getattr(importlib.import_module(f"{__name__}.{_MODULE_OF[name]}"), name)
+    if name in _array_api_names():
+        globals()[name] = getattr(importlib.import_module(f"{__name__}._array_api"), name)
+        return globals()[name]
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def _array_api_names() -> list[str]:
+    """They are left out of `__all__`, so that `import *` does not hide `sum`, `max` or `bool`."""
+    return list(importlib.import_module(f"{__name__}._array_api").__all__)
+
+
+def __dir__() -> list[str]:
+    return sorted({*__all__, *_SUBMODULES, *_MODULE_OF, *_array_api_names(), "__version__"})

@@ -1,7 +1,9 @@
 """Plain NumPy arrays: which ones tensors hold, how they travel, and who may write to one."""
 
+import datetime
 import pickle
 import sys
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -40,8 +42,22 @@ def as_array(value: Any, dtype: Any = None) -> Array:
             "or a.data and a.mask separately."
         )
     array = np.asarray(value, dtype)
+    if array.dtype == object and dtype is None and not isinstance(value, np.ndarray):
+        array = _without_objects(array)
     check_dtype(array.dtype)
     return array
+
+
+def _without_objects(array: Array) -> Array:
+    """Objects that are all of one sort, as pandas gives for text and nullable columns, or dates."""
+    items = array.ravel().tolist()
+    types = set(map(type, items))
+    if types and types <= {datetime.date, datetime.datetime}:
+        return array if any(getattr(x, "tzinfo", None) for x in items) else array.astype("M8")
+    if types == {datetime.timedelta}:
+        return array.astype("m8")
+    plain = not types & {list, tuple} and is_array_list(items)
+    return np.array(items).reshape(array.shape) if plain else array
 
 
 def is_array_like(value: Any) -> bool:
@@ -129,3 +145,32 @@ def make_writable(holder: Any, key: Any) -> Array:
         holder[key] = holder[key].copy(order="K")
     array: Array = holder[key]
     return array
+
+
+class Pin:
+    """The base of an array whose memory another library shares, and so may change at any time."""
+
+    def __init__(self, array: Array, owner: object) -> None:
+        self.__array_interface__ = array.__array_interface__
+        self.array, self.owner = array, weakref.ref(owner)
+
+
+def pin(array: Array, owner: object) -> Array:
+    return np.asarray(Pin(array, owner))
+
+
+def pin_under(array: Any) -> Pin | None:
+    while isinstance(array, np.ndarray):
+        array = array.base
+    return array if type(array) is Pin else None
+
+
+def pinned_by(array: Array) -> object:
+    """The tensor that writes to this memory in place, if there is one."""
+    found = pin_under(array)
+    return found and found.owner()
+
+
+def unpinned(array: Array) -> Array:
+    """An array that only changes when we change it."""
+    return array if array.base is None or pin_under(array) is None else array.copy(order="K")

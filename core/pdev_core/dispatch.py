@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from pdev_core.arrays import Array, check_dtype, make_writable
+from pdev_core.arrays import Array, check_dtype, make_writable, unpinned
 from pdev_core.devices import HOST, Device
 from pdev_core.op import Op
 from pdev_core.recording import recording
@@ -40,9 +40,9 @@ def new_value(device: Device, spec: Spec) -> Value:
     return value
 
 
-def host_value(array: Array, scalar: bool = False) -> HostValue:
+def host_value(array: Array, scalar: bool = False, is_view: bool = False) -> HostValue:
     value = _new(HostValue)
-    value.id, value.device, value.box = next(ids), HOST, [array]
+    value.id, value.device, value.box = next(ids), HOST, [array if is_view else unpinned(array)]
     check_dtype(array.dtype)
     value.spec = spec_of(HOST._group, True, array.dtype, (array.shape,), scalar)
     return value
@@ -111,12 +111,12 @@ def _execute_on_host(op: Op, operands: Sequence[Any], attrs: dict[str, Any]) -> 
     result = op.kernel(*arrays, **localize(attrs, 0))
     if op.results:
         return [host_value(np.asarray(array), op.scalar) for array in result]
-    return host_value(np.asarray(result), op.scalar)
+    return host_value(np.asarray(result), op.scalar, op.shares != "never")
 
 
 def write_on_host(op: Op, target: HostValue, rest: Sequence[Any], attrs: dict[str, Any]) -> None:
     if op.role == REPLACE:
-        target.box[0] = op.kernel(*host_arrays(rest), **localize(attrs, 0))
+        target.box[0] = unpinned(op.kernel(*host_arrays(rest), **localize(attrs, 0)))
     else:
         op.kernel(make_writable(target.box, 0), *host_arrays(rest), **localize(attrs, 0))
 

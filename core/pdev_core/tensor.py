@@ -6,17 +6,20 @@ import math
 import operator
 import weakref
 from collections.abc import Callable, Iterator
+from types import ModuleType
 from typing import Any, ClassVar
 
 import numpy as np
 
-from pdev_core.arrays import Array, DType, Shape, is_array_like
+from pdev_core.arrays import Array, DType, Shape, check_dtype, is_array_like
 from pdev_core.devices import HOST, Device, as_device
 from pdev_core.errors import DivergenceError
-from pdev_core.transfers import resolve, single_value
+from pdev_core.transfers import known_spec, resolve, single_value
 from pdev_core.values import Value
 
 Binary = Callable[["Tensor", Any], "Tensor"]
+
+ARRAY_API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
 
 
 def _declines(other: Any) -> bool:
@@ -46,6 +49,20 @@ def _operators(ufunc: np.ufunc) -> tuple[Binary, Binary, Binary]:
     return plain, reflected, in_place
 
 
+def _equality(ufunc: np.ufunc) -> Binary:
+    """`==` or `!=`. Unlike their ufuncs, they also compare what has nothing in common."""
+
+    def method(self: Tensor, other: Any) -> Any:
+        try:
+            return placement.apply(ufuncs.UFUNC_OPS[ufunc], self, other)
+        except TypeError:
+            if _declines(other):
+                return NotImplemented
+        return placement.apply(ufuncs.EQUALITY_OPS[ufunc], self, other)
+
+    return method
+
+
 def _unary(ufunc: np.ufunc) -> Callable[[Tensor], Tensor]:
     def method(self: Tensor) -> Any:
         return placement.apply(ufuncs.UFUNC_OPS[ufunc], self)
@@ -64,6 +81,24 @@ def _method(function: Callable[..., Any]) -> Callable[..., Any]:
     return method
 
 
+def _on_the_value(name: str) -> Callable[..., Any]:
+    def method(self: Tensor, *args: Any, **kwargs: Any) -> Any:
+        return getattr(self.numpy(), name)(*args, **kwargs)
+
+    method.__name__ = name
+    method.__doc__ = f"`ndarray.{name}` of the one value that `numpy()` reads."
+    return method
+
+
+def _absent(advice: str) -> Any:
+    """An attribute of `ndarray` that a tensor cannot have."""
+
+    def refuse(self: Tensor, *value: Any) -> None:
+        raise AttributeError(advice)
+
+    return property(refuse, refuse)
+
+
 class Tensor:
     """One array on each of its devices. An op acts on each array alone, as NumPy would."""
 
@@ -72,7 +107,9 @@ class Tensor:
     _value: Value
     _views: list[weakref.ref[views.View]] | None  # those that hold a value derived from this one
     _fixed_kind: ClassVar[bool] = False
-    __pandas_priority__ = 5000  # so that `frame + t` comes here, and does not read `t`
+    _namespace: ClassVar[ModuleType]  # the public package, which says so as it loads
+    # So that `frame + t` and `masked + t` come here, and do not read `t`.
+    __pandas_priority__ = __array_priority__ = 5000
 
     def __init__(self) -> None:
         raise TypeError("make tensors with pdev.asarray, device.shard, device.pack and the like")
@@ -173,11 +210,12 @@ class Tensor:
         array = single_value(self._value)
         return array if dtype is None else array.astype(dtype, copy=False)
 
-    def item(self, *index: Any) -> Any:
-        return self.numpy().item(*index)
-
-    def tolist(self) -> Any:
-        return self.numpy().tolist()
+    item = _on_the_value("item")
+    tolist = _on_the_value("tolist")
+    tobytes = _on_the_value("tobytes")
+    tofile = _on_the_value("tofile")
+    dump = _on_the_value("dump")
+    dumps = _on_the_value("dumps")
 
     def __bool__(self) -> bool:
         return bool(self.numpy())
@@ -195,6 +233,12 @@ class Tensor:
         if self.dtype.kind not in "iu" or set(self.shapes) != {()}:
             raise TypeError("only integer scalar tensors can be converted to a scalar index")
         return operator.index(self.numpy())
+
+    def __hash__(self) -> int:
+        """Where NumPy has a scalar, as in `set(labels)` or `counts[label]`, that scalar's."""
+        if not known_spec(self._value).scalar:
+            raise TypeError("unhashable type: only a tensor that stands for a scalar has a hash")
+        return hash(self.numpy()[()])
 
     def __format__(self, spec: str) -> str:
         if spec or self.replicated or set(self.shapes) == {()}:
@@ -228,6 +272,31 @@ class Tensor:
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         return functions.call_like(self, function, args, kwargs)
 
+    # The Array API's protocols
+
+    def __array_namespace__(self, /, *, api_version: str | None = None) -> ModuleType:
+        if api_version is not None and api_version not in ARRAY_API_VERSIONS:
+            raise ValueError(
+                f"api_version must be one of {', '.join(ARRAY_API_VERSIONS)}, not {api_version!r}"
+            )
+        return self._namespace
+
+    def __dlpack__(
+        self,
+        /,
+        *,
+        stream: Any = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: Any = None,
+        copy: bool | None = None,
+    ) -> Any:
+        return dlpack.export(
+            self, copy, stream=stream, max_version=max_version, dl_device=dl_device
+        )
+
+    def __dlpack_device__(self, /) -> tuple[int, int]:
+        return dlpack.CPU
+
     # Indexing
 
     def __getitem__(self, index: Any) -> Tensor:
@@ -236,6 +305,17 @@ class Tensor:
 
     def __setitem__(self, index: Any, value: Any) -> None:
         indexing.set_item(self, index, value)
+
+    def __delitem__(self, index: Any) -> None:
+        raise ValueError("cannot delete array elements: use np.delete, which gives a new tensor")
+
+    @property
+    def flat(self) -> indexing.Flat:
+        return indexing.Flat(self)
+
+    @flat.setter
+    def flat(self, value: Any) -> None:
+        indexing.Flat(self)[:] = value
 
     def __iter__(self) -> Iterator[Tensor]:
         return (self[row] for row in range(len(self)))
@@ -263,8 +343,8 @@ class Tensor:
     __le__ = _operators(np.less_equal)[0]
     __gt__ = _operators(np.greater)[0]
     __ge__ = _operators(np.greater_equal)[0]
-    __eq__ = _operators(np.equal)[0]  # type: ignore[assignment]
-    __ne__ = _operators(np.not_equal)[0]  # type: ignore[assignment]
+    __eq__ = _equality(np.equal)  # type: ignore[assignment]
+    __ne__ = _equality(np.not_equal)  # type: ignore[assignment]
     __neg__ = _unary(np.negative)
     __pos__ = _unary(np.positive)
     __abs__ = _unary(np.absolute)
@@ -314,9 +394,21 @@ class Tensor:
     real = property(_method(np.real), lambda self, value: self.real.__setitem__(..., value))
     imag = property(_method(np.imag), lambda self, value: self.imag.__setitem__(..., value))
 
+    base = ctypes = data = flags = getfield = setfield = setflags = strides = _absent(
+        "a tensor does not show how its devices lay out their memory. Read it with np.asarray(t), "
+        "or use device.run, whose function gets each device's real array."
+    )
+    resize = _absent("a tensor cannot be resized in place: use t = np.resize(t, shape)")
+
     def astype(
-        self, dtype: Any, order: str = "K", casting: str = "unsafe", copy: bool = True
+        self,
+        dtype: Any,
+        order: str = "K",
+        casting: str = "unsafe",
+        subok: bool = True,
+        copy: bool = True,
     ) -> Tensor:
+        check_dtype(np.dtype(dtype))
         if not copy and order == "K" and self.dtype == dtype:
             return self
         converted: Tensor = placement.apply(
@@ -324,8 +416,15 @@ class Tensor:
         )
         return converted
 
+    def byteswap(self, inplace: bool = False) -> Any:
+        swapped = placement.apply(layout.BYTESWAP, self)
+        return writes.overwrite(self, swapped) if inplace else swapped
+
     def clip(self, min: Any = None, max: Any = None, out: Any = None, **kwargs: Any) -> Any:
         return np.clip(self, min, max, out=out, **kwargs)
+
+    def compress(self, condition: Any, axis: int | None = None, out: Any = None) -> Any:
+        return np.compress(condition, self, axis, out)
 
     def copy(self, order: str = "C") -> Tensor:
         copied: Tensor = functions.call(np.copy, (self, order), {})
@@ -337,6 +436,9 @@ class Tensor:
     def flatten(self, order: str = "C") -> Any:
         return self.ravel(order).copy()
 
+    def partition(self, *args: Any, **kwargs: Any) -> None:
+        self[...] = np.partition(self, *args, **kwargs)
+
     def reshape(self, *shape: Any, **kwargs: Any) -> Any:
         return functions.call(np.reshape, (self, shape[0] if len(shape) == 1 else shape), kwargs)
 
@@ -345,6 +447,11 @@ class Tensor:
 
     def transpose(self, *axes: Any) -> Any:
         return np.transpose(self, axes[0] if len(axes) == 1 else axes or None)
+
+    def view(self, dtype: Any = None) -> Any:
+        if dtype is None:
+            return self[...]
+        return views.derive(layout.VIEW, self, dtype=check_dtype(np.dtype(dtype)))
 
 
 def wrap(value: Value) -> Tensor:
@@ -358,5 +465,5 @@ def _unpickled(array: Array) -> Tensor:
 
 
 # These need Tensor to exist; its methods need them only when they are called.
-from pdev_core import display, moves, placement, views  # noqa: E402
-from pdev_core.ops import functions, indexing, shapes, ufuncs  # noqa: E402
+from pdev_core import display, dlpack, moves, placement, views, writes  # noqa: E402
+from pdev_core.ops import functions, indexing, layout, shapes, ufuncs  # noqa: E402

@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
-from pdev_core.arrays import Array, DType, Shape
+from pdev_core.arrays import Array, DType, Shape, unpinned
 from pdev_core.structure import substitute
 
 if TYPE_CHECKING:
@@ -85,6 +85,21 @@ class HostValue(Value):
     __slots__ = ("box",)
 
     box: list[Array]
+
+
+def with_array(value: Value, array: Array) -> HostValue:
+    """The same host value, to a tape, in another array."""
+    same = HostValue()
+    same.id, same.spec, same.device, same.box = value.id, value.spec, value.device, [array]
+    return same
+
+
+def frozen(value: Any) -> Any:
+    """A value to keep for later. The only ones that can change lie in memory shared by DLPack."""
+    if type(value) is not HostValue:
+        return value
+    array = unpinned(value.box[0])
+    return value if array is value.box[0] else with_array(value, array)
 
 
 class Traced(Value):

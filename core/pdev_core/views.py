@@ -17,7 +17,7 @@ from pdev_core.runtime.controller import controller
 from pdev_core.runtime.member import REQUEST, plain_code
 from pdev_core.runtime.pool import pool
 from pdev_core.tensor import Tensor, wrap
-from pdev_core.values import HostValue, Traced, Value
+from pdev_core.values import HostValue, Traced, Value, frozen
 
 _NOBODY = Recording(())
 _MOST_UNDECIDED = 16  # links in a chain, each of which may keep a whole array alive
@@ -102,11 +102,11 @@ def derive(op: Op, parent: Any, /, *inputs: Any, **attrs: Any) -> Any:
     if op.shares == "never" or not isinstance(parent, Tensor):
         return result
     value, base = result._value, parent._value
-    operands = [x._value if isinstance(x, Tensor) else x for x in inputs]
+    operands = [frozen(x._value) if isinstance(x, Tensor) else x for x in inputs]
     known = value.spec.shapes is not None
     moved = any(x.device != value.device for x in [base, *operands] if isinstance(x, Value))
     if moved or (known and (value.spec.scalar or base.spec.scalar)):
-        return result
+        return wrap(frozen(value))
     view = object.__new__(View)
     view._views, view._parent, view._derivation = None, parent, Derivation(op, operands, attrs)
     view._undecided = 0
@@ -192,4 +192,4 @@ def drop_views(root: Tensor) -> None:
 
 def snapshot(tensor: Tensor) -> Tensor:
     """The tensor's present value, which later writes to the tensor leave alone."""
-    return wrap(read(tensor))
+    return wrap(frozen(read(tensor)))

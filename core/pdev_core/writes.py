@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from pdev_core.arrays import Array, DType, Shape
+from pdev_core.arrays import Array, DType, Shape, pinned_by
 from pdev_core.autodiff.rules import Joint
 from pdev_core.devices import HOST
-from pdev_core.dispatch import find_step, host_value, new_value, submit, write_on_host
+from pdev_core.dispatch import find_step, host_arrays, host_value, new_value, submit, write_on_host
 from pdev_core.errors import DivergenceError
 from pdev_core.op import Op, define
 from pdev_core.placement import apply, as_operand, bring, read
@@ -21,7 +21,7 @@ from pdev_core.sites import user_site
 from pdev_core.steps import infer
 from pdev_core.tensor import Tensor
 from pdev_core.transfers import resolve, single_value
-from pdev_core.values import HostValue, Spec, Value, need_data, per_rank
+from pdev_core.values import HostValue, Spec, Value, frozen, localize, need_data, per_rank
 from pdev_core.views import View, drop_views, path_to, root_of, snapshot
 
 
@@ -139,6 +139,8 @@ def _write_to_root(op: Op, root: Tensor, operands: Sequence[Any], attrs: dict[st
     elif isinstance(old, HostValue):
         for x in operands:
             need_data(x)
+        if pinned_by(old.box[0]) is root:
+            return _write_to_pinned(op, root, old, operands, attrs)
         root._value = new = host_value(old.box[0])
     else:
         step, references = find_step(op, device, [old, *operands], attrs)
@@ -152,6 +154,21 @@ def _write_to_root(op: Op, root: Tensor, operands: Sequence[Any], attrs: dict[st
     elif type(new) is Value:
         references[0] = new.id
         submit(device, step.code, new.id, references, step.seconds)
+
+
+def _write_to_pinned(
+    op: Op, root: Tensor, old: HostValue, rest: Sequence[Any], attrs: dict[str, Any]
+) -> None:
+    """Memory that is shared through DLPack changes in place, so tapes get copies beforehand."""
+    active, memory = recording.get(), old.box[0]
+    before = [] if active is None else [frozen(x) for x in (old, *rest)]
+    if op.role == REPLACE:
+        memory[...] = op.kernel(*host_arrays(rest), **localize(attrs, 0))
+    else:
+        op.kernel(memory, *host_arrays(rest), **localize(attrs, 0))
+    root._value = new = host_value(memory, is_view=True)
+    if active is not None:
+        _note_write(active, op, root, before, new, attrs)
 
 
 def _check_kind(root: Tensor, spec: Spec) -> None:

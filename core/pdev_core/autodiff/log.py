@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pdev_core.autodiff.rules import Joint, reads
 from pdev_core.op import Op
-from pdev_core.values import Spec, Value
+from pdev_core.values import Spec, Value, frozen
 
 if TYPE_CHECKING:
     from pdev_core.devices import Device
@@ -32,7 +32,7 @@ class Node(NamedTuple):
 def _kept(x: Any, needed: bool) -> Any:
     # A shape that only the devices know has to be asked of the value.
     if needed or not isinstance(x, Value) or x.spec.shapes is None:
-        return x
+        return frozen(x)
     return Outline(x.id, x.spec, x.device)
 
 

@@ -22,7 +22,7 @@ from pdev_core.placement import bring, read
 from pdev_core.recording import active_logs, set_logs
 from pdev_core.structure import flatten, unflatten
 from pdev_core.tensor import Tensor, wrap
-from pdev_core.values import Value, per_rank
+from pdev_core.values import Value, frozen, per_rank
 
 Unconnected = Literal["none", "zero"]
 
@@ -236,7 +236,7 @@ class GradientTape:
         found = backward.run()
         results: list[Any] = []
         for source, ids in zip(sources, versions):
-            terms = [wrap(conjugated(found[id])) for id in ids if id in found]
+            terms = [wrap(frozen(conjugated(found[id]))) for id in ids if id in found]
             if terms:
                 results.append(functools.reduce(operator.add, terms))
             else:

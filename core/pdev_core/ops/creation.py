@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from typing import Any
 
 import numpy as np
@@ -57,12 +58,22 @@ def _eye_rule(*, N: int, M: int | None, k: int, dtype: Any) -> rules.Outline:
     return np.broadcast_shapes((N, N if M is None else M)), np.eye(0, 0, k, dtype).dtype
 
 
+def _frequencies(*, n: int, d: Any, dtype: Any, real: bool) -> Array:
+    return np.asarray((np.fft.rfftfreq if real else np.fft.fftfreq)(n, d), dtype)
+
+
+def _frequencies_rule(*, n: int, real: bool, **attrs: Any) -> rules.Outline:
+    dtype = _frequencies(n=min(n, 2), real=real, **attrs).dtype
+    return (operator.index(n) // 2 + 1 if real else n,), dtype
+
+
 _ZEROS = define("zeros", np.zeros, _zeros_rule, scalar=False)
 _ONES = define("ones", np.ones, _zeros_rule, scalar=False)
 _FULL = define("full", np.full, _filled_rule, scalar=False)
 _ARANGE = define("arange", _arange, _arange_rule)
 _LINSPACE = define("linspace", np.linspace, _linspace_rule)
 _EYE = define("eye", np.eye, _eye_rule)
+_FREQUENCIES = define("fft.fftfreq", _frequencies, _frequencies_rule)
 
 
 def _create(op: Op, device: Where, **attrs: Any) -> Any:
@@ -146,6 +157,11 @@ def eye(
     n_rows: Any, n_cols: Any = None, /, k: int = 0, dtype: Any = None, *, device: Where = None
 ) -> Tensor:
     result: Tensor = _create(_EYE, device, N=n_rows, M=n_cols, k=k, dtype=dtype)
+    return result
+
+
+def frequencies(n: Any, d: Any, dtype: Any, device: Where, real: bool) -> Tensor:
+    result: Tensor = _create(_FREQUENCIES, device, n=n, d=d, dtype=dtype, real=real)
     return result
 
 

@@ -4,19 +4,29 @@ from __future__ import annotations
 
 import functools
 import inspect
+import itertools
 import pickle
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from pdev_core.arrays import read_only
+from pdev_core.arrays import as_array, read_only
 from pdev_core.devices import HOST, Device
 from pdev_core.dispatch import ask, host_arrays, host_value
+from pdev_core.errors import DivergenceError
 from pdev_core.op import Op
 from pdev_core.placement import apply, bring, choose_device
 from pdev_core.recording import recording
-from pdev_core.results import as_result_array, new_box, note_without_gradient, open_box, put_in_box
+from pdev_core.results import (
+    Handle,
+    as_result_array,
+    fetch_objects,
+    new_box,
+    note_without_gradient,
+    open_box,
+    put_in_box,
+)
 from pdev_core.runtime.member import REQUEST, WRITE, encode_op
 from pdev_core.runtime.shipping import ship
 from pdev_core.steps import error_modes
@@ -116,7 +126,18 @@ def call(function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Any
     out = kwargs.pop("out", None)
     kwargs.pop("overwrite_input", None)  # only a permission
     result = call_as(function, name, _TRAITS.get(name), args, kwargs)
-    return result if out is None else overwrite(out, result, kwargs.get("casting", "same_kind"))
+    return result if out is None else deliver(out, result, kwargs.get("casting", "same_kind"))
+
+
+def deliver(out: Any, result: Tensor, casting: str = "same_kind") -> Any:
+    """Put a function's result in `out`. Only ufuncs broadcast to theirs."""
+    if not isinstance(out, (Tensor, np.ndarray)):
+        raise TypeError(f"out must be a tensor or an array, not a {type(out).__name__}")
+    shapes = out.shapes if isinstance(out, Tensor) else (out.shape,)
+    for wanted, given in zip(result._value.spec.shapes or (), itertools.cycle(shapes)):
+        if wanted != given:
+            raise ValueError(f"out has shape {given}, and the result has shape {wanted}")
+    return overwrite(out, result, casting)
 
 
 def call_as(function: Function, name: str, trait: str | None, args: Any, kwargs: Any) -> Any:
@@ -143,7 +164,25 @@ def call_as(function: Function, name: str, trait: str | None, args: Any, kwargs:
 
 def _host_leaf(leaf: Any) -> Any:
     array = as_result_array(leaf)
-    return leaf if array is None else wrap(host_value(array, type(leaf) is not np.ndarray))
+    if array is None:
+        return _other_object([leaf])
+    return wrap(host_value(array, type(leaf) is not np.ndarray))
+
+
+def _other_object(each: Sequence[Any]) -> Any:
+    """A result that is no tensor, such as a dtype or a text, from each device's."""
+    if isinstance(each[0], np.ndarray):
+        as_array(each[0])  # raises, and says why a tensor cannot hold it
+    if any(ship(other) != ship(each[0]) for other in each[1:]):
+        raise DivergenceError(
+            f"the devices' results are not arrays, and differ: {each}. Call the function through "
+            "device.run, which keeps one result on each device."
+        )
+    return each[0]
+
+
+def _worker_leaf(leaf: Any) -> Any:
+    return _other_object(fetch_objects(leaf)) if isinstance(leaf, Handle) else leaf
 
 
 def _call_and_wait(op: Op, inputs: Sequence[Any], attrs: dict[str, Any]) -> Any:
@@ -167,4 +206,5 @@ def _call_on_workers(op: Op, device: Device, values: Sequence[Any], attrs: dict[
     code = encode_op(op.name, REQUEST, ship(_run_into_box), None, error_modes())
     constants = [(op.shipped,), (ship(attrs),), (box.id,)]
     replies = ask(device, code, constants + [value.id for value in values])
-    return open_box(box, replies, all(value.spec.replicated for value in values))
+    result = open_box(box, replies, all(value.spec.replicated for value in values))
+    return tree_map(_worker_leaf, result)

@@ -13,7 +13,6 @@ from pdev_core.ops.sizes import with_static_sizes
 from pdev_core.structure import find
 from pdev_core.tensor import Tensor
 from pdev_core.views import derive
-from pdev_core.writes import overwrite
 
 Function = Callable[..., Any]
 F = TypeVar("F", bound=Function)
@@ -83,7 +82,11 @@ def numpy_op(
         if static is None or not arrays:
             return NotImplemented
         result = derive(op, *arrays, **static)
-        return result if out is None else overwrite(out, result)
+        return (
+            result
+            if out is None
+            else fallback.deliver(out, result, attrs.get("casting", "same_kind"))
+        )
 
     implements(function, *aliases)(handler)
     return op

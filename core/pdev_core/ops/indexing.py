@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from pdev_core.arrays import Array, Shape, stand_in
-from pdev_core.op import define
+from pdev_core.arrays import Array, Shape, as_array, is_masked, stand_in
+from pdev_core.dispatch import SCALARS
+from pdev_core.op import Op, define
 from pdev_core.ops import rules
 from pdev_core.ops.sizes import static_shape, with_static_sizes
 from pdev_core.placement import apply, as_operand
@@ -162,7 +164,7 @@ def _parse(index: Any) -> tuple[Pattern, list[Any], bool]:
             item = slice(*static.values())
         elif isinstance(item, (bool, np.bool_)):
             basic = False
-        elif isinstance(item, (int, np.integer)):
+        elif hasattr(item, "__index__") and not isinstance(item, (Tensor, np.ndarray)):
             item = operator.index(item)
         elif item is not None and item is not Ellipsis:
             arrays.append(_index_array(item))
@@ -176,7 +178,7 @@ def _index_array(item: Any) -> Any:
     item = as_operand(item)
     if isinstance(item, Tensor):
         return item
-    array = np.asarray(item)
+    array = as_array(item) if is_masked(item) else np.asarray(item)
     if not array.size and not isinstance(item, np.ndarray):
         return array.astype(np.intp)
     if array.dtype.kind not in "biu":
@@ -212,6 +214,94 @@ def set_item(tensor: Tensor, index: Any, value: Any) -> None:
     is_own_view = basic and not arrays and isinstance(value, View) and value._parent is tensor
     if is_own_view and value._derivation.attrs.get("pattern") == pattern:
         return
-    if isinstance(value, (list, tuple)) and not isinstance(value := as_operand(value), Tensor):
-        value = np.asarray(value, tensor.dtype)
-    write(SET, tensor, value, *arrays, pattern=pattern)
+    write(SET, tensor, _assignable(value, tensor), *arrays, pattern=pattern)
+
+
+def _assignable(value: Any, target: Tensor) -> Any:
+    """Lists, strings and dates take the target's dtype directly, as they do in NumPy."""
+    value = as_operand(value)
+    if type(value) in SCALARS or hasattr(value, "__array_ufunc__"):
+        return value
+    return as_array(value, target.dtype)
+
+
+# ufunc.at
+
+
+def _at(ufunc: np.ufunc, x: Array, *operands: Any, pattern: Pattern) -> None:
+    values, arrays = operands[: ufunc.nin - 1], operands[ufunc.nin - 1 :]
+    ufunc.at(x, _filled(pattern, arrays), *values)
+
+
+def _at_rule(ufunc: np.ufunc, x: Array, *operands: Any, pattern: Pattern) -> None:
+    value = operands[0] if ufunc.nin == 2 else 0
+    _set_rule(x, value, *operands[ufunc.nin - 1 :], pattern=pattern)
+
+
+def _added_gradient(
+    g: Any, _result: Any, _x: Any, _value: Any, *arrays: Any, pattern: Pattern
+) -> Any:
+    return apply(TAKE, g, *arrays, pattern=pattern)
+
+
+def _subtracted_gradient(
+    g: Any, _result: Any, _x: Any, _value: Any, *arrays: Any, pattern: Pattern
+) -> Any:
+    return -apply(TAKE, g, *arrays, pattern=pattern)
+
+
+@functools.cache
+def at_op(ufunc: np.ufunc) -> Op:
+    rules_by_ufunc: dict[np.ufunc, Any] = {
+        np.add: _added_gradient,
+        np.subtract: _subtracted_gradient,
+    }
+    of_value = rules_by_ufunc.get(ufunc)
+    gradient = of_value and (lambda g, *_, pattern: g, of_value)
+    kernel, rule = functools.partial(_at, ufunc), functools.partial(_at_rule, ufunc)
+    return Op(f"{ufunc.__name__}.at", kernel, rule, gradient, WRITE)
+
+
+def update_at(ufunc: np.ufunc, tensor: Tensor, index: Any, *value: Any) -> None:
+    pattern, arrays, _ = _parse(index)
+    write(at_op(ufunc), tensor, *value, *arrays, pattern=pattern)
+
+
+# t.flat
+
+
+def _set_flat(x: Array, value: Any, *arrays: Any, pattern: Pattern) -> None:
+    (index,) = _filled(pattern, arrays)
+    x.flat[index] = value
+
+
+_SET_FLAT = define("flat.setitem", _set_flat, role=WRITE)
+
+
+class Flat:
+    """A tensor's elements in C order, to read or to assign."""
+
+    def __init__(self, base: Tensor) -> None:
+        self.base = base
+
+    def __getitem__(self, index: Any) -> Tensor:
+        item: Tensor = self.base.ravel()[index]
+        return item.copy() if isinstance(item, View) else item
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        pattern, arrays, _ = _parse(index)
+        if len(pattern) != 1:
+            raise IndexError(f"t.flat takes one index, not {len(pattern)}")
+        write(_SET_FLAT, self.base, _assignable(value, self.base), *arrays, pattern=pattern)
+
+    def __len__(self) -> int:
+        return len(self.base.ravel())
+
+    def __iter__(self) -> Iterator[Tensor]:
+        yield from self.base.ravel()
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return self.base.__array__(dtype, copy).ravel()
+
+    def copy(self) -> Tensor:
+        return self[:]

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 import re
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from pdev_core.arrays import Array
-from pdev_core.op import Op, define
-from pdev_core.ops import fallback, rules
-from pdev_core.placement import apply
+from pdev_core.arrays import Array, as_array
+from pdev_core.op import OPS, Op, define
+from pdev_core.ops import fallback, indexing, rules
+from pdev_core.placement import apply, as_operand
 from pdev_core.runtime.member import WRITE
 from pdev_core.structure import find
 from pdev_core.tensor import Tensor
@@ -79,25 +80,43 @@ UFUNC_OPS = _UfuncOps(
     for ufunc in dict.fromkeys(x for x in vars(np).values() if isinstance(x, np.ufunc))
 )
 
+EQUALITY_OPS: dict[np.ufunc, Op] = {
+    ufunc: define(f"operator.{kernel.__name__}", kernel, rules.broadcasting(kernel))
+    for ufunc, kernel in [(np.equal, operator.eq), (np.not_equal, operator.ne)]
+}
+
 
 def _update(ufunc: np.ufunc, target: Array, *others: Any) -> None:
     ufunc(target, *others, out=target)
 
 
-@functools.cache
-def _in_place_op(ufunc: np.ufunc) -> Op:
-    kernel = functools.partial(_update, ufunc)
-
-    def rule(target: Array, *others: Any) -> None:
+def _writing_rule(kernel: rules.Kernel) -> rules.Rule:
+    def rule(target: Array, *others: Any, **attrs: Any) -> None:
         shape = np.broadcast_shapes(target.shape, *map(np.shape, others))
         if shape != target.shape:
             raise ValueError(
                 f"non-broadcastable output operand with shape {target.shape} doesn't match the "
                 f"broadcast shape {shape}"
             )
-        rules.probe(kernel, *map(rules.emptied, (target, *others)))
+        rules.probe(kernel, *map(rules.emptied, (target, *others)), **attrs)
 
-    return Op(ufunc.__name__, kernel, rule, UFUNC_OPS[ufunc].gradient, WRITE)
+    return rule
+
+
+@functools.cache
+def _in_place_op(ufunc: np.ufunc) -> Op:
+    kernel = functools.partial(_update, ufunc)
+    return Op(ufunc.__name__, kernel, _writing_rule(kernel), UFUNC_OPS[ufunc].gradient, WRITE)
+
+
+def _update_where(ufunc: np.ufunc, target: Array, where: Any, *inputs: Any, **kwargs: Any) -> None:
+    ufunc(*inputs, out=target, where=where, **kwargs)
+
+
+@functools.cache
+def _masked_op(ufunc: np.ufunc) -> Op:
+    kernel = functools.partial(_update_where, ufunc)
+    return Op(f"{ufunc.__name__} with where=", kernel, _writing_rule(kernel), role=WRITE)
 
 
 def in_place(ufunc: np.ufunc, target: Tensor, other: Any) -> Any:
@@ -109,9 +128,13 @@ def in_place(ufunc: np.ufunc, target: Tensor, other: Any) -> Any:
 
 def _call_into(ufunc: np.ufunc, inputs: Sequence[Any], outs: Sequence[Any], kwargs: Any) -> Any:
     elementwise = ufunc.nout == 1 and ufunc.signature is None
-    if elementwise and outs[0] is inputs[0] and isinstance(outs[0], Tensor) and not kwargs:
-        write(_in_place_op(ufunc), *inputs)
-        return outs[0]
+    if elementwise and isinstance(outs[0], Tensor):
+        if outs[0] is inputs[0] and not kwargs:
+            write(_in_place_op(ufunc), *inputs)
+            return outs[0]
+        if "where" in kwargs:
+            write(_masked_op(ufunc), outs[0], kwargs.pop("where"), *inputs, **kwargs)
+            return outs[0]
     results = _call(ufunc, inputs, kwargs)
     results = list(results) if ufunc.nout > 1 else [results]
     casting = kwargs.get("casting", "same_kind")
@@ -125,7 +148,7 @@ def _call_into(ufunc: np.ufunc, inputs: Sequence[Any], outs: Sequence[Any], kwar
     return tuple(results) if ufunc.nout > 1 else results[0]
 
 
-def _where(ufunc: np.ufunc, *inputs: Any, where: Any, **kwargs: Any) -> Any:
+def _where(ufunc: np.ufunc, where: Any, *inputs: Any, **kwargs: Any) -> Any:
     """NumPy leaves the other elements unset. Zeros keep the copies of a replicated tensor equal."""
     results = ufunc(*inputs, where=where, out=(None,) * ufunc.nout, **kwargs)
     if ufunc.nout == 1:
@@ -133,35 +156,83 @@ def _where(ufunc: np.ufunc, *inputs: Any, where: Any, **kwargs: Any) -> Any:
     return tuple(np.where(where, result, np.zeros_like(result)) for result in results)
 
 
+@functools.cache
+def _where_op(ufunc: np.ufunc) -> Op:
+    kernel = functools.partial(_where, ufunc)
+    name = f"{ufunc.__name__} with where="
+    return Op(name, kernel, rules.broadcasting(kernel), results=UFUNC_OPS[ufunc].results)
+
+
 def _call(ufunc: np.ufunc, inputs: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if "where" in kwargs:
-        trait = "one array" if ufunc.nout == 1 else None
-        return fallback.call_as(_where, ufunc.__name__, trait, [ufunc, *inputs], kwargs)
+        attrs = dict(kwargs)
+        return apply(_where_op(ufunc), attrs.pop("where"), *inputs, **attrs)
     return apply(UFUNC_OPS[ufunc], *inputs, **kwargs)
+
+
+# The methods
+
+# The functions that these methods equal, given an axis, and whose gradients they share.
+_SAME_AS = {
+    "add.reduce": "sum",
+    "multiply.reduce": "prod",
+    "maximum.reduce": "max",
+    "minimum.reduce": "min",
+    "add.accumulate": "cumsum",
+    "multiply.accumulate": "cumprod",
+}
 
 
 def _method(ufunc: np.ufunc, name: str, *args: Any, **kwargs: Any) -> Any:
     return getattr(ufunc, name)(*args, **kwargs)
 
 
+def _reduceat_rule(kernel: rules.Kernel) -> rules.Rule:
+    def rule(x: Any, indices: Any, **attrs: Any) -> rules.Outline:
+        dtype = kernel(rules.shrunk(x), rules.shrunk(indices, 0), **attrs).dtype
+        shape = list(x.shape)
+        shape[attrs["axis"]] = len(indices)
+        return tuple(shape), dtype
+
+    return rule
+
+
+_METHOD_RULES: dict[str, Any] = {
+    "reduce": rules.reducing,
+    "accumulate": rules.along_axis,
+    "reduceat": _reduceat_rule,
+}
+
+
 @functools.cache
-def _method_op(ufunc: np.ufunc, name: str) -> Op:
-    kernel = functools.partial(_method, ufunc, name)
-    rule = rules.reducing(kernel, 0) if name == "reduce" else rules.along_axis(kernel)
-    return Op(f"{ufunc.__name__}.{name}", kernel, rule)
+def method_op(ufunc: np.ufunc, method: str) -> Op:
+    kernel, name = functools.partial(_method, ufunc, method), f"{ufunc.__name__}.{method}"
+    gradient = OPS[_SAME_AS[name]].gradient if name in _SAME_AS else None
+    return Op(name, kernel, _METHOD_RULES[method](kernel), gradient)
+
+
+def _outer_inputs(*inputs: Any) -> tuple[Any, Any]:
+    a, b = (x if isinstance(x, Tensor) else as_array(x) for x in map(as_operand, inputs))
+    return a[(..., *[None] * b.ndim)], b
 
 
 def call(ufunc: np.ufunc, method: str, inputs: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """What NumPy's `__array_ufunc__` asks for."""
     outs = kwargs.pop("out", None)
+    if method == "outer":
+        method, inputs = "__call__", _outer_inputs(*inputs)
     if method == "__call__":
         return _call_into(ufunc, inputs, outs, kwargs) if outs else _call(ufunc, inputs, kwargs)
     name = f"{ufunc.__name__}.{method}"
     if method == "at":
-        return fallback.call_as(getattr(ufunc, method), name, "writes", inputs, kwargs)
-    if method in ("reduce", "accumulate") and not find(kwargs, Tensor):
-        result = apply(_method_op(ufunc, method), *inputs, **kwargs)
+        if isinstance(inputs[0], Tensor):
+            return indexing.update_at(ufunc, *inputs)
+        return fallback.call_as(ufunc.at, name, "on host", inputs, kwargs)
+    for keyword in ("array", "indices"):  # given by name, they are among the inputs as well
+        kwargs.pop(keyword, None)
+    kwargs.setdefault("axis", 0)
+    if find(kwargs, Tensor):
+        result = fallback.call_as(_method, name, "one array", [ufunc, method, *inputs], kwargs)
     else:
-        trait = "one array" if ufunc.nout == 1 else None
-        result = fallback.call_as(getattr(ufunc, method), name, trait, inputs, kwargs)
-    return overwrite(outs[0], result) if outs else result
+        result = apply(method_op(ufunc, method), *inputs, **kwargs)
+    return fallback.deliver(outs[0], result, "unsafe") if outs else result
