@@ -14,7 +14,7 @@ Checkpoints store these words, so their layout is fixed:
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -95,3 +95,11 @@ def split_blocks(state: Array, start: int, stop: int) -> Iterator[tuple[int, np.
         bits.state = origin
         bits.advance(first // BLOCK * _JUMP % _WORD**2)
         yield first, generator
+
+
+def for_devices(states: Sequence[Array], count: int) -> list[Array]:
+    """States for another number of devices: each keeps its stream, and those added get new ones."""
+    seeds = np.random.SeedSequence(np.concatenate(states).tolist()).spawn(count)[len(states) :]
+    shared = states[0][_KEY.start :].tolist()
+    added = [[*_words(np.random.default_rng(seed)), 0, *shared] for seed in seeds]
+    return [*states[:count], *[np.array(words, np.uint64) for words in added]]
