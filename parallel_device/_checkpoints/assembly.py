@@ -1,0 +1,226 @@
+"""Arrays from stored parts. Each device reads only the blocks that hold its own share."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from parallel_device._checkpoints.checksums import CheckedReader, DataFile
+from parallel_device._checkpoints.dtypes import is_strings, join_strings
+from parallel_device._checkpoints.folder import PIECE_BYTES, Folder, damaged
+from parallel_device._checkpoints.jobs import Jobs
+from parallel_device._checkpoints.manifest import Part
+from pdev_core.arrays import Array, DType, Shape
+from pdev_core.devices import HOST, Device
+from pdev_core.dispatch import host_value
+from pdev_core.tensor import Tensor, wrap
+from pdev_core.transfers import upload
+
+
+class Cut(NamedTuple):
+    """Positions `start` to `stop` of a part, along an axis."""
+
+    part: Part
+    start: int
+    stop: int
+
+
+class Share(NamedTuple):
+    """One device's array: these cuts, joined along `axis`."""
+
+    dtype: DType
+    shape: Shape
+    axis: int
+    cuts: Sequence[Cut]
+
+
+def whole(dtype: DType, part: Part) -> Share:
+    return Share(dtype, part.shape, 0, [Cut(part, 0, part.shape[0] if part.shape else 1)])
+
+
+def split(dtype: DType, parts: Sequence[Part], axis: int, lengths: Sequence[int]) -> list[Share]:
+    """The parts joined along `axis`, and cut again into these lengths."""
+    shares, shape = [], parts[0].shape
+    remaining, taken = list(reversed(parts)), 0
+    for length in lengths:
+        cuts, wanted = [], length
+        while wanted:
+            count = min(wanted, remaining[-1].shape[axis] - taken)
+            if count:
+                cuts.append(Cut(remaining[-1], taken, taken + count))
+                wanted, taken = wanted - count, taken + count
+            else:
+                remaining.pop()
+                taken = 0
+        shares.append(Share(dtype, (*shape[:axis], length, *shape[axis + 1 :]), axis, cuts))
+    return shares
+
+
+class _Copy(NamedTuple):
+    """`rows` runs of `width` bytes, from a file into a buffer. A pitch is from one to the next."""
+
+    file: str
+    start: int
+    pitch: int
+    rows: int
+    width: int
+    buffer: int
+    at: int
+    buffer_pitch: int
+
+    def pieces(self) -> Iterator[_Copy]:
+        """The same, as copies that each span at most `PIECE_BYTES` of the file."""
+        step = max(1, PIECE_BYTES // max(1, self.pitch))
+        for row in range(0, self.rows if self.width else 0, step):
+            for column in range(0, self.width, PIECE_BYTES):
+                yield self._replace(
+                    start=self.start + row * self.pitch + column,
+                    rows=min(step, self.rows - row),
+                    width=min(PIECE_BYTES, self.width - column),
+                    at=self.at + row * self.buffer_pitch + column,
+                )
+
+    def fill(self, target: Array, reader: CheckedReader, file: DataFile) -> None:
+        """`target` has shape `(rows, width)`."""
+        stop = self.start + (self.rows - 1) * self.pitch + self.width
+        pieces = reader.read(file, self.start, stop)
+        if self.rows > 1:
+            target[...] = np.ndarray(target.shape, np.uint8, b"".join(pieces), 0, (self.pitch, 1))
+            return
+        done = 0
+        for piece in pieces:
+            target[0, done : done + len(piece)] = np.frombuffer(piece, np.uint8)
+            done += len(piece)
+
+
+class Assembly:
+    """One device's shares. It reads them itself if it can, and else the caller hands them over."""
+
+    def __init__(self, folder: Folder, shares: Sequence[Share]) -> None:
+        self._url, self._shares = folder.url(), shares
+        self._layouts: list[tuple[Shape, DType]] = []
+        self._copies: list[_Copy] = []
+        self.files = {cut.part.file.name: cut.part.file for share in shares for cut in share.cuts}
+        for share in shares:
+            if is_strings(share.dtype):
+                self._plan_strings(share)
+            else:
+                self._plan(share)
+        self._copies.sort()
+
+    def _plan(self, share: Share) -> None:
+        shape, axis = share.shape or (1,), share.axis
+        rows, unit = math.prod(shape[:axis]), math.prod(shape[axis + 1 :]) * share.dtype.itemsize
+        at, buffer = 0, len(self._layouts)
+        self._layouts.append((share.shape, share.dtype))
+        for part, first, last in share.cuts:
+            start, width = part.members[0].offset + first * unit, (last - first) * unit
+            pitch = (part.shape or (1,))[axis] * unit
+            copy = _Copy(part.file.name, start, pitch, rows, width, buffer, at, shape[axis] * unit)
+            self._copies.append(copy)
+            at += width
+
+    def _plan_strings(self, share: Share) -> None:
+        for part, _, _ in share.cuts:
+            for _, start, size in part.members:
+                buffer = len(self._layouts)
+                self._copies.append(_Copy(part.file.name, start, size, 1, size, buffer, 0, size))
+                self._layouts.append(((size,), np.dtype(np.uint8)))
+
+    def pieces(self) -> Iterator[_Copy]:
+        return (piece for copy in self._copies for piece in copy.pieces())
+
+    def _allocate(self) -> None:
+        self._buffers = [np.empty(shape, dtype) for shape, dtype in self._layouts]
+
+    def _target(self, copy: _Copy) -> Array:
+        memory = self._buffers[copy.buffer].reshape(-1).view(np.uint8)
+        shape, strides = (copy.rows, copy.width), (copy.buffer_pitch, 1)
+        return np.ndarray(shape, np.uint8, memory, copy.at, strides)
+
+    def read(self, reader: CheckedReader) -> None:
+        self._allocate()
+        for copy in self.pieces():
+            copy.fill(self._target(copy), reader, self.files[copy.file])
+
+    def read_if_reached(self, packed_folder: bytes) -> bool:
+        folder = Folder.reach(packed_folder, {name: f.size for name, f in self.files.items()})
+        if folder:
+            self.read(CheckedReader(folder))
+        else:
+            self._allocate()
+        return folder is not None
+
+    def receive(self, copies: Sequence[_Copy], data: Array) -> None:
+        """`data` is empty on the devices that it is not meant for."""
+        for copy in copies if len(data) else ():
+            target = self._target(copy)
+            target[...], data = data[: target.size].reshape(target.shape), data[target.size :]
+
+    def finish(self) -> tuple[Array, ...]:
+        buffers = iter(self._buffers)
+        del self._buffers  # so that they become tensors with no copy
+        return tuple(
+            self._strings(share, buffers) if is_strings(share.dtype) else next(buffers)
+            for share in self._shares
+        )
+
+    def _strings(self, share: Share, buffers: Iterator[Array]) -> Array:
+        result, at = np.empty(share.shape or (1,), share.dtype), 0
+        before = (slice(None),) * share.axis
+        for part, start, stop in share.cuts:
+            try:
+                flat = join_strings(share.dtype, next(buffers), next(buffers), next(buffers))
+            except ValueError as error:
+                url = f"{self._url}/{part.file.name}"
+                raise damaged(url, f"holds strings that are not valid ({error})") from None
+            cut = flat.reshape(part.shape or (1,))[(*before, slice(start, stop))]
+            result[(*before, slice(at, at + stop - start))] = cut
+            at += stop - start
+        return result.reshape(share.shape)
+
+
+def _batches(copies: Iterator[_Copy]) -> Iterator[list[_Copy]]:
+    batch: list[_Copy] = []
+    size = 0
+    for copy in copies:
+        batch.append(copy)
+        size += copy.rows * copy.width
+        if size >= PIECE_BYTES:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+def _relay(reader: CheckedReader, assembly: Assembly, jobs: Jobs, rank: int) -> None:
+    for batch in _batches(assembly.pieces()):
+        data = rest = np.empty(sum(copy.rows * copy.width for copy in batch), np.uint8)
+        for copy in batch:
+            target, rest = np.split(rest, [copy.rows * copy.width])
+            copy.fill(target.reshape(copy.rows, copy.width), reader, assembly.files[copy.file])
+        arrays = [data if r == rank else data[:0] for r in range(jobs.device._group.size)]
+        jobs.call("receive", batch, wrap(upload(jobs.device, arrays, data.dtype, False)))
+
+
+def read_on_host(reader: CheckedReader, shares: Sequence[Share]) -> list[Array]:
+    assembly = Assembly(reader.folder, shares)
+    assembly.read(reader)
+    return list(assembly.finish())
+
+
+def read_on(device: Device, reader: CheckedReader, rows: Sequence[Sequence[Share]]) -> list[Tensor]:
+    """A per-device tensor for each row, which has a share for each worker."""
+    if device is HOST or not rows:
+        arrays = read_on_host(reader, [share for (share,) in rows])
+        native = [a if a.dtype.isnative else a.astype(a.dtype.newbyteorder()) for a in arrays]
+        return [wrap(host_value(array)) for array in native]
+    assemblies = [Assembly(reader.folder, shares) for shares in zip(*rows)]
+    jobs = Jobs(device, assemblies)
+    for rank, reached in enumerate(jobs.ask("read_if_reached", reader.folder.packed())):
+        if not reached:
+            _relay(reader, assemblies[rank], jobs, rank)
+    return list(jobs.call("finish"))

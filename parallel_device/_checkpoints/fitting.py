@@ -1,0 +1,117 @@
+"""How a stored tensor fits a device, or a variable: which share each worker reads."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from parallel_device._checkpoints import assembly
+from parallel_device._checkpoints.assembly import Share
+from parallel_device._checkpoints.manifest import Stored
+from pdev_collectives.movement import all_gather
+from pdev_core.arrays import Shape, split_lengths
+from pdev_core.devices import Device
+from pdev_core.tensor import Tensor, wrap
+from pdev_core.variable import Variable
+
+
+class Mismatch(Exception):
+    """What is wrong at one place in the tree, and the fix."""
+
+
+def _text(shapes: tuple[Shape, ...]) -> str:
+    return " | ".join(map(str, shapes if len(set(shapes)) > 1 else shapes[:1]))
+
+
+class Wanted:
+    """A stored leaf on its way to a device. `into` is the variable that will take it."""
+
+    result: Any
+
+    def __init__(self, stored: Stored, device: Device, axis: Any, into: Tensor | None) -> None:
+        self.stored, self.device, self._into = stored, device, into
+        self._count = device._group.size
+        self._one_shape: Shape | None = None  # if the shares are to be joined into one value
+        if into is not None and into.dtype != stored.dtype:
+            raise Mismatch(
+                f"it was saved as {stored.dtype}, and the variable is {into.dtype}. Make the "
+                "variable with that dtype, or use pdev.load and convert it"
+            )
+        self.shares = self._plan(axis)
+        shapes = (self._one_shape,) if self._one_shape is not None else None
+        shapes = shapes or tuple(share.shape for share in self.shares)
+        if into is not None and into.shapes[: len(shapes)] != shapes:
+            raise Mismatch(
+                f"it was saved with shape {_text(stored.shapes)}, and the variable has shape "
+                f"{_text(into.shapes)}. Make the variable with the saved shape, or use pdev.load"
+            )
+
+    def _plan(self, axis: Any) -> list[Share]:
+        stored, into = self.stored, self._into
+        dtype, parts, count = stored.dtype, stored.parts, self._count
+        as_one = not stored.per_device if into is None else into.replicated
+        as_one = as_one and self.device._group.parallel
+        if not stored.per_device:
+            if as_one:
+                return self._as_one_value(parts[0].shape, parts, 0, flat=True)
+            if into is None or axis is None or set(into.shapes) == {parts[0].shape}:
+                return [assembly.whole(dtype, parts[0])] * count
+        elif axis is None or set(stored.shapes) == {()}:
+            self._check_one_each(as_one)
+            return [assembly.whole(dtype, part) for part in parts]
+        axis, shape = self._joined(axis)
+        if as_one:
+            return self._as_one_value(shape, parts, axis, flat=False)
+        lengths = split_lengths(shape[axis], count)
+        if into is not None and all(len(own) == len(shape) for own in into.shapes):
+            own_lengths = [own[axis] for own in into.shapes]
+            lengths = own_lengths if sum(own_lengths) == shape[axis] else lengths
+        return assembly.split(dtype, parts, axis, lengths)
+
+    def _check_one_each(self, as_one: bool) -> None:
+        saved = len(self.stored.parts)
+        if saved == self._count and not as_one:
+            return
+        target = "a replicated variable" if as_one else f"{self._count}, on {self.device}"
+        fix = "Pass reshard=0, or the axis to join and split along"
+        if () in self.stored.shapes:
+            fix = "Scalars have no axis to reshard along: read them with CheckpointReader"
+        raise Mismatch(
+            f"it was saved from {saved} devices, one value each, and is wanted for {target}. "
+            f"{fix}, or load it on a ParallelDevice of {saved}"
+        )
+
+    def _joined(self, axis: int) -> tuple[int, Shape]:
+        """The axis counted from the front, and the shape of the parts joined along it."""
+        shapes = self.stored.shapes
+        rank = len(shapes[0])
+        if -rank <= axis < rank and all(len(shape) == rank for shape in shapes):
+            at = axis % rank
+            if len({shape[:at] + shape[at + 1 :] for shape in shapes}) == 1:
+                return at, (*shapes[0][:at], sum(s[at] for s in shapes), *shapes[0][at + 1 :])
+        raise Mismatch(
+            f"parts of shape {_text(shapes)} cannot be joined along axis {axis}. Give the axis "
+            "that it was sharded along; reshard may be a tree with an axis or None for each leaf"
+        )
+
+    def _as_one_value(self, shape: Shape, parts: Any, axis: int, flat: bool) -> list[Share]:
+        """Each device reads a share, and they gather them: so the file is read once."""
+        self._one_shape, self._gather_axis = shape, axis
+        if flat:
+            parts, shape = [parts[0]._replace(shape=(math.prod(shape),))], (math.prod(shape),)
+        lengths = split_lengths(shape[axis], self._count)
+        return assembly.split(self.stored.dtype, parts, axis, lengths)
+
+    def take(self, tensor: Tensor) -> None:
+        if self._one_shape is not None:
+            tensor = wrap(all_gather(tensor, self._gather_axis).reshape(self._one_shape)._value)
+        self.result = tensor
+        if self._into is None and self.stored.type == "variable":
+            self.result = _as_variable(tensor, self.stored.trainable)
+
+
+def _as_variable(tensor: Tensor, trainable: bool) -> Variable:
+    # The constructor would copy it, and move it from the host to the scope's device.
+    variable = object.__new__(Variable)
+    variable._value, variable._views, variable.trainable = tensor._value, None, trainable
+    return variable

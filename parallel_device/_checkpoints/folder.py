@@ -1,0 +1,207 @@
+"""A folder on any of fsspec's filesystems. Whatever goes wrong in it is a `CheckpointError`."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import pickle
+import threading
+import weakref
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+import fsspec
+from fsspec.implementations.local import LocalFileSystem
+from fsspec.implementations.memory import MemoryFileSystem
+
+from pdev_core.errors import CheckpointError
+
+PathLike = str | os.PathLike[str]
+Bytes = bytes | bytearray | memoryview
+
+PIECE_BYTES = 4 << 20  # the most that is read, written or passed on at once
+_LEAST_UPLOAD, _MOST_UPLOADS = 8 << 20, 9000  # S3 takes a file in at most 10,000 parts
+
+_thread_locks: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
+_thread_locks_guard = threading.Lock()
+
+
+def damaged(url: str, how: str) -> CheckpointError:
+    return CheckpointError(f"{url} {how}. Copy the checkpoint again, or use an earlier one.")
+
+
+class Folder:
+    def __init__(self, fs: Any, path: str) -> None:
+        self._fs, self._path = fs, path.rstrip("/") or path
+        self.is_local = isinstance(fs, LocalFileSystem)
+
+    @classmethod
+    def at(cls, path: PathLike) -> Folder:
+        if not isinstance(path, (str, os.PathLike)):
+            raise TypeError(f"the path comes first, as a str or Path, not a {type(path).__name__}")
+        if not str(path):
+            raise CheckpointError("the path is empty. Name a folder, or '.' for the present one.")
+        try:
+            if "://" not in str(path):  # fsspec would cut such a name at a "::"
+                local = LocalFileSystem()
+                return cls(local, local._strip_protocol(path))
+            return cls(*fsspec.url_to_fs(str(path)))
+        except Exception as error:
+            raise CheckpointError(f"cannot open {path}: {error}") from error
+
+    def child(self, name: str) -> Folder:
+        return Folder(self._fs, self._join(name))
+
+    def split(self) -> tuple[Folder, str]:
+        """The folder that holds this path, and its name there."""
+        parent, slash, name = self._path.rpartition("/")
+        return Folder(self._fs, parent or slash), name
+
+    def url(self, name: str = "") -> str:
+        path = self._join(name)
+        return path if self.is_local else str(self._fs.unstrip_protocol(path))
+
+    def _join(self, name: str) -> str:
+        return f"{self._path.rstrip('/')}/{name}" if name and self._path else self._path or name
+
+    @contextmanager
+    def _trying(self, verb: str, name: str = "") -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # each filesystem has errors of its own
+            if verb == "read" and isinstance(error, FileNotFoundError):
+                raise damaged(self.url(name), "is missing, or a save has replaced it") from error
+            room = " and has room" if verb == "write" else ""
+            raise CheckpointError(
+                f"cannot {verb} {self.url(name)}: {type(error).__name__}: {error}. Check that the "
+                f"path is right, and that you may {verb} it{room}."
+            ) from error
+
+    # For a device that may or may not see the same files
+
+    def packed(self) -> bytes:
+        """Plain pickle names a filesystem's class, so one that only the caller has stays there."""
+        if not isinstance(self._fs, MemoryFileSystem):
+            with suppress(Exception):
+                return pickle.dumps(self)
+        return b""
+
+    @staticmethod
+    def reach(packed: bytes, sizes: dict[str, int]) -> Folder | None:
+        """The folder, if this process finds these files in it."""
+        with suppress(Exception):
+            folder: Folder = pickle.loads(packed)
+            if all(folder.size(name) == size for name, size in sizes.items()):
+                return folder
+        return None
+
+    # Reading
+
+    def names(self) -> list[str]:
+        with self._trying("list"), suppress(FileNotFoundError, NotADirectoryError):
+            self._fs.invalidate_cache(self._path)
+            paths = [path.rstrip("/") for path in self._fs.ls(self._path, detail=False)]
+            return sorted(path.rpartition("/")[2] for path in paths if path != self._path)
+        return []
+
+    def size(self, name: str) -> int | None:
+        """None if there is no such file."""
+        with self._trying("read", name), suppress(FileNotFoundError, NotADirectoryError):
+            self._fs.invalidate_cache(self._join(name))
+            info = self._fs.info(self._join(name))
+            return None if info["type"] == "directory" else int(info["size"])
+        return None
+
+    def read_whole(self, name: str) -> bytes:
+        with self._trying("read", name):
+            return bytes(self._fs.cat_file(self._join(name)))
+
+    def read(self, name: str, start: int, stop: int) -> bytes:
+        with self._trying("read", name):
+            data: bytes = self._fs.cat_file(self._join(name), start=start, end=stop)
+        if len(data) != stop - start:
+            raise damaged(self.url(name), "is cut short")
+        return data
+
+    # Writing. When a call returns, a local change is on the disk.
+
+    def create(self) -> None:
+        with self._trying("write"):
+            if not self._fs.isdir(self._path):
+                parent = self.split()[0]
+                if self.is_local:
+                    parent.create()
+                self._fs.makedirs(self._path, exist_ok=True)
+                parent.sync()
+
+    def write(self, name: str, pieces: Iterable[Bytes], about_bytes: int = 0) -> None:
+        # `pieces` may come from a device, whose errors must stay as they are.
+        with self._trying("write", name):
+            upload = max(_LEAST_UPLOAD, about_bytes // _MOST_UPLOADS)
+            file = self._fs.open(self._join(name), "wb", block_size=upload)
+        try:
+            for piece in pieces:
+                with self._trying("write", name):
+                    file.write(piece)
+                    if self.is_local:
+                        _start_writing_back(file, len(piece))
+        except BaseException:
+            with suppress(Exception):
+                file.close()
+            raise
+        with self._trying("write", name):
+            try:
+                if self.is_local:
+                    file.flush()
+                    os.fsync(file.fileno())
+            finally:
+                file.close()
+
+    def sync(self) -> None:
+        """Put the folder's list of names on the disk."""
+        if self.is_local:
+            with self._trying("write"), self._descriptor() as descriptor:
+                os.fsync(descriptor)
+
+    def rename(self, old: str, new: str) -> None:
+        with self._trying("write", new):
+            self._fs.mv(self._join(old), self._join(new))
+        self.sync()
+
+    def remove(self, name: str) -> None:
+        with self._trying("remove", name), suppress(FileNotFoundError):
+            self._fs.rm_file(self._join(name))
+
+    def remove_if_empty(self) -> None:
+        if not self.names():
+            with suppress(OSError):  # an object store has no folder to remove
+                self._fs.rmdir(self._path)
+
+    @contextmanager
+    def _descriptor(self) -> Iterator[int]:
+        descriptor = os.open(self._path, os.O_RDONLY)
+        try:
+            yield descriptor
+        finally:
+            os.close(descriptor)
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keep out other threads, and on a local disk other processes. It ends with its holder."""
+        with _thread_locks_guard:
+            lock = _thread_locks.setdefault(self.url(), threading.RLock())
+        with lock, ExitStack() as stack:
+            if self.is_local:
+                with suppress(OSError):  # some network filesystems have no locks
+                    descriptor = stack.enter_context(self._descriptor())
+                    fcntl.flock(descriptor, fcntl.LOCK_EX)
+                    # Closing is not enough if a forked child has the descriptor too.
+                    stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)
+            yield
+
+
+def _start_writing_back(file: Any, count: int) -> None:
+    """On Linux this advice sends dirty pages to the disk, which leaves little for the sync."""
+    if count:
+        os.posix_fadvise(file.fileno(), file.tell() - count, count, os.POSIX_FADV_DONTNEED)

@@ -1,0 +1,50 @@
+"""An object on each worker of a device, whose methods the caller calls."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from parallel_device._running import run
+from pdev_core.devices import Device
+from pdev_core.errors import TraceError
+from pdev_core.recording import active_trace
+from pdev_core.results import fetch_objects, upload_objects
+
+
+def refuse_while_tracing(verb: str) -> None:
+    if active_trace() is not None:
+        raise TraceError(
+            f"a checkpoint cannot be {verb} in a traced function, whose Python code runs only "
+            "once. Do it outside the function."
+        )
+
+
+class _Answer:
+    """Keeps `run` from making tensors of a result."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+
+def _call(job: Any, method: str, *args: Any) -> Any:
+    return getattr(job, method)(*args)
+
+
+def _answer(job: Any, method: str, *args: Any) -> _Answer:
+    return _Answer(_call(job, method, *args))
+
+
+class Jobs:
+    def __init__(self, device: Device, jobs: Sequence[Any]) -> None:
+        self.device = device
+        self._handle = upload_objects(device, jobs, False)
+
+    def call(self, method: str, *args: Any) -> Any:
+        """The method's results, as tensors."""
+        return run(self.device, _call, (self._handle, method, *args), {})
+
+    def ask(self, method: str, *args: Any) -> list[Any]:
+        """Each worker's result, on the host."""
+        answers = run(self.device, _answer, (self._handle, method, *args), {})
+        return [answer.value for answer in fetch_objects(answers)]

@@ -1,0 +1,74 @@
+"""`CheckpointManager`."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+from parallel_device._checkpoints import manifest
+from parallel_device._checkpoints.finding import step_folder, step_numbers
+from parallel_device._checkpoints.folder import Folder, PathLike
+from parallel_device._checkpoints.loading import restore_from
+from parallel_device._checkpoints.saving import save_in
+from pdev_core.errors import CheckpointError
+
+
+def _whole_number(name: str, value: Any, least: int) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, not a {type(value).__name__}")
+    if (number := operator.index(value)) < least:
+        raise ValueError(f"{name} must be at least {least}, not {number}")
+    return number
+
+
+class CheckpointManager:
+    """Numbered checkpoints in one directory, of which the `keep` highest stay (all, for None)."""
+
+    def __init__(self, directory: PathLike, keep: int | None = 5) -> None:
+        self._keep = None if keep is None else _whole_number("keep", keep, 1)
+        self._folder = Folder.at(directory)
+
+    def __repr__(self) -> str:
+        return f"CheckpointManager({self._folder.url()!r}, keep={self._keep})"
+
+    @property
+    def steps(self) -> list[int]:
+        """The steps that have a whole checkpoint, from the lowest."""
+        found = step_numbers(self._folder)
+        return [step for step in found if manifest.exists(step_folder(self._folder, step))]
+
+    @property
+    def latest_step(self) -> int | None:
+        """The highest of `steps`, or None."""
+        return max(self.steps, default=None)
+
+    def save(self, step: int, tree: Any) -> None:
+        """Save `tree` as this step, and then remove the checkpoints that are no longer kept."""
+        step = _whole_number("step", step, 0)
+        self._folder.create()
+        with self._folder.locked():
+            steps = self.steps
+            self._remove(set(step_numbers(self._folder)) - set(steps))  # what a crash left
+            save_in(step_folder(self._folder, step), tree)
+            if self._keep is not None:
+                self._remove(set(sorted({*steps, step})[: -self._keep]) - {step})
+
+    def _remove(self, steps: set[int]) -> None:
+        for step in sorted(steps):
+            folder = step_folder(self._folder, step)
+            if folder.size("") is None:  # else it is someone's file of that name
+                manifest.remove(folder)
+                folder.remove_if_empty()
+
+    def restore(self, tree: Any, step: int | None = None, reshard: Any = None) -> Any:
+        """`pdev.restore` from this step, or from the latest."""
+        steps = self.steps
+        if not steps:
+            raise CheckpointError(
+                f"{self._folder.url()} has no checkpoints yet. On a first run, restore only "
+                "`if manager.latest_step is not None`."
+            )
+        step = steps[-1] if step is None else _whole_number("step", step, 0)
+        if step not in steps:
+            raise CheckpointError(f"{self._folder.url()} has no step {step}. Choose from {steps}.")
+        return restore_from(step_folder(self._folder, step), tree, reshard)
