@@ -8,21 +8,22 @@ import sys
 from fnmatch import fnmatch
 from typing import TypeVar
 
-from benchmarks import memory, timing
+from benchmarks import checkpoints, memory, timing
 from benchmarks.rows import ROWS, Row
 from benchmarks.workloads import DEVICES
 
 IMPLEMENTATIONS = ["ours", "jax", "mpi4py", "tensorflow", "torch", "joblib", "numpy"]
 OPTIONAL = ["tensorflow", "torch"]
 
-Named = TypeVar("Named", Row, memory.Check)
+Named = TypeVar("Named", Row, memory.Check, checkpoints.Case)
 
 
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="python -m benchmarks",
         description="Times parallel-device beside its peers, on one device for each core "
-        "(or BENCH_DEVICES). With `memory` as the first name, reports memory and growth instead. "
+        "(or BENCH_DEVICES). With `memory` as the first name, reports memory and growth instead; "
+        "`checkpoints` times saving and loading. "
         "Exits with 1 if anything fails or gives a wrong answer.",
     )
     parser.add_argument("names", nargs="*", help="rows, by prefix or glob (default: all)")
@@ -66,12 +67,18 @@ def main() -> int:
     if options.list:
         print(*(row.name for row in ROWS), sep="\n")
         print(*(f"memory {check.name}" for check in memory.CHECKS), sep="\n")
+        print(*(f"checkpoints {case.name}" for case in checkpoints.CASES), sep="\n")
         return 0
 
     if options.names[:1] == ["memory"]:
         checks = select(memory.CHECKS, options.names[1:])
         print_setting([])
         return 0 if memory.report(checks) else 1
+
+    if options.names[:1] == ["checkpoints"]:
+        cases = select(checkpoints.CASES, options.names[1:])
+        print_setting([])
+        return 0 if checkpoints.report(cases, options.rounds) else 1
 
     rows = select(ROWS, options.names)
     absent = [name for name in OPTIONAL if importlib.util.find_spec(name) is None]
