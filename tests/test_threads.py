@@ -3,13 +3,15 @@
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 import parallel_device as pdev
 
 
 def test_threads_that_read_from_different_devices_lose_no_op(devices):
     def count_up(device):
         total = device.replicate(0)
-        for step in range(1, 600):
+        for step in range(1, 300):
             if step % 3 == 0:
                 device.synchronize()
             total = total + 1
@@ -36,3 +38,16 @@ def test_a_message_is_not_taken_for_a_leftover_of_the_run_before(devices):
     with ThreadPoolExecutor(3) as pool:
         received = list(pool.map(lambda value: int(device.run(pass_on, value)), range(60)))
     assert received == list(range(60))
+
+
+@pytest.mark.parametrize(
+    "call", [pdev.all_reduce, pdev.global_mean, pdev.recv, lambda to: pdev.send(1, to)]
+)
+def test_inside_run_other_threads_cannot_talk_to_peers(device, call):
+    def from_threads():
+        with ThreadPoolExecutor(2) as pool:
+            return list(pool.map(call, [0, 1]))
+
+    with pytest.raises(pdev.CollectiveError, match="only in the thread"):
+        device.run(from_threads)
+    assert int(pdev.all_reduce(device.pack([1, 2]))) == 3

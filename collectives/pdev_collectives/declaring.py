@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -24,6 +25,8 @@ from pdev_core.values import Spec
 
 Shapes = tuple[Shape, ...]
 Outline = tuple[Shapes, DType]
+
+_MAIN_THREAD = threading.main_thread().ident
 
 
 def _each(rule: Callable[..., Outline], *specs: Spec, **attrs: Any) -> list[Outline]:
@@ -108,10 +111,20 @@ def on_tree(op: Op, tree: Any, attrs: dict[str, Any], check: Any = None) -> Any:
     return unflatten(skeleton, [results[i] for i in range(len(leaves))])
 
 
-def _on_arrays(op: Op, arrays: Any, paths: tuple[str, ...], attrs: dict[str, Any]) -> list[Any]:
-    link = here.link
+def check_caller() -> None:
+    """Inside `run`, before it talks to its peers, whose rounds have room for one call at a time."""
+    if threading.get_ident() != _MAIN_THREAD:
+        raise CollectiveError(
+            "collectives, send and recv work only in the thread that device.run calls the function "
+            "in. Return the values from the other thread, and make the call there."
+        )
     if cancellation.requested:
         cancellation.check()
+
+
+def _on_arrays(op: Op, arrays: Any, paths: tuple[str, ...], attrs: dict[str, Any]) -> list[Any]:
+    link = here.link
+    check_caller()
     link.paths = paths
     try:
         results = op.kernel(link, *arrays, **attrs)

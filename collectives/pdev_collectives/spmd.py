@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
-from pdev_collectives.declaring import as_inputs, check_rank, declare, on_leaves
+from pdev_collectives.declaring import as_inputs, check_caller, check_rank, declare, on_leaves
 from pdev_collectives.transport import Transport
 from pdev_core.arrays import Array
 from pdev_core.devices import default_device
 from pdev_core.dispatch import synchronize
 from pdev_core.errors import Error
-from pdev_core.runtime import cancellation, here
+from pdev_core.runtime import here
 
 
 def _outside(name: str, where: str, instead: str) -> Error:
@@ -34,7 +34,7 @@ def device_count() -> int:
 def _mail(name: str) -> Any:
     if here.link is None:
         raise _outside(name, "device.run", "For tensors, use pdev.permute_devices or pdev.shift.")
-    cancellation.check()
+    check_caller()
     return here.link.mail
 
 
