@@ -445,6 +445,10 @@ class Controller:
             f"raise `timeout`, or {last_resort}."
         )
 
+    def renew_poller(self) -> None:
+        """A fork shares it, and would wake for the workers of its parent and siblings."""
+        self._poller = select.epoll()
+
     def abandon(self) -> None:
         """In a forked child: let go of the parent's workers without touching them."""
         for worker, _ in self._sources.values():

@@ -18,10 +18,10 @@ from typing import Any
 
 from pdev_core.errors import ClusterError, DeviceLostError, Error
 from pdev_core.names import is_task, task_name
-from pdev_core.runtime import machine, worker
+from pdev_core.runtime import here, machine, worker
 from pdev_core.runtime.controller import check_alive, controller
 from pdev_core.runtime.groups import Group, group_of
-from pdev_core.runtime.heap import heap
+from pdev_core.runtime.heap import Block, heap
 from pdev_core.runtime.interrupts import shield
 from pdev_core.runtime.member import REQUEST, plain_code
 from pdev_core.runtime.process import LocalWorker, Worker
@@ -339,9 +339,16 @@ class Pool:
                     controller.bury(one)
         controller.reports.print_unraised()
 
+    def start_afresh(self) -> None:
+        """The child of a process that never had workers may start its own."""
+        if self._housekeeper is None and not here.command:
+            Block.forked = False
+            controller.renew_poller()
+
     def _after_fork(self) -> None:
         self.forked = True
         controller.abandon()
 
 
 pool = Pool()
+os.register_at_fork(after_in_child=pool.start_afresh)
