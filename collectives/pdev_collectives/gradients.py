@@ -166,7 +166,8 @@ def _extreme(gs: Any, results: Any, inputs: Any, wanted: Any, **attrs: Any) -> l
         if g is not None:
             shape = x.shapes[0] or (1,)
             kept = reduced_shape(shape, attrs["axis"], True)
-            hits = (np.atleast_1d(x) == best.reshape(kept)).astype(x.dtype)
+            x = np.atleast_1d(x)
+            hits = ((x == best.reshape(kept)) | np.isnan(x)).astype(x.dtype)
             g = g.reshape(kept) * hits / statistics.global_sum(hits, attrs["axis"], keepdims=True)
         found.append(g)
     return found

@@ -12,6 +12,8 @@ from numpy.lib.array_utils import normalize_axis_index
 from pdev_collectives.declaring import Outline, agreed, declare, on_tree, with_length
 from pdev_collectives.transport import Letter, Transport
 from pdev_core.arrays import Array
+from pdev_core.structure import tree_map
+from pdev_core.tensor import Tensor
 from pdev_core.values import Spec
 
 _MODES = ("constant", "wrap", "edge")
@@ -68,6 +70,10 @@ def _halo_rule(spec: Spec, width: int, axis: int, **rest: Any) -> Outline:
 HALO = declare("halo", _halo, _halo_rule, False)
 
 
+def _all_false(x: Any) -> Any:
+    return np.zeros_like(x, bool)
+
+
 def halo(
     t: Any,
     width: int = 1,
@@ -83,6 +89,10 @@ def halo(
     if np.ndim(fill):
         raise ValueError(f"fill must be one value, not an array of shape {np.shape(fill)}")
     options = {"width": int(width), "axis": operator.index(axis), "mode": mode}
+    if isinstance(fill, Tensor):  # an operand, so that it is never read here and has a gradient
+        padded = on_tree(HALO, t, {**options, "fill": 0})
+        outside = on_tree(HALO, tree_map(_all_false, t), {**options, "fill": True})
+        return tree_map(lambda x, mask: np.where(mask, fill.astype(x.dtype), x), padded, outside)
     return on_tree(HALO, t, {**options, "fill": np.asarray(fill).item()})
 
 

@@ -19,6 +19,7 @@ from pdev_core.op import OPS, TRANSFER, define
 from pdev_core.placement import apply, apply_where_it_lies, move, read, transfer
 from pdev_core.structure import tree_map
 from pdev_core.tensor import Tensor, wrap
+from pdev_core.transfers import known_spec
 from pdev_core.values import PerDevice, Spec, Value, per_rank, spec_of
 
 _UNCHANGED: dict[str, Any] = {
@@ -88,8 +89,8 @@ def _component_gradient(gs: Any, _results: Any, _inputs: Any, wanted: Any) -> li
         return [to_device(g, whole.device)]
     pieces = []
     for part in map(as_device, whole.device._parts):
-        shapes = _component_spec(part, whole._value.spec).shapes or ()
-        attrs = {"shape": per_rank(shapes), "dtype": g.dtype, "order": "C"}
+        shapes = _component_spec(part, known_spec(whole._value)).shapes or ()
+        attrs = {"shape": per_rank(shapes), "dtype": whole.dtype, "order": "C"}
         pieces.append(g if part == g.device else wrap(execute(OPS["zeros"], part, (), attrs)))
     return [from_components(whole.device, pieces)]
 

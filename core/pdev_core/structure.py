@@ -117,6 +117,19 @@ def unflatten(skeleton: Any, leaves: Iterable[Any]) -> Any:
     return tree_map(lambda slot: filling[slot.index], skeleton)
 
 
+def items_at_leaves(tree: Any, other: Any) -> list[Any]:
+    """What `other` has where `tree` has leaves, in `flatten`'s order. None stands for any part."""
+    children = _children(tree)
+    if children is None:
+        return [other]
+    if other is None or not children:
+        return [None] * len(flatten(tree)[0])
+    theirs = dict(enumerate(other)) if type(other) is list else _children(other)
+    if theirs is None or theirs.keys() != children.keys():
+        raise StructureError(f"structures differ: {_outline(tree)} and {_outline(other)}")
+    return [x for key, child in children.items() for x in items_at_leaves(child, theirs[key])]
+
+
 def leaf_paths(tree: Any) -> list[tuple[Any, ...]]:
     """The positions, keys and field names that lead to each leaf, in `flatten`'s order."""
     children = _children(tree)

@@ -8,12 +8,10 @@ the pass ends. Parts that happen to be equal may be held in a replicated tensor.
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-import numpy as np
-
+from pdev_core.arrays import as_array
 from pdev_core.autodiff.fitting import fit
 from pdev_core.autodiff.log import Node, Outline
 from pdev_core.autodiff.rules import Joint
@@ -21,12 +19,12 @@ from pdev_core.devices import Device, Scope, scope
 from pdev_core.dispatch import execute
 from pdev_core.errors import GradientError
 from pdev_core.op import OPS
-from pdev_core.placement import bring
+from pdev_core.placement import move, read
 from pdev_core.tensor import Tensor, wrap
-from pdev_core.transfers import resolve
+from pdev_core.transfers import resolve, upload
 from pdev_core.values import Traced, Value
 
-WHOLE, PARTS = 0, 1
+Term = dict[int, Value]  # by the id of the value whose gradient it is
 
 
 class _Dropped:
@@ -34,16 +32,17 @@ class _Dropped:
         return RuntimeError("a gradient rule used a value whose name starts with an underscore")
 
 
+_DROPPED = _Dropped()
+_NOTHING: Any = bool
+
+
 def _as_argument(x: Any) -> Any:
     if type(x) is Outline:
         hollow = Traced()
         hollow.id, hollow.spec, hollow.device = x
-        hollow.trace, x = _Dropped(), hollow
+        hollow.trace, hollow.__del__ = _DROPPED, _NOTHING  # an empty slot is slow to finalise
+        return wrap(hollow)
     return wrap(x) if isinstance(x, Value) else x
-
-
-def _id_of(x: Any) -> int | None:
-    return x.id if isinstance(x, (Value, Outline)) else None
 
 
 def as_per_device(value: Value) -> Value:
@@ -52,115 +51,141 @@ def as_per_device(value: Value) -> Value:
     return value
 
 
+def _summed(parts: Sequence[Value]) -> Sequence[Value]:
+    totals: Sequence[Value] = execute(OPS["all_reduce"], parts[0].device, parts, {"op": "sum"})
+    return totals
+
+
+def gradient_on(g: Any, like: Any) -> Value:
+    """A tensor or array that was given as the gradient of `like`, on that value's device."""
+    if not isinstance(g, Tensor):
+        array = as_array(g)
+        return upload(like.device, [array], array.dtype, True)
+    value = read(g)
+    if value.device is like.device or value.device == like.device:
+        return value
+    if like.spec.replicated and not value.spec.replicated:
+        (value,) = _summed([value])
+    return move(value, like.device)
+
+
+def _is_exact(node: Node) -> bool:
+    return type(node.op.gradient) is Joint and node.op.gradient.exact
+
+
 class Backward:
     def __init__(self, nodes: list[Node], sources: Iterable[int]) -> None:
         """Takes `nodes` apart as it goes, so that each kept value is freed when it has served."""
         self._nodes, self._sources = nodes, set(sources)
-        self._varies = set(self._sources)
-        self._made: set[int] = set()
+        self._varies = varies = set(self._sources)
+        self._made: set[int] = set()  # those of them that come from others
         for node in nodes:
-            if not self._varies.isdisjoint(map(_id_of, node.inputs)):
-                self._made.update([result.id for result in node.results])
-                self._varies.update([result.id for result in node.results])
-        self._terms: dict[int, list[Any]] = {}
-        self._likes: dict[int, Any] = {}
+            if not varies.isdisjoint(node.tracked):
+                for result in node.results:
+                    varies.add(result.id)
+                    self._made.add(result.id)
+        self._wholes: Term = {}
+        self._parts: Term = {}
+        self._owed: set[int] = set()  # replicated values that have had parts
 
-    def add(self, like: Any, g: Value, term: int) -> None:
-        if not like.spec.group.parallel:
-            term = WHOLE
-        elif not (like.spec.replicated and g.spec.replicated):
-            term = PARTS
-        terms = self._terms.setdefault(like.id, [None, None])
-        g = fit(g, like)
-        if terms[term] is not None:
-            g = execute(OPS["add"], like.device, [terms[term], g], {})
-        terms[term], self._likes[like.id] = g, Outline(like.id, like.spec, like.device)
+    def seed(self, target: Value, g: Value) -> None:
+        self._add(target, g, self._wholes)
 
     def run(self) -> dict[int, Value]:
         """The gradient of each source that the targets depend on."""
+        nodes, outer = self._nodes, scope.get()
         last: list[Node] = []  # those whose sums can join the final bucket
-        outer = scope.get()
         try:
-            while self._nodes:
-                node = self._nodes.pop()
-                if self._terms.keys().isdisjoint([result.id for result in node.results]):
+            while nodes:
+                node = nodes.pop()
+                if self._varies.isdisjoint(node.tracked):
                     continue
-                is_exact = type(node.op.gradient) is Joint and node.op.gradient.exact
-                if is_exact and self._made.isdisjoint(map(_id_of, node.inputs)):
+                if _is_exact(node) and self._made.isdisjoint(node.tracked):
                     last.append(node)
                 else:
                     self._visit(node, outer)
             self._settle([*[x.id for node in last for x in node.results], *self._sources])
-            while last:
-                self._visit(last.pop(), outer)
+            for node in last:
+                self._visit(node, outer)
         finally:
             scope.set(outer)
         self._settle(self._sources)
-        found = {id: self._terms[id] for id in self._sources if id in self._terms}
-        return {id: whole or as_per_device(parts) for id, (whole, parts) in found.items()}
+        return {id: g for id in sorted(self._sources) if (g := self._take_sum(id))}
+
+    def _add(self, like: Any, g: Value, term: Term) -> None:
+        spec = like.spec
+        if spec.dtype is not None and spec.dtype.kind not in "fc":  # learnt since it was recorded
+            return
+        if not spec.group.parallel:
+            term = self._wholes
+        elif not (spec.replicated and g.spec.replicated):
+            term = self._parts
+        if spec.replicated and term is self._parts:
+            self._owed.add(like.id)
+        if g.spec is not spec or spec.shapes is None:
+            g = fit(g, like)
+        if like.id in term:
+            g = execute(OPS["add"], like.device, [term[like.id], g], {})
+        term[like.id] = g
 
     def _settle(self, ids: Iterable[int]) -> None:
         """Sum the parts of these values that are replicated, in one bucket for each device."""
-        buckets: defaultdict[Device, list[int]] = defaultdict(list)
-        for id in sorted(set(ids)):
-            if id in self._terms and self._terms[id][PARTS] and self._likes[id].spec.replicated:
-                buckets[self._likes[id].device].append(id)
+        buckets: dict[Device, list[int]] = {}
+        for id in sorted(self._owed.intersection(ids)):
+            if id in self._parts:
+                buckets.setdefault(self._parts[id].device, []).append(id)
         for device, bucket in buckets.items():
-            parts = [self._terms[id].pop() for id in bucket]
-            for id, total in zip(bucket, execute(OPS["all_reduce"], device, parts, {"op": "sum"})):
-                whole = self._terms[id][WHOLE]
-                if whole is not None:
-                    total = execute(OPS["add"], device, [whole, total], {})
-                self._terms[id] = [total, None]
+            for id, total in zip(bucket, _summed([self._parts.pop(id) for id in bucket])):
+                if id in self._wholes:
+                    total = execute(OPS["add"], device, [self._wholes[id], total], {})
+                self._wholes[id] = total
+
+    def _take(self, term: Term, id: int) -> Value | None:
+        return term.get(id) if id in self._sources else term.pop(id, None)
+
+    def _take_sum(self, id: int) -> Value | None:
+        """The gradient of a value that is settled, in that value's kind."""
+        if id in self._parts:
+            self._parts[id] = as_per_device(self._parts[id])
+        return self._take(self._wholes, id) or self._take(self._parts, id)
 
     def _visit(self, node: Node, outer: Scope | None) -> None:
-        wanted = [_id_of(x) in self._varies for x in node.inputs]
-        gradient, ids = node.op.gradient, [result.id for result in node.results]
-        if not any(wanted):
+        results = node.results
+        if node.op.gradient is None:
+            for x in results:
+                reached = x.id in self._wholes or x.id in self._parts
+                if reached and (type(x) is not Value or resolve(x)[0].kind in "fcO"):
+                    raise _no_gradient(node)
             return
-        is_exact = type(gradient) is Joint and gradient.exact
-        if is_exact:
-            self._settle(ids)
-        terms = [self._take(result, gradient is None) for result in node.results]
-        if gradient is None:
-            if any(map(any, terms)):
-                raise _no_gradient(node)
+        current, device = scope.get(), results[0].device
+        if current is None or current.device is not device:  # rules make new tensors there
+            scope.set(outer if outer and outer.device == device else Scope(device, None, outer))
+        if _is_exact(node):
+            self._settle([x.id for x in results])
+            if any(gs := [self._take_sum(x.id) for x in results]):
+                self._apply(node, gs, self._wholes)
             return
-        scope.set(Scope(node.results[0].device, None, outer))
-        if is_exact:
-            gs = [whole or (parts and as_per_device(parts)) for whole, parts in terms]
-            replicated = all(result.spec.replicated for result in node.results)
-            self._apply(node, gs, wanted, WHOLE if replicated else PARTS)
-        else:
-            for term, column in enumerate(zip(*terms)):
-                if any(column):
-                    self._apply(node, column, wanted, term)
+        for term in self._wholes, self._parts:
+            if term and any(gs := [self._take(term, x.id) for x in results]):
+                self._apply(node, gs, term)
 
-    def _take(self, result: Any, check_dtype: bool) -> Sequence[Any]:
-        if result.id not in self._terms:
-            return None, None
-        if check_dtype and type(result) is Value and resolve(result)[0].kind not in "fc":
-            return None, None
-        if result.id in self._sources:
-            return tuple(self._terms[result.id])
-        del self._likes[result.id]
-        return self._terms.pop(result.id)
-
-    def _apply(self, node: Node, gs: Sequence[Any], wanted: list[bool], term: int) -> None:
-        gradient, attrs = node.op.gradient, node.attrs
-        inputs, results = list(map(_as_argument, node.inputs)), map(_as_argument, node.results)
-        if type(gradient) is Joint:
-            upstream = [g and wrap(g) for g in gs]
-            found = gradient.rule(upstream, list(results), inputs, wanted, **attrs)
-        else:
-            (result,) = results
-            found = [
-                rule(wrap(gs[0]), result, *inputs, **attrs) if rule and want else None
-                for rule, want in zip(gradient, wanted)
-            ]
-        for x, want, g in zip(node.inputs, wanted, found):
-            if want and g is not None and (x.spec.dtype is None or x.spec.dtype.kind in "fc"):
-                self.add(x, bring(g if isinstance(g, Tensor) else np.asarray(g), x.device), term)
+    def _apply(self, node: Node, gs: Sequence[Any], term: Term) -> None:
+        op, kept, results, attrs, tracked = node
+        inputs, varies = list(map(_as_argument, kept)), self._varies
+        if type(op.gradient) is Joint:
+            upstream, wanted = [g and wrap(g) for g in gs], [id in varies for id in tracked]
+            results = list(map(_as_argument, results))
+            found = op.gradient.rule(upstream, results, inputs, wanted, **attrs)
+            for x, want, g in zip(kept, wanted, found):
+                if want and g is not None:
+                    self._add(x, gradient_on(g, x), term)
+            return
+        result = _as_argument(results[0])
+        for x, id, rule in zip(kept, tracked, op.gradient):
+            if id in varies and rule is not None:
+                g = rule(wrap(gs[0]), result, *inputs, **attrs)
+                if g is not None:
+                    self._add(x, gradient_on(g, x), term)
 
 
 def _no_gradient(node: Node) -> GradientError:

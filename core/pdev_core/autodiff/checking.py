@@ -87,7 +87,7 @@ def check_gradients(fn: Callable[..., Any], *args: Any, rtol: float = 1e-4) -> N
                     values = [fetch(result._value) for result in evaluate(place, moved)]
                     ends.append(sum(map(_dot, weights, values)))
                 measured = (ends[0] - ends[1]) / (2 * step)
-                rounding = 10 * precision * size / step + 1e-9
+                rounding = 10 * precision ** (2 / 3) * size + 1e-9
                 if abs(claimed - measured) <= tolerance * abs(measured) + rounding:
                     break
             else:

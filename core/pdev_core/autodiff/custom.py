@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from pdev_core.arrays import read_only
-from pdev_core.autodiff.log import Log, Outline
+from pdev_core.arrays import Shape, read_only
+from pdev_core.autodiff.log import Log
 from pdev_core.autodiff.rules import Joint
-from pdev_core.autodiff.tape import conjugated
+from pdev_core.autodiff.tape import conjugated, zeros_for
 from pdev_core.errors import GradientError
 from pdev_core.moves import identity
 from pdev_core.op import Op, define
@@ -20,9 +21,19 @@ from pdev_core.ops.creation import asarray
 from pdev_core.placement import apply, apply_where_it_lies, read
 from pdev_core.recording import recording
 from pdev_core.runtime.shipping import ship
-from pdev_core.structure import flatten, tree_map, unflatten
+from pdev_core.structure import (
+    Slot,
+    StructureError,
+    find,
+    flatten,
+    items_at_leaves,
+    tree_map,
+    unflatten,
+)
 from pdev_core.tensor import Tensor, wrap
-from pdev_core.values import Value
+from pdev_core.values import Traced, Value
+from pdev_core.views import snapshot
+from pdev_core.writes import overwrite
 
 Function = Callable[..., Any]
 
@@ -40,27 +51,36 @@ def identity_n(tensors: Any) -> Any:
 
 
 def _for_user(g: Tensor | None, result: Tensor) -> Tensor:
+    return wrap(zeros_for(result._value) if g is None else conjugated(g._value))
+
+
+def _fits(given: Shape, shape: Shape, results: Sequence[Shape]) -> bool:
+    """As for built-in ops, an input that was broadcast may get the result's shape."""
+    pairs = zip(shape[::-1], given[::-1])
+    is_broadcast = len(shape) <= len(given) and all(n in (1, m) for n, m in pairs)
+    return given == shape or (is_broadcast and given in results)
+
+
+def _shapes(tensor: Tensor, count: int) -> Sequence[Shape]:
+    """One for each of `count` devices, or none where that would need a traced value's data."""
+    if type(tensor._value) is Traced and tensor._value.spec.shapes is None:
+        return ()
+    return tensor.shapes if len(tensor.shapes) == count else tensor.shapes[:1] * count
+
+
+def _from_user(name: str, g: Any, x: Tensor, results: Sequence[Tensor]) -> Tensor | None:
     if g is None:
-        zeros: Tensor = np.zeros_like(result)  # type: ignore[assignment]
-        return zeros
-    return wrap(conjugated(g._value))
-
-
-def _from_user(name: str, g: Any, x: Any, results: Sequence[Tensor]) -> Tensor | None:
-    if g is None or not isinstance(x, Tensor):
         return None
     g = g if isinstance(g, Tensor) else asarray(g)
-    if g.shapes != x.shapes and set(g.shapes) != set(x.shapes):
-        # As for built-in ops, an input that was broadcast may get the result's shape.
-        is_broadcast = any(g.shapes == result.shapes for result in results) and all(
-            len(mine) <= len(theirs) and all(a in (1, b) for a, b in zip(mine[::-1], theirs[::-1]))
-            for mine, theirs in zip(x.shapes * len(g.shapes), g.shapes)
-        )
-        if not is_broadcast:
-            raise GradientError(
-                f"the gradient of {name} has shapes {g.shapes} for an input with shapes "
-                f"{x.shapes}. Return each input's gradient in that input's shape."
-            )
+    count = max(g.device._group.size, x.device._group.size)
+    for rank, (given, shape) in enumerate(zip(_shapes(g, count), _shapes(x, count))):
+        if given != shape:
+            shapes = [own for result in results for own in _shapes(result, count)[rank:][:1]]
+            if not _fits(given, shape, shapes) and len(shapes) == len(results):
+                raise GradientError(
+                    f"the gradient of {name} has shape {given} for an input of shape {shape}. "
+                    "Return each input's gradient in that input's shape."
+                )
     return wrap(conjugated(read(g)))
 
 
@@ -75,16 +95,21 @@ def _one_for_each(name: str, found: Any, count: int) -> Sequence[Any]:
     return list(found)
 
 
-def _hidden_inputs(log: Log, start: int, inputs: Sequence[Value]) -> list[Any]:
-    """The watched values that the nodes from `start` on have read, other than `inputs`."""
-    known = {x.id for x in inputs}
-    hidden = []
-    for node in log.nodes[start:]:
-        for x in node.inputs:
-            if isinstance(x, (Value, Outline)) and x.id in log.tracked and x.id not in known:
-                hidden.append(x)
-        known.update(result.id for result in node.results)
-    return hidden
+def _captured(log: Log, start: int, inputs: Sequence[Value], results: Sequence[Value]) -> list[Any]:
+    """The watched values, other than `inputs`, that the nodes from `start` on made `results` of."""
+    needed: dict[int, Any] = {x.id: x for x in results}
+    for node in reversed(log.nodes[start:]):
+        if any([needed.pop(x.id, None) for x in node.results]):  # noqa: C419 (pop them all)
+            needed.update({id: x for id, x in zip(node.tracked, node.inputs) if id})
+    for x in inputs:
+        needed.pop(x.id, None)
+    return list(needed.values())
+
+
+def _as_it_is_now(x: Any) -> Any:
+    """`backward` may close over an argument, which a later write must not change."""
+    is_state = isinstance(x, Tensor) and not getattr(x, "trainable", True)
+    return snapshot(x) if isinstance(x, Tensor) and not is_state else x
 
 
 def custom_gradient(fn: Function) -> Function:
@@ -95,30 +120,41 @@ def custom_gradient(fn: Function) -> Function:
     """
     name = getattr(fn, "__name__", "a custom gradient")
 
-    @functools.wraps(fn)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        active = recording.get()
-        starts = {log: len(log.nodes) for log in active.logs} if active else {}
-        leaves = [flatten(arg) for arg in args]
-        inputs = [read(x) for some, _ in leaves for x in some if isinstance(x, Tensor)]
+    def forward(args: Any, kwargs: Any) -> tuple[Any, Function]:
         pair = fn(*args, **kwargs)
         if not (isinstance(pair, tuple) and len(pair) == 2 and callable(pair[1])):
             raise GradientError(f"{name} must return (result, backward) for pdev.custom_gradient")
+        return pair
+
+    @functools.wraps(fn)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        active = recording.get()
         if active is None:
-            return pair[0]
-        outs, skeleton = flatten(pair[0])
-        outs = stop_gradient([x if isinstance(x, Tensor) else asarray(x) for x in outs])
-        takes = [[isinstance(x, Tensor) for x in some] for some, _ in leaves]
-        op = Op(name, fn, gradient=Joint(_custom_rule(name, pair[1], skeleton, takes), True))
+            return forward(args, kwargs)[0]
+        leaves, layout = flatten(args)
+        places = [i for i, x in enumerate(leaves) if isinstance(x, Tensor)]
+        own = list(map(_as_it_is_now, leaves))
+        inputs = [read(own[i]) for i in places]
+        starts = {log: len(log.nodes) for log in active.logs}
+        result, backward = forward(unflatten(layout, own) if places else args, kwargs)
+        for i, value in zip(places, inputs):
+            if own[i] is not leaves[i] and own[i]._value is not value:  # `fn` wrote to it
+                overwrite(leaves[i], own[i])
+        outs, skeleton = flatten(result)
+        outs = [x if isinstance(x, Tensor) else asarray(x) for x in outs]
+        made = list(map(read, outs))
+        captured = {log: _captured(log, start, inputs, made) for log, start in starts.items()}
+        outs = stop_gradient(outs)
         results = [x._value for x in outs]
-        for log, start in starts.items():
-            log.forbid(
-                f"{name}, for a tensor that it captures,",
-                _hidden_inputs(log, start, inputs),
-                results,
-                "Pass that tensor as a positional argument.",
-            )
+        rule = _custom_rule(name, backward, skeleton, layout, places)
+        op = Op(name, fn, gradient=Joint(rule, exact=True))
         active.note(op, inputs, results, {})
+        for (
+            log,
+            values,
+        ) in captured.items():  # after the op, so that the backward pass meets it first
+            fix = "Pass that tensor as a positional argument."
+            log.forbid(f"{name}, for a tensor that it captures,", values, results, fix)
         if active.trace is not None:
             active.trace.note_gradient(op, inputs, results)
         return unflatten(skeleton, outs)
@@ -126,19 +162,40 @@ def custom_gradient(fn: Function) -> Function:
     return call
 
 
-def _custom_rule(name: str, backward: Function, skeleton: Any, takes: list[list[bool]]) -> Function:
-    def rule(gs: Any, results: Any, _inputs: Any, wanted: Any) -> list[Any]:
-        upstream = unflatten(skeleton, map(_for_user, gs, results))
-        found = backward(upstream)
-        if len(takes) == 1 and not (type(found) is tuple and len(found) == 1 == len(takes[0])):
-            found = (found,) if len(takes[0]) > 1 or type(found) is not tuple else found
-        gradients = []
-        for given, is_tensor in zip(_one_for_each(name, found, len(takes)), takes):
-            if any(is_tensor):
-                leaves = [None] * len(is_tensor) if given is None else flatten(given)[0]
-                leaves = list(_one_for_each(name, leaves, len(is_tensor)))
-                gradients += [g for g, keep in zip(leaves, is_tensor) if keep]
-        return [_from_user(name, g, x, results) for g, x in zip(gradients, _inputs)]
+def _by_leaf(name: str, layout: tuple[Any, ...], found: Any) -> list[Any]:
+    """What `backward` returned, with one item for each leaf of the arguments."""
+    if len(layout) == 1 and not isinstance(layout[0], Slot):  # a lone structure needs no tuple
+        with contextlib.suppress(StructureError):
+            items = items_at_leaves(layout[0], found)
+            if not any(isinstance(item, (tuple, dict)) for item in items):
+                return items
+    try:
+        return items_at_leaves(layout, tuple(_one_for_each(name, found, len(layout))))
+    except StructureError as error:
+        raise GradientError(
+            f"the gradient of {name} must have its arguments' structures, but {error}"
+        ) from None
+
+
+def _custom_rule(
+    name: str, backward: Function, skeleton: Any, layout: tuple[Any, ...], places: list[int]
+) -> Function:
+    def rule(gs: Any, _results: Any, _inputs: Any, wanted: Any) -> list[Any]:
+        found = _by_leaf(name, layout, backward(unflatten(skeleton, map(_for_user, gs, _results))))
+        gradients = [
+            _from_user(name, found[i], x, _results) if want else None
+            for i, x, want in zip(places, _inputs, wanted)
+        ]
+        has_whole = any(g is not None and g.replicated for g in gs)
+        has_parts = not all(result.replicated for result in _results)
+        pairs = [(g, x) for g, x in zip(gradients, _inputs) if g is not None]
+        if has_whole and has_parts and any(x.replicated and not g.replicated for g, x in pairs):
+            raise GradientError(
+                f"{name} has both replicated and per-device results, so summing the devices' "
+                "gradients could count a replicated one N times. Return pdev.per_device of it, or "
+                "split the function in two."
+            )
+        return gradients
 
     return rule
 
@@ -171,6 +228,10 @@ def register_op(name: str, kernel: Function, gradient: Function | None = None) -
         op.gradient = Joint(rule, exact=True)
 
     def call(*inputs: Any, **attrs: Any) -> Any:
+        if find(attrs, Tensor):
+            raise TypeError(
+                f"the keyword arguments of {name} are constants: pass tensors by position"
+            )
         return apply(op, *inputs, **attrs)
 
     call.__name__ = call.__qualname__ = name

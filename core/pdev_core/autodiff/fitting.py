@@ -9,6 +9,7 @@ import numpy as np
 from pdev_core.arrays import Array, DType, Shape
 from pdev_core.dispatch import execute
 from pdev_core.op import define
+from pdev_core.placement import apply
 from pdev_core.values import Value, per_rank
 
 
@@ -30,6 +31,8 @@ def _fit(g: Array, *, shape: Shape, dtype: DType) -> Array:
 
 
 def _fit_like(g: Array, like: Array) -> Array:
+    if like.dtype.kind not in "fc":  # the tape could not know that when it recorded the op
+        return np.zeros(like.shape, g.dtype)
     return _fit(g, shape=like.shape, dtype=like.dtype)
 
 
@@ -37,8 +40,12 @@ def _as_it_is(g: Any, *_: Any, **attrs: Any) -> Any:
     return g  # the engine fits it back
 
 
+def _unless_integer(g: Any, _result: Any, _g: Any, like: Any) -> Any:
+    return apply(FIT_LIKE, g, like)
+
+
 FIT = define("fit", _fit, lambda g, shape, dtype: (shape, dtype), gradient=(_as_it_is,))
-FIT_LIKE = define("fit_like", _fit_like, gradient=(_as_it_is, None))
+FIT_LIKE = define("fit_like", _fit_like, gradient=(_unless_integer, None))
 
 
 def fit(g: Value, like: Any) -> Value:

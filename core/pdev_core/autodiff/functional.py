@@ -6,9 +6,12 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from pdev_core.autodiff.tape import GradientTape
 from pdev_core.moves import identity
 from pdev_core.ops.creation import asarray
+from pdev_core.sites import warn
 from pdev_core.structure import tree_map
 from pdev_core.tensor import Tensor
 
@@ -20,6 +23,19 @@ def _source(leaf: Any) -> Tensor:
     return identity(leaf) if isinstance(leaf, Tensor) else asarray(leaf)
 
 
+def _target(result: Any, has_aux: bool) -> Any:
+    if has_aux and not (isinstance(result, (tuple, list)) and len(result) == 2):
+        raise TypeError("with has_aux=True, the function must return (target, anything)")
+    target = result[0] if has_aux else result
+    if not isinstance(target, (int, float, np.number)):
+        return target
+    warn(
+        "the function returned a plain number, whose gradient is zero. float(t), np.asarray(t) and "
+        "the math module give constants; for a constant that you mean, return pdev.asarray(it)."
+    )
+    return asarray(target * 1.0)
+
+
 def value_and_grad(
     fn: Function, argnums: int | Sequence[int] = 0, has_aux: bool = False
 ) -> Function:
@@ -27,7 +43,7 @@ def value_and_grad(
 
     With `has_aux`, `fn` returns `(target, anything)`.
     """
-    positions = [argnums] if isinstance(argnums, int) else list(argnums)
+    positions = list(argnums) if isinstance(argnums, Sequence) else [argnums]
 
     @functools.wraps(fn)
     def evaluate(*given: Any, **kwargs: Any) -> Any:
@@ -36,16 +52,14 @@ def value_and_grad(
             if not -len(args) <= position < len(args):
                 raise TypeError(f"argnums is {argnums}, but there are {len(args)} arguments")
             args[position] = tree_map(_source, args[position])
-        sources = args[argnums] if isinstance(argnums, int) else tuple(args[i] for i in positions)
-        with GradientTape() as tape:
+        # A structure of its own, since `fn` may rebind the items of the one that it gets.
+        sources = tree_map(lambda x: x, tuple(args[i] for i in positions))
+        with GradientTape._without_variables() as tape:
             tape.watch(sources)
             result = fn(*args, **kwargs)
-        if has_aux and not (isinstance(result, (tuple, list)) and len(result) == 2):
-            raise TypeError("with has_aux=True, the function must return (target, anything)")
-        target = result[0] if has_aux else result
-        if isinstance(target, (int, float)):  # a branch that returns a constant
-            target = asarray(float(target))
-        return result, tape.gradient(target, sources, unconnected="zero")
+            target = _target(result, has_aux)
+        found = tape.gradient(target, sources, unconnected="zero")
+        return result, found if isinstance(argnums, Sequence) else found[0]
 
     return evaluate
 

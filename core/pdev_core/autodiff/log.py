@@ -5,13 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from pdev_core.autodiff.rules import Joint, reads
+from pdev_core.autodiff.rules import Joint, needs, reads
 from pdev_core.op import Op
 from pdev_core.values import Spec, Value, frozen
 
 if TYPE_CHECKING:
     from pdev_core.devices import Device
     from pdev_core.tensor import Tensor
+
+_new = tuple.__new__  # a named tuple's own constructor takes twice as long
 
 
 class Outline(NamedTuple):
@@ -27,64 +29,75 @@ class Node(NamedTuple):
     inputs: Sequence[Any]  # values, outlines and scalars
     results: Sequence[Any]
     attrs: dict[str, Any]
+    tracked: Sequence[int]  # for each input, its id if a gradient can reach it, or else 0
 
 
-def _kept(x: Any, needed: bool) -> Any:
+def _without_data(x: Any) -> Any:
     # A shape that only the devices know has to be asked of the value.
-    if needed or not isinstance(x, Value) or x.spec.shapes is None:
-        return frozen(x)
-    return Outline(x.id, x.spec, x.device)
+    if isinstance(x, Value) and x.spec.shapes is not None:
+        return _new(Outline, (x.id, x.spec, x.device))
+    return frozen(x)
 
 
 class Log:
     def __init__(self) -> None:
+        self.watches_variables = True
         self.nodes: list[Node] = []
         self.tracked: dict[int, bool] = {}  # by value id: whether a node made it
         self.watched: dict[int, tuple[Tensor, list[int]]] = {}  # by id(tensor): its values' ids
+        self.watched_views: list[Tensor] = []  # those whose base has not been written since
+        self.pauses: list[range] = []  # the ids of values made under `stop_recording`
 
     def watch(self, tensor: Tensor, value: Value) -> None:
         self.tracked.setdefault(value.id, False)
-        self.watched[id(tensor)] = tensor, [value.id]
+        if tensor._fixed_kind and id(tensor) in self.watched:
+            # A variable's gradient is the sum over every value that it had when it was read.
+            versions = self.watched[id(tensor)][1]
+            if versions[-1] != value.id:
+                versions.append(value.id)
+        else:
+            self.watched[id(tensor)] = tensor, [value.id]
 
     def watch_variable(self, variable: Tensor, value: Value) -> None:
-        """A variable's gradient is the sum over every value that it had when it was read."""
-        _, versions = self.watched.get(id(variable)) or (variable, [])
-        if value.id not in versions[-1:]:
-            self.tracked.setdefault(value.id, False)
-            self.watched[id(variable)] = variable, versions
-            versions.append(value.id)
+        """A trainable variable is being read."""
+        if self.watches_variables:
+            self.watch(variable, value)
 
     def forbid(self, name: str, inputs: Sequence[Any], results: Sequence[Value], fix: str) -> None:
         """Note a dependence that has no gradient, so that asking for one is an error."""
         live = [x for x in inputs if isinstance(x, (Value, Outline)) and x.id in self.tracked]
-        if live:
-            kept = [[_kept(x, False) for x in values] for values in (live, results)]
-            self.nodes.append(Node(Op(name, bool), kept[0], kept[1], {"advice": fix}))
+        if live and results:
+            outlines = [list(map(_without_data, values)) for values in (live, results)]
+            ids = [x.id for x in live]
+            self.nodes.append(Node(Op(name, bool), outlines[0], outlines[1], {"advice": fix}, ids))
             self.tracked.update({result.id: True for result in results})
 
     def note(
         self, op: Op, operands: Sequence[Any], results: Sequence[Value], attrs: dict[str, Any]
     ) -> None:
-        tracked = self.tracked
-        live = [i for i, x in enumerate(operands) if isinstance(x, Value) and x.id in tracked]
-        if not live:
+        tracked, gradient = self.tracked, op.gradient
+        ids = [x.id if isinstance(x, Value) and x.id in tracked else 0 for x in operands]
+        if not any(ids):
             return
-        varying = [x for x in results if x.spec.dtype is None or x.spec.dtype.kind in "fcO"]
-        if not varying:
-            return
-        gradient, count = op.gradient, 1 + len(operands)
-        needs = [False] * count  # the results, then each operand
-        if type(gradient) is Joint:
-            keeps_results, keeps_inputs = reads(gradient.rule, 2)
-            if gradient.needs_data is None or gradient.needs_data(attrs):
-                needs = [keeps_results] + [keeps_inputs] * len(operands)
-        elif gradient is not None:
-            rules = [gradient[i] for i in live if i < len(gradient) and gradient[i] is not None]
-            if not rules:
+        keeps: Sequence[bool] | None  # the data of the results, then that of each input
+        if type(gradient) is tuple:
+            keeps = needs(gradient, *map(bool, ids))
+            if keeps is None:
                 return
-            needs = [any(column) for column in zip(*[reads(rule, count) for rule in rules])]
-            needs += [False] * (count - len(needs))
-        inputs = [_kept(x, needed) for x, needed in zip(operands, needs[1:])]
-        self.nodes.append(Node(op, inputs, [_kept(x, needs[0]) for x in results], attrs))
-        for result in varying:
-            tracked[result.id] = True
+        elif type(gradient) is Joint and (not gradient.needs_data or gradient.needs_data(attrs)):
+            keeps_results, keeps_inputs = reads(gradient.rule, 2)
+            keeps = [keeps_results] + [keeps_inputs] * len(operands)
+        else:
+            keeps = [False] * (1 + len(operands))
+        varies = False
+        for x in results:
+            if x.spec.dtype is None or x.spec.dtype.kind in "fcO":
+                varies = tracked[x.id] = True
+        if varies:
+            inputs = [frozen(x) if keep else _without_data(x) for x, keep in zip(operands, keeps[1:])]
+            results = list(map(frozen if keeps[0] else _without_data, results))
+            self.nodes.append(_new(Node, (op, inputs, results, attrs, ids)))
+
+    def has_missed(self, value: Value, first_id: int) -> bool:
+        """Whether a view's value was derived unseen, other than under `stop_recording`."""
+        return not self.tracked.get(value.id) and not any(first_id in ids for ids in self.pauses)

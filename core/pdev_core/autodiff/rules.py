@@ -30,6 +30,7 @@ class Joint(NamedTuple):
 
     Sums over devices are put off for as long as rules are linear and local, so that they end in one
     bucket. A rule that is not, or that crosses devices, sets `exact`, and gets the summed gradient.
+    For a replicated input it returns a per-device tensor of parts, or a replicated whole.
     """
 
     rule: Rule
@@ -42,10 +43,20 @@ def _named(code: Any, count: int) -> tuple[bool, ...]:
     names = list(code.co_varnames[1 : code.co_argcount])
     if code.co_flags & 0x04:  # *rest
         names += [code.co_varnames[code.co_argcount + code.co_kwonlyargcount]] * count
-    return tuple(not name.startswith("_") for name in names[:count])
+    return tuple(not name.startswith("_") for name in (names + ["_"] * count)[:count])
 
 
 def reads(rule: Rule, count: int) -> tuple[bool, ...]:
     """Whether a rule needs the data of each of its first `count` parameters after `g`."""
     code = getattr(rule, "__code__", None)
     return (True,) * count if code is None else _named(code, count)
+
+
+@functools.lru_cache(4096)
+def needs(rules: tuple[Rule | None, ...], *wanted: bool) -> tuple[bool, ...] | None:
+    """Whether the rules of the wanted inputs need the result's data, and then each input's.
+
+    None if no gradient passes to any of them.
+    """
+    named = [reads(rule, 1 + len(wanted)) for rule, want in zip(rules, wanted) if rule and want]
+    return tuple(map(any, zip(*named))) if named else None

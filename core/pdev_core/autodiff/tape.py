@@ -2,27 +2,29 @@
 
 from __future__ import annotations
 
-import functools
 import math
-import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Literal, Self
 
 import numpy as np
 
-from pdev_core.autodiff.backward import WHOLE, Backward
+from pdev_core.autodiff.backward import Backward, as_per_device, gradient_on
 from pdev_core.autodiff.fitting import fit
 from pdev_core.autodiff.log import Log, Node
+from pdev_core.devices import on_device
 from pdev_core.dispatch import execute
 from pdev_core.errors import GradientError
-from pdev_core.moves import identity
+from pdev_core.moves import identity, per_device
 from pdev_core.op import OPS
 from pdev_core.placement import bring, read
 from pdev_core.recording import active_logs, set_logs
-from pdev_core.structure import flatten, unflatten
+from pdev_core.sites import warn
+from pdev_core.structure import StructureError, flatten, items_at_leaves, unflatten
 from pdev_core.tensor import Tensor, wrap
-from pdev_core.values import Value, frozen, per_rank
+from pdev_core.transfers import resolve
+from pdev_core.values import Value, frozen, ids, per_rank
+from pdev_core.views import View
 
 Unconnected = Literal["none", "zero"]
 
@@ -39,8 +41,13 @@ def _tensors(tree: Any, what: str) -> tuple[list[Tensor], Any]:
     return leaves, skeleton
 
 
-def _is_known_as(value: Value, kinds: str) -> bool:
-    return value.spec.dtype is not None and value.spec.dtype.kind in kinds
+def _check_inexact(value: Value, what: str, fix: str) -> None:
+    value.device._check_open()
+    if value.spec.dtype is not None and value.spec.dtype.kind not in "fc":
+        raise GradientError(
+            f"{what} has dtype {value.spec.dtype}, and only floating-point values have gradients. "
+            + fix
+        )
 
 
 def conjugated(value: Value) -> Value:
@@ -50,7 +57,8 @@ def conjugated(value: Value) -> Value:
     return value
 
 
-def _filled_like(name: str, value: Value) -> Value:
+def filled_like(name: Literal["zeros", "ones"], value: Value) -> Value:
+    """It needs no data where the shapes are known. It may be replicated though `value` is not."""
     op, operands, attrs = OPS[f"{name}_like"], [value], {}
     if value.spec.shapes is not None:
         attrs = {"shape": per_rank(value.spec.shapes), "dtype": value.spec.dtype, "order": "C"}
@@ -59,17 +67,20 @@ def _filled_like(name: str, value: Value) -> Value:
     return filled
 
 
-def _zeros_for(value: Value) -> Value:
-    zeros = _filled_like("zeros", value)
-    if zeros.spec.replicated and not value.spec.replicated:
-        zeros = execute(OPS["per_device"], value.device, [zeros], {})
-    return zeros
+def zeros_for(value: Value) -> Value:
+    zeros = filled_like("zeros", value)
+    return zeros if value.spec.replicated else as_per_device(zeros)
 
 
 def _seed(target: Value, given: Any) -> Value:
     if given is None:
-        return _filled_like("ones", target)
-    seed = bring(given if isinstance(given, Tensor) else np.asarray(given), target.device)
+        return filled_like("ones", target)
+    if isinstance(given, Tensor) and target.spec.replicated and not given.replicated:
+        raise GradientError(
+            "output_gradients is per-device, and its target is one replicated value. Combine the "
+            "devices' weights first, with pdev.all_reduce or pdev.as_replicated."
+        )
+    seed = gradient_on(given, target) if np.isscalar(given) else bring(given, target.device)
     pairs = zip(seed.spec.shapes or (), target.spec.shapes or ())
     if any(mine not in ((), theirs) for mine, theirs in pairs):
         raise GradientError(
@@ -80,18 +91,24 @@ def _seed(target: Value, given: Any) -> Value:
 
 
 def pullback(fn: Callable[..., Any], inputs: Sequence[Tensor], upstream: Any) -> list[Any]:
-    """For a rule: the inputs' gradients through `fn`, an equivalent of its op made of other ops."""
-    inputs = [identity(x) for x in inputs]
-    with GradientTape() as tape:
-        tape.watch(inputs)
-        results = fn(*inputs)
-    backward = Backward(tape._log.nodes, [x._value.id for x in inputs])
-    as_list = [x if isinstance(x, (tuple, list)) else [x] for x in (results, upstream)]
-    for result, g in zip(*as_list, strict=True):
-        if g is not None:
-            backward.add(read(result), read(g), WHOLE)
+    """For a rule: the inputs' gradients through `fn`, an equivalent of its op made of other ops.
+
+    As a rule must, it gives each device its own part where any value is per-device.
+    """
+    sources = [identity(x) for x in inputs]
+    with GradientTape._without_variables() as tape:
+        tape.watch(sources)
+        results = fn(*sources)
+    results, upstream = [x if isinstance(x, (tuple, list)) else [x] for x in (results, upstream)]
+    pairs = [(read(x), read(g)) for x, g in zip(results, upstream, strict=True) if g is not None]
+    local = not all(x.spec.replicated for pair in pairs for x in pair)
+    if local and any(x.replicated and x.device._group.parallel for x in sources):
+        return pullback(fn, per_device(list(inputs)), upstream)
+    backward = Backward(tape._log.nodes, [x._value.id for x in sources])
+    for pair in pairs:
+        backward.seed(*pair)
     found = backward.run()
-    return [wrap(found[x._value.id]) if x._value.id in found else None for x in inputs]
+    return [wrap(found[x._value.id]) if x._value.id in found else None for x in sources]
 
 
 class GradientTape:
@@ -104,33 +121,51 @@ class GradientTape:
     def __init__(self, persistent: bool = False) -> None:
         self._persistent, self._spent = persistent, False
         self._log = Log()
+        self._end: float = 0  # values with higher ids were made after the last `with` block
+
+    @classmethod
+    def _without_variables(cls) -> Self:
+        """A tape that keeps nothing for variables that it is not told to watch."""
+        tape = cls()
+        tape._log.watches_variables = False
+        return tape
 
     def __enter__(self) -> Self:
         if self._log in active_logs():
             raise GradientError("this tape is already recording: nest a new one for a higher order")
         self._check_not_spent()
-        set_logs((*active_logs(), self._log))
+        self._record(True)
+        self._end = math.inf
         return self
 
     def __exit__(self, *error: object) -> None:
-        set_logs(tuple(log for log in active_logs() if log is not self._log))
+        self._record(False)
+        self._end = next(ids)
+
+    def _record(self, on: bool) -> bool:
+        """Start or stop recording this thread's ops. Returns whether it was recording."""
+        logs = active_logs()
+        others = tuple([log for log in logs if log is not self._log])
+        set_logs((*others, self._log) if on else others)
+        return len(others) < len(logs)
 
     @contextmanager
     def stop_recording(self) -> Iterator[None]:
         """Leave the ops inside this block off the tape."""
-        was_recording = self._log in active_logs()
-        self.__exit__()
+        was_recording, start = self._record(False), next(ids)
         try:
             yield
         finally:
-            if was_recording:
-                set_logs((*active_logs(), self._log))
+            self._log.pauses.append(range(start, next(ids)))
+            self._record(was_recording and not self._spent)
 
     def watch(self, tensors: Any) -> None:
         """Record what depends on these tensors, as they are now."""
         for tensor in _tensors(tensors, "what a tape watches")[0]:
-            watch = self._log.watch_variable if tensor._fixed_kind else self._log.watch
-            watch(tensor, read(tensor))
+            self._log.watch(tensor, read(tensor))
+            if isinstance(tensor, View):
+                self._log.watched_views.append(tensor)
+        set_logs(active_logs())  # a new recording, to which their views show themselves again
 
     def gradient(
         self,
@@ -144,41 +179,34 @@ class GradientTape:
         `output_gradients` weights the target's values. A source that the target does not depend on
         gets None, or zeros with `unconnected="zero"`.
         """
-        targets, _ = _tensors(target, "the target")
-        given = [None] * len(targets)
-        if output_gradients is not None:
-            given = [output_gradients] if isinstance(target, Tensor) else _weights(output_gradients)
-            if len(given) != len(targets):
-                raise GradientError(f"{len(targets)} targets have {len(given)} output_gradients")
+        targets = self._read([target] if isinstance(target, Tensor) else _targets(target))
+        try:
+            weights = items_at_leaves(target, output_gradients)
+        except StructureError as error:
+            raise GradientError(f"output_gradients must match the target, but {error}") from None
         tensors, skeleton = _tensors(sources, "a source")
-        self._check([t for t, g in zip(targets, given) if g is None], tensors, unconnected)
-        found = self._gradients(self._nodes_to_use(), targets, given, tensors, unconnected)
-        self._finish()
-        return unflatten(skeleton, found)
+        versions = self._versions(targets, weights, tensors, unconnected)
+        seeds = list(map(_seed, targets, weights))
+        found = _gradients(self._use_nodes(), targets, seeds, versions)
+        return unflatten(skeleton, _as_results(found, tensors, unconnected))
 
     def jacobian(self, target: Tensor, sources: Any, unconnected: Unconnected = "none") -> Any:
         """The gradient of each element of the target: of shape `target.shape + source.shape`."""
-        (target,), _ = _tensors([target], "the target")
-        tensors, skeleton = _tensors(sources, "a source")
-        self._check([target], tensors, unconnected)
+        if not isinstance(target, Tensor):
+            raise GradientError(f"a Jacobian's target is one tensor, not a {type(target).__name__}")
+        (value,), (tensors, skeleton) = self._read([target]), _tensors(sources, "a source")
+        versions = self._versions([value], [None], tensors, unconnected)
         if None in target.shape:
             raise GradientError(f"a Jacobian needs one target shape, not {target.shapes}")
-        nodes, size = self._nodes_to_use(), math.prod(target.shape)
+        nodes, size = self._use_nodes(), math.prod(target.shape)
         rows = []
         for position in range(max(size, 1)):
             attrs = {"N": 1, "M": size, "k": position, "dtype": target.dtype}
-            one_hot = wrap(execute(OPS["eye"], target.device, [], attrs)).reshape(target.shape)
-            rows.append(self._gradients(nodes[:], [target], [one_hot], tensors, unconnected))
-        self._finish()
-        jacobians = [
-            None
-            if column[0] is None
-            else np.stack(column)[:size].reshape(
-                per_rank(target.shape + shape for shape in column[0].shapes)
-            )
-            for column in zip(*rows)
-        ]
-        return unflatten(skeleton, jacobians)
+            with on_device(value.device):
+                one_hot = wrap(execute(OPS["eye"], value.device, [], attrs)).reshape(target.shape)
+            found = _gradients(nodes[:], [value], [one_hot._value], versions)
+            rows.append(_as_results(found, tensors, unconnected))
+        return unflatten(skeleton, [_stacked(column, target.shape) for column in zip(*rows)])
 
     def _check_not_spent(self) -> None:
         if self._spent:
@@ -187,66 +215,95 @@ class GradientTape:
                 "GradientTape(persistent=True)."
             )
 
-    def _check(self, unweighted: list[Tensor], sources: list[Tensor], unconnected: str) -> None:
+    def _read(self, targets: list[Tensor]) -> list[Value]:
+        """The targets' values. A variable or a view may come onto the tape only as it is read."""
         self._check_not_spent()
+        if all(type(target) is Tensor for target in targets):
+            return list(map(read, targets))
+        was_recording = self._record(True)
+        try:
+            return list(map(read, targets))
+        finally:
+            self._record(was_recording)
+
+    def _versions(
+        self, targets: list[Value], weights: list[Any], sources: list[Tensor], unconnected: str
+    ) -> list[list[int]]:
+        """Check a request, and find the ids of each source's values on the tape."""
         if unconnected not in ("none", "zero"):
             raise ValueError(f"unconnected must be 'none' or 'zero', not {unconnected!r}")
-        for source in sources:
-            if source._value.spec.dtype is not None and not _is_known_as(source._value, "fc"):
-                raise GradientError(
-                    f"a source has dtype {source.dtype}, and only floating-point values have "
-                    "gradients. Convert it with astype(float) before watching it."
-                )
-        if any(x.replicated for x in sources) and not all(x.replicated for x in unweighted):
-            raise GradientError(
-                "the target is per-device and a source is replicated, so the gradient would be the "
-                "sum over all devices. For the one-process program's loss, use pdev.global_mean "
-                "(or global_sum) in place of mean. For each device's own gradient, make the "
-                "variable with replicated=False. Or pass output_gradients, if you mean the sum."
-            )
+        log, values = self._log, list(map(read, sources))
+        for value in values:
+            if type(value) is Value:  # its dtype may depend on data
+                resolve(value)
+            _check_inexact(value, "a source", "Convert it with astype(float) before watching it.")
+        for target, weight in zip(targets, weights):
+            _check_inexact(target, "the target", "Compute it with floating-point ops alone.")
+            if weight is None and not target.spec.replicated:
+                _check_none_is_replicated(values)
+            if target.id > self._end and target.id not in log.tracked:
+                warn("the target was computed after the tape's `with` block: move that inside it")
+        versions = []
+        for source, value in zip(sources, values):
+            if id(source) in log.watched:
+                versions.append(log.watched[id(source)][1][:])
+            else:
+                versions.append([value.id])
+                if value.id not in log.tracked and not source._fixed_kind:
+                    warn("a source is not on the tape: call tape.watch on it before it is used")
+        return versions
 
-    def _nodes_to_use(self) -> list[Node]:
+    def _use_nodes(self) -> list[Node]:
         if self._persistent:
             return self._log.nodes[:]
-        self.__exit__()
-        nodes, self._log.nodes, self._spent = self._log.nodes, [], True
-        return nodes
-
-    def _finish(self) -> None:
-        if not self._persistent:
-            self._log = Log()
-
-    def _gradients(
-        self,
-        nodes: list[Node],
-        targets: list[Tensor],
-        given: list[Any],
-        sources: list[Tensor],
-        unconnected: str,
-    ) -> list[Any]:
-        tracked, watched = self._log.tracked, self._log.watched
-        versions = [
-            watched[id(x)][1][:] if id(x) in watched else list({read(x).id} & tracked.keys())
-            for x in sources
-        ]
-        backward = Backward(nodes, [id for ids in versions for id in ids])
-        for target, weight in zip(map(read, targets), given):
-            if target.id in tracked:
-                backward.add(target, _seed(target, weight), WHOLE)
-        found = backward.run()
-        results: list[Any] = []
-        for source, ids in zip(sources, versions):
-            terms = [wrap(frozen(conjugated(found[id]))) for id in ids if id in found]
-            if terms:
-                results.append(functools.reduce(operator.add, terms))
-            else:
-                results.append(wrap(_zeros_for(read(source))) if unconnected == "zero" else None)
-        return results
+        self._record(False)
+        log, self._log, self._spent = self._log, Log(), True
+        return log.nodes
 
 
-def _weights(output_gradients: Any) -> list[Any]:
-    if isinstance(output_gradients, (list, tuple)) and all(
-        not isinstance(g, (list, tuple, dict)) for g in output_gradients
-    ):
-        return list(output_gradients)  # may hold None, or plain numbers
-    return flatten(output_gradients)[0]
+def _targets(tree: Any) -> list[Tensor]:
+    targets = _tensors(tree, "the target")[0]
+    if not targets:
+        raise GradientError(f"the target must be a tensor or a structure of them, not {tree!r}")
+    return targets
+
+
+def _check_none_is_replicated(sources: list[Value]) -> None:
+    if any(source.spec.replicated for source in sources):
+        raise GradientError(
+            "the target is per-device and a source is replicated, so the gradient would be the "
+            "sum over all devices. For the one-process program's loss, use pdev.global_mean "
+            "(or global_sum) in place of mean. For each device's own gradient, make the "
+            "variable with replicated=False. Or pass output_gradients, if you mean the sum."
+        )
+
+
+def _gradients(
+    nodes: list[Node], targets: list[Value], seeds: list[Value], versions: list[list[int]]
+) -> list[Value | None]:
+    """For each source, the sum of its versions' gradients."""
+    backward = Backward(nodes, [id for some in versions for id in some])
+    for target in targets:
+        backward.seed(target, seeds.pop(0))
+    found = backward.run()
+    totals = []
+    for some in versions:
+        total = None
+        for g in filter(None, map(found.get, some)):
+            total = g if total is None else execute(OPS["add"], g.device, [total, g], {})
+        totals.append(total and conjugated(total))
+    return totals
+
+
+def _as_results(found: list[Value | None], sources: list[Tensor], unconnected: str) -> list[Any]:
+    if unconnected == "zero":
+        found = [g or zeros_for(read(source)) for g, source in zip(found, sources)]
+    return [g and wrap(frozen(g)) for g in found]
+
+
+def _stacked(rows: Sequence[Any], shape: tuple[int, ...]) -> Any:
+    if rows[0] is None:
+        return None
+    with on_device(rows[0].device):
+        stacked = np.stack(rows)[: math.prod(shape)]
+        return stacked.reshape(per_rank(shape + own for own in rows[0].shapes))
