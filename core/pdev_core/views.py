@@ -36,10 +36,11 @@ class View(Tensor):
     at the first write to either side, and a view that was a copy becomes a tensor of its own.
     """
 
-    __slots__ = ("_cached", "_derivation", "_parent", "_seen_by", "_undecided")
+    __slots__ = ("_cached", "_derivation", "_first_id", "_parent", "_seen_by", "_undecided")
 
     _cached: Value | None
     _derivation: Derivation
+    _first_id: int  # tells when it was made
     _parent: Tensor | None
     _seen_by: Recording | None  # when its value was derived
     _undecided: int  # 0 once it is known to share; else how many such links lead here
@@ -55,6 +56,8 @@ class View(Tensor):
                 op, operands, attrs = view._derivation
                 base = read(view._parent)
                 view._attach(execute(op, base.device, [base, *operands], attrs))
+        if (now := recording.get()) is not self._seen_by and now is not None:
+            self._show_to_tapes(now)
         assert self._cached is not None
         return self._cached
 
@@ -63,18 +66,25 @@ class View(Tensor):
         self._cached = value
 
     def _is_stale(self) -> bool:
-        """Whether to derive it again: after a write, or for a trace or tape that missed it."""
+        """Whether to derive it again: after a write, or for a trace that missed it."""
         now, then = recording.get(), self._seen_by
         if self._cached is None or now is then or self._parent is None:
             return self._cached is None
         now, then = now or _NOBODY, then or _NOBODY
-        root = root_of(self)
         if now.trace is not then.trace:
-            return now.trace is not None or type(root._value) is not Traced
-        return any(
-            log not in then.logs and (root._fixed_kind or id(root) in log.watched)
-            for log in now.logs
-        )
+            return now.trace is not None or type(root_of(self)._value) is not Traced
+        return False
+
+    def _show_to_tapes(self, now: Recording) -> None:
+        """To read a view is to read its parent, also for a tape that did not see it derived."""
+        for view in lineage(self):
+            parent, value = view._parent, view._cached
+            if view._seen_by is not now and parent is not None and value is not None:
+                op, operands, attrs = view._derivation
+                view._seen_by, base = now, parent._value
+                for log in now.logs:
+                    if log.has_missed(value, view._first_id):
+                        log.note(op, [base, *operands], [value], attrs)
 
     def _attach(self, value: Value) -> None:
         parent = self._parent
@@ -109,7 +119,7 @@ def derive(op: Op, parent: Any, /, *inputs: Any, **attrs: Any) -> Any:
         return wrap(frozen(value))
     view = object.__new__(View)
     view._views, view._parent, view._derivation = None, parent, Derivation(op, operands, attrs)
-    view._undecided = 0
+    view._undecided, view._first_id = 0, value.id
     if op.shares == "maybe" or (not known and op.scalar):
         view._undecided = 1 + _undecided_above(parent)
     view._attach(value)

@@ -22,7 +22,7 @@ from pdev_core.steps import infer
 from pdev_core.tensor import Tensor
 from pdev_core.transfers import resolve, single_value
 from pdev_core.values import HostValue, Spec, Value, frozen, localize, need_data, per_rank
-from pdev_core.views import View, drop_views, path_to, root_of, snapshot
+from pdev_core.views import Derivation, View, drop_views, path_to, root_of, snapshot
 
 
 def _same(array: Any) -> Any:
@@ -60,7 +60,10 @@ def _through_gradient(
     inside = view_of(gs[0])
     if any(step.name == "imag" for step, _, _ in path):  # rules take no conjugates
         inside = -inside
-    outside = gs[0] - pullback(view_of, gs, inside)[0]
+    if gs[0].dtype.kind == "c":  # the view may show half of each element
+        outside = gs[0] - pullback(view_of, gs, inside)[0]
+    else:  # a difference would turn an infinite gradient into NaN
+        outside = np.where(pullback(view_of, gs, np.ones_like(inside))[0], 0, gs[0])
     return [outside, *[None] * (len(inputs) - 2), inside]
 
 
@@ -104,8 +107,10 @@ def overwrite(target: Any, value: Any, casting: str = "same_kind") -> Any:
 def write(op: Op, target: Tensor, /, *inputs: Any, **attrs: Any) -> None:
     """Run an op that changes its first operand on `target`, and on all that shares its memory."""
     root, path = path_to(target)
-    if any(step.op.shares == "read-only" for step in path):
+    if _is_read_only(path):
         raise ValueError("assignment destination is read-only; write to a copy of it")
+    for log in active_logs():
+        _take_in_watched_views(root, log.watched_views)
     if path and op is not _OVERWRITE and active_logs():
         changed = snapshot(target)
         write(op, changed, *inputs, **attrs)
@@ -122,6 +127,20 @@ def write(op: Op, target: Tensor, /, *inputs: Any, **attrs: Any) -> None:
     if root._views:
         drop_views(root)
     _write_to_root(op, root, operands, attrs)
+
+
+def _is_read_only(path: Sequence[Derivation]) -> bool:
+    return any(step.op.shares == "read-only" for step in path)
+
+
+def _take_in_watched_views(root: Tensor, watched: list[Tensor]) -> None:
+    """After a write, views come from the root. So the root must first come from watched ones."""
+    own = [(view, snapshot(view)) for view in watched if root_of(view) is root]
+    watched[:] = [view for view in watched if root_of(view) is not root]
+    for view, value in own:
+        base, path = path_to(view)
+        if base is root and not _is_read_only(path):
+            overwrite(view, value)
 
 
 def _apart_from(root: Tensor, x: Any) -> Any:

@@ -94,7 +94,9 @@ class Log:
             if x.spec.dtype is None or x.spec.dtype.kind in "fcO":
                 varies = tracked[x.id] = True
         if varies:
-            inputs = [frozen(x) if keep else _without_data(x) for x, keep in zip(operands, keeps[1:])]
+            inputs = [
+                frozen(x) if keep else _without_data(x) for x, keep in zip(operands, keeps[1:])
+            ]
             results = list(map(frozen if keeps[0] else _without_data, results))
             self.nodes.append(_new(Node, (op, inputs, results, attrs, ids)))
 
