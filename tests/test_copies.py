@@ -1,6 +1,7 @@
 """What is copied between the caller and the devices."""
 
 import copy
+import functools
 
 import numpy as np
 import pytest
@@ -51,3 +52,15 @@ def test_map_warns_of_a_generator_that_items_share_and_not_of_their_own(device):
 
 def test_shard_takes_a_range(device):
     assert [part.tolist() for part in device.unpack(device.shard(range(5)))] == [[0, 1, 2], [3, 4]]
+
+
+@pytest.mark.parametrize("in_a_cell", [False, True])
+def test_a_cached_function_is_copied_and_still_caches(device, in_a_cell):
+    @functools.cache
+    def fibonacci(n):
+        return n if n < 2 else fibonacci(n - 1) + fibonacci(n - 2)
+
+    if in_a_cell:
+        fibonacci.__module__ = "__main__"
+        fibonacci.__qualname__ = fibonacci.__wrapped__.__qualname__ = "fibonacci"
+    assert device.map(fibonacci, [10, 80]) == [55, 23416728348467685]

@@ -1,5 +1,6 @@
 """Pickling for what may hold functions and classes from a notebook."""
 
+import functools
 import io
 from types import CodeType
 from typing import Any
@@ -12,12 +13,21 @@ def _code_from(filename: str, make: Any, arguments: Any) -> Any:
     return make(*arguments).replace(co_filename=filename)
 
 
+def _cached(fn: Any, parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(fn)
+
+
+_CACHED = type(functools.cache(id))
+
+
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, x: Any) -> Any:
         if type(x) is CodeType:  # cloudpickle drops its file, which tracebacks and warnings need
             return _code_from, (x.co_filename, *self.dispatch_table[CodeType](x))
         if type(x) is np.ndarray and not x.flags.writeable:  # or its copy would be read-only too
             return x.__reduce__()
+        if type(x) is _CACHED and (x.__module__ == "__main__" or "<locals>" in repr(x.__wrapped__)):
+            return _cached, (x.__wrapped__, x.cache_parameters())  # no device could import it
         return super().reducer_override(x)
 
 
