@@ -57,6 +57,7 @@ from pdev_core.ops.creation import (
     zeros,
     zeros_like,
 )
+from pdev_core.ops.nn.layers import div_no_nan
 from pdev_core.ops.sizes import local_shape
 from pdev_core.results import Handle
 from pdev_core.structure import tree_map
@@ -97,6 +98,7 @@ __all__ = [
     "custom_gradient",
     "device_count",
     "device_id",
+    "div_no_nan",
     "empty",
     "empty_like",
     "eye",

@@ -1,0 +1,5 @@
+"""The ops of neural networks."""
+
+from pdev_core.ops.nn import activations, convolution, layers, logits, pooling
+
+__all__ = ["activations", "convolution", "layers", "logits", "pooling"]
