@@ -85,15 +85,12 @@ class _Copy(NamedTuple):
 
     def fill(self, target: Array, reader: CheckedReader, file: DataFile) -> None:
         """`target` has shape `(rows, width)`."""
-        stop = self.start + (self.rows - 1) * self.pitch + self.width
-        pieces = reader.read(file, self.start, stop)
-        if self.rows > 1:
-            target[...] = np.ndarray(target.shape, np.uint8, b"".join(pieces), 0, (self.pitch, 1))
-            return
-        done = 0
-        for piece in pieces:
-            target[0, done : done + len(piece)] = np.frombuffer(piece, np.uint8)
-            done += len(piece)
+        if self.rows == 1:
+            reader.read_into(file, self.start, target[0].data)
+        else:
+            span = np.empty((self.rows - 1) * self.pitch + self.width, np.uint8)
+            reader.read_into(file, self.start, span.data)
+            target[...] = np.ndarray(target.shape, np.uint8, span, 0, (self.pitch, 1))
 
 
 class Assembly:
@@ -143,8 +140,9 @@ class Assembly:
 
     def read(self, reader: CheckedReader) -> None:
         self._allocate()
-        for copy in self.pieces():
-            copy.fill(self._target(copy), reader, self.files[copy.file])
+        for copy in self._copies:
+            for piece in [copy] if copy.rows == 1 and copy.width else copy.pieces():
+                piece.fill(self._target(piece), reader, self.files[piece.file])
 
     def read_if_reached(self, packed_folder: bytes) -> bool:
         folder = Folder.reach(packed_folder, {name: f.size for name, f in self.files.items()})

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
-from parallel_device._checkpoints.folder import Bytes, Folder, damaged
+from parallel_device._checkpoints.folder import PIECE_BYTES, Bytes, Folder, damaged
 
 BLOCK_BYTES = 1 << 20  # part of the format
 
@@ -57,26 +57,34 @@ def check_sizes(folder: Folder, files: Iterable[DataFile]) -> None:
 
 
 class CheckedReader:
-    """Keeps the last blocks that it read, so ranges that come in order read each block once."""
+    """Keeps the last block that it read in part, so ranges that come in order read each once."""
 
     def __init__(self, folder: Folder) -> None:
         self.folder = folder
-        self._name, self._start, self._blocks = "", 0, memoryview(b"")
+        self._kept_at, self._kept = ("", 0), memoryview(b"")
 
-    def read(self, file: DataFile, start: int, stop: int) -> Iterator[memoryview]:
-        """The bytes of a range, in one or two pieces."""
-        if not (file.name == self._name and self._start <= start < self._start + len(self._blocks)):
-            self._fetch(file, start, stop)
-        end = self._start + len(self._blocks)
-        yield self._blocks[start - self._start : stop - self._start]
-        if stop > end:
-            yield from self.read(file, end, stop)
+    def read_into(self, file: DataFile, start: int, target: memoryview) -> None:
+        while target:
+            skipped = start % BLOCK_BYTES
+            if skipped or len(target) < BLOCK_BYTES:
+                wanted = self._block(file, start - skipped)[skipped : skipped + len(target)]
+                count = len(wanted)
+                target[:count] = wanted
+            else:
+                count = min(len(target) - len(target) % BLOCK_BYTES, PIECE_BYTES)
+                self._read_blocks(file, start, target[:count])
+            start, target = start + count, target[count:]
 
-    def _fetch(self, file: DataFile, start: int, stop: int) -> None:
-        start, stop = start - start % BLOCK_BYTES, min(stop + -stop % BLOCK_BYTES, file.size)
-        blocks = memoryview(self.folder.read(file.name, start, stop))
-        for at in range(start, stop, BLOCK_BYTES):
-            if zlib.crc32(blocks[at - start :][:BLOCK_BYTES]) != file.crc32[at // BLOCK_BYTES]:
+    def _block(self, file: DataFile, start: int) -> memoryview:
+        if self._kept_at != (file.name, start):
+            block = memoryview(bytearray(min(BLOCK_BYTES, file.size - start)))
+            self._read_blocks(file, start, block)
+            self._kept_at, self._kept = (file.name, start), block
+        return self._kept
+
+    def _read_blocks(self, file: DataFile, start: int, target: memoryview) -> None:
+        self.folder.read_into(file.name, start, target)
+        for at in range(start, start + len(target), BLOCK_BYTES):
+            if zlib.crc32(target[at - start :][:BLOCK_BYTES]) != file.crc32[at // BLOCK_BYTES]:
                 how = f"is corrupted: the block at byte {at:,} fails its checksum"
                 raise damaged(self.folder.url(file.name), how)
-        self._name, self._start, self._blocks = file.name, start, blocks

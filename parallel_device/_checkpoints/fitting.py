@@ -10,9 +10,14 @@ from parallel_device._checkpoints.assembly import Share
 from parallel_device._checkpoints.manifest import Stored
 from pdev_collectives.movement import all_gather
 from pdev_core.arrays import Shape, split_lengths
+from pdev_core.copies import assemble
 from pdev_core.devices import Device
 from pdev_core.tensor import Tensor, wrap
 from pdev_core.variable import Variable
+
+# Of a replicated tensor, each device reads a share, and they gather one copy for each machine. That
+# briefly takes the memory of two copies, so up to two devices just read it all, which is faster.
+_MOST_COPIES = 2
 
 
 class Mismatch(Exception):
@@ -31,7 +36,8 @@ class Wanted:
     def __init__(self, stored: Stored, device: Device, axis: Any, into: Tensor | None) -> None:
         self.stored, self.device, self._into = stored, device, into
         self._count = device._group.size
-        self._one_shape: Shape | None = None  # if the shares are to be joined into one value
+        self._one_shape: Shape | None = None  # if the result is replicated
+        self._gather_axis: int | None = None
         if into is not None and into.dtype != stored.dtype:
             raise Mismatch(
                 f"it was saved as {stored.dtype}, and the variable is {into.dtype}. Make the "
@@ -53,7 +59,7 @@ class Wanted:
         as_one = as_one and self.device._group.parallel
         if not stored.per_device:
             if as_one:
-                return self._as_one_value(parts[0].shape, parts, 0, flat=True)
+                return self._as_one_value(parts[0].shape, parts, None)
             if into is None or axis is None or set(into.shapes) == {parts[0].shape}:
                 return [assembly.whole(dtype, parts[0])] * count
         elif axis is None or set(stored.shapes) == {()}:
@@ -61,7 +67,7 @@ class Wanted:
             return [assembly.whole(dtype, part) for part in parts]
         axis, shape = self._joined(axis)
         if as_one:
-            return self._as_one_value(shape, parts, axis, flat=False)
+            return self._as_one_value(shape, parts, axis)
         lengths = split_lengths(shape[axis], count)
         if into is not None and all(len(own) == len(shape) for own in into.shapes):
             own_lengths = [own[axis] for own in into.shapes]
@@ -94,17 +100,22 @@ class Wanted:
             "that it was sharded along; reshard may be a tree with an axis or None for each leaf"
         )
 
-    def _as_one_value(self, shape: Shape, parts: Any, axis: int, flat: bool) -> list[Share]:
-        """Each device reads a share, and they gather them: so the file is read once."""
-        self._one_shape, self._gather_axis = shape, axis
-        if flat:
-            parts, shape = [parts[0]._replace(shape=(math.prod(shape),))], (math.prod(shape),)
-        lengths = split_lengths(shape[axis], self._count)
-        return assembly.split(self.stored.dtype, parts, axis, lengths)
+    def _as_one_value(self, shape: Shape, parts: Any, axis: int | None) -> list[Share]:
+        """`axis` is the one that joins the parts, or None for a part that was replicated."""
+        self._one_shape, dtype = shape, self.stored.dtype
+        if self._count <= _MOST_COPIES and axis is None:
+            return [assembly.whole(dtype, parts[0])] * self._count
+        if axis is None:
+            shape, axis = (math.prod(shape),), 0
+            parts = [parts[0]._replace(shape=shape)]
+        self._gather_axis = axis
+        return assembly.split(dtype, parts, axis, split_lengths(shape[axis], self._count))
 
     def take(self, tensor: Tensor) -> None:
-        if self._one_shape is not None:
+        if self._gather_axis is not None:
             tensor = wrap(all_gather(tensor, self._gather_axis).reshape(self._one_shape)._value)
+        elif self._one_shape is not None:
+            tensor = wrap(assemble(self.device, [tensor._value] * self._count, True))
         self.result = tensor
         if self._into is None and self.stored.type == "variable":
             self.result = _as_variable(tensor, self.stored.trainable)

@@ -124,6 +124,16 @@ class Folder:
             raise damaged(self.url(name), "is cut short")
         return data
 
+    def read_into(self, name: str, start: int, target: memoryview) -> None:
+        if not self.is_local:
+            target[:] = self.read(name, start, start + len(target))
+            return
+        with self._trying("read", name), self._fs.open(self._join(name), "rb") as file:
+            file.seek(start)
+            count = file.readinto(target)  # which saves a copy
+        if count != len(target):
+            raise damaged(self.url(name), "is cut short")
+
     # Writing. When a call returns, a local change is on the disk.
 
     def create(self) -> None:

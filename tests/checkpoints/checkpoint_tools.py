@@ -55,7 +55,9 @@ class WatchedFileSystem(LocalFileSystem):
 
     def _open(self, path, mode="rb", **options):
         if "w" not in mode:
-            return super()._open(path, mode, **options)
+            file = super()._open(path, mode, **options)
+            file.readinto = lambda to: self.hook("read", path, len(to)) or file.f.readinto(to)
+            return file
         self.hook("create", path)
         file = super()._open(path, mode, **options)
 
@@ -67,11 +69,6 @@ class WatchedFileSystem(LocalFileSystem):
 
         file.write = write
         return file
-
-    def cat_file(self, path, start=None, end=None):
-        data = super().cat_file(path, start, end)
-        self.hook("read", path, len(data))
-        return data
 
     def mv(self, old, new):
         self.hook("rename", new)

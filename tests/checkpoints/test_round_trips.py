@@ -58,6 +58,9 @@ def test_every_dtype_and_kind(path, device, devices):
         for tensor, value in [(loaded[1], a), (loaded[2], a), (loaded[4], a[0, 1, ...])]:
             assert tensor.replicated
             assert_parts(device, pdev.per_device(tensor), [value, value])
+        for tensor, value in [(resharded[2], a), (resharded[4], a[0, 1, ...])]:
+            assert tensor.replicated
+            assert_parts(three, pdev.per_device(tensor), [value] * 3)
         assert_parts(device, loaded[3], [a[:0], a])
         assert_parts(three, resharded[3], np.array_split(a, 3))
         assert str(on_host[3].device) == "host"
