@@ -61,6 +61,8 @@ OTHER_CALLS = [
     lambda rng: rng.standard_normal(np.int64(3), "float32"),
     lambda rng: rng.standard_exponential(3, method="inv"),
     lambda rng: rng.normal(scale=3, size=()),
+    lambda rng: rng.normal(size=range(1, 3)),
+    lambda rng: rng.choice(TABLE[:0], 0),
     lambda rng: rng.choice(TABLE),
     lambda rng: rng.choice(TABLE, (2, 2), axis=-1),
     lambda rng: rng.choice(["a", "bcd", "é"], 2, replace=False, p=[0.5, 0.25, 0.25]),
@@ -164,6 +166,9 @@ def test_shuffle_and_out_write_in_place(device):
         rng.random(dtype=np.float32, out=x)
     with pytest.raises(TypeError, match="permutation"):
         rng.shuffle([1, 2, 3])
+    with pytest.raises(pdev.DivergenceError, match="replicated=True"):
+        rng.shuffle(np.arange(3))
+    check(device, rng.random(), [judge.random() for judge in judges])
 
 
 @pytest.mark.parametrize(
@@ -177,6 +182,7 @@ def test_shuffle_and_out_write_in_place(device):
         (ValueError, lambda rng: rng.integers(5, 5)),
         (ValueError, lambda rng: rng.choice(3, 4, replace=False)),
         (ValueError, lambda rng: rng.choice(3, p=[0.5, 0.6, 0.7])),
+        (ValueError, lambda rng: rng.choice([])),
         (ValueError, lambda rng: rng.dirichlet([[1, 2]])),
         (np.exceptions.AxisError, lambda rng: rng.permutation(TABLE, axis=2)),
     ],
@@ -196,6 +202,8 @@ def test_one_stream_with_per_device_arguments(device):
     check(device, rng.normal(device.pack([np.zeros(2), np.ones(2)])), [noise, noise + 1])
     with pytest.raises(pdev.DivergenceError, match="replicated=False"):
         rng.normal(device.shard(np.zeros(3)))
+    with pytest.raises(pdev.DivergenceError, match="cannot draw poisson"):
+        rng.poisson(device.pack([1.0, 500.0]))
     with pytest.raises(pdev.DivergenceError, match="inside `with device:`"):
         pdev.random.default_rng(0).normal(device.shard(np.zeros(4)))
     check(device, rng.random(), judge.random())

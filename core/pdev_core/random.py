@@ -26,6 +26,12 @@ from pdev_core.values import PerDevice, per_rank
 from pdev_core.variable import Variable
 from pdev_core.writes import overwrite
 
+# How much of the stream these use up does not depend on their parameters' values.
+_STEADY = {
+    "categorical", "exponential", "gumbel", "laplace", "logistic", "lognormal",
+    "multivariate_normal", "normal", "permuted", "rayleigh", "uniform",
+}  # fmt: skip
+
 
 def default_rng(seed: Any = None, replicated: bool = False) -> Generator:
     """A generator that lives where the scope says.
@@ -50,12 +56,21 @@ def _as_size(size: Any) -> tuple[Any, ...] | None:
     """A `size` argument as an op's attribute."""
     if size is None:
         return None
-    if isinstance(size, np.ndarray):
-        size = size.tolist()
+    if isinstance(size, (np.ndarray, range)):
+        size = np.asarray(size).tolist()
     static = with_static_sizes({"shape": size if isinstance(size, (tuple, list)) else (size,)})
     if static is None:
         raise TypeError("a size is an integer or a tuple of them; of tensors, only integer scalars")
     return tuple(n if type(n) is PerDevice else operator.index(n) for n in static["shape"])
+
+
+def _filled(out: Any, sample: Tensor, casting: str) -> Any:
+    if not isinstance(out, (Tensor, np.ndarray)):
+        raise TypeError(f"out must be a tensor or an array, not a {type(out).__name__}")
+    shapes = out.shapes if isinstance(out, Tensor) else (out.shape,)
+    if set(shapes) != set(sample.shapes):
+        raise ValueError(f"out has shapes {shapes}, and the sample has {sample.shapes}")
+    return overwrite(out, sample, casting)
 
 
 def _as_population(x: Any) -> Any:
@@ -102,44 +117,37 @@ class Generator:
     def _draw(
         self, name: str, /, *parameters: Any, out: Any = None, split: Any = None, **attrs: Any
     ) -> Tensor:
-        if out is not None:
-            return self._draw_into(out, name, *parameters, split=split, **attrs)
         if "size" in attrs:
-            attrs["size"] = _as_size(attrs["size"])
+            takes_outs = attrs["size"] is None and out is not None and split is None
+            attrs["size"] = _as_size(local_shape(out) if takes_outs else attrs["size"])
         if "dtype" in attrs:
             attrs["dtype"] = np.dtype(attrs["dtype"])
-        if split is not None:
-            return self._draw_shards(name, parameters, split, attrs)
-        drawn: tuple[Tensor, Tensor] = apply(DRAWS[name], self._state, *parameters, **attrs)
+        drawn: tuple[Tensor, Tensor] = (
+            apply(DRAWS[name], self._state, *parameters, **attrs)
+            if split is None
+            else self._draw_shards(name, parameters, split, attrs)
+        )
         state, sample = drawn
         if self._state.replicated and not state.replicated:
-            state = self._agreed(state, sample)
+            state = self._agreed(name, state, sample)
+        if out is not None:
+            sample = _filled(out, sample, "safe" if name == "permuted" else "no")
         overwrite(self._state, state)
         return sample
 
-    def _draw_into(self, out: Any, name: str, /, *parameters: Any, **attrs: Any) -> Tensor:
-        if not isinstance(out, (Tensor, np.ndarray)):
-            raise TypeError(f"out must be a tensor or an array, not a {type(out).__name__}")
-        if attrs.get("size", ()) is None and attrs["split"] is None:
-            attrs["size"] = local_shape(out)
-        sample = self._draw(name, *parameters, **attrs)
-        shapes = out.shapes if isinstance(out, Tensor) else (out.shape,)
-        if set(shapes) != set(sample.shapes):
-            raise ValueError(f"out has shapes {shapes}, and the sample has {sample.shapes}")
-        filled: Tensor = overwrite(out, sample, "safe" if name == "permuted" else "no")
-        return filled
-
-    def _agreed(self, state: Tensor, sample: Tensor) -> Tensor:
+    def _agreed(self, name: str, state: Tensor, sample: Tensor) -> Tensor:
         """The one state that a replicated generator has after a draw with per-device arguments."""
-        if state.device != self._state.device or len(set(sample.shapes)) > 1:
+        if state.device != self._state.device or name not in _STEADY or len(set(sample.shapes)) > 1:
             raise DivergenceError(
-                f"{self} has one stream, and cannot draw each device's own sample, of shapes "
-                f"{sample.shapes}. Make the generator inside `with device:`, with replicated=False."
+                f"{self} has one stream, and cannot draw {name} with arguments or sizes that "
+                "differ between devices. Make it inside `with device:`, with replicated=False."
             )
         agreed: Tensor = apply(OPS["as_replicated"], state)[0]
         return agreed
 
-    def _draw_shards(self, name: str, parameters: Any, split: Any, attrs: dict[str, Any]) -> Tensor:
+    def _draw_shards(
+        self, name: str, parameters: Any, split: Any, attrs: dict[str, Any]
+    ) -> tuple[Tensor, Tensor]:
         size, tensors = attrs["size"], find(parameters, Tensor)
         if not size or find(size, PerDevice) or isinstance(split, bool):
             raise ValueError(
@@ -154,11 +162,8 @@ class Generator:
         axis = normalize_axis_index(split, len(size))
         device = choose_device([self._state, *tensors])
         rows = _rows_of_each(device, size[axis])
-        sample: Tensor = apply(
-            SPLIT_DRAWS[name], self._state, *parameters, axis=axis, rows=rows, **attrs
-        )
-        overwrite(self._state, apply_where_it_lies(COUNT_SPLIT_DRAW, self._state))
-        return sample
+        sample = apply(SPLIT_DRAWS[name], self._state, *parameters, axis=axis, rows=rows, **attrs)
+        return apply_where_it_lies(COUNT_SPLIT_DRAW, self._state), sample
 
     # Those that can be split
 
@@ -219,6 +224,9 @@ class Generator:
         if not population.ndim:
             return self._draw("choice", a, p, **attrs)
         axis = normalize_axis_index(axis, population.ndim)
+        shapes = population.shapes if isinstance(population, Tensor) else (population.shape,)
+        if size is None and not all(shape[axis] for shape in shapes):
+            raise ValueError(f"cannot choose from nothing: a has shapes {shapes}")
         positions = self._draw("choice", local_shape(population)[axis], p, **attrs)
         return _take(population, positions, axis)
 
@@ -237,6 +245,11 @@ class Generator:
             raise TypeError(
                 "shuffle changes a tensor or an array with at least one axis. For anything else, "
                 "use the result of permutation(x)."
+            )
+        if isinstance(x, np.ndarray) and not self._state.replicated:
+            raise DivergenceError(
+                f"{self} gives each device its own order, which one host array cannot hold. "
+                "Shuffle a tensor, or make the generator with replicated=True."
             )
         overwrite(x, self.permutation(x, axis))
 
