@@ -394,6 +394,8 @@ def test_pixels_that_tie_share_the_gradient_of_max_pool():
         (ValueError, "in channels, out channels", lambda x: nn.conv2d(x, FILTERS[0])),
         (ValueError, "have 2 channels", lambda x: nn.conv2d(x[..., :2], FILTERS)),
         (ValueError, "does not fit", lambda x: nn.conv2d(x, FILTERS, dilations=4)),
+        (ValueError, "does not fit", lambda x: nn.conv2d(x[:, :2], FILTERS)),
+        (ValueError, "does not fit", lambda x: nn.max_pool(x, 5)),
         (ValueError, "strides must be", lambda x: nn.conv2d(x, FILTERS, 0)),
         (ValueError, "strides must be", lambda x: nn.conv2d(x, FILTERS, "same")),
         (ValueError, "window must be", lambda x: nn.max_pool(x, 2.0)),

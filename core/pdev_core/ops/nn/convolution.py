@@ -12,7 +12,7 @@ from numpy.lib.stride_tricks import as_strided
 from pdev_core.arrays import Array, DType, Shape
 from pdev_core.op import Op, define
 from pdev_core.ops.nn.calling import call, float_dtype, real_dtype, working
-from pdev_core.ops.nn.windows import Slide, as_padding, as_pair, overlaps, slides
+from pdev_core.ops.nn.windows import Slide, as_padding, as_pair, overlaps, slides, unless_too_small
 from pdev_core.ops.rules import Outline
 from pdev_core.ops.sizes import static_shape
 from pdev_core.placement import apply
@@ -164,7 +164,7 @@ def conv2d(
 
     `padding` is "valid", "same", a count of zeros, or `((top, bottom), (left, right))`.
     """
-    return call(
+    result = call(
         _CONV,
         x,
         filters,
@@ -172,3 +172,4 @@ def conv2d(
         padding=as_padding(padding),
         dilations=as_pair("dilations", dilations),
     )
+    return unless_too_small(x, result)

@@ -9,7 +9,7 @@ import numpy as np
 from pdev_core.arrays import Array, DType, Shape
 from pdev_core.op import Op, define
 from pdev_core.ops.nn.calling import call, float_dtype, masked, real_dtype, working
-from pdev_core.ops.nn.windows import Slide, as_padding, as_pair, overlaps, slides
+from pdev_core.ops.nn.windows import Slide, as_padding, as_pair, overlaps, slides, unless_too_small
 from pdev_core.ops.rules import Outline
 from pdev_core.ops.sizes import static_shape
 from pdev_core.placement import apply
@@ -103,7 +103,7 @@ def max_pool(x: Any, window: Any, strides: Any = None, padding: Any = "valid") -
 
     By default windows do not overlap. `padding` is as for `conv2d`, and is never the largest.
     """
-    return call(_MAX_POOL, x, **_geometry(window, strides, padding))
+    return unless_too_small(x, call(_MAX_POOL, x, **_geometry(window, strides, padding)))
 
 
 # The mean
@@ -158,4 +158,4 @@ def avg_pool(x: Any, window: Any, strides: Any = None, padding: Any = "valid") -
 
     By default windows do not overlap. `padding` is as for `conv2d`, and is left out of the mean.
     """
-    return call(_AVG_POOL, x, **_geometry(window, strides, padding))
+    return unless_too_small(x, call(_AVG_POOL, x, **_geometry(window, strides, padding)))

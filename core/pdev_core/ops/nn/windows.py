@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pdev_core.arrays import Shape
+from pdev_core.tensor import Tensor
 
 Pair = tuple[int, int]
 Index = tuple[slice, slice, slice]
@@ -74,6 +75,23 @@ class Slide(NamedTuple):
                 yield tap, slice(first, last + 1), slice(*pixels)
 
 
+def _too_small(shape: Shape) -> ValueError:
+    return ValueError(
+        f"the window does not fit images of shape {shape}, which is (batch, height, width, "
+        "channels). Use a smaller window, or padding='same'."
+    )
+
+
+def unless_too_small(x: Any, result: Any) -> Any:
+    """One device may be left with no rows of a split image. That all are is a mistake."""
+    shapes = result._value.spec.shapes if isinstance(result, Tensor) else None
+    if shapes is not None and all(0 in shape[1:3] for shape in shapes):
+        for shape in x.shapes if isinstance(x, Tensor) else [np.shape(x)]:
+            if 0 not in shape[1:3]:
+                raise _too_small(shape)
+    return result
+
+
 def slides(
     shape: Shape, window: Shape, strides: Pair, padding: Any, dilations: Pair = (1, 1)
 ) -> tuple[Slide, Slide]:
@@ -95,10 +113,7 @@ def slides(
             before, room = padding[axis][0], length + sum(padding[axis]) - span
             # A shard with no rows, even with its halo, gives none.
             if length and room < -1:
-                raise ValueError(
-                    f"a window that spans {span} does not fit images of shape {shape}, which is "
-                    "(batch, height, width, channels). Use a smaller one, or padding='same'."
-                )
+                raise _too_small(shape)
             stops = room // stride + 1 if length else 0
         found.append(Slide(length, taps, stride, dilation, before, stops))
     return found[0], found[1]
