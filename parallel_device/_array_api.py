@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from parallel_device._inspection import Info
-from parallel_device._lifting import as_tensor, on_tensors, several
+from parallel_device._lifting import as_tensor, joining, on_tensors, several
 from pdev_core import dlpack
 from pdev_core.tensor import ARRAY_API_VERSIONS, Tensor
 
@@ -312,7 +312,7 @@ vecdot = on_tensors(np.vecdot)
 broadcast_arrays = several(np.broadcast_arrays)
 broadcast_shapes = np.broadcast_shapes
 broadcast_to = on_tensors(np.broadcast_to)
-concat = on_tensors(np.concat)
+concat = joining(np.concat)
 expand_dims = on_tensors(np.expand_dims)
 flip = on_tensors(np.flip)
 moveaxis = on_tensors(np.moveaxis)
@@ -321,7 +321,7 @@ repeat = on_tensors(np.repeat)
 reshape = on_tensors(np.reshape)
 roll = on_tensors(np.roll)
 squeeze = on_tensors(np.squeeze)
-stack = on_tensors(np.stack)
+stack = joining(np.stack)
 take = on_tensors(np.take)
 take_along_axis = on_tensors(np.take_along_axis)
 tile = on_tensors(np.tile)

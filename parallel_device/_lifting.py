@@ -4,11 +4,8 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 from pdev_core.arrays import PYTHON_NUMBERS
 from pdev_core.ops.creation import asarray
-from pdev_core.structure import find, substitute
 from pdev_core.tensor import Tensor
 
 
@@ -18,12 +15,8 @@ def as_tensor(x: Any) -> Any:
 
 def _with_a_tensor(args: tuple[Any, ...]) -> tuple[Any, ...]:
     """Arguments that NumPy will dispatch on. Python's numbers stay, to promote weakly."""
-    if type(args[0]) in (list, tuple) and find(args[0], Tensor):
-        return args  # what `concat` joins
-    if type(args[0]) in (list, tuple) and find(args[0], np.ndarray):
-        return substitute(args[0], np.ndarray, asarray), *args[1:]
-    if type(args[0]) in PYTHON_NUMBERS and (others := find(args[1:], (Tensor, np.ndarray))):
-        return tuple(as_tensor(x) if x is others[0] else x for x in args)
+    if type(args[0]) in PYTHON_NUMBERS and len(args) > 1 and hasattr(args[1], "__array__"):
+        return args[0], as_tensor(args[1]), *args[2:]
     return asarray(args[0]), *args[1:]
 
 
@@ -41,3 +34,15 @@ def several(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def on_tensors(function: Callable[..., Any]) -> Callable[..., Tensor]:
     return several(function)
+
+
+def joining(function: Callable[..., Any]) -> Callable[..., Tensor]:
+    """`on_tensors`, for a function that takes a sequence of arrays."""
+
+    @functools.wraps(function, updated=())
+    def call(arrays: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not any(isinstance(x, Tensor) for x in arrays):
+            arrays = list(map(asarray, arrays))
+        return function(arrays, *args, **kwargs)
+
+    return call

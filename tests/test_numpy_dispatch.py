@@ -151,6 +151,7 @@ TEXT_AND_DATES = """
 s + "!", s == "é", s < s[1], np.sort(s), np.unique(s), s[k], s[s != ""], s[::-1], s[0]
 np.strings.str_len(s), np.strings.find(s, "b"), np.strings.isalpha(s), np.strings.startswith(s, "a")
 np.where(k > 0, s, "a long filler"), np.concatenate([s, ["another one"]]), np.isin(s, ["ab"])
+np.char.join("-", s[2:4])[:0].shape[0], np.strings.upper(s), np.strings.replace(s, "q", "r")
 s[1] = "far too long for it"; s[k == 0] = "z"
 t = s.astype("T"); t[0] = "any length fits here"; t + t, t[k], t == "ab", t[1:].reshape(-1, 1)
 b = k.astype("S3"); b + b"!", b == b"1", b[::2]

@@ -88,6 +88,14 @@ def _infer_locally(
     return outlines, flops
 
 
+def _data_decides_dtype(op: Op, shapes: Any, dtype: Any) -> bool:
+    """NumPy's string scalars shrink to fit, and parsed dates take their unit from the text."""
+    dtype = np.dtype(dtype)
+    if dtype.kind in "SUT":
+        return op.scalar and op.shares == "never" and () in shapes
+    return dtype.kind == "M" and np.datetime_data(dtype)[0] == "generic"
+
+
 def infer(
     op: Op, group: Group, operands: Sequence[Any], attrs: dict[str, Any]
 ) -> tuple[list[Spec], float]:
@@ -107,7 +115,7 @@ def infer(
     if op.role in (WRITE, REPLACE):
         target = inputs[0]
         specs = [spec_of(group, replicated, target.dtype, target.shapes, False, target.size)]
-    elif outlines is None:
+    elif outlines is None or any(_data_decides_dtype(op, *outline) for outline in outlines):
         guess = 1 << max([spec.size for spec in inputs], default=0).bit_length() >> 1
         unknown = spec_of(group, replicated, scalar=op.scalar, size=guess)
         specs = [unknown] * (op.results(len(operands)) if op.results else 1)

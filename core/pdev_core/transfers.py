@@ -9,7 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from pdev_core.arrays import Array, DType, Shape, check_dtype, decode, encode, same_values
+from pdev_core.arrays import (
+    Array,
+    DType,
+    Shape,
+    check_dtype,
+    common_dtype,
+    decode,
+    encode,
+    same_values,
+)
 from pdev_core.devices import HOST, Device
 from pdev_core.dispatch import ask, find_step, host_value, new_value, submit
 from pdev_core.errors import DivergenceError
@@ -214,6 +223,7 @@ def _read_chunk(array: Array, start: int, stop: int, first_only: bool) -> bytes:
 
 _READ_CHUNK = plain_code("read", REQUEST, _read_chunk)
 _OUTLINE = plain_code("shape", REQUEST, _outline)
+_PROMOTE = plain_code("promote", COMPUTE, np.asarray)
 _READ_EACH = plain_code("read", REQUEST, encode)
 _READ_FIRST = plain_code("read", REQUEST, _encode_on_first)
 _EXPOSE = plain_code("read", REQUEST, _expose)
@@ -225,9 +235,13 @@ def resolve(value: Value) -> tuple[DType, tuple[Shape, ...]]:
     if spec.dtype is None or spec.shapes is None:
         need_data(value)
         dtypes, shapes = zip(*ask(value.device, _OUTLINE, [value.id]))
-        check_dtype(dtypes[0])
-        value.spec = spec_of(spec.group, spec.replicated, dtypes[0], shapes, spec.scalar)
-        return dtypes[0], shapes
+        dtype = dtypes[0]
+        if len(set(dtypes)) > 1:
+            dtype = common_dtype(dtypes)
+            submit(value.device, _PROMOTE, value.id, [value.id, (dtype,)], _SECONDS_PER_UPLOAD)
+        check_dtype(dtype)
+        value.spec = spec_of(spec.group, spec.replicated, dtype, shapes, spec.scalar)
+        return dtype, shapes
     return spec.dtype, spec.shapes
 
 

@@ -152,7 +152,6 @@ def linspace(
     return result
 
 
-@implements(np.eye)
 def eye(
     n_rows: Any, n_cols: Any = None, /, k: int = 0, dtype: Any = None, *, device: Where = None
 ) -> Tensor:
@@ -160,12 +159,19 @@ def eye(
     return result
 
 
+@implements(np.eye)
+def _numpy_eye(
+    N: Any, M: Any = None, k: int = 0, dtype: Any = None, order: str = "C", device: Where = None
+) -> Tensor:
+    matrix = eye(N, M, k, dtype, device=device)
+    return matrix if order == "C" else matrix.copy(order)
+
+
 def frequencies(n: Any, d: Any, dtype: Any, device: Where, real: bool) -> Tensor:
     result: Tensor = _create(_FREQUENCIES, device, n=n, d=d, dtype=dtype, real=real)
     return result
 
 
-@implements(np.asarray, np.asanyarray)
 def asarray(
     obj: Any, /, dtype: Any = None, *, device: Where = None, copy: bool | None = None
 ) -> Tensor:
@@ -185,6 +191,12 @@ def asarray(
     if copy is False and tensor is not obj:
         raise ValueError(f"a tensor of {obj.dtype} on {obj.device} must be copied for that")
     return tensor
+
+
+@implements(np.asarray, np.asanyarray)
+def _numpy_asarray(a: Any, dtype: Any = None, order: Any = None, **options: Any) -> Tensor:
+    tensor = asarray(a, dtype, **options)
+    return tensor if order is None else tensor.copy(order)
 
 
 # Tensors like another

@@ -115,6 +115,8 @@ def _op(function: Function, name: str, trait: str | None) -> Op:
 
 def call(function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     name = name_of(function)
+    if function.__name__.startswith("_"):  # behind np.char.join; it cannot be pickled by name
+        function = inspect.unwrap(function)
     names = positional_names(function)
     args, kwargs = list(args), dict(kwargs)
     for forbidden in {"out", "overwrite_input"} & set(names[: len(args)]):
