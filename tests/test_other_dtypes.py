@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 import parallel_device as pdev
-from helpers import assert_same, check
+from helpers import assert_same, check, program, run_python
 
 WORDS = ["", "naïve", "日本語 🙂", "a\0b", " ", "x", "line\nbreak", "last"]
 LONG = [*WORDS[:5], "long " * 5000, *WORDS[6:]]
@@ -143,3 +143,24 @@ def test_big_endian_fortran_ordered_and_read_only_arrays(device, rows, dtype):
         x[0] = x[1]
     assert_same(pdev.all_gather(device.shard(array), 0), native)
     assert_same(pdev.asarray(array), native)
+
+
+def test_a_memory_map_of_over_two_gigabytes(tmp_path):
+    """It runs apart, to weigh the caller. The file is sparse, and marked every 4,099th row."""
+    source = program("""
+        import resource
+
+        mapped = np.memmap("rows", "uint8", "w+", shape=(2**21 + 1, 2**10))
+        marked = np.arange(0, len(mapped), 4099)
+        mapped[marked, -1], mapped[-1] = marked % 250 + 1, 255
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        device = pdev.ParallelDevice(2)
+        x = device.shard(mapped)
+        assert x.shapes == ((2**20 + 1, 2**10), (2**20, 2**10))
+        assert device.unpack(x[-1].min()) == [0, 255]
+        column = device.gather(x[:, -1])[:-1]
+        assert np.array_equal(np.flatnonzero(column), marked)
+        assert np.array_equal(column[marked], marked % 250 + 1)
+        assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before < 200_000  # KiB
+    """)
+    run_python("-c", source, cwd=tmp_path)

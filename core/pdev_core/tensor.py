@@ -108,8 +108,7 @@ class Tensor:
     _views: list[weakref.ref[views.View]] | None  # those that hold a value derived from this one
     _fixed_kind: ClassVar[bool] = False
     _namespace: ClassVar[ModuleType]  # the public package, which says so as it loads
-    # So that `frame + t` and `masked + t` come here, and do not read `t`.
-    __pandas_priority__ = __array_priority__ = 5000
+    __pandas_priority__ = 5000  # so that `frame + t` comes here, and does not read `t`
 
     def __init__(self) -> None:
         raise TypeError("make tensors with pdev.asarray, device.shard, device.pack and the like")
@@ -271,6 +270,13 @@ class Tensor:
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         return functions.call_like(self, function, args, kwargs)
+
+    @property
+    def _data(self) -> None:
+        """`numpy.ma` does not dispatch. It looks here before it would read a tensor to the host."""
+        raise TypeError(
+            "tensors do not mix with masked arrays. Use a.filled(value), or np.where with a mask."
+        )
 
     # The Array API's protocols
 
