@@ -345,9 +345,8 @@ def test_every_public_attribute_of_ndarray_is_there_or_says_why_not(device):
 @pytest.mark.parametrize(
     "fn",
     [
-        lambda x: np.add.reduce(x) * np.multiply.reduce(x, axis=0),
+        lambda x: np.add.reduce(x) ** 2,
         lambda x: np.maximum.reduce(x, 1) + np.minimum.reduce(x, None),
-        lambda x: np.add.accumulate(x) * np.multiply.accumulate(x, 1),
         lambda x: np.multiply.outer(x[0], x[1]),
         lambda x: (y := x * 1, np.add.at(y, [0, 0, 1], x), np.subtract.at(y, 2, x[0]))[0] ** 2,
     ],

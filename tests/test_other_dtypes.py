@@ -164,3 +164,19 @@ def test_a_memory_map_of_over_two_gigabytes(tmp_path):
         assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before < 200_000  # KiB
     """)
     run_python("-c", source, cwd=tmp_path)
+
+
+def test_a_fortran_ordered_memory_map_is_not_held_either(tmp_path):
+    source = program("""
+        import resource
+
+        mapped = np.memmap("columns", "uint8", "w+", shape=(2**14, 2**15), order="F")[:64]
+        mapped[-1, ::4099] = np.arange(8) + 1
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        device = pdev.ParallelDevice(2)
+        x = device.shard(mapped)
+        assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before < 200_000  # of 524,288
+        assert device.unpack(x[-1, ::4099])[1].tolist() == list(range(1, 9))
+        assert device.unpack(np.count_nonzero(x)) == [0, 8]
+    """)
+    run_python("-c", source, cwd=tmp_path)

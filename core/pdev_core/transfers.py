@@ -34,6 +34,7 @@ from pdev_core.values import HostValue, Spec, Value, need_data, spec_of
 
 _INLINE_BYTES = 32 << 10  # smaller arrays travel inside a message
 _CHUNK_BYTES = 8 << 20
+_MAPPED_BYTES = 64 << 20  # the most of a file that is read before its pages are dropped
 _SECONDS_PER_UPLOAD, _SECONDS_PER_BYTE = 50e-6, 2e-9
 _SECONDS_PER_NETWORK_BYTE = 2e-8  # which also bounds what waits in memory to be sent
 
@@ -94,14 +95,28 @@ def _file_mapping(array: Any) -> mmap.mmap | None:
     return None
 
 
+def _copy_mapped(target: Array, source: Array, mapping: mmap.mmap) -> None:
+    """A few rows in Fortran order lie all over the file, so pages are dropped span by span."""
+    spans = [abs(stride) * (length - 1) for stride, length in zip(source.strides, source.shape)]
+    if sum(spans) <= _MAPPED_BYTES:
+        target[...] = source
+        mapping.madvise(mmap.MADV_DONTNEED)
+        return
+    axis = spans.index(max(spans))
+    for into, half in zip(np.array_split(target, 2, axis), np.array_split(source, 2, axis)):
+        _copy_mapped(into, half, mapping)
+
+
 def _contiguous_chunks(array: Array, dtype: DType) -> Iterator[tuple[int, Array]]:
     """An array's elements in order, a few at a time, with the place of the first."""
     start, mapping = 0, _file_mapping(array)
     for chunk in _chunks(array):
-        yield start, np.ascontiguousarray(chunk, dtype)
+        if mapping is None:
+            yield start, np.ascontiguousarray(chunk, dtype)
+        else:
+            _copy_mapped(copied := np.empty(chunk.shape, dtype), chunk, mapping)
+            yield start, copied
         start += chunk.size
-        if mapping is not None:
-            mapping.madvise(mmap.MADV_DONTNEED)
 
 
 def _to_block(array: Array, dtype: DType) -> Block:
