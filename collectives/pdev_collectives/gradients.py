@@ -16,7 +16,9 @@ from pdev_core.autodiff.tape import pullback
 from pdev_core.moves import only_on, own_rows, per_device
 from pdev_core.op import Op
 from pdev_core.ops.creation import full, zeros
+from pdev_core.ops.indexing import ARRAY, SCATTER
 from pdev_core.ops.rules import reduced_shape
+from pdev_core.placement import apply
 from pdev_core.tensor import Tensor, wrap
 from pdev_core.transfers import upload
 from pdev_core.values import PerDevice, per_rank
@@ -37,10 +39,12 @@ def _gradient_of(*ops: Op) -> Callable[[Rule], Rule]:
 
     def declare(rule: Rule) -> Rule:
         def each(gs: Any, _results: Any, inputs: Any, wanted: Any, **attrs: Any) -> list[Any]:
-            return [
-                _parts(rule(g, x, **attrs)) if want and g is not None else None
+            found = [
+                rule(g, x, **attrs) if want and g is not None else None
                 for g, x, want in zip(gs, inputs, wanted)
             ]
+            # For a replicated input, a replicated gradient would count once and not N times.
+            return [_parts(g) if x.replicated else g for g, x in zip(found, inputs)]
 
         for op in ops:
             op.gradient = Joint(each, exact=True, needs_data=_is_nonlinear)
@@ -155,7 +159,8 @@ def _halo(g: Any, _x: Any, width: int, axis: int, mode: str, fill: Any) -> Any:
     margins = movement.all_gather(np.concatenate([g[:width], g[-width:]]), 0)
     rows_hit = _integers(g, [origins[some] - a for some, (a, _) in zip(mine, spans)])
     inner = g[width:-width]
-    returned = _through(lambda x: x[rows_hit], inner, margins[_integers(g, mine)])
+    owed = margins[_integers(g, mine)]
+    returned = apply(SCATTER, owed, rows_hit, pattern=(ARRAY,), shape=per_rank(inner.shapes))
     return (inner + returned).swapaxes(0, axis)
 
 
@@ -167,8 +172,9 @@ def _extreme(gs: Any, results: Any, inputs: Any, wanted: Any, **attrs: Any) -> l
             shape = x.shapes[0] or (1,)
             kept = reduced_shape(shape, attrs["axis"], True)
             x = np.atleast_1d(x)
-            hits = ((x == best.reshape(kept)) | np.isnan(x)).astype(x.dtype)
-            g = g.reshape(kept) * hits / statistics.global_sum(hits, attrs["axis"], keepdims=True)
+            hits = (x == best.reshape(kept)) | np.isnan(x)
+            ties = statistics.global_sum(hits, attrs["axis"], keepdims=True)
+            g = np.where(hits, (g.reshape(kept) / ties).astype(g.dtype), 0)
         found.append(g)
     return found
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,18 +10,21 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from pdev_collectives.declaring import Outline, as_inputs, declare, on_leaves, on_tree
+from pdev_collectives.declaring import Outline, as_inputs, declare, on_tree
+from pdev_collectives.folding import result_dtype
 from pdev_collectives.reductions import ALL_REDUCE
 from pdev_collectives.transport import Letter, Transport
 from pdev_core.arrays import Array, DType, Shape
 from pdev_core.op import define
 from pdev_core.ops.rules import reduced_shape
 from pdev_core.placement import apply
+from pdev_core.runtime import here
 from pdev_core.structure import flatten, leaf_paths, unflatten
 from pdev_core.tensor import Tensor
 from pdev_core.values import Spec
 
 Axis = int | tuple[int, ...] | None
+Shards = dict[str, Any]  # tensors, or inside `run` arrays, by their paths in a structure
 
 
 def _axes(axis: Axis, ndim: int) -> tuple[int, ...]:
@@ -38,6 +42,8 @@ def _over_shards(
     plain: Callable[..., Any], reduce: Callable[..., Any], tree: Any, **options: Any
 ) -> Any:
     """`reduce` takes the structure's per-device leaves by their paths, to send as one bucket."""
+    if type(tree) is Tensor and not tree.replicated and not here.command:  # the usual case, quickly
+        return reduce({"": tree}, **options)[""]
     leaves, skeleton = flatten(tree)
     leaves, paths = as_inputs(leaves), list(map(repr, leaf_paths(skeleton)))
     shards = {p: x for p, x in zip(paths, leaves) if not (isinstance(x, Tensor) and x.replicated)}
@@ -51,98 +57,87 @@ def _over_shards(
 # Sums, and what is made of them
 
 
-def _count(x: Array, *, axis: Axis) -> Array:
-    return np.asarray(math.prod((x.shape or (1,))[i] for i in _axes(axis, x.ndim)), np.int64)
+def _count(shape: Shape, axis: Axis) -> Any:
+    """How many of a shard's elements go into each of the result's, or None if that is unknown."""
+    lengths = [(shape or (1,))[i] for i in _axes(axis, len(shape))]
+    return None if None in lengths else math.prod(lengths)
 
 
-COUNT = define("count", _count, lambda x, axis: ((), _count(x, axis=axis).dtype))
+def _count_array(x: Array, *, axis: Axis) -> Array:
+    return np.asarray(_count(x.shape, axis), np.int64)
+
+
+COUNT = define("count", _count_array, lambda x, axis: ((), np.dtype(np.int64)))
 
 
 def _local_sum(x: Any, axis: Axis, keepdims: bool, dtype: DType) -> Any:
-    _axes(axis, len(x.shapes[0]) if isinstance(x, Tensor) else x.ndim)
-    if (isinstance(x, Tensor) and () in x.shapes) or (isinstance(x, np.ndarray) and not x.ndim):
-        x = np.atleast_1d(x)
+    shapes = x.shapes if isinstance(x, Tensor) else (x.shape,)
+    _axes(axis, len(shapes[0]))
     wide = np.float32 if dtype == np.float16 else dtype
-    return np.sum(x, axis=axis, keepdims=keepdims, dtype=wide)
+    options: Any = {} if wide == x.dtype else {"dtype": wide}
+    return np.sum(np.atleast_1d(x) if () in shapes else x, axis, keepdims=keepdims, **options)
 
 
-def _summed(parts: dict[str, Any]) -> dict[str, Any]:
+def _summed(parts: Shards) -> Shards:
     if len(parts) == 1:
-        return dict(zip(parts, on_leaves(ALL_REDUCE, as_inputs([*parts.values()]), op="sum")))
-    summed: dict[str, Any] = on_tree(ALL_REDUCE, parts, {"op": "sum"})
+        ((key, part),) = parts.items()
+        return {key: on_tree(ALL_REDUCE, part, {"op": "sum"})}
+    summed: Shards = on_tree(ALL_REDUCE, parts, {"op": "sum"})
     return summed
 
 
-def _narrowed(x: Any, dtype: DType) -> Any:
-    return x.astype(dtype, copy=False)
+def _sum(shards: Shards, axis: Axis, keepdims: bool) -> Shards:
+    dtypes = {key: result_dtype("sum", x.dtype) for key, x in shards.items()}
+    totals = _summed({key: _local_sum(x, axis, keepdims, dtypes[key]) for key, x in shards.items()})
+    return {key: total.astype(dtypes[key], copy=False) for key, total in totals.items()}
 
 
-def _sum(shards: dict[str, Any], axis: Axis, keepdims: bool) -> dict[str, Any]:
-    dtypes = {key: np.zeros(1, x.dtype).sum().dtype for key, x in shards.items()}
-    parts = {key: _local_sum(x, axis, keepdims, dtypes[key]) for key, x in shards.items()}
-    return {key: _narrowed(total, dtypes[key]) for key, total in _summed(parts).items()}
-
-
-def _mean_dtype(dtype: DType) -> DType:
+def _mean_dtype(x: Any) -> DType:
+    dtype: DType = x.dtype
     return np.dtype(np.float64) if dtype.kind in "biu" else dtype
 
 
-def _wide_mean(shards: dict[str, Any], axis: Axis, keepdims: bool, ddof: Any = 0) -> dict[str, Any]:
+def _wide_mean(shards: Shards, axis: Axis, keepdims: bool, ddof: float = 0) -> Shards:
     """Each sum over its count less `ddof`, with float16 still in float32."""
     parts, counts = {}, {}
     for key, x in shards.items():
-        parts[key] = _local_sum(x, axis, keepdims, _mean_dtype(x.dtype))
-        if isinstance(x, Tensor) and None not in (sizes := _known_counts(x, axis)):
-            counts[key] = sum(sizes)
-        else:  # only the devices know it
-            parts[f"{key} count"] = (
-                apply(COUNT, x, axis=axis) if isinstance(x, Tensor) else _count(x, axis=axis)
-            )
-    totals = _summed(parts)
-    means = {}
-    for key in shards:
-        total = totals[key]
-        if key in counts:
-            means[key] = total / max(counts[key] - ddof, 0)
+        parts[key] = _local_sum(x, axis, keepdims, _mean_dtype(x))
+        if not isinstance(x, Tensor):
+            parts[f"{key} count"] = _count_array(x, axis=axis)
+        elif None in (each := [_count(shape, axis) for shape in x.shapes]):
+            parts[f"{key} count"] = apply(COUNT, x, axis=axis)
         else:
-            divisor = np.maximum(totals[f"{key} count"] - ddof, 0)
-            means[key] = _narrowed(total / divisor, total.dtype)
+            counts[key] = sum(each)
+    totals, means = _summed(parts), {}
+    for key in shards:
+        if key in counts:
+            means[key] = totals[key] / max(counts[key] - ddof, 0)
+        else:
+            mean = totals[key] / np.maximum(totals[f"{key} count"] - ddof, 0)
+            means[key] = mean.astype(totals[key].dtype, copy=False)
     return means
 
 
-def _known_counts(x: Tensor, axis: Axis) -> list[Any]:
-    lengths = [[(shape or (1,))[i] for i in _axes(axis, len(shape))] for shape in x.shapes]
-    return [None if None in some else math.prod(some) for some in lengths]
-
-
-def _mean(shards: dict[str, Any], axis: Axis, keepdims: bool) -> dict[str, Any]:
+def _mean(shards: Shards, axis: Axis, keepdims: bool) -> Shards:
     means = _wide_mean(shards, axis, keepdims)
-    return {key: _narrowed(means[key], _mean_dtype(x.dtype)) for key, x in shards.items()}
+    return {key: means[key].astype(_mean_dtype(x), copy=False) for key, x in shards.items()}
 
 
-def _wide_var(shards: dict[str, Any], axis: Axis, keepdims: bool, ddof: Any) -> dict[str, Any]:
+def _var(shards: Shards, axis: Axis, keepdims: bool, ddof: float, root: bool = False) -> Shards:
     # Two passes, since a difference of sums of squares loses the digits that matter.
     means, squares = _wide_mean(shards, axis, True), {}
     for key, x in shards.items():
         deviation = x - means[key]
         squares[key] = np.square(abs(deviation) if x.dtype.kind == "c" else deviation)
-    return _wide_mean(squares, axis, keepdims, ddof)
-
-
-def _spread(finish: Callable[[Any], Any], shards: dict[str, Any], **options: Any) -> dict[str, Any]:
-    variances = _wide_var(shards, **options)
     return {
-        key: _narrowed(finish(variances[key]), np.finfo(_mean_dtype(x.dtype)).dtype)
-        for key, x in shards.items()
+        key: (np.sqrt(variance) if root else variance).astype(
+            np.finfo(_mean_dtype(shards[key])).dtype, copy=False
+        )
+        for key, variance in _wide_mean(squares, axis, keepdims, ddof).items()
     }
 
 
-def _var(shards: dict[str, Any], **options: Any) -> dict[str, Any]:
-    return _spread(lambda variance: variance, shards, **options)
-
-
-def _std(shards: dict[str, Any], **options: Any) -> dict[str, Any]:
-    return _spread(np.sqrt, shards, **options)
+_std = functools.partial(_var, root=True)
 
 
 def global_sum(t: Any, axis: Axis = None, *, keepdims: bool = False) -> Any:
@@ -184,7 +179,7 @@ def _pick(name: str, values: Sequence[Any], places: Sequence[Any], counts: Seque
 def _extreme(link: Transport, *arrays: Array, name: str, axis: Axis, keepdims: bool) -> list[Array]:
     letter: list[Any] = []
     for x in map(np.atleast_1d, arrays):
-        count, value, place = _count(x, axis=axis), None, None
+        count, value, place = _count_array(x, axis=axis), None, None
         if count:
             value = np.asarray(getattr(np, name[-3:])(x, axis=axis, keepdims=keepdims))
             if name.startswith("arg"):
@@ -216,7 +211,7 @@ EXTREME = declare("global_extreme", _extreme, _extreme_rule, True)
 
 
 def _global_extreme(name: str, t: Any, axis: Axis, keepdims: bool) -> Any:
-    def reduce(shards: dict[str, Any], **options: Any) -> Any:
+    def reduce(shards: Shards, **options: Any) -> Any:
         return on_tree(EXTREME, shards, {"name": name, **options})
 
     return _over_shards(getattr(np, name), reduce, t, axis=axis, keepdims=bool(keepdims))

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from pdev_core.arrays import as_array
-from pdev_core.autodiff.fitting import fit
+from pdev_core.autodiff.fitting import FIT, fit
 from pdev_core.autodiff.log import Node, Outline
 from pdev_core.autodiff.rules import Joint
 from pdev_core.devices import Device, Scope, scope
@@ -65,7 +65,8 @@ def gradient_on(g: Any, like: Any) -> Value:
     if value.device is like.device or value.device == like.device:
         return value
     if like.spec.replicated and not value.spec.replicated:
-        (value,) = _summed([value])
+        dtype, (shape, *_) = resolve(like)
+        (value,) = _summed([execute(FIT, value.device, [value], {"shape": shape, "dtype": dtype})])
     return move(value, like.device)
 
 

@@ -200,7 +200,7 @@ def _custom_rule(
     return rule
 
 
-def _on_read_only(kernel: Function, /, *inputs: Any, **attrs: Any) -> Any:
+def _on_read_only(*inputs: Any, kernel: Function, attrs: dict[str, Any]) -> Any:
     # Other tensors may share these arrays, and the kernel may keep what it returns.
     result = kernel(*[read_only(x) if type(x) is np.ndarray else x for x in inputs], **attrs)
     if result is None or isinstance(result, tuple):
@@ -216,9 +216,10 @@ def register_op(name: str, kernel: Function, gradient: Function | None = None) -
     """
     if not callable(kernel) or not (gradient is None or callable(gradient)):
         raise TypeError("register_op takes a name, a kernel function, and a gradient function")
-    op = Op(name, functools.partial(_on_read_only, kernel), pickle_attrs=ship)
+    # The kernel travels as an attribute, so that the devices see its globals as they are now.
+    op = Op(name, _on_read_only, pickle_attrs=ship)
 
-    def rule(gs: Any, results: Any, inputs: Any, wanted: Any, /, **attrs: Any) -> list[Any]:
+    def rule(gs: Any, results: Any, inputs: Any, wanted: Any, kernel: Any, attrs: Any) -> Any:
         assert gradient is not None
         found = gradient(_for_user(gs[0], results[0]), results[0], *inputs, **attrs)
         pairs = zip(_one_for_each(name, found, len(inputs)), inputs, wanted)
@@ -232,7 +233,7 @@ def register_op(name: str, kernel: Function, gradient: Function | None = None) -
             raise TypeError(
                 f"the keyword arguments of {name} are constants: pass tensors by position"
             )
-        return apply(op, *inputs, **attrs)
+        return apply(op, *inputs, kernel=kernel, attrs=attrs)
 
     call.__name__ = call.__qualname__ = name
     call.__doc__ = kernel.__doc__

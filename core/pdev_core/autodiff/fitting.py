@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -10,23 +11,24 @@ from pdev_core.arrays import Array, DType, Shape
 from pdev_core.dispatch import execute
 from pdev_core.op import define
 from pdev_core.placement import apply
-from pdev_core.values import Value, per_rank
+from pdev_core.values import Spec, Value, per_rank, spec_of
 
 
+@functools.lru_cache(1024)
 def _summed_axes(given: Shape, shape: Shape) -> tuple[int, ...]:
     extra = len(given) - len(shape)
     ones = [i for i, n in enumerate(shape, extra) if i >= 0 and n == 1 and given[i] != 1]
     return (*range(extra), *ones)
 
 
-def _fit(g: Array, *, shape: Shape, dtype: DType) -> Array:
-    if dtype.kind != "c":
+def _fit(g: Array, *, shape: Shape, dtype: DType | str) -> Array:
+    if g.dtype.kind == "c" and np.dtype(dtype).kind != "c":
         g = g.real
     if axes := _summed_axes(g.shape, shape):
         g = np.add.reduce(g, axes, keepdims=True)
         g = g.reshape(g.shape[max(0, g.ndim - len(shape)) :])
     if g.shape != shape:
-        g = np.broadcast_to(g, np.broadcast_shapes(g.shape, shape)).reshape(shape)
+        g = np.broadcast_to(g, shape)
     return g.astype(dtype, copy=False)
 
 
@@ -48,13 +50,19 @@ FIT = define("fit", _fit, lambda g, shape, dtype: (shape, dtype), gradient=(_as_
 FIT_LIKE = define("fit_like", _fit_like, gradient=(_unless_integer, None))
 
 
+def outline_attrs(spec: Spec) -> dict[str, Any]:
+    """Known shapes and dtype as attributes. A dtype is ten times slower to pickle than its code."""
+    assert spec.shapes is not None and spec.dtype is not None
+    return {"shape": per_rank(spec.shapes), "dtype": spec.dtype.str}
+
+
 def fit(g: Value, like: Any) -> Value:
     """`g` summed or broadcast to the shapes of a value or outline, and cast to its dtype."""
     spec, fitted = like.spec, g
     if spec.shapes is None:
         fitted = execute(FIT_LIKE, like.device, [g, like], {})
     elif g.spec.shapes != spec.shapes or g.spec.dtype != spec.dtype:
-        fitted = execute(
-            FIT, like.device, [g], {"shape": per_rank(spec.shapes), "dtype": spec.dtype}
-        )
+        fitted = execute(FIT, like.device, [g], outline_attrs(spec))
+        if fitted.spec.shapes is None:  # no rule is asked about an unknown input, such as this `g`
+            fitted.spec = spec_of(spec.group, fitted.spec.replicated, spec.dtype, spec.shapes, True)
     return fitted

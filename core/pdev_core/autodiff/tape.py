@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+import operator
+from collections.abc import Callable, Iterator, Sequence, ValuesView
 from contextlib import contextmanager
 from typing import Any, Literal, Self
 
 import numpy as np
 
 from pdev_core.autodiff.backward import Backward, as_per_device, gradient_on
-from pdev_core.autodiff.fitting import fit
+from pdev_core.autodiff.fitting import fit, outline_attrs
 from pdev_core.autodiff.log import Log, Node
 from pdev_core.devices import on_device
 from pdev_core.dispatch import execute
@@ -29,7 +31,14 @@ from pdev_core.views import View
 Unconnected = Literal["none", "zero"]
 
 
-def _tensors(tree: Any, what: str) -> tuple[list[Tensor], Any]:
+def _tensors(tree: Any, what: str) -> tuple[list[Tensor], Callable[[list[Any]], Any]]:
+    """A structure's tensors, and the function that puts other values in their places."""
+    if isinstance(tree, Tensor):
+        return [tree], operator.itemgetter(0)
+    if isinstance(tree, (ValuesView, Iterator)):
+        tree = list(tree)
+    if type(tree) in (list, tuple) and all(isinstance(x, Tensor) for x in tree):
+        return list(tree), type(tree)
     leaves, skeleton = flatten(tree)
     for leaf in leaves:
         if not isinstance(leaf, Tensor):
@@ -38,7 +47,7 @@ def _tensors(tree: Any, what: str) -> tuple[list[Tensor], Any]:
                 "NumPy does with its own arrays. Make it with pdev.asarray or pdev.Variable, or "
                 "use pdev.grad, which takes arrays."
             )
-    return leaves, skeleton
+    return leaves, functools.partial(unflatten, skeleton)
 
 
 def _check_inexact(value: Value, what: str, fix: str) -> None:
@@ -61,7 +70,7 @@ def filled_like(name: Literal["zeros", "ones"], value: Value) -> Value:
     """It needs no data where the shapes are known. It may be replicated though `value` is not."""
     op, operands, attrs = OPS[f"{name}_like"], [value], {}
     if value.spec.shapes is not None:
-        attrs = {"shape": per_rank(value.spec.shapes), "dtype": value.spec.dtype, "order": "C"}
+        attrs = {**outline_attrs(value.spec), "order": "C"}
         op, operands = OPS[name], []
     filled: Value = execute(op, value.device, operands, attrs)
     return filled
@@ -179,22 +188,22 @@ class GradientTape:
         `output_gradients` weights the target's values. A source that the target does not depend on
         gets None, or zeros with `unconnected="zero"`.
         """
-        targets = self._read([target] if isinstance(target, Tensor) else _targets(target))
+        targets = self._read(_targets(target))
         try:
             weights = items_at_leaves(target, output_gradients)
         except StructureError as error:
             raise GradientError(f"output_gradients must match the target, but {error}") from None
-        tensors, skeleton = _tensors(sources, "a source")
+        tensors, rebuild = _tensors(sources, "a source")
         versions = self._versions(targets, weights, tensors, unconnected)
         seeds = list(map(_seed, targets, weights))
         found = _gradients(self._use_nodes(), targets, seeds, versions)
-        return unflatten(skeleton, _as_results(found, tensors, unconnected))
+        return rebuild(_as_results(found, tensors, unconnected))
 
     def jacobian(self, target: Tensor, sources: Any, unconnected: Unconnected = "none") -> Any:
         """The gradient of each element of the target: of shape `target.shape + source.shape`."""
         if not isinstance(target, Tensor):
             raise GradientError(f"a Jacobian's target is one tensor, not a {type(target).__name__}")
-        (value,), (tensors, skeleton) = self._read([target]), _tensors(sources, "a source")
+        (value,), (tensors, rebuild) = self._read([target]), _tensors(sources, "a source")
         versions = self._versions([value], [None], tensors, unconnected)
         if None in target.shape:
             raise GradientError(f"a Jacobian needs one target shape, not {target.shapes}")
@@ -206,7 +215,7 @@ class GradientTape:
                 one_hot = wrap(execute(OPS["eye"], value.device, [], attrs)).reshape(target.shape)
             found = _gradients(nodes[:], [value], [one_hot._value], versions)
             rows.append(_as_results(found, tensors, unconnected))
-        return unflatten(skeleton, [_stacked(column, target.shape) for column in zip(*rows)])
+        return rebuild([_stacked(column, target.shape) for column in zip(*rows)])
 
     def _check_not_spent(self) -> None:
         if self._spent:
@@ -263,7 +272,7 @@ class GradientTape:
 
 def _targets(tree: Any) -> list[Tensor]:
     targets = _tensors(tree, "the target")[0]
-    if not targets:
+    if not targets or isinstance(tree, (ValuesView, Iterator)):
         raise GradientError(f"the target must be a tensor or a structure of them, not {tree!r}")
     return targets
 
