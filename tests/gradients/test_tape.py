@@ -112,6 +112,16 @@ def test_sources_keep_their_structure(put):
     assert pdev.tree_map(float, found) == {"layer": Layer(2, 1), "rest": [None, None, 2]}
 
 
+def test_sources_can_be_a_dicts_values_a_generator_or_none_at_all():
+    params = {"a": pdev.Variable(2.0), "b": pdev.Variable(3.0)}
+    with pdev.GradientTape(persistent=True) as tape:
+        tape.watch([])
+        y = params["a"] * params["b"]
+    for sources in params.values(), iter(params.values()):
+        assert list(map(float, tape.gradient(y, sources))) == [3, 2]
+    assert len(tape.gradient(y, [])) == 0
+
+
 def test_an_intermediate_value_can_be_a_source(device, staged):
     @staged
     def both(w, x):
