@@ -1,13 +1,13 @@
-"""Train a softmax classifier on handwritten digits, with its rows split over devices.
+"""Classify handwritten digits, with the rows split over devices.
 
-The gradient is written by hand. One function trains on tensors and on NumPy arrays alike, so the
-two sets of weights can differ only by the order in which the rows were summed.
+First a softmax classifier with its gradient written by hand, beside the same program in serial
+NumPy. Then a two-layer network, whose gradient comes from the tape.
 """
 
 import argparse
-from collections.abc import Callable
 from typing import Any
 
+import by_hand
 import numpy as np
 from numpy.typing import NDArray
 from sklearn.datasets import load_digits
@@ -15,72 +15,79 @@ from tqdm import trange
 
 import parallel_device as pdev
 
-CLASSES = 10
-STEPS = 1000
-LEARNING_RATE = 1.0
+PIXELS, HIDDEN, CLASSES = 64, 64, 10
+STEPS = 300
+LEARNING_RATE, MOMENTUM = 0.3, 0.9
 
-Floats = NDArray[np.float64]
-Rows = tuple[Floats, Floats]
+Rows = tuple[NDArray[np.float64], NDArray[np.int64]]
 
 
-def load(seed: int) -> tuple[Rows, Rows]:
-    """Return inputs and one-hot targets to train on, and a shuffled fifth that is held out."""
+def load(rng: np.random.Generator) -> tuple[Rows, Rows]:
+    """Return images and labels to train on, and a shuffled fifth that is held out."""
     images, labels = load_digits(return_X_y=True)
-    inputs = np.column_stack([images / 16, np.ones(len(images))])  # the last column is the bias
-    targets = np.eye(CLASSES)[labels]
-    order = np.random.default_rng(seed).permutation(len(inputs))
-    held_out, kept = np.split(order, [len(order) // 5])
-    return (inputs[kept], targets[kept]), (inputs[held_out], targets[held_out])
+    held_out, kept = np.split(rng.permutation(len(labels)), [len(labels) // 5])
+    return (images[kept] / 16, labels[kept]), (images[held_out] / 16, labels[held_out])
 
 
-def train(x: Any, y: Any, w: Any, total: Callable[[Any], Any], rows: int, label: str) -> None:
-    """Update `w` in place by gradient descent. `total` sums over whatever holds the rows."""
-    progress = trange(STEPS, desc=f"{label:>12}", unit="step")
-    for step in progress:
-        logits = x @ w
-        logits = logits - logits.max(axis=1, keepdims=True)
-        log_p = logits - np.log(np.exp(logits).sum(axis=1, keepdims=True))
-        gradient, loss = total((x.T @ (np.exp(log_p) - y), -(y * log_p).sum()))
-        w -= LEARNING_RATE / rows * gradient
-        if (step + 1) % 100 == 0:  # reading a value waits for the devices, so do it seldom
-            progress.set_postfix(loss=f"{loss / rows:.4f}")
+def network(parameters: list[pdev.Variable], x: Any) -> Any:
+    w1, b1, w2, b2 = parameters
+    return pdev.nn.relu(x @ w1 + b1) @ w2 + b2
 
 
-def train_serial(inputs: Floats, targets: Floats) -> Floats:
-    w = np.zeros((inputs.shape[1], CLASSES))
-    train(inputs, targets, w, lambda sums: sums, len(inputs), "serial NumPy")
-    return w
+def train_network(training: Rows, held_out: Rows, rng: np.random.Generator) -> float:
+    """Train with the tape, on one device for each core, and return the held-out accuracy."""
+    with pdev.ParallelDevice() as device:
+        x, y = device.shard(training)  # each device holds its own rows
+        parameters = [  # each is one value, held by every device
+            pdev.Variable(rng.normal(size=(PIXELS, HIDDEN)) / PIXELS**0.5),
+            pdev.Variable(np.zeros(HIDDEN)),
+            pdev.Variable(rng.normal(size=(HIDDEN, CLASSES)) / HIDDEN**0.5),
+            pdev.Variable(np.zeros(CLASSES)),
+        ]
+        velocities = [pdev.zeros_like(parameter) for parameter in parameters]
+        progress = trange(STEPS, desc="  two layers", unit="step")
+        for step in progress:
+            with pdev.GradientTape() as tape:
+                losses = pdev.nn.sparse_softmax_cross_entropy(network(parameters, x), y)
+                loss = pdev.global_mean(losses)
+            gradients = tape.gradient(loss, parameters)  # those of the one-process program
+            for parameter, velocity, gradient in zip(parameters, velocities, gradients):
+                velocity[...] = MOMENTUM * velocity + gradient
+                parameter -= LEARNING_RATE * velocity
+            if (step + 1) % 50 == 0:  # reading a value waits for the devices, so do it seldom
+                progress.set_postfix(loss=f"{loss:.4f}")
+        x, y = device.shard(held_out)
+        return float(pdev.global_mean(network(parameters, x).argmax(axis=1) == y))
 
 
-def train_parallel(inputs: Floats, targets: Floats, count: int) -> Floats:
-    with pdev.ParallelDevice(count) as device:
-        x, y = device.shard((inputs, targets))  # each device holds its own rows
-        w = pdev.Variable(np.zeros((inputs.shape[1], CLASSES)))  # one value, held by every device
-        train(x, y, w, pdev.all_reduce, len(inputs), f"{count} device{'s' * (count > 1)}")
-    weights = np.asarray(w)
-    device.close()
-    return weights
-
-
-def accuracy(w: Floats, inputs: Floats, targets: Floats) -> float:
-    return float(np.mean((inputs @ w).argmax(axis=1) == targets.argmax(axis=1)))
+def compare_softmax(training: Rows, held_out: Rows, counts: list[int]) -> None:
+    serial = by_hand.train_serial(*training)
+    results = {count: by_hand.train_parallel(*training, count) for count in counts}
+    print("\ndevices  held-out accuracy  largest difference from the serial weights")
+    print(f" serial  {by_hand.accuracy(serial, *held_out):17.1%}")
+    for count, w in results.items():
+        print(f"{count:7}  {by_hand.accuracy(w, *held_out):17.1%}  {np.abs(w - serial).max():.1e}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--devices", type=int, nargs="+", default=[1, 2, 3], help="counts to try")
-    parser.add_argument("--seed", type=int, default=0, help="seed of the shuffle")
+    parser.add_argument(
+        "--devices",
+        type=int,
+        nargs="*",
+        default=[1, 2, 3],
+        help="counts for the softmax classifier",
+    )
+    parser.add_argument("--seed", type=int, default=0, help="of the shuffle and the first weights")
     options = parser.parse_args()
 
-    training, held_out = load(options.seed)
-    print(f"Training on {len(training[0])} digits, with {len(held_out[0])} held out.", flush=True)
-    serial = train_serial(*training)
-    results = {count: train_parallel(*training, count) for count in options.devices}
-
-    print("\ndevices  held-out accuracy  largest difference from the serial weights")
-    print(f" serial  {accuracy(serial, *held_out):17.1%}")
-    for count, w in results.items():
-        print(f"{count:7}  {accuracy(w, *held_out):17.1%}  {np.abs(w - serial).max():.1e}")
+    rng = np.random.default_rng(options.seed)
+    training, held_out = load(rng)
+    print(f"Training on {len(training[0])} digits, with {len(held_out[0])} held out.")
+    print("\nA softmax classifier, with its gradient written by hand:", flush=True)
+    compare_softmax(training, held_out, options.devices)
+    print("\nA two-layer network, with its gradient from the tape:", flush=True)
+    print(f"\nheld-out accuracy {train_network(training, held_out, rng):.1%}")
 
 
 if __name__ == "__main__":

@@ -13,3 +13,5 @@ def test_the_demo_learns_and_matches_serial_numpy(tmp_path):
         assert float(accuracy) > 94
         assert float(difference) < 1e-10
     assert re.search(r"3 devices: 100%.*loss=", done.stderr)
+    assert float(re.findall(r"^held-out accuracy ([\d.]+)%$", done.stdout, re.MULTILINE)[0]) > 96
+    assert re.search(r"two layers: 100%.*loss=", done.stderr)
