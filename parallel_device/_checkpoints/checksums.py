@@ -61,7 +61,7 @@ class CheckedReader:
 
     def __init__(self, folder: Folder) -> None:
         self.folder = folder
-        self._kept_at, self._kept = ("", 0), memoryview(b"")
+        self._kept = "", 0, memoryview(b"")  # one attribute, so that threads may share it
 
     def read_into(self, file: DataFile, start: int, target: memoryview) -> None:
         while target:
@@ -76,11 +76,12 @@ class CheckedReader:
             start, target = start + count, target[count:]
 
     def _block(self, file: DataFile, start: int) -> memoryview:
-        if self._kept_at != (file.name, start):
+        name, at, block = self._kept
+        if (name, at) != (file.name, start):
             block = memoryview(bytearray(min(BLOCK_BYTES, file.size - start)))
             self._read_blocks(file, start, block)
-            self._kept_at, self._kept = (file.name, start), block
-        return self._kept
+            self._kept = file.name, start, block
+        return block
 
     def _read_blocks(self, file: DataFile, start: int, target: memoryview) -> None:
         self.folder.read_into(file.name, start, target)

@@ -23,8 +23,11 @@ def is_strings(dtype: DType) -> bool:
 
 def dtype_to_json(dtype: Any) -> Any:
     if not is_strings(dtype):
-        if not _FIXED_WIDTH.fullmatch(dtype.str) or np.dtype(dtype.str) != dtype:
-            raise TypeError(f"dtype {dtype} cannot be saved. Convert it with astype")
+        if dtype.isbuiltin == 2 or not _FIXED_WIDTH.fullmatch(dtype.str):  # 2 is user-defined
+            raise TypeError(
+                f"dtype {dtype} cannot be saved. Convert it with astype, or split records and "
+                "mixed columns into one array each"
+            )
         return dtype.str
     options = {"coerce": bool(dtype.coerce)}
     if not hasattr(dtype, "na_object"):

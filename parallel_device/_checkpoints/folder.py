@@ -72,10 +72,10 @@ class Folder:
         except Exception as error:  # each filesystem has errors of its own
             if verb == "read" and isinstance(error, FileNotFoundError):
                 raise damaged(self.url(name), "is missing, or a save has replaced it") from error
-            room = " and has room" if verb == "write" else ""
+            room = ", and that there is room" if verb == "write" else ""
             raise CheckpointError(
-                f"cannot {verb} {self.url(name)}: {type(error).__name__}: {error}. Check that the "
-                f"path is right, and that you may {verb} it{room}."
+                f"cannot {verb} {self.url(name)}: {type(error).__name__}: {error}. Check the path "
+                f"and your access to it{room}."
             ) from error
 
     # For a device that may or may not see the same files

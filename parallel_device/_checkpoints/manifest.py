@@ -139,8 +139,7 @@ def to_text(content: dict[str, Any]) -> bytes:
     return body + _last_line(body)
 
 
-def _from_text(folder: Folder, name: str) -> Any:
-    text, url = folder.read_whole(name), folder.url(name)
+def _from_text(text: bytes, url: str) -> Any:
     try:
         content = json.loads(text)
     except (ValueError, RecursionError) as error:
@@ -161,15 +160,16 @@ def _from_text(folder: Folder, name: str) -> Any:
 
 
 def _current(folder: Folder) -> Any:
+    text = folder.read_whole(MANIFEST)
     try:
-        return _from_text(folder, MANIFEST)
+        return _from_text(text, folder.url(MANIFEST))
     except CheckpointError:
         # Where a file cannot be replaced in one step, a crash can cut the manifest short. Its
         # draft is whole until then.
         for name in [] if folder.is_local else folder.names():
             if name == draft_name(_save_id(name) or ""):
                 with suppress(CheckpointError):
-                    return _from_text(folder, name)
+                    return _from_text(folder.read_whole(name), folder.url(name))
         raise
 
 

@@ -34,17 +34,17 @@ class Entry(Protocol):
 
 
 class _StoredEntry:
-    def __init__(self, folder: Folder, stored: Stored) -> None:
-        self._folder, self._stored = folder, stored
+    def __init__(self, reader: CheckedReader, stored: Stored) -> None:
+        self._reader, self._stored = reader, stored
         self.shapes, self.dtype, self.dtype_name = stored.shapes, stored.dtype, str(stored.dtype)
         spread = "per-device" if stored.per_device else "replicated"
         self.kind = "array" if stored.type == "array" else f"{spread} {stored.type}"
 
     def read(self) -> Any:
         stored = self._stored
-        check_sizes(self._folder, [part.file for part in stored.parts])
+        check_sizes(self._reader.folder, [part.file for part in stored.parts])
         shares = [assembly.whole(stored.dtype, part) for part in stored.parts]
-        arrays = assembly.read_on_host(CheckedReader(self._folder), shares)
+        arrays = assembly.read_on_host(self._reader, shares)
         return arrays if stored.per_device else arrays[0]
 
 
@@ -90,10 +90,10 @@ class CheckpointReader:
             raise finding.not_found(where)
 
     def _open_ours(self, folder: Folder) -> None:
-        leaves = manifest.read(folder).leaves
+        leaves, reader = manifest.read(folder).leaves, CheckedReader(folder)
         uses = Counter(map(_key, leaves))
         for path, leaf in leaves.items():
-            entry = _StoredEntry(folder, leaf) if isinstance(leaf, Stored) else _ValueEntry(leaf)
+            entry = _StoredEntry(reader, leaf) if isinstance(leaf, Stored) else _ValueEntry(leaf)
             is_clear = uses[_key(path)] == 1 or path == (_key(path),)
             self._entries[_key(path) if is_clear else path] = self._by_path[path] = entry
 

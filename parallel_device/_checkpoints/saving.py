@@ -18,7 +18,7 @@ from parallel_device._checkpoints.finding import folder_of
 from parallel_device._checkpoints.folder import Bytes, Folder, PathLike
 from parallel_device._checkpoints.jobs import Jobs, refuse_while_tracing
 from parallel_device._checkpoints.manifest import Member
-from pdev_core.arrays import Array, Shape, as_array, is_array_like
+from pdev_core.arrays import Array, Shape, is_array_like, is_masked
 from pdev_core.devices import Device
 from pdev_core.errors import CheckpointError
 from pdev_core.random import Generator
@@ -93,7 +93,9 @@ class _Save:
                     f"it is a {type(leaf).__name__}, and nothing is pickled. Turn it into tensors, "
                     "arrays, numbers or strings, in dicts, lists, tuples or dataclasses"
                 )
-            entry, leaf = {"type": "array"}, as_array(leaf)
+            if is_masked(leaf):
+                raise TypeError("it is a masked array. Save its data and its mask separately")
+            entry, leaf = {"type": "array"}, np.asarray(leaf)
         if isinstance(leaf, Tensor):
             need_data(value := leaf._value)  # wrapped anew, since `run` may write to a variable
             leaf = value.box[0] if isinstance(value, HostValue) else wrap(value)

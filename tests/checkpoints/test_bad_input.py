@@ -7,6 +7,7 @@ import re
 import tracemalloc
 from contextlib import suppress
 
+import ml_dtypes
 import numpy as np
 import pytest
 from checkpoint_tools import MANIFEST, assert_parts, read_manifest, write_manifest
@@ -158,6 +159,7 @@ def test_what_cannot_be_saved(tmp_path, device):
         (device.replicate(len), "it is a Handle"),
         (np.array([None]), "dtype object"),
         (np.zeros(1, "i4,i4"), "dtype"),
+        (np.zeros(1, ml_dtypes.float8_e5m2), "dtype float8_e5m2"),
         (np.ma.array([1]), "masked"),
         (np.array([], StringDType(na_object=3)), "na_object"),
         ({frozenset(): 1}, "a frozenset cannot be a key"),

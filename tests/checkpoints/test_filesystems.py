@@ -109,6 +109,27 @@ def test_a_manifest_that_is_cut_as_it_is_replaced_loses_nothing(device):
     assert outcomes == [{1}, {1}, {1}, {-1}, {-1}]
 
 
+def test_a_manifest_that_cannot_be_read_for_now_keeps_its_files(monkeypatch):
+    pdev.save("shelf://other", -ROWS)
+    pdev.save("shelf://flaky", ROWS)
+    files, opener = ShelfFileSystem.files, ShelfFileSystem._open
+    (data,) = [name for name in files if name.startswith("other/") and name.endswith(".npz")]
+    # What a save leaves if it is killed just before it replaces the manifest.
+    files[data.replace("other", "flaky")] = files[data]
+    draft = data.replace("other", "flaky").replace("-0.npz", ".draft")
+    files[draft] = files["other/pdev-manifest.json"]
+
+    def flaky(self, path, mode="rb", **options):
+        if path.endswith(".json"):
+            raise ConnectionError("try again")
+        return opener(self, path, mode, **options)
+
+    with monkeypatch.context() as patch, pytest.raises(pdev.CheckpointError, match="try again"):
+        patch.setattr(ShelfFileSystem, "_open", flaky)
+        pdev.save("shelf://flaky", 0)
+    assert_identical(pdev.load("shelf://flaky"), ROWS)
+
+
 def test_devices_write_and_read_their_own_parts(tmp_path, device):
     seen = []
     set_hook(lambda verb, path, *size: seen.append(path))
