@@ -17,12 +17,12 @@ from pdev_core.views import derive
 Function = Callable[..., Any]
 F = TypeVar("F", bound=Function)
 
-HANDLERS: dict[Function, Function] = {}
+HANDLERS: dict[Function | str, Function] = {}  # by name for modules that NumPy loads late
 
 
 def call(function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """`function(*args, **kwargs)` on the devices: by its op, or else by the general fallback."""
-    handler = HANDLERS.get(function)
+    handler = HANDLERS.get(function) or HANDLERS.get(fallback.name_of(function))
     result = NotImplemented if handler is None else handler(*args, **kwargs)
     return fallback.call(function, args, kwargs) if result is NotImplemented else result
 

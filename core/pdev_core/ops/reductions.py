@@ -1,60 +1,248 @@
-"""Reductions, and other functions along an axis."""
+"""Reductions. In each gradient rule `x` is the input, and `r` the result."""
 
+from __future__ import annotations
+
+import functools
 import math
 from typing import Any
 
 import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
 
-from pdev_core.ops import rules
+from pdev_core.autodiff.rules import Joint
+from pdev_core.op import Op, define
+from pdev_core.ops import fallback, rules
+from pdev_core.ops.composing import composed, conjugate, nonzero, operand
 from pdev_core.ops.creation import full
-from pdev_core.ops.functions import numpy_op
+from pdev_core.ops.functions import HANDLERS, Function, implements, numpy_op
+from pdev_core.ops.shapes import shapes_of
+from pdev_core.ops.sizes import with_static_sizes
+from pdev_core.placement import apply
 from pdev_core.values import PerDevice, per_rank
 
 
-def restored(reduced: Any, axis: Any, keepdims: bool) -> Any:
+def restored(reduced: Any, axis: Any = None, keepdims: bool = False, **_: Any) -> Any:
     """A reduction's result or gradient, shaped to broadcast against its input."""
     return reduced if keepdims or axis is None or axis == 0 else np.expand_dims(reduced, axis)
 
 
+def reduced_axes(axis: Any, rank: int) -> tuple[int, ...]:
+    return tuple(range(rank)) if axis is None or not rank else normalize_axis_tuple(axis, rank)
+
+
+def _count(mask: Any, x: Any, axis: Any, ddof: float = 0) -> Any:
+    """The divisor of a mean over the elements that `mask` picks. Never 0."""
+    dtype = np.promote_types(np.finfo(x.dtype).dtype, np.float32)
+    return nonzero(np.sum(mask, axis, dtype, keepdims=True) - ddof)
+
+
 def _one_in_count(x: Any, axis: Any, ddof: float = 0) -> Any:
     """1 / (n - ddof), where each result is reduced from n elements."""
-    if x._value.spec.shapes is None:  # only the devices know, and a tape has kept the value
-        count = np.sum(np.ones_like(x, float), axis, keepdims=True)
-        return 1 / np.maximum(count - ddof, 1)
-    axes = None if axis is None else axis if isinstance(axis, tuple) else (axis,)
-    counts = [math.prod(s if axes is None else [s[i] for i in axes]) for s in x.shapes]
-    share = per_rank([1 / (count - ddof) if count > ddof else math.nan for count in counts])
+    if x._value.spec.shapes is None:  # only the devices know, and the tape has kept the value
+        return 1 / np.maximum(np.sum(np.ones_like(x, float), axis, keepdims=True) - ddof, 1e-300)
+    counts = [math.prod([s[i] for i in reduced_axes(axis, len(s))]) for s in x.shapes]
+    share = per_rank([1 / float(count - ddof) if count > ddof else math.nan for count in counts])
     return full((), share, x.dtype) if type(share) is PerDevice else share
 
 
-def _sum(g: Any, *_: Any, axis: Any = None, keepdims: bool = False, **attrs: Any) -> Any:
-    return restored(g, axis, keepdims)
+def _sum(g: Any, *_: Any, **attrs: Any) -> Any:
+    return restored(g, **attrs)
 
 
-def _mean(g: Any, _r: Any, _x: Any, axis: Any = None, keepdims: bool = False, **_: Any) -> Any:
-    return restored(g, axis, keepdims) * _one_in_count(_x, axis)
+def _mean(g: Any, _r: Any, _x: Any, **attrs: Any) -> Any:
+    return restored(g, **attrs) * _one_in_count(_x, attrs.get("axis"))
 
 
-def _extreme(g: Any, r: Any, x: Any, axis: Any = None, keepdims: bool = False, **_: Any) -> Any:
-    """Elements that tie share equally. `initial` may beat them all."""
-    wins = x == restored(r, axis, keepdims)
-    ties = np.maximum(np.sum(wins, axis, np.promote_types(g.dtype, "f4"), keepdims=True), 1)
-    return np.where(wins, restored(g, axis, keepdims) / ties, 0)
+def _extreme(g: Any, r: Any, x: Any, **attrs: Any) -> Any:
+    """Elements that tie share equally."""
+    wins = x == restored(r, **attrs)
+    return np.where(wins, restored(g, **attrs) / _count(wins, g, attrs.get("axis")), 0)
 
 
-numpy_op(np.sum, rules.reducing, gradient=(_sum,))
-numpy_op(np.prod, rules.reducing)
-numpy_op(np.mean, rules.reducing, gradient=(_mean,))
-numpy_op(np.var, rules.reducing)
-numpy_op(np.std, rules.reducing)
-numpy_op(np.max, rules.reducing, aliases=[np.amax], gradient=(_extreme,))
-numpy_op(np.min, rules.reducing, aliases=[np.amin], gradient=(_extreme,))
-numpy_op(np.argmax, rules.reducing)
-numpy_op(np.argmin, rules.reducing)
-numpy_op(np.any, rules.reducing)
-numpy_op(np.all, rules.reducing)
+def product_of_others(x: Any, axis: int) -> Any:
+    """For each element, the product of the others along an axis. Division would fail at zeros."""
+    x = np.moveaxis(x, axis, 0)
+    one = np.ones_like(x[:1])
+    before = np.cumprod(np.concatenate([one, x[:-1]]), 0)
+    after = np.cumprod(np.concatenate([one, x[:0:-1]]), 0)[::-1]
+    return np.moveaxis(before * after, 0, axis)
 
-numpy_op(np.cumsum, rules.along_axis)
-numpy_op(np.cumprod, rules.along_axis)
-numpy_op(np.sort, rules.along_axis)
-numpy_op(np.argsort, rules.along_axis)
+
+def _prod(g: Any, _r: Any, x: Any, initial: Any = None, **attrs: Any) -> Any:
+    g = restored(g, **attrs) if initial is None else restored(g, **attrs) * initial
+    for axis in reduced_axes(attrs.get("axis"), x.ndim):
+        g, x = g * product_of_others(x, axis), np.prod(x, axis, keepdims=True)
+    return g
+
+
+def _ddof(attrs: dict[str, Any]) -> Any:
+    return attrs.get("correction", attrs.get("ddof", 0))
+
+
+def _var(g: Any, _r: Any, x: Any, mean: Any = None, **attrs: Any) -> Any:
+    axis = attrs.get("axis")
+    if mean is None:  # np.mean would warn again of an empty shard
+        mean = np.sum(x, axis, keepdims=True) * _one_in_count(x, axis)
+    return restored(g, **attrs) * (2 * _one_in_count(x, axis, _ddof(attrs))) * conjugate(x - mean)
+
+
+def _std(g: Any, r: Any, x: Any, **attrs: Any) -> Any:
+    return _var(g / (2 * nonzero(r)), r, x, **attrs)
+
+
+# The same over the elements that a mask picks: those of `where=`, or those that are not NaN.
+
+
+def _masked_sum(g: Any, r: Any, x: Any, mask: Any, **attrs: Any) -> Any:
+    return restored(g, **attrs)
+
+
+def _masked_mean(g: Any, r: Any, x: Any, mask: Any, **attrs: Any) -> Any:
+    return restored(g, **attrs) / _count(mask, x, attrs.get("axis"))
+
+
+def _masked_extreme(g: Any, r: Any, x: Any, mask: Any, **attrs: Any) -> Any:
+    return _extreme(g, r, np.where(mask, x, math.nan), **attrs)
+
+
+def _masked_prod(g: Any, r: Any, x: Any, mask: Any, **attrs: Any) -> Any:
+    return _prod(g, r, np.where(mask, x, 1), **attrs)
+
+
+def _masked_var(g: Any, r: Any, x: Any, mask: Any, mean: Any = None, **attrs: Any) -> Any:
+    x, axis = np.where(mask, x, 0), attrs.get("axis")
+    if mean is None:
+        mean = np.sum(x, axis, keepdims=True) / _count(mask, x, axis)
+    return 2 * restored(g, **attrs) / _count(mask, x, axis, _ddof(attrs)) * conjugate(x - mean)
+
+
+def _masked_std(g: Any, r: Any, x: Any, mask: Any, **attrs: Any) -> Any:
+    return _masked_var(g / (2 * nonzero(r)), r, x, mask, **attrs)
+
+
+def _within_mask(rule: Function, skips_nan: bool) -> Function:
+    def masked(g: Any, r: Any, x: Any, *where: Any, **attrs: Any) -> Any:
+        mask = ~np.isnan(x) if skips_nan else np.ones_like(x, bool)
+        if where:
+            mask = np.logical_and(mask, *where)
+        return np.where(mask, rule(g, r, x, mask, **attrs), 0)
+
+    return masked
+
+
+def _reduce_where(function: Function, x: Any, mask: Any, **attrs: Any) -> Any:
+    return function(x, where=mask, **attrs)
+
+
+def _where_rule(kernel: rules.Kernel) -> rules.Rule:
+    def rule(x: Any, mask: Any, **attrs: Any) -> Any:
+        np.broadcast_to(mask, np.shape(x))
+        return rules.reducing(lambda x, **attrs: kernel(x, rules.shrunk(mask), **attrs))(x, **attrs)
+
+    return rule
+
+
+def _declare(function: Function, rule: Any, masked_rule: Any, *aliases: Function) -> None:
+    """A reduction's op, and a second one that has `where=` as an input."""
+    name = function.__name__
+    masked_rule = masked_rule and _within_mask(masked_rule, name.startswith("nan"))
+    numpy_op(function, rules.reducing, gradient=(rule or masked_rule,))
+    kernel = functools.partial(_reduce_where, function)
+    op: Op = define(f"{name}_where", kernel, _where_rule(kernel), gradient=(masked_rule, None))
+    unmasked = HANDLERS[function]
+
+    @implements(function, *aliases)
+    def handler(*args: Any, **kwargs: Any) -> Any:
+        if "where" not in kwargs and len(args) < 6:
+            return unmasked(*args, **kwargs)
+        attrs = dict(zip(fallback.positional_names(function), args), **kwargs)
+        x, mask, out = attrs.pop("a"), attrs.pop("where", True), attrs.pop("out", None)
+        if (static := with_static_sizes(attrs)) is None:
+            return NotImplemented
+        result = apply(op, x, mask, **static)
+        return result if out is None else fallback.deliver(out, result)
+
+
+_declare(np.sum, _sum, _masked_sum)
+_declare(np.prod, _prod, _masked_prod)
+_declare(np.mean, _mean, _masked_mean)
+_declare(np.var, _var, _masked_var)
+_declare(np.std, _std, _masked_std)
+_declare(np.max, _extreme, _masked_extreme, np.amax)
+_declare(np.min, _extreme, _masked_extreme, np.amin)
+_declare(np.nansum, None, _masked_sum)
+_declare(np.nanprod, None, _masked_prod)
+_declare(np.nanmean, None, _masked_mean)
+_declare(np.nanvar, None, _masked_var)
+_declare(np.nanstd, None, _masked_std)
+_declare(np.nanmax, None, _masked_extreme)
+_declare(np.nanmin, None, _masked_extreme)
+_declare(np.any, None, None)
+_declare(np.all, None, None)
+for _function in (np.argmax, np.argmin, np.nanargmax, np.nanargmin, np.count_nonzero):
+    numpy_op(_function, rules.reducing, gradient=(None,))
+
+
+@composed(np.ptp)
+def _ptp(a: Any, axis: Any = None, out: Any = None, keepdims: bool = False) -> Any:
+    return np.max(a, axis, keepdims=keepdims) - np.min(a, axis, keepdims=keepdims)
+
+
+def _average_kernel(a: Any, weights: Any, **attrs: Any) -> Any:
+    return np.average(a, weights=weights, returned=True, **attrs)
+
+
+def _average_gradient(
+    gs: Any, results: Any, inputs: Any, wanted: Any, *, axis: Any, keepdims: bool
+) -> list[Any]:
+    (a, weights), (mean, total) = inputs, [restored(r, axis, keepdims) for r in results]
+    g, g_total = [0 if g is None else restored(g, axis, keepdims) for g in gs]
+    if weights is None:
+        return [g / total, None]
+    is_whole = shapes_of(weights) == shapes_of(a)
+    axes = tuple(range(np.ndim(a))) if is_whole else reduced_axes(axis, a.ndim)
+    kept = tuple(i for i in range(np.ndim(a)) if i not in axes)
+    order = np.argsort(axes).tolist()
+    spread = np.expand_dims(np.transpose(weights, order), kept)
+    by_weight = np.sum(g / total * (a - mean) + g_total, kept)
+    return [g / total * spread, np.transpose(by_weight, np.argsort(order).tolist())]
+
+
+_AVERAGE = define(
+    "average",
+    _average_kernel,
+    rules.miniature(_average_kernel, np.ones),
+    gradient=Joint(_average_gradient),
+    results=lambda _: 2,
+)
+
+
+@implements(np.average)
+def _average(
+    a: Any, axis: Any = None, weights: Any = None, returned: bool = False, *, keepdims: bool = False
+) -> Any:
+    results = apply(_AVERAGE, a, weights, axis=axis, keepdims=keepdims)
+    return results if returned else results[0]
+
+
+@composed(np.cov)
+def _cov(m: Any, y: Any = None, rowvar: bool = True, bias: bool = False, ddof: Any = None) -> Any:
+    given = [operand(x) for x in (m, y) if x is not None]
+    if any(x.ndim not in (1, 2) for x in given) or not (ddof is None or type(ddof) is int):
+        return NotImplemented
+    x = np.concatenate([x[None] if x.ndim == 1 else x if rowvar else x.T for x in given])
+    x = x.astype(np.result_type(x.dtype, float), copy=False)
+    x = x - np.mean(x, 1, keepdims=True)
+    count = np.sum(np.ones_like(x[:1], float)) - (int(not bias) if ddof is None else ddof)
+    return np.squeeze(x @ conjugate(x.T) / np.maximum(count, 0))
+
+
+@composed(np.corrcoef)
+def _corrcoef(x: Any, y: Any = None, rowvar: bool = True) -> Any:
+    cov = _cov(x, y, rowvar)
+    if cov is NotImplemented or cov.dtype.kind == "c":
+        return NotImplemented
+    if not cov.ndim:
+        return cov / cov
+    scale = np.sqrt(np.diagonal(cov))
+    return np.clip(cov / scale[:, None] / scale, -1, 1)

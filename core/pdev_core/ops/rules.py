@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from pdev_core.arrays import DType, Shape
+from pdev_core.arrays import DType, Shape, stand_in
 
 Kernel = Callable[..., Any]
 Outline = tuple[Shape, DType]
 Rule = Callable[..., Any]
 
-_probing = threading.Lock()
+_probing = threading.RLock()
 
 
 def unchanged(g: Any, *_: Any, **attrs: Any) -> Any:
@@ -38,11 +38,15 @@ def emptied(x: Any) -> Any:
     return np.empty(0, x.dtype) if isinstance(x, np.ndarray) else x
 
 
-def probe(kernel: Kernel, *inputs: Any, **attrs: Any) -> Any:
-    """The kernel's result for tiny inputs. Its warnings are left to the real run."""
+def _quietly(kernel: Kernel, /, *inputs: Any, **attrs: Any) -> Any:
     with _probing, warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        return kernel(*map(shrunk, inputs), **attrs)
+        return kernel(*inputs, **attrs)
+
+
+def probe(kernel: Kernel, /, *inputs: Any, **attrs: Any) -> Any:
+    """The kernel's result for tiny inputs. Its warnings are left to the real run."""
+    return _quietly(kernel, *map(shrunk, inputs), **attrs)
 
 
 def dtype_of(result: Any) -> DType:
@@ -56,6 +60,55 @@ def outline(result: Any) -> Outline:
 def view(kernel: Kernel) -> Rule:
     """For kernels that move no data, and so can run on the stand-ins themselves."""
     return lambda *inputs, **attrs: outline(kernel(*inputs, **attrs))
+
+
+def same_shape(kernel: Kernel) -> Rule:
+    return lambda x, *rest, **attrs: (np.shape(x), dtype_of(probe(kernel, x, *rest, **attrs)))
+
+
+def hollow(kernel: Kernel) -> Rule:
+    """For kernels that only move elements, and so can move ones of no size."""
+
+    def rule(x: Any, **attrs: Any) -> Outline:
+        return np.shape(kernel(stand_in(np.shape(x), np.dtype([])), **attrs)), dtype_of(x)
+
+    return rule
+
+
+def _identities(shape: Shape) -> Any:
+    return (
+        np.broadcast_to(np.eye(shape[-2], shape[-1]), shape) if len(shape) > 1 else np.ones(shape)
+    )
+
+
+def miniature(kernel: Kernel, fill: Callable[[Shape], Any] = _identities) -> Rule:
+    """For kernels whose results' lengths are all among their inputs', or less than 4.
+
+    The kernel runs on small inputs whose lengths compare as the real ones do.
+    """
+
+    def rule(*inputs: Any, **attrs: Any) -> Any:
+        real = dict(enumerate(sorted({n for x in inputs for n in np.shape(x) if n > 3}), 4))
+        small = {length: stand for stand, length in real.items()}
+        models = [
+            fill(tuple(small.get(n, n) for n in x.shape)).astype(np.uint8).astype(x.dtype)
+            if isinstance(x, np.ndarray)
+            else x
+            for x in inputs
+        ]
+        try:
+            result = _quietly(kernel, *models, **attrs)
+        except ValueError:
+            result = None
+        if result is None:  # raise it again, with the real lengths in the message
+            result, real = _quietly(kernel, *inputs, **attrs), {}
+        outlines = [
+            (tuple(real.get(n, n) for n in np.shape(one)), dtype_of(one))
+            for one in (result if isinstance(result, tuple) else [result])
+        ]
+        return outlines if isinstance(result, tuple) else outlines[0]
+
+    return rule
 
 
 def broadcasting(kernel: Kernel) -> Rule:

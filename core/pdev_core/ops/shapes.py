@@ -26,10 +26,6 @@ from pdev_core.views import path_to
 _ALWAYS: dict[str, Any] = {"shares": "always", "scalar": False}
 
 
-def _same_shape(kernel: rules.Kernel) -> rules.Rule:
-    return lambda x, **attrs: (np.shape(x), rules.dtype_of(rules.probe(kernel, x, **attrs)))
-
-
 def _ravel_rule(kernel: rules.Kernel) -> rules.Rule:
     return lambda x, **attrs: ((np.size(x),), rules.dtype_of(rules.probe(kernel, x, **attrs)))
 
@@ -81,6 +77,11 @@ def _transpose_back(g: Any, *_: Any, axes: Any = None) -> Any:
     return np.transpose(g, tuple(np.argsort(normalize_axis_tuple(axes, g.ndim)).tolist()))
 
 
+def _rollaxis_back(g: Any, *_: Any, axis: int, start: int = 0) -> Any:
+    axis, start = axis % g.ndim, start + g.ndim * (start < 0)
+    return np.moveaxis(g, start - (axis < start), axis)
+
+
 def _concatenate_back(
     gs: Any, _results: Any, _inputs: Any, wanted: Any, axis: int | None = 0, **_: Any
 ) -> list[Any]:
@@ -124,9 +125,17 @@ numpy_op(
 )
 numpy_op(np.flip, rules.view, shares="always", gradient=_own_inverse(np.flip))
 numpy_op(np.broadcast_to, rules.view, shares="read-only", scalar=False, gradient=(rules.unchanged,))
-numpy_op(np.diagonal, rules.view, shares="read-only")
-numpy_op(np.copy, _same_shape, scalar=False, gradient=(rules.unchanged,))
-numpy_op(np.roll, _same_shape)
+numpy_op(np.copy, rules.same_shape, scalar=False, gradient=(rules.unchanged,))
+numpy_op(np.fliplr, rules.view, **_ALWAYS, gradient=_own_inverse(np.fliplr))
+numpy_op(np.flipud, rules.view, **_ALWAYS, gradient=_own_inverse(np.flipud))
+numpy_op(
+    np.rot90,
+    rules.view,
+    **_ALWAYS,
+    gradient=(lambda g, *_, k=1, axes=(0, 1): np.rot90(g, k, axes[::-1]),),
+)
+numpy_op(np.rollaxis, rules.view, **_ALWAYS, gradient=(_rollaxis_back,))
+implements(np.linalg.matrix_transpose)(np.matrix_transpose)
 numpy_op(
     np.concatenate,
     _concatenate_rule,
@@ -142,10 +151,21 @@ def transposed(x: Any) -> Any:
     return apply(_MATRIX_TRANSPOSE, x)
 
 
+def shapes_of(x: Any) -> tuple[Shape, ...]:
+    return x.shapes if isinstance(x, Tensor) else (np.shape(x),)
+
+
+def shapes_by_device(*arrays: Any) -> list[tuple[Shape, ...]]:
+    """For each device, the shapes that these tensors, arrays and scalars have there."""
+    each = list(map(shapes_of, arrays))
+    count = max(map(len, each))
+    return list(zip(*[shapes * (count // len(shapes)) for shapes in each]))
+
+
 def reshaped(x: Any, new_shape: Callable[[Shape], Shape]) -> Any:
     """`x` with a shape that is a function of its shape on each device."""
-    shapes = tuple(map(new_shape, x.shapes))
-    return x if shapes == x.shapes else x.reshape(per_rank(shapes))
+    shapes = tuple(map(new_shape, shapes_of(x)))
+    return x if shapes == shapes_of(x) else x.reshape(per_rank(shapes))
 
 
 def flattened_to_matrix(x: Any) -> Any:
@@ -189,10 +209,7 @@ for _function in (np.atleast_1d, np.atleast_2d, np.atleast_3d):
 
 @implements(np.broadcast_arrays)
 def _broadcast_arrays(*arrays: Any, subok: bool = False) -> tuple[Any, ...]:
-    count = max(len(x.shapes) for x in arrays if isinstance(x, Tensor))
-    each = [x.shapes if isinstance(x, Tensor) else (np.shape(x),) for x in arrays]
-    by_device = zip(*[shapes * (count // len(shapes)) for shapes in each])
-    shape = per_rank(np.broadcast_shapes(*shapes) for shapes in by_device)
+    shape = per_rank(np.broadcast_shapes(*shapes) for shapes in shapes_by_device(*arrays))
     return tuple(call(np.broadcast_to, (x, shape), {}) for x in arrays)
 
 

@@ -12,22 +12,13 @@ from pdev_core.autodiff.rules import Joint
 from pdev_core.errors import GradientError
 from pdev_core.op import Op, define
 from pdev_core.ops import rules
+from pdev_core.ops.composing import conjugate, is_complex, nonzero
 from pdev_core.ops.shapes import flattened_to_matrix, transposed
 from pdev_core.ops.ufuncs import UFUNC_OPS
 from pdev_core.placement import apply
 from pdev_core.tensor import Tensor
 
 _LN2, _LN10, _DEGREE = math.log(2), math.log(10), math.pi / 180
-
-
-def conjugate(x: Any) -> Any:
-    """`np.conjugate`, without the copy that it makes of real values."""
-    return np.conjugate(x) if np.iscomplexobj(x) else x
-
-
-def nonzero(x: Any) -> Any:
-    """`x` with 1 for 0: a safe divisor where the gradient at 0 is taken to be 0."""
-    return x + (x == 0)
 
 
 def _promoted(x: Any, g: Tensor) -> Any:
@@ -47,8 +38,13 @@ def _power_exponent(g: Any, r: Any, x: Any, _y: Any, **_: Any) -> Any:
     return g * r * np.log(nonzero(_promoted(x, g)))
 
 
+def floored(log_sum: Any) -> Any:
+    """A log of a sum without -inf, so that terms of -inf get no share of it, and not NaN."""
+    return np.maximum(log_sum, np.finfo(log_sum.dtype).min)
+
+
 def _sign(g: Any, r: Any, x: Any, **_: Any) -> Any:
-    return 1j * (g * r).imag / nonzero(x) if np.iscomplexobj(x) else None
+    return 1j * (g * r).imag / nonzero(x) if is_complex(x) else None
 
 
 def _to_winner(g: Array, result: Array, mine: Any, other: Any) -> Array:
@@ -81,7 +77,7 @@ def _plain_core(attrs: dict[str, Any]) -> None:
         )
 
 
-def _matmul_left(g: Any, _r: Any, _x: Any, y: Any, **attrs: Any) -> Any:
+def matmul_left(g: Any, _r: Any, _x: Any, y: Any, **attrs: Any) -> Any:
     _plain_core(attrs)
     if y.ndim == 1:
         return g[..., None] * y
@@ -90,7 +86,7 @@ def _matmul_left(g: Any, _r: Any, _x: Any, y: Any, **attrs: Any) -> Any:
     return g @ transposed(y)
 
 
-def _matmul_right(g: Any, _r: Any, x: Any, _y: Any, **attrs: Any) -> Any:
+def matmul_right(g: Any, _r: Any, x: Any, _y: Any, **attrs: Any) -> Any:
     _plain_core(attrs)
     x_rank, y_rank = x.ndim, _y.ndim
     if x_rank == 1:
@@ -167,12 +163,12 @@ _GRADIENTS: dict[str, Any] = {
     "log10": (lambda g, _r, x, **_: g / (x * _LN10),),
     "log1p": (lambda g, _r, x, **_: g / (1 + x),),
     "logaddexp": (
-        lambda g, r, x, _y, **_: g * np.exp(x - r),
-        lambda g, r, _x, y, **_: g * np.exp(y - r),
+        lambda g, r, x, _y, **_: g * np.exp(x - floored(r)),
+        lambda g, r, _x, y, **_: g * np.exp(y - floored(r)),
     ),
     "logaddexp2": (
-        lambda g, r, x, _y, **_: g * np.exp2(x - r),
-        lambda g, r, _x, y, **_: g * np.exp2(y - r),
+        lambda g, r, x, _y, **_: g * np.exp2(x - floored(r)),
+        lambda g, r, _x, y, **_: g * np.exp2(y - floored(r)),
     ),
     # Angles
     "sin": (lambda g, _r, x, **_: g * np.cos(x),),
@@ -210,7 +206,7 @@ _GRADIENTS: dict[str, Any] = {
     "fmax": _EXTREME,
     "fmin": _EXTREME,
     # Products
-    "matmul": (_matmul_left, _matmul_right),
+    "matmul": (matmul_left, matmul_right),
     "vecdot": (
         lambda g, _r, _x, y, **attrs: conjugate(_along_core(g, _x, y, attrs)),
         lambda g, _r, x, _y, **attrs: _along_core(g, _y, conjugate(x), attrs),

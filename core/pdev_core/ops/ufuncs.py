@@ -13,7 +13,8 @@ import numpy as np
 
 from pdev_core.arrays import Array, as_array
 from pdev_core.op import OPS, Op, define
-from pdev_core.ops import fallback, indexing, rules
+from pdev_core.ops import fallback, indexing, rules, special
+from pdev_core.ops.composing import through
 from pdev_core.placement import apply, as_operand
 from pdev_core.runtime.member import WRITE
 from pdev_core.structure import find
@@ -33,8 +34,10 @@ def _core_rule(ufunc: np.ufunc) -> rules.Rule:
 
     def rule(*inputs: Any, **attrs: Any) -> Any:
         named = {name for core in takes for name in core}
-        if attrs or ufunc.nout > 1 or not named >= set(gives[0]) or any(map(str.isdigit, named)):
+        if ufunc.nout > 1 or not named >= set(gives[0]) or any(map(str.isdigit, named)):
             return None
+        if attrs:  # such as axis=
+            return rules.miniature(ufunc)(*inputs, **attrs)
         dtype = rules.dtype_of(rules.probe(ufunc, *[rules.shrunk(x, 0) for x in inputs]))
         sizes: dict[str, int] = {}
         batches = []
@@ -72,6 +75,7 @@ def _properties(ufunc: np.ufunc) -> dict[str, Any]:
 class _UfuncOps(dict[np.ufunc, Op]):
     def __missing__(self, ufunc: np.ufunc) -> Op:
         op = self[ufunc] = Op(ufunc.__name__, ufunc, **_properties(ufunc))
+        op.gradient = special.gradient_of(ufunc)
         return op
 
 
@@ -113,10 +117,17 @@ def _update_where(ufunc: np.ufunc, target: Array, where: Any, *inputs: Any, **kw
     ufunc(*inputs, out=target, where=where, **kwargs)
 
 
+def _chosen(ufunc: np.ufunc, others: Any, where: Any, *inputs: Any, **kwargs: Any) -> Any:
+    """A call with `where=`, in ops that have gradients. What it leaves out is never computed."""
+    inputs = tuple(np.where(where, x, True) if isinstance(x, Tensor) else x for x in inputs)
+    return np.where(where, ufunc(*inputs, **kwargs), others)
+
+
 @functools.cache
 def _masked_op(ufunc: np.ufunc) -> Op:
     kernel = functools.partial(_update_where, ufunc)
-    return Op(f"{ufunc.__name__} with where=", kernel, _writing_rule(kernel), role=WRITE)
+    gradient = through(functools.partial(_chosen, ufunc))
+    return Op(f"{ufunc.__name__} with where=", kernel, _writing_rule(kernel), gradient, WRITE)
 
 
 def in_place(ufunc: np.ufunc, target: Tensor, other: Any) -> Any:
@@ -160,7 +171,8 @@ def _where(ufunc: np.ufunc, where: Any, *inputs: Any, **kwargs: Any) -> Any:
 def _where_op(ufunc: np.ufunc) -> Op:
     kernel = functools.partial(_where, ufunc)
     name = f"{ufunc.__name__} with where="
-    return Op(name, kernel, rules.broadcasting(kernel), results=UFUNC_OPS[ufunc].results)
+    gradient = through(functools.partial(_chosen, ufunc, 0)) if ufunc.nout == 1 else None
+    return Op(name, kernel, rules.broadcasting(kernel), gradient, results=UFUNC_OPS[ufunc].results)
 
 
 def _call(ufunc: np.ufunc, inputs: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -231,7 +243,10 @@ def call(ufunc: np.ufunc, method: str, inputs: Sequence[Any], kwargs: dict[str, 
     for keyword in ("array", "indices"):  # given by name, they are among the inputs as well
         kwargs.pop(keyword, None)
     kwargs.setdefault("axis", 0)
-    if find(kwargs, Tensor):
+    if "where" in kwargs and name in _SAME_AS and kwargs.get("dtype") is None:
+        kwargs.pop("dtype", None)
+        result = getattr(np, _SAME_AS[name])(*inputs, **kwargs)
+    elif find(kwargs, Tensor) or "where" in kwargs:
         result = fallback.call_as(_method, name, "one array", [ufunc, method, *inputs], kwargs)
     else:
         result = apply(method_op(ufunc, method), *inputs, **kwargs)

@@ -1,0 +1,117 @@
+"""Functions and gradients that are made of other ops."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from pdev_core.autodiff.rules import Joint
+from pdev_core.errors import GradientError
+from pdev_core.ops.fallback import deliver
+from pdev_core.ops.functions import HANDLERS, F, Function
+from pdev_core.placement import as_operand
+from pdev_core.structure import find
+from pdev_core.tensor import Tensor
+from pdev_core.values import Traced
+
+_signature = functools.cache(inspect.signature)
+
+
+def _has_rank(tensor: Tensor) -> bool:
+    if type(tensor._value) is Traced and tensor._value.spec.shapes is None:
+        return False
+    return len(set(map(len, tensor.shapes))) == 1
+
+
+def composed(*functions: Any) -> Callable[[F], F]:
+    """Like `implements`, for a recipe that covers only some calls, and may ask for `ndim`.
+
+    The rest go where they would have gone without it: those that do not fit its signature, those
+    with tensors of no one rank, and those for which it returns NotImplemented. `out=` is done here.
+    """
+
+    def handle(recipe: Function, other: Function | None, *args: Any, **kwargs: Any) -> Any:
+        result, named = NotImplemented, dict(kwargs)
+        out = named.pop("out", None)
+        try:
+            out = _signature(recipe).bind(*args, **named).arguments.get("out", out)
+        except TypeError:
+            pass
+        else:
+            if all(map(_has_rank, find((args, named), Tensor))):
+                result = recipe(*args, **named)
+        if result is NotImplemented:
+            return result if other is None else other(*args, **kwargs)
+        return result if out is None else deliver(out, result)
+
+    def register(recipe: F) -> F:
+        for function in functions:
+            HANDLERS[function] = functools.partial(handle, recipe, HANDLERS.get(function))
+        return recipe
+
+    return register
+
+
+def operand(x: Any) -> Any:
+    """An argument as a tensor or an array, as `np.asarray` would have it."""
+    x = as_operand(x)
+    return x if isinstance(x, Tensor) else np.asarray(x)
+
+
+def along(axis: int, index: Any) -> tuple[Any, ...]:
+    """The index that applies `index` to one axis."""
+    if axis < 0:
+        return (..., index, *[slice(None)] * (-axis - 1))
+    return (*[slice(None)] * axis, index)
+
+
+def is_complex(x: Any) -> bool:
+    return x.dtype.kind == "c" if isinstance(x, Tensor) else bool(np.iscomplexobj(x))
+
+
+def conjugate(x: Any) -> Any:
+    """`np.conjugate`, without the copy that it makes of real values."""
+    return x.conjugate() if is_complex(x) else x
+
+
+def nonzero(x: Any) -> Any:
+    """`x` with 1 for 0: a safe divisor where the gradient at 0 is taken to be 0."""
+    return x + (x == 0)
+
+
+def through(equivalent: Function) -> Joint:
+    """The gradient of an op, by differentiating a function of other ops that has its values."""
+
+    def rule(gs: Any, _results: Any, inputs: Any, wanted: Any, **attrs: Any) -> list[Any]:
+        from pdev_core.autodiff.tape import pullback
+
+        sources = {i: x for i, x in enumerate(inputs) if wanted[i]}
+
+        def evaluate(*moved: Any) -> Any:
+            given = dict(enumerate(inputs)) | dict(zip(sources, moved))
+            return equivalent(*given.values(), **attrs)
+
+        found = dict(zip(sources, pullback(evaluate, list(sources.values()), gs)))
+        return [found.get(i) for i in range(len(inputs))]
+
+    return Joint(rule)
+
+
+def no_gradient(what: str) -> GradientError:
+    return GradientError(
+        f"{what} has no gradient. Wrap the argument in pdev.stop_gradient to treat it as a "
+        "constant, or give the call a gradient with pdev.custom_gradient."
+    )
+
+
+def missing(what: str) -> Function:
+    """The rule of an input that the result does vary with, but in a way that we do not have."""
+
+    def rule(g: Any, *_: Any, **attrs: Any) -> Any:
+        raise no_gradient(what)
+
+    return rule

@@ -1,0 +1,124 @@
+"""Sorting and searching, and what follows from order: quantiles and interpolation."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+
+from pdev_core.arrays import Array
+from pdev_core.op import OPS, define
+from pdev_core.ops import rules
+from pdev_core.ops.composing import composed, missing, no_gradient, nonzero, through
+from pdev_core.ops.functions import Function, numpy_op
+from pdev_core.ops.reductions import reduced_axes
+from pdev_core.ops.sizes import static_shape
+from pdev_core.placement import apply
+
+
+def _ranks(x: Array, *, axis: Any) -> Array:
+    """Each element's place among those along some axes, once they are sorted."""
+    axes = reduced_axes(axis, x.ndim)
+    last = range(x.ndim - len(axes), x.ndim)
+    moved = np.moveaxis(x, axes, last)
+    count = math.prod(moved.shape[last.start :])
+    order = np.argsort(moved.reshape(*moved.shape[: last.start], count), stable=True)
+    ranks = np.empty_like(order)
+    np.put_along_axis(ranks, order, np.arange(count), -1)
+    return np.moveaxis(ranks.reshape(moved.shape), last, axes)
+
+
+_RANKS = define("ranks", _ranks, lambda x, axis: (x.shape, np.intp), gradient=(None,))
+
+
+def _reordered(g: Any, r: Any, x: Any, axis: int | None = -1, **_: Any) -> Any:
+    """The result has the input's elements in another order, and sorting both pairs them up."""
+    if axis is None:
+        return _reordered(g, r, x.ravel(), 0).reshape(static_shape(x))
+    in_order = np.take_along_axis(g, np.argsort(r, axis, stable=True), axis)
+    return np.take_along_axis(in_order, apply(_RANKS, x, axis=axis), axis)
+
+
+def _partition_rule(kernel: rules.Kernel) -> rules.Rule:
+    def rule(x: Any, *, kth: Any, **attrs: Any) -> Any:
+        shape, dtype = rules.along_axis(kernel)(x, kth=np.zeros_like(kth), **attrs)
+        length = shape[attrs.get("axis", -1) or 0]
+        if math.prod(shape) and not all(-length <= k < length for k in np.ravel(kth)):
+            raise ValueError(f"kth(={kth}) out of bounds ({length})")
+        return shape, dtype
+
+    return rule
+
+
+numpy_op(np.sort, rules.along_axis, gradient=(_reordered,))
+numpy_op(np.sort_complex, rules.same_shape, gradient=(_reordered,))
+numpy_op(np.partition, _partition_rule, gradient=(_reordered,))
+numpy_op(np.argsort, rules.along_axis, gradient=(None,))
+numpy_op(np.argpartition, _partition_rule, gradient=(None,))
+numpy_op(np.lexsort, rules.miniature, inputs=None, parameters="keys axis", gradient=())
+numpy_op(np.digitize, lambda k: rules.miniature(k, np.ones), inputs=2, gradient=(None, None))
+
+
+def _searchsorted(a: Any, v: Any, sorter: Any, *, side: Any) -> Any:
+    return np.searchsorted(a, v, side, sorter)
+
+
+_SEARCHSORTED = define(
+    "searchsorted", _searchsorted, rules.miniature(_searchsorted, np.zeros), gradient=()
+)
+
+
+@composed(np.searchsorted)
+def _searchsorted_call(a: Any, v: Any, side: str = "left", sorter: Any = None) -> Any:
+    return apply(_SEARCHSORTED, a, v, sorter, side=side)
+
+
+def _keeping_input(function: Function, *inputs: Any, **attrs: Any) -> Any:
+    return function(*inputs, **attrs | {"overwrite_input": False})  # other tensors may share it
+
+
+def _between_ranks(name: str) -> Function:
+    """The rule of a quantile. That of the elements' ranks says which it lies between, and where."""
+
+    def rule(g: Any, _r: Any, x: Any, *q: Any, **attrs: Any) -> Any:
+        axes = reduced_axes(attrs.get("axis"), x.ndim)
+        ranks = np.where(np.isnan(x), math.nan, apply(_RANKS, x, axis=axes))
+        place = apply(OPS[name], ranks, *q, **attrs | {"keepdims": True})
+        return g.reshape(static_shape(place)) * np.fmax(1 - abs(ranks - place), 0)
+
+    return rule
+
+
+def _quantile_rule(kernel: rules.Kernel) -> rules.Rule:
+    return lambda *inputs, **attrs: (
+        None if attrs.get("weights") is not None else rules.miniature(kernel)(*inputs, **attrs)
+    )
+
+
+for _name in ("median", "quantile", "percentile", "nanmedian", "nanquantile", "nanpercentile"):
+    _inputs = 1 if _name.endswith("median") else 2
+    numpy_op(
+        getattr(np, _name),
+        _quantile_rule,
+        inputs=_inputs,
+        kernel=functools.partial(_keeping_input, getattr(np, _name)),
+        gradient=(_between_ranks(_name), missing(f"the q of {_name}"))[:_inputs],
+    )
+
+
+def _interp(
+    x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None, period: Any = None
+) -> Any:
+    if period is not None:
+        raise no_gradient("interp with a period")
+    # With the last point twice, every x has an interval, and those beyond the ends are flat.
+    i = np.searchsorted(xp[1:], x, "right")
+    (x0, x1), (f0, f1) = ((p[i], np.concatenate([p[1:], p[-1:]])[i]) for p in (xp, fp))
+    y = f0 + (f1 - f0) * np.where(x < x0, 0, x - x0) / nonzero(x1 - x0)
+    y = y if left is None else np.where(x < xp[0], 0, y)
+    return y if right is None else np.where(x > xp[-1], 0, y)
+
+
+numpy_op(np.interp, rules.miniature, inputs=3, gradient=through(_interp))

@@ -1,0 +1,303 @@
+"""Sums of products. `matmul` and `vecdot` are ufuncs."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+import string
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
+
+from pdev_core.autodiff.fitting import FIT
+from pdev_core.autodiff.rules import Joint
+from pdev_core.op import Op, define
+from pdev_core.ops import rules
+from pdev_core.ops.arranging import sent_back
+from pdev_core.ops.composing import composed, conjugate, operand, through
+from pdev_core.ops.creation import arange
+from pdev_core.ops.fallback import deliver
+from pdev_core.ops.functions import implements, numpy_op
+from pdev_core.ops.shapes import reshaped, shapes_by_device
+from pdev_core.ops.slopes import matmul_left, matmul_right
+from pdev_core.ops.ufuncs import product_flops
+from pdev_core.placement import apply
+from pdev_core.values import per_rank
+from pdev_core.views import derive
+
+# tensordot, and what it covers
+
+
+def _split_axes(a: Any, b: Any, axes: Any) -> list[tuple[list[int], list[int]]]:
+    """Each input's summed axes, in pairs, and its free ones."""
+    pair = axes if np.iterable(axes) else (range(-axes, 0), range(axes))
+    summed = [list(normalize_axis_tuple(one, np.ndim(x))) for one, x in zip(pair, (a, b))]
+    return [(s, [i for i in range(np.ndim(x)) if i not in s]) for s, x in zip(summed, (a, b))]
+
+
+def _tensordot_left(g: Any, _r: Any, _a: Any, b: Any, axes: Any = 2) -> Any:
+    (mine, free), (theirs, their_free) = _split_axes(_a, b, axes)
+    product = np.tensordot(g, b, (tuple(range(len(free), g.ndim)), tuple(their_free)))
+    order = free + [mine[i] for i in np.argsort(theirs)]
+    return np.transpose(product, np.argsort(order).tolist())
+
+
+def _tensordot_right(g: Any, _r: Any, a: Any, _b: Any, axes: Any = 2) -> Any:
+    (theirs, their_free), (mine, free) = _split_axes(a, _b, axes)
+    product = np.tensordot(a, g, (tuple(their_free), tuple(range(len(their_free)))))
+    order = [mine[i] for i in np.argsort(theirs)] + free
+    return np.transpose(product, np.argsort(order).tolist())
+
+
+def _tensordot_flops(a: Any, b: Any, axes: Any = 2) -> float:
+    summed = math.prod(np.shape(a)[axis] for axis in _split_axes(a, b, axes)[0][0])
+    return 2 * np.size(a) * np.size(b) / max(summed, 1)
+
+
+def _dot_left(g: Any, _r: Any, _a: Any, b: Any) -> Any:
+    if not (np.ndim(_a) and np.ndim(b)):
+        return g * b
+    if b.ndim <= 2:
+        return matmul_left(g, _r, _a, b)
+    return _tensordot_left(g, _r, _a, b, (-1, -2))
+
+
+def _dot_right(g: Any, _r: Any, a: Any, _b: Any) -> Any:
+    if not (np.ndim(a) and np.ndim(_b)):
+        return g * a
+    if _b.ndim <= 2:
+        return matmul_right(g, _r, a, _b)
+    return _tensordot_right(g, _r, a, _b, (-1, -2))
+
+
+numpy_op(
+    np.tensordot,
+    rules.miniature,
+    inputs=2,
+    flops=_tensordot_flops,
+    gradient=(_tensordot_left, _tensordot_right),
+    scalar=False,
+)
+numpy_op(
+    np.dot,
+    rules.miniature,
+    inputs=2,
+    parameters="a b out",
+    flops=product_flops,
+    gradient=(_dot_left, _dot_right),
+)
+numpy_op(
+    np.linalg.multi_dot,
+    rules.miniature,
+    inputs=None,
+    gradient=through(lambda *arrays: functools.reduce(np.dot, arrays)),
+)
+implements(np.linalg.matmul)(np.matmul)
+implements(np.linalg.vecdot)(np.vecdot)
+implements(np.linalg.tensordot)(np.tensordot)
+
+
+@composed(np.inner)
+def _inner(a: Any, b: Any, /) -> Any:
+    a, b = operand(a), operand(b)
+    return np.tensordot(a, b, (-1, -1)) if a.ndim and b.ndim > 1 else np.dot(a, b)
+
+
+@composed(np.vdot)
+def _vdot(a: Any, b: Any, /) -> Any:
+    return np.dot(conjugate(operand(a)).ravel(), operand(b).ravel())
+
+
+@composed(np.outer)
+def _outer(a: Any, b: Any, out: Any = None) -> Any:
+    return operand(a).ravel()[:, None] * operand(b).ravel()
+
+
+@composed(np.linalg.outer)
+def _linalg_outer(x1: Any, x2: Any, /) -> Any:
+    return _outer(x1, x2) if np.ndim(x1) == np.ndim(x2) == 1 else NotImplemented
+
+
+@composed(np.kron)
+def _kron(a: Any, b: Any) -> Any:
+    a, b = operand(a), operand(b)
+    rank = max(a.ndim, b.ndim)
+    a, b = (x[(None,) * (rank - x.ndim)] if x.ndim < rank else x for x in (a, b))
+    blocks = a[(slice(None), None) * rank] * b[(None, slice(None)) * rank]
+    return reshaped(blocks, lambda shape: tuple(map(operator.mul, shape[::2], shape[1::2])))
+
+
+# einsum
+
+_LETTERS = string.ascii_uppercase + string.ascii_lowercase  # in the order of NumPy's numbers
+
+
+def _einsum(*operands: Any, subscripts: str, **attrs: Any) -> Any:
+    return np.einsum(subscripts, *operands, **attrs)
+
+
+def _spelled_out(subscripts: str, operands: Any) -> tuple[list[str], str]:
+    """Each operand's labels and the result's, with letters in place of ellipses."""
+    left, arrow, output = subscripts.replace(" ", "").partition("->")
+    if not arrow:
+        output = "..." + "".join(letter for letter in _LETTERS if left.count(letter) == 1)
+    terms, spare = left.split(","), "".join(c for c in _LETTERS if c not in subscripts)
+    covered = [np.ndim(x) - len(term.replace("...", "")) for term, x in zip(terms, operands)]
+    batch = spare[: max(covered)]
+    terms = [term.replace("...", batch[len(batch) - n :]) for term, n in zip(terms, covered)]
+    return terms, output.replace("...", batch)
+
+
+def _einsum_flops(*operands: Any, subscripts: str, **attrs: Any) -> float:
+    if attrs.get("optimize") and len(operands) > 2:
+        return float(max(map(np.size, operands)) ** 1.5)
+    terms = _spelled_out(subscripts, operands)[0]
+    lengths = {
+        c: n for term, x in zip(terms, operands) for c, n in zip(term, np.shape(x)) if n != 1
+    }
+    return float(len(operands) * math.prod(lengths.values()))
+
+
+def _einsum_back(
+    gs: Any, _results: Any, inputs: Any, wanted: Any, *, subscripts: str, **attrs: Any
+) -> list[Any]:
+    terms, output = _spelled_out(subscripts, inputs)
+
+    def gradient(i: int) -> Any:
+        x, term, others = inputs[i], terms[i], [output, *terms[:i], *terms[i + 1 :]]
+        labels = "".join(dict.fromkeys(term))
+        shared = [label for label in labels if label in "".join(others)]
+        g = apply(
+            _EINSUM,
+            *gs,
+            *inputs[:i],
+            *inputs[i + 1 :],
+            subscripts=f"{','.join(others)}->{''.join(shared)}",
+            optimize=bool(attrs.get("optimize")),
+        )
+        if len(shared) < len(labels):
+            g = g[tuple(slice(None) if label in shared else None for label in labels)]
+        if labels == term:
+            return g
+        shape = per_rank(tuple(one[term.index(label)] for label in labels) for one in x.shapes)
+        diagonal = apply(FIT, g, shape=shape, dtype=g.dtype)
+        return sent_back(diagonal, x, lambda numbers: np.einsum(f"{term}->{labels}", numbers))
+
+    return [gradient(i) if want else None for i, want in enumerate(wanted)]
+
+
+_EINSUM_PROPERTIES: dict[str, Any] = {
+    "rule": rules.miniature(_einsum),
+    "gradient": Joint(_einsum_back),
+    "flops": _einsum_flops,
+}
+_EINSUM: Op = define("einsum", _einsum, **_EINSUM_PROPERTIES)
+_EINSUM_OF_ONE = define("einsum_of_one", _einsum, **_EINSUM_PROPERTIES, shares="maybe")
+
+
+def _as_term(sublist: Any) -> str:
+    if not all(label is ... or 0 <= label < len(_LETTERS) for label in sublist):
+        raise ValueError(f"subscript is not within the valid range [0, 52): {sublist}")
+    return "".join("..." if label is ... else _LETTERS[label] for label in sublist)
+
+
+@implements(np.einsum)
+def _einsum_call(*args: Any, out: Any = None, **attrs: Any) -> Any:
+    if isinstance(args[0], str):
+        subscripts, *operands = args
+    else:
+        operands, subscripts = list(args[:-1:2]), ",".join(map(_as_term, args[1::2]))
+        subscripts += f"->{_as_term(args[-1])}" if len(args) % 2 else ""
+    op = _EINSUM if len(operands) > 1 else _EINSUM_OF_ONE
+    result = derive(op, *operands, subscripts=subscripts, **attrs)
+    return result if out is None else deliver(out, result, attrs.get("casting", "safe"))
+
+
+# Cross products, convolutions and powers
+
+
+def _cross(
+    a: Any, b: Any, axisa: int = -1, axisb: int = -1, axisc: int = -1, axis: int | None = None
+) -> Any:
+    if axis is not None:
+        axisa = axisb = axisc = axis
+    u, v = list(np.moveaxis(a, axisa, 0)), list(np.moveaxis(b, axisb, 0))
+    if len(u) == len(v) == 2:
+        return u[0] * v[1] - u[1] * v[0]
+    u, v = [*u, 0], [*v, 0]
+    return np.stack([u[i] * v[j] - u[j] * v[i] for i, j in ((1, 2), (2, 0), (0, 1))], axisc)
+
+
+numpy_op(np.cross, rules.miniature, inputs=2, gradient=through(_cross))
+numpy_op(
+    np.linalg.cross,
+    rules.miniature,
+    inputs=2,
+    gradient=through(lambda a, b, axis=-1: _cross(a, b, axis=axis)),
+)
+
+
+def _sliding_rule(kernel: rules.Kernel) -> rules.Rule:
+    def rule(a: Any, v: Any, **attrs: Any) -> rules.Outline:
+        dtype = rules.probe(kernel, a, v, **attrs).dtype
+        short, long = sorted([np.size(a), np.size(v)])
+        overhangs = len(kernel([0, 0], [0, 0], **attrs)) - 2  # -1, 0 or 1: valid, same or full
+        return (long + overhangs * (short - 1),), dtype
+
+    return rule
+
+
+def _as_full(g: Any, a: Any, v: Any, correlates: bool) -> Any:
+    """The gradient for the full result, of which the other modes give the middle."""
+    widths = []
+    for (kept,), *shapes in shapes_by_device(g, a, v):
+        n, m = map(math.prod, shapes)
+        cut = n + m - 1 - kept
+        before = (cut + (correlates and n < m)) // 2
+        widths.append((before, cut - before))
+    return np.pad(g, per_rank(widths))
+
+
+def _slid(full: Any, other: Any) -> Any:
+    return np.convolve(full, np.ravel(other)[::-1], "valid")
+
+
+numpy_op(
+    np.convolve,
+    _sliding_rule,
+    inputs=2,
+    flops=lambda a, v, **_: 2 * np.size(a) * np.size(v),
+    gradient=(
+        lambda g, _r, _a, v, **_: _slid(_as_full(g, _a, v, False), v),
+        lambda g, _r, a, _v, **_: _slid(_as_full(g, a, _v, False), a),
+    ),
+)
+numpy_op(
+    np.correlate,
+    _sliding_rule,
+    inputs=2,
+    flops=lambda a, v, **_: 2 * np.size(a) * np.size(v),
+    gradient=(
+        lambda g, _r, _a, v, **_: _slid(_as_full(g, _a, v, True), conjugate(v[::-1])),
+        lambda g, _r, a, _v, **_: conjugate(_slid(_as_full(g, a, _v, True), a)[::-1]),
+    ),
+)
+
+
+def _vander_rule(kernel: rules.Kernel) -> rules.Rule:
+    def rule(x: Any, N: int | None = None, **attrs: Any) -> rules.Outline:
+        dtype = rules.probe(kernel, x, N=N and min(N, 1), **attrs).dtype
+        return (len(x), len(x) if N is None else N), dtype
+
+    return rule
+
+
+def _vander_back(g: Any, r: Any, _x: Any, N: Any = None, increasing: bool = False) -> Any:
+    g, r = (g, r) if increasing else (g[:, ::-1], r[:, ::-1])
+    powers = arange(1, per_rank(shape[1] for shape in g.shapes), dtype=g.dtype)
+    return np.sum(g[:, 1:] * r[:, :-1] * powers, 1)
+
+
+numpy_op(np.vander, _vander_rule, gradient=(_vander_back,))
