@@ -204,6 +204,18 @@ def test_small_and_large_messages(devices, collective, form, count, rows):
     check_collective(devices(count), collective, parts, form, **required_options(collective, count))
 
 
+def test_a_large_bucket_that_only_some_devices_hold_in_shared_memory(devices):
+    device = devices(3)
+    parts = parts_of([(200_003,)] * 3), parts_of([(150_001,)] * 3, "complex128")
+    mixed = []
+    for rank, packed in enumerate(map(device.pack, parts)):
+        components = list(packed.components)
+        components[rank] = components[rank] * 1  # an op's result is private to its worker
+        mixed.append(device.pack(components))
+    for total, values in zip(pdev.all_reduce(mixed), parts):
+        check(device, total, values[0] + values[1] + values[2], exact=True)
+
+
 @pytest.mark.parametrize("size", [5_003, 300_007])
 @pytest.mark.parametrize(
     ("op", "dtype"),

@@ -29,6 +29,8 @@ Outline = tuple[Shape, DType]
 _Plan = tuple[Call, list[tuple[list[Array], list[Callable[[], Any]]]]]
 
 _INLINE_BYTES = 16 << 10
+# An all-reduce stages each share in pieces: few, and not tiny, since each costs a round.
+_PIECES, _LEAST_PIECE_BYTES = 8, 256 << 10
 _CHUNK = 1 << 15  # elements reduced at a time, so that a running total stays in cache
 
 
@@ -46,19 +48,15 @@ class SharedMemoryLink(Rounds):
         self.mail = SharedMemoryMail(self)
         self._plans: dict[tuple[Any, ...], _Plan] = {}
 
-    def _enclose(self, array: Array | None, lent: list[Any], skip: slice = slice(0)) -> Any:
-        """An array as a message has it. Nobody else will read its flat elements in `skip`."""
+    def _enclose(self, array: Array | None, lent: list[Any]) -> Any:
+        """An array as a message has it."""
         if array is None or _is_small(array):
             return array if array is None else encode(array)
         address = heap.locate(array, self.pids)
         if address is None:
             block = heap.allocate(array.nbytes)
             address, staged = block.address, block.array(array.shape, array.dtype)
-            if skip.stop and array.flags.c_contiguous:
-                for part in (slice(skip.start), slice(skip.stop, None)):
-                    staged.reshape(-1)[part] = array.reshape(-1)[part]
-            else:
-                np.copyto(staged, array)
+            np.copyto(staged, array)
             array = staged
         lent.append(array)
         return [address, array.shape, array.dtype.str]
@@ -184,22 +182,29 @@ class SharedMemoryLink(Rounds):
         plan = self._plans[key] = call, sides
         return plan
 
-    def _share_of(self, size: int) -> slice:
-        return slice(size * self.rank // self.size, size * (self.rank + 1) // self.size)
+    def _share_of(self, size: int, rank: int) -> slice:
+        return slice(size * rank // self.size, size * (rank + 1) // self.size)
 
     def _all_reduce_large(self, call: Call, arrays: Sequence[Array], op: str) -> list[Array]:
-        lent: list[Any] = []
-        outlines = [(x.shape, result_dtype(op, x.dtype)) for x in arrays if not _is_small(x)]
+        lent: list[Any] = [x for x in arrays if not _is_small(x)]
+        outlines = [(x.shape, result_dtype(op, x.dtype)) for x in lent]
         blocks = self._allocate(outlines)
-        enclosed = [self._enclose(x, lent, self._share_of(x.size)) for x in arrays]
-        self.write((enclosed, [block.address for block in blocks]), lent)
+        enclosed = [encode(x) if _is_small(x) else [heap.locate(x, self.pids)] for x in arrays]
+        piece_bytes = max(_LEAST_PIECE_BYTES, *[x.nbytes // self.size // _PIECES for x in arrays])
+        stage_shape = 2, self.size, -(-piece_bytes // 64) * 64  # by side of the round, and reader
+        stage = heap.allocate(math.prod(stage_shape)) if [None] in enclosed else None
+        message = enclosed, [x.address for x in blocks], None if stage is None else stage.address
+        self.write(message, lent)
         self.meet(call)
-        letters, (addresses, *_) = zip(*self.read())
+        letters, (addresses, *_), stages_at = zip(*self.read())
+        stages = [at and self.view(at, stage_shape, np.uint8) for at in stages_at]
         results: list[Any] = []
         outs = zip(addresses, outlines)
         for own, column in zip(arrays, zip(*letters)):
             if type(column[0]) is list:
-                self._reduce_share(op, own, column, *next(outs))
+                to, (_, dtype) = next(outs)
+                out = self.view(to, own.size, dtype)[self._share_of(own.size, self.rank)]
+                self._reduce_share(call, op, own.reshape(-1), [at for (at,) in column], stages, out)
                 results.append(None)
             else:
                 results.append(fold(op, list(map(decode, column))))
@@ -208,21 +213,38 @@ class SharedMemoryLink(Rounds):
             results = [next(large) if result is None else result for result in results]
         return results
 
-    def _reduce_share(self, op: str, own: Array, column: Any, to: Any, outline: Outline) -> None:
-        share, dtype = self._share_of(own.size), outline[1]
-
-        def share_at(address: Any, dtype: DType) -> Array:
-            start = address[0], address[1] + share.start * dtype.itemsize
-            return self.view(start, share.stop - share.start, dtype)
-
-        is_flat = own.flags.c_contiguous  # and so a staged copy lacks this share
-        parts = [
-            own.reshape(-1)[share] if rank == self.rank and is_flat else share_at(at, own.dtype)
-            for rank, (at, _, _) in enumerate(column)
-        ]
-        out = share_at(to, dtype)
-        if self.size == 2 and op != "mean" and dtype == own.dtype and dtype.char != "e":
-            UFUNCS[op](*parts, out=out)
+    def _reduce_share(
+        self, call: Call, op: str, own: Array, addresses: list[Any], stages: Any, out: Array
+    ) -> None:
+        """Reduce this device's share of a flat array. Those who have no address for theirs pass it
+        through their stages a piece in each round, so that staging takes little memory."""
+        share = self._share_of(own.size, self.rank)
+        shares = [at and self.view(at, own.size, own.dtype)[share] for at in addresses]
+        shares[self.rank] = own[share]
+        if None not in addresses:
+            _fold_into(out, op, shares)
             return
-        for start in range(0, len(out), _CHUNK):
-            fold(op, [part[start : start + _CHUNK] for part in parts], out[start : start + _CHUNK])
+        staged: Any = [None if stage is None else stage.view(own.dtype) for stage in stages]
+        length = staged[addresses.index(None)].shape[-1]
+        for start in range(0, -(-own.size // self.size), length):
+            side, piece = self.count & 1, slice(start, start + length)
+            for peer in range(self.size) if addresses[self.rank] is None else ():
+                if peer != self.rank:
+                    theirs = own[self._share_of(own.size, peer)][piece]
+                    staged[self.rank][side, peer, : len(theirs)] = theirs
+            self.meet(call)
+            self.owes_round = True
+            parts = [
+                stage[side, self.rank, : len(out[piece])] if whole is None else whole[piece]
+                for whole, stage in zip(shares, staged)
+            ]
+            _fold_into(out[piece], op, parts)
+
+
+def _fold_into(out: Array, op: str, parts: Sequence[Array]) -> None:
+    dtype = out.dtype
+    if len(parts) == 2 and op != "mean" and dtype == parts[0].dtype and dtype.char != "e":
+        UFUNCS[op](*parts, out=out)
+        return
+    for start in range(0, len(out), _CHUNK):
+        fold(op, [part[start : start + _CHUNK] for part in parts], out[start : start + _CHUNK])
