@@ -14,7 +14,7 @@ from tqdm import trange
 import parallel_device as pdev
 
 CLASSES = 10
-STEPS = 1000
+STEPS = 400
 LEARNING_RATE = 1.0
 
 Array = NDArray[Any]

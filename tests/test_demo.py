@@ -2,7 +2,12 @@
 
 import re
 
-from helpers import ROOT, run_python
+import numpy as np
+from scipy.special import softmax
+from sklearn.datasets import load_digits
+
+import parallel_device as pdev
+from helpers import ROOT, assert_same, run_python
 
 
 def test_the_demo_learns_and_matches_serial_numpy(tmp_path):
@@ -15,3 +20,20 @@ def test_the_demo_learns_and_matches_serial_numpy(tmp_path):
     assert re.search(r"3 devices: 100%.*loss=", done.stderr)
     assert float(re.findall(r"^held-out accuracy ([\d.]+)%$", done.stdout, re.MULTILINE)[0]) > 96
     assert re.search(r"two layers: 100%.*loss=", done.stderr)
+
+
+def test_softmax_regression_with_the_tape_has_the_serial_programs_weights():
+    images, labels = load_digits(return_X_y=True)
+    with pdev.ParallelDevice(2) as device:
+        x, y = device.shard((images / 16, labels))
+        w = pdev.Variable(np.zeros((64, 10)))
+        for _ in range(100):
+            with pdev.GradientTape() as tape:
+                loss = pdev.global_mean(pdev.nn.sparse_softmax_cross_entropy(x @ w, y))
+            w -= 0.5 * tape.gradient(loss, w)
+    serial, inputs, targets = np.zeros((64, 10)), images / 16, np.eye(10)[labels]
+    for _ in range(100):
+        p = softmax(inputs @ serial, axis=1)
+        serial -= 0.5 * inputs.T @ (p - targets) / len(labels)
+    assert_same(w, serial)
+    assert_same(loss, -np.log(p[targets == 1]).mean())
