@@ -104,8 +104,7 @@ def _ufunc_sources(takes_complex):
         call = f"{name}({'1 + p' if f is np.arccosh else ', '.join('pq'[: f.nin])})"
         yield f"{call} + p" if f.nout == 1 else f"[z + p for z in {call}]"
         if (f.nin, f.nout) == (2, 1) and "dd->d" in f.types:
-            yield f"{name}.reduce(p, 1) + p[:, 0]"
-            yield f"{name}.accumulate(p, 1) + p"
+            yield f"{name}.reduce(p, 1)[:, None] + {name}.accumulate(p, 1) + p"
 
 
 _REAL_OR_COMPLEX = """
@@ -151,6 +150,7 @@ _REAL_OR_COMPLEX = """
     np.polyval(u, x)
     np.linspace(u, v, 3, axis=1)
     np.linspace(s, 2, 4, endpoint=False, retstep=True)
+    np.logspace(u, s, 3, base=2)
     np.zeros_like(x) + np.ones_like(x) * x
     np.full_like(x, s)
 
@@ -346,6 +346,13 @@ _REAL_OR_COMPLEX = """
     assigned(x, np.s_[:, [0, 0, 2]], u[:3])
     updated(x, lambda z: np.multiply(z, y, out=z))
     updated(x, lambda z: np.exp(y, out=z))
+    updated(x, lambda z: np.copyto(z, u, where=y.real > 0))
+    updated(x, lambda z: np.fill_diagonal(z, u[:2]))
+    updated(x, lambda z: np.fill_diagonal(z.T, 0))
+    updated(x, lambda z: z.put([1, 5, 1], u))
+    updated(x, lambda z: np.put_along_axis(z, (y.real > 0) * 2, y, 1))
+    updated(x, lambda z: np.putmask(z, y.real > 0, u[:3]))
+    updated(x, lambda z: np.place(z, y.real > 0, u))
     updated(x, lambda z: np.exp(w, out=z[:, 0]))
     updated(x, lambda z: np.add.at(z, np.s_[:, [0, 0]], y[:, :2]))
 

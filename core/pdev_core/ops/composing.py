@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from pdev_core.arrays import as_array
 from pdev_core.autodiff.rules import Joint
 from pdev_core.errors import GradientError
 from pdev_core.ops.fallback import deliver
@@ -59,7 +60,7 @@ def composed(*functions: Any) -> Callable[[F], F]:
 def operand(x: Any) -> Any:
     """An argument as a tensor or an array, as `np.asarray` would have it."""
     x = as_operand(x)
-    return x if isinstance(x, Tensor) else np.asarray(x)
+    return x if isinstance(x, Tensor) else as_array(x)
 
 
 def along(axis: int, index: Any) -> tuple[Any, ...]:

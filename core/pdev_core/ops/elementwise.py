@@ -165,3 +165,10 @@ def _linspace(
     points = np.concatenate([points, stop[None]]) if endpoint else points
     points = np.moveaxis(points, 0, axis).astype(dtype or inexact, copy=False)
     return (points, step) if retstep else points
+
+
+@composed(np.logspace)
+def _logspace(start: Any, stop: Any, num: int = 50, endpoint: bool = True, base: Any = 10.0) -> Any:
+    if np.ndim(base):
+        return NotImplemented
+    return np.power(base, np.linspace(start, stop, num, endpoint))

@@ -237,9 +237,9 @@ def _svd_call(
 def _eigen(op: Op, a: Any) -> Any:
     """NumPy may give real results for a real matrix, if all of its eigenvalues are real."""
     may_be_real = not is_complex(_sample(np.linalg.eigvals)) and not is_complex(a)
-    if may_be_real and type(a._value) is Traced:
-        return NotImplemented
     results = apply(op, a) if op.results else (apply(op, a),)
+    if may_be_real and type(results[0]._value) is Traced:
+        return NotImplemented  # a trace cannot look
     if may_be_real and not any(fetch(results[0].imag.any()._value)):
         results = [x.real for x in results]
     return named(np.linalg.eig, results) if op.results else results[0]
