@@ -323,6 +323,13 @@ def test_scalars_are_keys_as_numpys_are(device):
         hash(labels)
 
 
+def test_scalars_print_and_repeat_as_numpys_do(device):
+    n = device.replicate(np.array([1, 3])).max()
+    assert (str(n), str(n / 2), [0] * n, "-" * n) == ("3", "1.5", [0, 0, 0], "---")
+    check(device, [1, 2] * n[None], np.array([3, 6]))
+    assert "cpu:1" in str(device.device_ids)
+
+
 def test_methods_that_read_the_value(device, tmp_path):
     array = distinct((2, 3))
     tensor = device.replicate(array)
@@ -390,3 +397,8 @@ def test_results_that_are_not_arrays_must_agree(device):
     assert np.min_scalar_type(device.pack([1, 2])) == np.uint8
     with pytest.raises(pdev.DivergenceError, match=r"device\.run"):
         np.min_scalar_type(device.pack([1, 1000]))
+
+
+def test_the_shape_is_not_assignable(device):
+    with pytest.raises(AttributeError, match="reshape"):
+        device.shard(np.ones(4)).shape = (1, 2)

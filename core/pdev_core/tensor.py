@@ -15,7 +15,7 @@ from pdev_core.arrays import Array, DType, Shape, check_dtype, is_array_like
 from pdev_core.devices import HOST, Device, as_device
 from pdev_core.errors import DivergenceError
 from pdev_core.transfers import known_spec, resolve, single_value
-from pdev_core.values import Value
+from pdev_core.values import Traced, Value
 
 Binary = Callable[["Tensor", Any], "Tensor"]
 
@@ -145,6 +145,10 @@ class Tensor:
             )
         return tuple(sizes[0] if len(set(sizes)) == 1 else None for sizes in zip(*shapes))
 
+    @shape.setter
+    def shape(self, shape: Any) -> None:
+        raise AttributeError("a tensor cannot change its shape in place: use t = t.reshape(shape)")
+
     @property
     def ndim(self) -> int:
         return len(self.shape)
@@ -249,6 +253,11 @@ class Tensor:
         return repr(self)
 
     def __str__(self) -> str:
+        """A scalar's value, as `print(loss)` and `str(label)` expect. All else as `repr` has it."""
+        value = self._value
+        is_readable = type(value) is not Traced and not value.device._closed
+        if is_readable and value.spec.replicated and set(self.shapes) == {()}:
+            return str(self.numpy())
         return repr(self)
 
     def __repr__(self) -> str:
@@ -333,7 +342,7 @@ class Tensor:
 
     __add__, __radd__, __iadd__ = _operators(np.add)
     __sub__, __rsub__, __isub__ = _operators(np.subtract)
-    __mul__, __rmul__, __imul__ = _operators(np.multiply)
+    __mul__, _times, __imul__ = _operators(np.multiply)
     __truediv__, __rtruediv__, __itruediv__ = _operators(np.divide)
     __floordiv__, __rfloordiv__, __ifloordiv__ = _operators(np.floor_divide)
     __mod__, __rmod__, __imod__ = _operators(np.remainder)
@@ -360,6 +369,15 @@ class Tensor:
         if type(exponent) is int and exponent == 2:  # NumPy's operator takes this short cut too
             return placement.apply(ufuncs.UFUNC_OPS[np.square], self)
         return self._power(exponent)
+
+    def __rmul__(self, other: Any) -> Any:
+        if (
+            type(other) in (list, tuple, str)
+            and self.dtype.kind in "iu"
+            and self._value.spec.scalar
+        ):
+            return NotImplemented  # so that `[0] * n` repeats the list, as for NumPy's integers
+        return self._times(other)
 
     def __round__(self, decimals: int | None = None) -> Any:
         return round(self.item()) if decimals is None else self.round(decimals)
