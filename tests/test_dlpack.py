@@ -65,7 +65,7 @@ def test_a_write_on_either_side_shows_on_the_other(share, write):
         pdev.stop_gradient,
         pdev.per_device,
         pdev.broadcast,
-        np.real_if_close,
+        lambda t: np.apply_over_axes(lambda same, axis: same, t, 0),
     ],
 )
 def test_other_tensors_do_not_share(share, keep):

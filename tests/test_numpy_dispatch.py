@@ -126,7 +126,7 @@ np.polyfit(v, v**2, 2), np.polyval(v, 2), np.polyder(v), np.polydiv(v, v[:2]), n
 np.gradient(x), np.gradient(v, 2.0), np.diff(x, axis=0, prepend=0), np.interp(v, [0, 1], v[:2])
 np.average(x, 0, v[:4], returned=True), np.percentile(x, [25, 75], axis=0), np.cov(x.T)
 np.median(x, overwrite_input=False), np.nanmean(np.where(x > -1, x, np.nan), 0), np.ptp(x)
-np.meshgrid(v, k), np.meshgrid(v, k, sparse=True, indexing="ij"), np.broadcast_arrays(x, v[0])
+np.meshgrid(v, k), np.meshgrid(v, k, sparse=True, indexing="ij"), np.broadcast_arrays(x, 1)
 np.apply_along_axis(lambda row: row / abs(row).max(), 1, x), np.apply_over_axes(np.sum, x, 0)
 np.piecewise(v, [v < 0, v >= 0], [np.negative, 1]), np.select([v < 0], [v], 5)
 np.einsum("ij,kj->ik", x, x), np.einsum(m, [0, 0]), np.tensordot(x, m, 1), np.kron(m, v)
@@ -352,7 +352,8 @@ def test_every_public_attribute_of_ndarray_is_there_or_says_why_not(device):
 @pytest.mark.parametrize(
     "fn",
     [
-        lambda x: np.add.reduce(x) ** 2,
+        lambda x: np.add.reduce(x) * np.multiply.reduce(x, axis=0),
+        lambda x: np.add.accumulate(x) * np.multiply.accumulate(x, 1),
         lambda x: np.maximum.reduce(x, 1) + np.minimum.reduce(x, None),
         lambda x: np.multiply.outer(x[0], x[1]),
         lambda x: (y := x * 1, np.add.at(y, [0, 0, 1], x), np.subtract.at(y, 2, x[0]))[0] ** 2,

@@ -10,16 +10,16 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from pdev_core.arrays import Array, Shape, stand_in
+from pdev_core.arrays import Array, Shape, as_array, stand_in
 from pdev_core.autodiff.rules import Joint
 from pdev_core.errors import GradientError
 from pdev_core.op import define
 from pdev_core.ops import rules
-from pdev_core.ops.functions import call, implements, numpy_op
+from pdev_core.ops.functions import implements, numpy_op
 from pdev_core.ops.sizes import static_shape, with_static_sizes
-from pdev_core.placement import apply
+from pdev_core.placement import apply, as_operand, bring, choose_device
 from pdev_core.structure import substitute
-from pdev_core.tensor import Tensor
+from pdev_core.tensor import Tensor, wrap
 from pdev_core.values import localize, per_rank
 from pdev_core.views import path_to
 
@@ -209,8 +209,11 @@ for _function in (np.atleast_1d, np.atleast_2d, np.atleast_3d):
 
 @implements(np.broadcast_arrays)
 def _broadcast_arrays(*arrays: Any, subok: bool = False) -> tuple[Any, ...]:
+    arrays = tuple(map(as_operand, arrays))
     shape = per_rank(np.broadcast_shapes(*shapes) for shapes in shapes_by_device(*arrays))
-    return tuple(call(np.broadcast_to, (x, shape), {}) for x in arrays)
+    device = choose_device(arrays)
+    tensors = [x if isinstance(x, Tensor) else wrap(bring(as_array(x), device)) for x in arrays]
+    return tuple(np.broadcast_to(x, shape) for x in tensors)
 
 
 def _split(function: Any, ary: Any, indices_or_sections: Any, axis: int = 0) -> Any:
