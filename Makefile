@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint chaos bench
+.PHONY: demo test lint docs chaos bench
 
 demo: .venv/.demo
 	$(BIN)/python examples/digits.py
@@ -14,6 +14,9 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: .venv/.dev
+	$(BIN)/python docs/make_ops.py > docs/ops.md
 
 chaos: .venv/.dev
 	$(BIN)/python tests/chaos.py --faults 1000
