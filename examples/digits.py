@@ -15,9 +15,9 @@ from tqdm import trange
 
 import parallel_device as pdev
 
-PIXELS, HIDDEN, CLASSES = 64, 64, 10
+PIXELS, HIDDEN, CLASSES = 64, 128, 10
 STEPS = 300
-LEARNING_RATE, MOMENTUM = 0.3, 0.9
+LEARNING_RATE, MOMENTUM = 0.5, 0.9
 
 Rows = tuple[NDArray[np.float64], NDArray[np.int64]]
 
