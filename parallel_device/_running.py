@@ -98,5 +98,6 @@ def run(device: Device, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     controller.check(workers, [*replies.values(), *endings.values()])
     shipment.take_back_generators()
     result = open_box(box, [replies[worker] for worker in workers], False)
+    shipment.note_writes()
     note_without_gradient("run", [*shipment.values, *shipment.read_variables], result)
     return result

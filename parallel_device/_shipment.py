@@ -26,7 +26,7 @@ from pdev_core.devices import Device
 from pdev_core.errors import DivergenceError, PlacementError, TraceError
 from pdev_core.placement import bring
 from pdev_core.random import Generator
-from pdev_core.recording import active_trace
+from pdev_core.recording import active_logs, active_trace
 from pdev_core.results import Handle
 from pdev_core.runtime import here
 from pdev_core.runtime.shipping import Pickler
@@ -81,8 +81,20 @@ class Shipment:
         self._head = [((sys.path[:], os.getcwd(), error_modes()),), payload]
 
     def operands(self) -> list[Any]:
+        self._ids_before = {key: variable._value.id for key, variable in self._variables.items()}
         written = tuple(prepare_for_write(variable).id for variable in self._variables.values())
         return [*self._head, (written,), *[value.id for value in self.values]]
+
+    def note_writes(self) -> None:
+        """Tell the tapes that each variable may now depend on whatever the function got."""
+        fix = "Call it outside the tape, or stop_gradient its arguments."
+        for log in active_logs():
+            for variable in self._variables.values():
+                own = self._ids_before[id(variable)]
+                inputs: list[Any] = [*self.values, *self.read_variables]
+                if variable.trainable and not log.tracked.get(own):  # each value is its own source
+                    inputs = [x for x in inputs if x.id != own]
+                log.forbid("run, which may write to a variable,", inputs, [variable._value], fix)
 
     def take_back_generators(self) -> None:
         """After the call, a replicated generator goes on from where its copies all ended."""

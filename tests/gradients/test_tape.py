@@ -548,6 +548,7 @@ def test_arrays_and_integers_are_refused_and_cost_nothing(put):
         ("run", lambda x: x.device.run(lambda: 2 * x)),
         ("run", lambda x: x.device.run(lambda box: box.pop(), x.device.run(lambda a: {a[0]}, x))),
         ("histogram", lambda x: np.histogram(x, 2)[1]),
+        ("nan_to_num", lambda x: np.nan_to_num(pdev.stop_gradient(x), nan=x[0])),
         ("opaque", pdev.register_op("opaque", np.sin)),
     ],
 )
@@ -557,6 +558,21 @@ def test_an_op_with_no_gradient_is_named_if_it_lies_on_the_path(device, name, fn
         gradient_of(lambda x: fn(x) * 2, x)
     beside = gradient_of(lambda x: (fn(x), x * x)[1] + 0 * pdev.stop_gradient(fn(x)).sum(), x)
     check(device, beside, [2 * X[:2], 2 * X[2:]])
+
+
+def test_no_gradient_passes_through_a_variable_that_run_may_have_written(device):
+    x = device.pack([1.0, 2.0])
+    own, state = pdev.Variable(x), pdev.Variable(x, trainable=False)
+    with pdev.GradientTape(persistent=True) as tape:
+        tape.watch(x)
+        state += x
+        device.run(lambda variable: None, state)
+        device.run(lambda variable, x: variable.fill(x), own, 3 * x)
+        square, copied = own * own, state * 1
+    check(device, tape.gradient(square, own), [6.0, 12.0])
+    for target in square, copied:
+        with pytest.raises(pdev.GradientError, match="run, which may write to a variable"):
+            tape.gradient(target, x)
 
 
 def test_a_closed_device_says_so(devices):

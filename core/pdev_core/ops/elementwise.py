@@ -11,6 +11,7 @@ from pdev_core.ops import fallback, rules
 from pdev_core.ops.composing import composed, is_complex, nonzero, operand
 from pdev_core.ops.functions import HANDLERS, implements, numpy_op
 from pdev_core.placement import apply
+from pdev_core.structure import find
 from pdev_core.tensor import Tensor
 from pdev_core.values import Traced
 from pdev_core.writes import overwrite
@@ -68,6 +69,8 @@ def _clip(a: Any, a_min: Any = None, a_max: Any = None, out: Any = None, **kwarg
 def _nan_to_num(
     x: Any, copy: bool = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None
 ) -> Any:
+    if find((nan, posinf, neginf), Tensor):  # as attributes, a tape would not see them
+        return NotImplemented
     result = apply(_NAN_TO_NUM, x, nan=nan, posinf=posinf, neginf=neginf)
     return result if copy else overwrite(x, result)
 
