@@ -1,13 +1,21 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint docs chaos bench
+.PHONY: demo test test-cluster lint docs chaos bench
 
 demo: .venv/.demo
 	$(BIN)/python examples/digits.py
 
 test: .venv/.dev
 	$(BIN)/python -m pytest
+
+# On a cluster, the files whose tests do not depend on local workers' names; and its slow tests.
+ON_BOTH := collectives copies global_reductions indexing map placement random run structures \
+	threads transfers variables writes
+test-cluster: .venv/.dev
+	$(BIN)/python -m pytest --cluster $(ON_BOTH:%=tests/test_%.py) tests/checkpoints \
+		tests/gradients tests/faults/test_errors.py tests/faults/test_mismatch.py
+	$(BIN)/python -m pytest --slow tests/cluster
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

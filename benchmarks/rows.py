@@ -63,4 +63,8 @@ ROWS = [
         Row(f"heavy-{op}", "heavy_op", workloads.heavy_op_answer, ("numpy",), (), 1.1, {"name": op})
         for op in workloads.HEAVY_OPS
     ),
+    # These stay last: they move our implementation to a cluster for good.
+    _all_reduce("cluster_run_all_reduce", "4B", MPI),
+    _all_reduce("cluster_all_reduce", "1MiB", MPI),
+    _all_reduce("cluster_all_reduce", "64MiB", MPI, bound=1.15),
 ]

@@ -44,8 +44,9 @@ def train_serial(images: Array, labels: Array) -> Array:
     return w
 
 
-def train_parallel(images: Array, labels: Array, count: int) -> Array:
-    with pdev.ParallelDevice(count) as device:
+def train_parallel(images: Array, labels: Array, components: int | list[str]) -> Array:
+    with pdev.ParallelDevice(components) as device:
+        count = len(device)
         x, y = device.shard((with_bias(images), np.eye(CLASSES)[labels]))  # each has its own rows
         w = pdev.Variable(np.zeros((x.shape[1], CLASSES)))  # one value, held by every device
         train(x, y, w, pdev.all_reduce, len(labels), f"{count} device{'s' * (count > 1)}")

@@ -6,7 +6,7 @@ import functools
 import operator
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Self
+from typing import Any, Self, SupportsIndex
 
 import numpy as np
 
@@ -27,9 +27,11 @@ from pdev_core.tensor import Tensor
 def _parts(components: Any) -> tuple[str | Device, ...]:
     if components is None:
         components = min(machine.usable_cores(), MAX_DEVICES)
-    if isinstance(components, (str, Device, bool)):
+    is_count_or_list = isinstance(components, (SupportsIndex, Iterable))
+    if isinstance(components, (str, Device, bool)) or not is_count_or_list:
         raise TypeError(
-            f"components must be a count or a list, such as ['cpu:0'], not {components!r}"
+            "components must be a count or a list, such as ['cpu:0'] or cluster.devices, not "
+            f"{components!r}"
         )
     if not isinstance(components, Iterable):
         if not 1 <= operator.index(components) <= MAX_DEVICES:

@@ -74,7 +74,8 @@ class Shipment:
         for message in sorted(self._warnings):
             warn(message)
         payload: Any = (file.getvalue(),)
-        if file.tell() > _INLINE_BYTES:
+        # A map's item is for one worker, and on a cluster an upload would involve them all.
+        if file.tell() > _INLINE_BYTES and not (fn is None and device._group.remote):
             array = np.frombuffer(payload[0], np.uint8)
             self._payload = upload(device, [array], array.dtype, True)
             payload = self._payload.id

@@ -30,8 +30,6 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if item.get_closest_marker("slow") and not config.getoption("--slow"):
             item.add_marker(pytest.mark.skip(reason="slow: pass --slow"))
-        if item.get_closest_marker("local") and config.getoption("--cluster"):
-            item.add_marker(pytest.mark.skip(reason="is about local workers"))
 
 
 @pytest.fixture(scope="session")

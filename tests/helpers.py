@@ -151,7 +151,7 @@ def run_python(*arguments, **options):
     """Run a new interpreter to its end, and return the finished process if it succeeded."""
     command = [sys.executable, *map(str, arguments)]
     done = subprocess.run(command, capture_output=True, text=True, timeout=100, **options)
-    assert done.returncode == 0, done.stderr
+    assert done.returncode == 0, done.stdout[-4000:] + done.stderr
     return done
 
 

@@ -28,7 +28,7 @@ def all_reduce(size: int) -> Case:
     return Case(run, lambda total, _: [total], world.Barrier)
 
 
-computed_all_reduce = run_all_reduce = all_reduce
+computed_all_reduce = run_all_reduce = cluster_all_reduce = cluster_run_all_reduce = all_reduce
 
 
 def eager_mlp(widths: tuple[int, ...], rows: int) -> Case:

@@ -133,3 +133,18 @@ def heavy_op(name: str) -> Case:
         return result
 
     return Case(run, _read)
+
+
+def _on_cluster(workload: Callable[..., Case]) -> Callable[..., Case]:
+    """The same workload on a launched cluster. Its rows come last, so `device` need not go back."""
+
+    def on_cluster(**arguments: Any) -> Case:
+        global device
+        device = pdev.ParallelDevice(pdev.launch(DEVICES).devices)
+        return workload(**arguments)
+
+    return on_cluster
+
+
+cluster_all_reduce = _on_cluster(all_reduce)
+cluster_run_all_reduce = _on_cluster(run_all_reduce)

@@ -54,6 +54,7 @@ class _Hub:
         self._callers = 0
         self._forgetting: set[int] = set()  # ranks that are not yet done with the last caller
         self._heard = self._told = self._started = time.monotonic()
+        self._open_lines: dict[tuple[int, int], tuple[bytes, float]] = {}  # and when to show them
         self._muted = False
 
     def run(self) -> None:
@@ -78,6 +79,9 @@ class _Hub:
     def _tick(self) -> None:
         if time.monotonic() > self._told + remote.HEARTBEAT_SECONDS:
             self._tell(envelope(remote.HEARTBEAT))
+        for (rank, _), (_, due) in list(self._open_lines.items()):
+            if time.monotonic() > due and not self._muted:
+                self._show_open_lines(rank)
         for rank in self._forgetting:
             self._cancel(rank, (-self._callers).to_bytes(TICKET_BYTES, sys.byteorder, signed=True))
 
@@ -130,17 +134,18 @@ class _Hub:
         except EOFError:
             self._lose(rank)
         if messages:
-            self._drain_outputs()  # what was printed before a reply is shown before it
+            self._drain_outputs(rank)  # what was printed before a reply is shown before it
         for message in messages:
             if message:
                 self._tell(envelope(remote.MESSAGE, rank, message))
             else:
                 self._forgetting.discard(rank)
 
-    def _drain_outputs(self) -> None:
+    def _drain_outputs(self, rank: int) -> None:
         for _ in range(16):  # another rank may print for ever
             if not self._outputs.serve(0):
-                return
+                break
+        self._show_open_lines(rank)
 
     def _pass_output(self, rank: int, fd: int, kind: int) -> None:
         try:
@@ -149,7 +154,23 @@ class _Hub:
             data = b""
         if not data:
             self._outputs.unwatch(fd)
-        elif self._caller is not None:
+        # TCP may cut a line anywhere. Its rest gets a moment to come, before another rank's does.
+        held, due = self._open_lines.pop((rank, kind), (b"", 0.0))
+        data = held + data
+        end = data.rfind(b"\n") + 1
+        if data[end:]:
+            due = due if held and not end else time.monotonic() + _TICK_SECONDS
+            self._open_lines[rank, kind] = data[end:], due
+        if end:
+            self._show(rank, kind, data[:end])
+
+    def _show_open_lines(self, rank: int) -> None:
+        for kind in (remote.STDOUT, remote.STDERR):
+            if (rank, kind) in self._open_lines:
+                self._show(rank, kind, self._open_lines.pop((rank, kind))[0])
+
+    def _show(self, rank: int, kind: int, data: bytes) -> None:
+        if self._caller is not None:
             self._tell(envelope(kind, rank, data))
         else:  # into the job's log, since nobody else will see it
             with suppress(OSError):
@@ -161,7 +182,7 @@ class _Hub:
 
     def _lose(self, rank: int) -> None:
         """MPI cannot go on without a rank. Tell the caller which one went first, and end."""
-        self._drain_outputs()
+        self._drain_outputs(rank)
         self._tell(envelope(remote.LOST, rank))
         if self._caller is not None:
             caller, connection = self._caller, self._caller.connection

@@ -6,11 +6,13 @@ import argparse
 import gc
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
 import sys
 import sysconfig
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from parallel_device._cluster import handshake, hub
@@ -75,6 +77,14 @@ def _start_mpi() -> Any:
     return MPI
 
 
+def _unlink_segments() -> None:
+    """Once all ranks have mapped MPICH's shared files. A killed job would leave them behind."""
+    with open("/proc/self/maps") as maps:
+        for path in set(re.findall(r"/dev/shm/mpich_shm_\w+", maps.read())):
+            with suppress(FileNotFoundError):
+                os.unlink(path)
+
+
 def _listen(host: str, port: int) -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
@@ -97,29 +107,20 @@ def _start_hub(
             )
     # The ranks' door is open only until they have all come through it.
     together = len({(rank.machine, rank.network) for rank in ranks}) == 1
+    ranks_door = _listen(_LOOPBACK if together else _EVERYWHERE, 0)
+    ranks_key = handshake.new_secret()
     door = _listen(arguments.host, arguments.port)
-    ranks_door, ranks_key = (
-        _listen(_LOOPBACK if together else _EVERYWHERE, 0),
-        handshake.new_secret(),
-    )
     name = arguments.first_host or socket.gethostname()
     address, port = door.getsockname()[:2]
-    contact = Contact(
-        name if address in (_EVERYWHERE, "::") else address, port, handshake.new_secret()
-    )
-    path = (
-        None
-        if arguments.launched
-        else os.path.abspath(os.path.expanduser(arguments.connection_file))
-    )
-    if path is None:
+    host = name if address in (_EVERYWHERE, "::") else address
+    contact, path = Contact(host, port, handshake.new_secret()), None
+    if arguments.launched:
         print(f"\n{ANNOUNCEMENT}{contact.to_json()}", flush=True)
     else:
+        path = os.path.abspath(os.path.expanduser(arguments.connection_file))
         contact.write(path)
-        print(
-            f"Serving {len(ranks)} ranks at {contact.host}:{port} to pdev.connect({path!r})",
-            flush=True,
-        )
+        print(f"Serving {len(ranks)} ranks from {name}, at {host}:{port}.")
+        print(f"Attach with pdev.connect({path!r}).", flush=True)
     plan = {
         "contact": contact.to_json(),
         "file": path,
@@ -164,27 +165,31 @@ def _dial_hub(rank: int, host: str, port: int, key: bytes) -> list[socket.socket
     return streams
 
 
+def _is_installed(module: object) -> bool:
+    """Compiled modules count, since they cannot be loaded twice."""
+    path = getattr(module, "__dict__", {}).get("__file__")
+    if not isinstance(path, str):
+        return False
+    in_python = path.startswith(os.path.join(sysconfig.get_path("stdlib"), ""))
+    return in_python or "-packages/" in path or not path.endswith(".py")
+
+
 class _Slate:
     """What a rank was like before its first caller, and is again before each later one."""
 
     def __init__(self, threads: int) -> None:
         self._threads = threads
-        self._directory, self._modules = os.getcwd(), set(sys.modules)
-        self._installed = tuple(
-            os.path.join(folder, "")
-            for folder in (sysconfig.get_path("stdlib"), sysconfig.get_path("platstdlib"))
-        )
-
-    def _is_callers_own(self, name: str) -> bool:
-        """Whether a module is source that its user may edit before connecting again."""
-        package = name.partition(".")[0]
-        path = str(getattr(sys.modules.get(package), "__dict__", {}).get("__file__"))
-        if package in self._modules or not path.endswith(".py"):
-            return False
-        return not path.startswith(self._installed) and "-packages/" not in path
+        self._directory = os.getcwd()
+        self._packages = {name.partition(".")[0] for name in sys.modules}
 
     def wipe(self) -> None:
-        for name in [name for name in list(sys.modules) if self._is_callers_own(name)]:
+        # The user may edit their own modules before they connect again.
+        kept = self._packages | {
+            name.partition(".")[0]
+            for name, module in list(sys.modules.items())
+            if _is_installed(module)
+        }
+        for name in [name for name in sys.modules if name.partition(".")[0] not in kept]:
             del sys.modules[name]
         sys.path[:] = here.own_path
         if os.access(self._directory, os.X_OK):
@@ -198,6 +203,7 @@ def main(arguments: argparse.Namespace) -> None:
     mpi = _start_mpi()
     world, own = mpi.COMM_WORLD, _this_rank()
     ranks = world.allgather(own)
+    _unlink_segments()
     rivals = sum(rank.machine == own.machine and bool(rank.cores & own.cores) for rank in ranks)
     threads = max(1, machine.usable_cores() // rivals)
     all_threads, place = world.gather(threads), None
@@ -213,7 +219,9 @@ def main(arguments: argparse.Namespace) -> None:
     except ClusterError as error:
         print(f"error: {error}", file=sys.stderr, flush=True)
         os._exit(1)  # a normal exit would wait for the other ranks
-    os.dup(1), os.dup(2)  # a launcher takes the closing of these for the rank's end
+    for fd in range(3):
+        os.dup(fd)  # a launcher takes the closing of these for the rank's end
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     here.own_path = sys.path[:]
     worker.set_threads(threads)
     worker.serve(streams, world.rank, _Slate(threads).wipe)

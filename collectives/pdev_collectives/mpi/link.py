@@ -8,6 +8,7 @@ MPI only moves bytes: `fold` does the arithmetic, so the bits are those of the o
 
 from __future__ import annotations
 
+import functools
 import math
 import pickle
 from collections.abc import Callable, Sequence
@@ -33,6 +34,7 @@ _SIGNATURE, _LENGTH, _MAIL_SENT, _HAS_LARGE = range(4)  # the words of a header
 _HEADER_BYTES = 32
 _INLINE_BYTES = 16 << 10  # larger arrays are not pickled
 _RECYCLED_BYTES = 1 << 20
+_GATHERED_BYTES = 256 << 10  # from all devices together; more is reduced in shares
 _SHARE_BYTES = 512 << 10  # that a device reduces at a time, which stays in cache
 _SPAN_BYTES = 64 << 20
 
@@ -67,6 +69,21 @@ def _open(enclosed: Any) -> Any:
     return None if enclosed is None else decode(enclosed)
 
 
+@functools.lru_cache(256)
+def _layout(rank: int, size: int, length: int, width: int, result_width: int) -> tuple[Any, ...]:
+    """A device's share of a span, and the byte counts and offsets of what it sends to each peer,
+    takes from each, and has of each one's result. Its own share goes nowhere."""
+    lengths = np.array(split_lengths(length, size))
+    starts, is_peer = lengths.cumsum() - lengths, np.arange(size) != rank
+    layouts = [
+        (lengths * is_peer * width, starts * width),
+        (lengths[rank] * is_peer * width, lengths[rank] * np.arange(size) * width),
+        (lengths * result_width, starts * result_width),
+    ]
+    share = slice(starts[rank], starts[rank] + lengths[rank])
+    return share, *[(counts.tolist(), offsets.tolist()) for counts, offsets in layouts]
+
+
 class MpiLink(Link):
     mail: MpiMail
 
@@ -94,7 +111,7 @@ class MpiLink(Link):
         self._signatures_out.fill(signature)
         done = self.comm.Ialltoall(*self._buffers).Test
         if not done():
-            wait(done, 0, self.mail.answer_probes)
+            wait(done, 0, self.mail.pump, self.mail.answer_probes)
         signatures: list[int] = self._signatures_in.tolist()
         return signatures.count(signature) == self.size
 
@@ -265,45 +282,53 @@ class MpiLink(Link):
             for i, flat in zip(bundle, flats):
                 results[i] = total[start : start + flat.size].reshape(arrays[i].shape)
                 start += flat.size
-        span = min(_SHARE_BYTES * self.size, _SPAN_BYTES)
-        scratch = _empty((min(span, max(own.nbytes for own, _ in jobs)) + 64 * self.size,), "u1")
-        self.meet(call)
-        errors: list[Exception] = []
-        for own, total in jobs:
-            step = span // own.itemsize
-            for at in range(0, own.size, step):
-                self._reduce_span(op, own[at : at + step], total[at : at + step], scratch, errors)
-        if errors:
-            self.owes_round = True  # the peers have a share that was never reduced
-            raise errors[0]
-        self.meet(call)
+        most = max(own.nbytes for own, _ in jobs)
+        if most * self.size <= _GATHERED_BYTES:
+            self._reduce_whole(call, op, jobs)
+        else:
+            self._reduce_in_shares(call, op, jobs, most)
         return [results[i] for i in range(len(arrays))]
 
-    def _reduce_span(
-        self, op: str, own: Array, total: Array, scratch: Array, errors: list[Exception]
+    def _reduce_whole(self, call: Call, op: str, jobs: list[tuple[Array, Array]]) -> None:
+        """Each device gets all of every peer's elements, which takes the fewest steps."""
+        stacks = [np.empty((self.size, own.size), own.dtype) for own, _ in jobs]
+        self.meet(call)
+        gather = self.comm.Iallgather
+        wait_all([gather(_bytes_of(own), _bytes_of(to)) for (own, _), to in zip(jobs, stacks)])
+        for (_, total), stack in zip(jobs, stacks):
+            fold(op, list(stack), total)
+
+    def _reduce_in_shares(
+        self, call: Call, op: str, jobs: list[tuple[Array, Array]], most: int
     ) -> None:
-        """Each device gets its share of every peer's elements, reduces it, and hands it round."""
-        rank, lengths = self.rank, np.array(split_lengths(own.size, self.size))
-        starts, length = lengths.cumsum() - lengths, int(lengths[rank])
-        share = slice(starts[rank], starts[rank] + length)
-        received = scratch[: self.size * length * own.itemsize]
-        sent, taken = (lengths * own.itemsize).tolist(), [length * own.itemsize] * self.size
-        places = [peer * taken[0] for peer in range(self.size)]
-        sent[rank] = taken[rank] = 0
-        request = self.comm.Ialltoallv(
-            [own.view(np.uint8), sent, (starts * own.itemsize).tolist(), MPI.BYTE],
-            [received, taken, places, MPI.BYTE],
-        )
-        wait(request.Test, own.nbytes)
-        parts = list(received.view(own.dtype).reshape(self.size, length))
-        parts[rank] = own[share]
-        try:
-            fold(op, parts, total[share])
-        except Exception as error:  # under np.errstate
-            errors.append(error)
-        layout = (lengths * total.itemsize).tolist(), (starts * total.itemsize).tolist()
-        request = self.comm.Iallgatherv(MPI.IN_PLACE, [total.view(np.uint8), *layout, MPI.BYTE])
-        wait(request.Test, total.nbytes)
+        """Span by span, each device gets its share of every peer's, and hands the result round."""
+        span, rank = min(_SHARE_BYTES * self.size, _SPAN_BYTES), self.rank
+        scratch = _empty((min(span, most) + 64 * self.size,), np.uint8)
+        spans = [
+            (own[at : at + span // own.itemsize], total[at : at + span // own.itemsize])
+            for own, total in jobs
+            for at in range(0, own.size, span // own.itemsize)
+        ]
+        self.meet(call)
+        failure = None
+        for own, total in spans:
+            share, sent, taken, shared = _layout(
+                rank, self.size, own.size, own.itemsize, total.itemsize
+            )
+            received = scratch[: self.size * own[share].nbytes]
+            request = self.comm.Ialltoallv([_bytes_of(own), sent], [received, taken])
+            wait(request.Test, own.nbytes)
+            parts = list(received.view(own.dtype).reshape(self.size, len(own[share])))
+            parts[rank] = own[share]
+            try:
+                fold(op, parts, total[share])
+            except Exception as error:  # under np.errstate
+                failure = failure or error
+            wait(self.comm.Iallgatherv(MPI.IN_PLACE, [_bytes_of(total), shared]).Test, total.nbytes)
+        if failure is not None:
+            self.owes_round = True  # the peers have a share that was never reduced
+            raise failure
+        self.meet(call)
 
 
 # Links serve one caller after another. A freed communicator's number is used again, and a probe

@@ -47,6 +47,8 @@ class MpiMail(Mail):
         self.due = np.zeros(link.size, np.int64)  # each peer's `sent`, when its function ended
         self._taken = np.zeros(link.size, np.int64)
         self._sending: deque[Any] = deque()  # requests, which keep their buffers
+        self._inboxes: list[deque[tuple[bytearray, Any]]] = [deque() for _ in range(link.size)]
+        self._status = MPI.Status()
         self._probing: list[Any] = []
         self._waits = 0
         self._probe_is_out = False
@@ -60,8 +62,19 @@ class MpiMail(Mail):
             self._comm.Isend(x, target, _MORE) for x in pieces(data[_FIRST_BYTES:])
         )
         self.sent[target] += 1
+        self.pump()
+
+    def pump(self) -> bool:
+        """Move messages along, which MPI does only when asked. Returns whether any has moved."""
+        moved, status = False, self._status
         while self._sending and self._sending[0].Test():
             self._sending.popleft()
+            moved = True
+        while message := self._comm.Improbe(MPI.ANY_SOURCE, _FIRST, status):
+            data = bytearray(status.Get_count())
+            self._inboxes[status.Get_source()].append((data, message.Irecv(data)))
+            moved = True
+        return moved
 
     def _next(self, source: int) -> tuple[Any, Any] | None:
         self._waits += 1
@@ -69,12 +82,12 @@ class MpiMail(Mail):
         return None if data is None else pickle.loads(data)
 
     def _take(self, source: int, give_up: Any = bool) -> bytearray | None:
-        comm, status = self._comm, MPI.Status()
-        message = wait(lambda: comm.Improbe(source, _FIRST, status), 0, give_up)
-        if message is None:
-            return None
-        data = bytearray(status.Get_count())
-        wait_all([message.Irecv(data)], len(data))
+        comm, inbox = self._comm, self._inboxes[source]
+        while not inbox:
+            if not wait(self.pump, give_up=give_up):
+                return None
+        data, request = inbox.popleft()
+        wait_all([request], len(data))
         length = int.from_bytes(data[:_LENGTH])
         del data[:_LENGTH]
         if length > _FIRST_BYTES:
@@ -89,8 +102,8 @@ class MpiMail(Mail):
         # All are taken before any is unpickled, which may fail, since their senders wait for that.
         sources = np.repeat(np.arange(self._link.size), self.due - self._taken).tolist()
         left: list[Any] = [self._take(source) for source in sources]
-        wait_all(list(self._sending))
-        self._sending.clear()
+        while self._sending:
+            wait(self.pump)
         return zip(sources, map(pickle.loads, left))
 
     # Probes

@@ -24,29 +24,37 @@ def pieces(data: Any) -> Iterator[memoryview]:
     return (whole[start : start + _PIECE_BYTES] for start in range(0, len(whole), _PIECE_BYTES))
 
 
-def wait(done: Callable[[], Any], nbytes: int = 0, give_up: Callable[[], Any] = bool) -> Any:
-    """The first true value of `done()`, or None if `give_up()`, which a long wait calls, is true.
+def wait(
+    done: Callable[[], bool],
+    nbytes: int = 0,
+    pump: Callable[[], bool] = bool,
+    give_up: Callable[[], bool] = bool,
+) -> bool:
+    """Returns True once `done()`, or False once `give_up()`, which a long wait often asks.
 
-    Naps are a small part of the time waited so far, and so add little to it.
+    Naps are a small part of the time waited so far, and so add little to it. They are put off while
+    `pump()` finds other work to move along.
     """
-    began, spin = time.monotonic(), _SPIN_SECONDS + nbytes * _SPIN_SECONDS_PER_BYTE
-    looked = 0.0
+    began = quiet_since = time.monotonic()
+    spin, looked = _SPIN_SECONDS + nbytes * _SPIN_SECONDS_PER_BYTE, began
     try:
-        while not (result := done()):
-            waited = time.monotonic() - began
-            if waited < spin:
+        while not done():
+            now = time.monotonic()
+            if now - began > _SPIN_SECONDS and pump():
+                quiet_since = now
+            elif now - quiet_since < spin:
                 os.sched_yield()
-                continue
-            time.sleep(min(waited / 32, _LONGEST_NAP))
-            if waited - looked > _LONG_WAIT:
-                if not looked:  # so that a timeout names the devices that hold this one up
+            else:
+                time.sleep(min((now - quiet_since) / 32, _LONGEST_NAP))
+            if now - looked > _LONG_WAIT:
+                if looked == began:  # so that a timeout names the devices that hold this one up
                     here.current_member().send(("waiting", True))
-                looked = waited
+                looked = now
                 if give_up():
-                    return None
-        return result
+                    return False
+        return True
     finally:
-        if looked:
+        if looked != began:
             here.current_member().send(("waiting", False))
 
 

@@ -195,9 +195,9 @@ class Pool:
         for name in names:
             if is_task(name) and name not in self._tasks:
                 living = [one.name for one in self._tasks.values() if one.fate is None]
-                known = f"There are {living[0]} to {living[-1]}" if living else "None is attached"
+                known = f" (there are {living[0]} to {living[-1]})" if living else ""
                 raise ClusterError(
-                    f"no attached cluster has {name}. {known}: call pdev.launch or pdev.connect, "
+                    f"no attached cluster has {name}{known}. Call pdev.launch or pdev.connect, "
                     "and use the names in its `devices`."
                 )
         hubs = {self._tasks[name].hub if is_task(name) else None: name for name in names}

@@ -1,0 +1,87 @@
+"""Ranks in two network namespaces of the test's own, joined by one link, with no shared memory."""
+
+import os
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+from cluster_tools import check_demo, folder_on_path, wait_until
+
+import parallel_device as pdev
+
+NEAR, FAR = "10.77.0.1", "10.77.0.2"
+UNSHARE = ["unshare", "--user", "--map-root-user", "--net", "--uts"]
+
+
+def can_make_namespaces():
+    if not all(map(shutil.which, ["unshare", "nsenter", "ip"])):
+        return False
+    pair = ["ip", "link", "add", "near", "type", "veth", "peer", "name", "far"]
+    return subprocess.run([*UNSHARE, *pair], capture_output=True).returncode == 0
+
+
+def bytes_on_the_link():
+    lines = Path("/proc/self/net/dev").read_text().splitlines()
+    fields = next(line for line in lines if "near:" in line).split(":")[1].split()
+    return int(fields[0]) + int(fields[8])
+
+
+def lay_out(far_pid, folder):
+    """Join this namespace to another, and have MPI's launcher enter that in place of SSH."""
+    enter = f"nsenter --target {far_pid} --net"
+    for command in [
+        f"ip link add near type veth peer name far netns {far_pid}",
+        f"ip address add {NEAR}/24 dev near",
+        f"{enter} ip address add {FAR}/24 dev far",
+        *[f"ip link set {name} up" for name in ("lo", "near")],
+        *[f"{enter} ip link set {name} up" for name in ("lo", "far")],
+    ]:
+        subprocess.run(command.split(), check=True)
+    shell = Path(folder, "remote-shell")
+    shell.write_text(f'#!/bin/sh\nshift\nexec {enter} sh -c "$*"\n')
+    shell.chmod(0o755)
+    os.environ.update(HYDRA_LAUNCHER="rsh", HYDRA_LAUNCHER_EXEC=str(shell), HYDRA_IFACE="near")
+    os.environ.update(MPIR_CVAR_NOLOCAL="1", MPIR_CVAR_CH4_NETMOD="ofi", FI_PROVIDER="tcp")
+
+
+def across_the_link(folder):
+    with subprocess.Popen(["unshare", "--net", "cat"], stdin=subprocess.PIPE) as far:
+        wait_until(
+            lambda: os.readlink(f"/proc/{far.pid}/ns/net") != os.readlink("/proc/self/ns/net")
+        )
+        lay_out(far.pid, folder)
+        with pdev.launch(3, hosts=[NEAR, FAR]) as cluster:
+            device = pdev.ParallelDevice(cluster.devices)
+            spaces = device.unpack(device.run(os.readlink, "/proc/self/ns/net"))
+            assert spaces[0] == spaces[2] != spaces[1]
+            check_demo(cluster.devices)
+
+            x = pdev.ones(10**6, device=cluster.devices[0])
+            for least, most in [(8e6, 9e6), (0, 2e4)]:  # the second use copies no bytes
+                before = bytes_on_the_link()
+                with pdev.on_device(cluster.devices[1]):
+                    assert float(x.sum()) == 10**6
+                assert least < bytes_on_the_link() - before < most
+
+            subprocess.run(["ip", "link", "set", "near", "down"], check=True)
+            started = time.monotonic()
+            with pytest.raises(pdev.DeviceLostError, match="task:1/cpu:0"):
+                device.synchronize()
+            assert time.monotonic() - started < 10
+
+
+def test_the_demo_mirrors_and_a_pulled_cable(tmp_path):
+    if not can_make_namespaces():
+        pytest.skip("network namespaces cannot be made here")
+    code = f"import test_two_machines as test; test.across_the_link({str(tmp_path)!r})"
+    done = subprocess.run(
+        [*UNSHARE, sys.executable, "-c", code],
+        env=folder_on_path(),
+        capture_output=True,
+        text=True,
+        timeout=100,
+    )
+    assert done.returncode == 0, done.stderr[-3000:]
