@@ -59,6 +59,10 @@ ROWS = [
     Row("empty-run", "empty_run", workloads.empty_run_answer, ("joblib",), (), 0.25),
     Row("eager-small-mlp", "eager_mlp", workloads.mlp_answer, MPI, TF + TORCH, 10, SMALL_MLP),
     Row("eager-large-mlp", "eager_mlp", workloads.mlp_answer, MPI, TF + TORCH, None, LARGE_MLP),
+    Row("traced-small-mlp", "traced_mlp", workloads.mlp_answer, JAX + MPI, (), 1.0, SMALL_MLP),
+    Row("traced-large-mlp", "traced_mlp", workloads.mlp_answer, JAX + MPI, (), 0.9, LARGE_MLP),
+    Row("stencil", "stencil", workloads.stencil_answer, JAX + MPI, (), 0.5),
+    Row("tracing-1000-ops", "tracing", workloads.tracing_answer, JAX, (), 0.2, calls=1),
     *(
         Row(f"heavy-{op}", "heavy_op", workloads.heavy_op_answer, ("numpy",), (), 1.1, {"name": op})
         for op in workloads.HEAVY_OPS

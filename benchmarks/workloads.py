@@ -61,6 +61,34 @@ def mlp_forward(parameters: list[Any], x: Any, tanh: Callable[[Any], Any]) -> An
     return x @ parameters[-2] + parameters[-1]
 
 
+def grid(device: int) -> Array:
+    """A device's rows of the stencil's 2048 x 2048."""
+    return np.random.default_rng(device).random((2048 // DEVICES, 2048), np.float32)
+
+
+def jacobi(padded: Any) -> Any:
+    """The mean of the four neighbours, given one more row above and below."""
+    return 0.25 * (padded[:-2, 1:-1] + padded[2:, 1:-1] + padded[1:-1, :-2] + padded[1:-1, 2:])
+
+
+def long_chain(x: Any, y: Any, tanh: Callable[[Any], Any], ops: int = 1000) -> Any:
+    for i in range(ops // 4):
+        x = tanh(x * (1 + i % 7 / 8) - y) + y
+    return x
+
+
+def stencil_answer(device: int, calls: int) -> list[Array]:
+    """Zeros lie above and below the grid, and its first and last columns are fixed."""
+    u = np.concatenate([grid(i) for i in range(DEVICES)])
+    for _ in range(calls):
+        u[:, 1:-1] = jacobi(np.pad(u, [(1, 1), (0, 0)]))
+    return [np.split(u, DEVICES)[device]]
+
+
+def tracing_answer(device: int, calls: int) -> list[Array]:
+    return [long_chain(*operands(device), np.tanh)]
+
+
 def cold_start_answer(device: int, calls: int) -> list[Array]:
     return [np.array(sum(range(1, DEVICES + 1)), np.float32)]
 

@@ -148,6 +148,9 @@ _MODULE_OF = {
     **dict.fromkeys(
         ["save", "load", "restore", "CheckpointManager", "CheckpointReader"], "_checkpoints"
     ),
+    **dict.fromkeys(
+        ["function", "cond", "while_loop", "Graph", "TensorSpec", "load_function"], "_functions"
+    ),
     **dict.fromkeys(["connect", "launch", "mpi_comm", "Cluster"], "_cluster"),
 }
 _SUBMODULES = ("fft", "linalg", "nn", "random")

@@ -362,3 +362,10 @@ def test_map_refuses_a_generator(device):
 
 def test_importing_leaves_numpy_random_unloaded():
     run_python("-c", program("import sys; pdev.random; assert 'numpy.random' not in sys.modules"))
+
+
+def test_a_single_draw_has_the_dtype_that_was_asked_for(device):
+    with device:
+        sample = pdev.random.default_rng(0, replicated=True).random(dtype=np.float32)
+    expected = np.random.default_rng(0).random(dtype=np.float32)
+    assert (sample.dtype, sample.numpy().dtype, float(sample)) == (np.float32, np.float32, expected)

@@ -3,11 +3,13 @@
 It has no eager MLP: without `jit` a step takes over a second, and nobody trains that way.
 """
 
+import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
@@ -92,3 +94,58 @@ def all_reduce(size: int) -> Case:
 
 
 computed_all_reduce = all_reduce
+
+
+def _iterated(step: Callable[[Any], Any], state: Any) -> Callable[[int], Any]:
+    def run(calls: int) -> Any:
+        nonlocal state
+        for call in range(1, calls + 1):
+            state = step(state)
+            if call % QUEUE_DEPTH == 0:
+                jax.block_until_ready(state)
+        return jax.block_until_ready(state)
+
+    return run
+
+
+def traced_mlp(widths: tuple[int, ...], rows: int) -> Case:
+    x, y = map(_pack, zip(*(workloads.mlp_batch(i, widths, rows) for i in range(DEVICES))))
+    initial = jax.device_put(workloads.mlp_parameters(widths), NamedSharding(mesh, WHOLE))
+
+    def loss(parameters: Any, x: jax.Array, y: jax.Array) -> jax.Array:
+        errors = workloads.mlp_forward(parameters, x, jnp.tanh) - y
+        return jax.lax.pmean(jnp.mean(errors**2), "devices")
+
+    @functools.partial(jax.jit, donate_argnums=0)
+    @jax.shard_map(mesh=mesh, in_specs=(WHOLE, SPLIT, SPLIT), out_specs=WHOLE)
+    def step(parameters: Any, x: jax.Array, y: jax.Array) -> Any:
+        gradients = jax.grad(loss)(parameters, x, y)
+        return [p - workloads.LEARNING_RATE * g for p, g in zip(parameters, gradients)]
+
+    run = _iterated(lambda parameters: step(parameters, x, y), initial)
+    return Case(run, lambda parameters, i: [_read(p, i)[0] for p in parameters])
+
+
+def stencil() -> Case:
+    down = [(i, i + 1) for i in range(DEVICES - 1)]
+
+    @functools.partial(jax.jit, donate_argnums=0)
+    @jax.shard_map(mesh=mesh, in_specs=SPLIT, out_specs=SPLIT)
+    def step(u: jax.Array) -> jax.Array:
+        above = jax.lax.ppermute(u[-1:], "devices", down)
+        below = jax.lax.ppermute(u[:1], "devices", [pair[::-1] for pair in down])
+        return u.at[:, 1:-1].set(workloads.jacobi(jnp.concatenate([above, u, below])))
+
+    return Case(_iterated(step, _pack([workloads.grid(i) for i in range(DEVICES)])), _read)
+
+
+def tracing() -> Case:
+    x, y = map(_pack, zip(*map(workloads.operands, range(DEVICES))))
+
+    def run(calls: int) -> jax.Array:
+        for _ in range(calls):
+            jax.clear_caches()
+            result = jax.jit(lambda x, y: workloads.long_chain(x, y, jnp.tanh))(x, y)
+        return result.block_until_ready()
+
+    return Case(run, _read)

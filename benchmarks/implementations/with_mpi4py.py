@@ -61,3 +61,26 @@ def eager_mlp(widths: tuple[int, ...], rows: int) -> Case:
             step()
 
     return Case(run, lambda *_: parameters, world.Barrier)
+
+
+traced_mlp = eager_mlp
+
+
+def stencil() -> Case:
+    # Two grids with ghost rows, used in turn, so that nothing is allocated or copied.
+    grids = [np.pad(workloads.grid(RANK), [(1, 1), (0, 0)]) for _ in range(2)]
+    above, below = (rank if 0 <= rank < DEVICES else MPI.PROC_NULL for rank in (RANK - 1, RANK + 1))
+
+    def run(calls: int) -> Array:
+        for _ in range(calls):
+            u, new = grids[0], grids[1][1:-1, 1:-1]
+            world.Sendrecv(u[1], above, recvbuf=u[-1], source=below)
+            world.Sendrecv(u[-2], below, recvbuf=u[0], source=above)
+            np.add(u[:-2, 1:-1], u[2:, 1:-1], out=new)
+            new += u[1:-1, :-2]
+            new += u[1:-1, 2:]
+            new *= 0.25
+            grids.reverse()
+        return grids[0][1:-1]
+
+    return Case(run, lambda u, _: [u], world.Barrier)

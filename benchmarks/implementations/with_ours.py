@@ -103,11 +103,12 @@ def empty_run() -> Case:
     return Case(run, lambda *_: [])
 
 
-def eager_mlp(widths: tuple[int, ...], rows: int) -> Case:
+def eager_mlp(widths: tuple[int, ...], rows: int, decorator: Any = lambda fn: fn) -> Case:
     x, y = _pack_pair(lambda i: workloads.mlp_batch(i, widths, rows))
     with device:
         parameters = [pdev.Variable(value) for value in workloads.mlp_parameters(widths)]
 
+    @decorator
     def step() -> None:
         with pdev.GradientTape() as tape:
             loss = pdev.global_mean((workloads.mlp_forward(parameters, x, np.tanh) - y) ** 2)
@@ -120,6 +121,38 @@ def eager_mlp(widths: tuple[int, ...], rows: int) -> Case:
         device.synchronize()
 
     return Case(run, lambda _, i: [device.unpack(parameter)[i] for parameter in parameters])
+
+
+def traced_mlp(widths: tuple[int, ...], rows: int) -> Case:
+    return eager_mlp(widths, rows, pdev.function)
+
+
+def stencil() -> Case:
+    u = device.pack([workloads.grid(i) for i in range(DEVICES)])
+
+    @pdev.function
+    def step() -> None:
+        u[:, 1:-1] = workloads.jacobi(pdev.halo(u))
+
+    def run(calls: int) -> pdev.Tensor:
+        for _ in range(calls):
+            step()
+        device.synchronize()
+        return u
+
+    return Case(run, _read)
+
+
+def tracing() -> Case:
+    x, y = _pack_pair(workloads.operands)
+
+    def run(calls: int) -> Any:
+        for _ in range(calls):
+            result = pdev.function(lambda x, y: workloads.long_chain(x, y, np.tanh))(x, y)
+        device.synchronize()
+        return result
+
+    return Case(run, _read)
 
 
 def heavy_op(name: str) -> Case:

@@ -13,6 +13,7 @@ from pdev_collectives.declaring import Outline, agreed, declare, on_tree, with_l
 from pdev_collectives.folding import check_op, fold, identity, result_dtype
 from pdev_collectives.transport import Letter, Transport
 from pdev_core.arrays import Array, split_lengths
+from pdev_core.recording import active_trace
 from pdev_core.sites import warn
 from pdev_core.tensor import Tensor
 from pdev_core.values import Spec
@@ -22,7 +23,8 @@ Reduction = Literal["sum", "prod", "min", "max", "mean", "any", "all"]
 
 def _warn_if_replicated(tensor: Tensor, attrs: dict[str, Any]) -> None:
     spec = tensor._value.spec
-    if spec.replicated and spec.group.parallel and attrs["op"] in ("sum", "prod", "mean"):
+    is_sure = spec.replicated and not getattr(active_trace(), "is_abstract", False)
+    if is_sure and spec.group.parallel and attrs["op"] in ("sum", "prod", "mean"):
         warn(
             f"taking the {attrs['op']} over devices of a replicated tensor, which is one value "
             "already. The results of all_reduce and global_*, and gradients of replicated "

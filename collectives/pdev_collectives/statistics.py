@@ -15,12 +15,14 @@ from pdev_collectives.folding import result_dtype
 from pdev_collectives.reductions import ALL_REDUCE
 from pdev_collectives.transport import Letter, Transport
 from pdev_core.arrays import Array, DType, Shape
-from pdev_core.op import define
+from pdev_core.op import Op, define
 from pdev_core.ops.rules import reduced_shape
 from pdev_core.placement import apply
+from pdev_core.recording import active_trace
 from pdev_core.runtime import here
 from pdev_core.structure import flatten, leaf_paths, unflatten
 from pdev_core.tensor import Tensor
+from pdev_core.tracing.program import MACRO, MACROS
 from pdev_core.values import Spec
 
 Axis = int | tuple[int, ...] | None
@@ -42,15 +44,20 @@ def _over_shards(
     plain: Callable[..., Any], reduce: Callable[..., Any], tree: Any, **options: Any
 ) -> Any:
     """`reduce` takes the structure's per-device leaves by their paths, to send as one bucket."""
+    if (trace := active_trace()) is not None and trace.is_abstract:  # kinds are not yet known
+        leaves, skeleton = flatten(tree)
+        macro = MACROS[f"global_{plain.__name__}"]
+        results = [trace.add_reduction(macro, x, plain, options) for x in as_inputs(leaves)]
+        return unflatten(skeleton, results)
     if type(tree) is Tensor and not tree.replicated and not here.command:  # the usual case, quickly
         return reduce({"": tree}, **options)[""]
     leaves, skeleton = flatten(tree)
     leaves, paths = as_inputs(leaves), list(map(repr, leaf_paths(skeleton)))
     shards = {p: x for p, x in zip(paths, leaves) if not (isinstance(x, Tensor) and x.replicated)}
-    results = reduce(shards, **options) if shards else {}
+    reduced = reduce(shards, **options) if shards else {}
     return unflatten(
         skeleton,
-        [results[p] if p in shards else plain(x, **options) for p, x in zip(paths, leaves)],
+        [reduced[p] if p in shards else plain(x, **options) for p, x in zip(paths, leaves)],
     )
 
 
@@ -235,3 +242,21 @@ def global_argmin(t: Any, axis: int | None = None, *, keepdims: bool = False) ->
 def global_argmax(t: Any, axis: int | None = None, *, keepdims: bool = False) -> Any:
     """`np.argmax` of the whole array."""
     return _global_extreme("argmax", t, axis, keepdims)
+
+
+def _expand(reduction: Callable[..., Any], device: Any, t: Tensor, **options: Any) -> list[Any]:
+    return [reduction(t, **options)]
+
+
+for _reduction in (
+    global_sum,
+    global_mean,
+    global_var,
+    global_std,
+    global_min,
+    global_max,
+    global_argmin,
+    global_argmax,
+):
+    _name = _reduction.__name__
+    MACROS[_name] = Op(_name, functools.partial(_expand, _reduction), role=MACRO)

@@ -17,11 +17,12 @@ from pdev_core.runtime.member import COLLECTIVE, REPLACE
 from pdev_core.runtime.pool import pool
 from pdev_core.sites import user_site
 from pdev_core.steps import Step, error_modes, make_step, numpy_errstate
+from pdev_core.tracing.scalars import Scalar
 from pdev_core.values import HostValue, Spec, Value, ids, localize, need_data, spec_of
 
 # Operands that travel inside a command. Python's keep their weak promotion that way.
 SCALARS = frozenset(
-    [bool, int, float, complex, type(None)]
+    [bool, int, float, complex, type(None), Scalar]
     + [np.dtype(code).type for code in "?" + np.typecodes["AllInteger"] + np.typecodes["AllFloat"]]
 )
 
@@ -80,6 +81,8 @@ def execute(
 ) -> Any:
     """Run an op on values that lie on `device`. Returns a value, or a list of them."""
     if (active := _recording()) is not None and not noted:
+        if active.renamed:
+            operands = list(map(active.meaning, operands))
         if active.trace is None:
             outcome = execute(op, device, operands, attrs, True)
         else:

@@ -10,7 +10,7 @@ import numpy as np
 from pdev_core.arrays import Array
 from pdev_core.dispatch import ask
 from pdev_core.runtime.member import REQUEST, plain_code
-from pdev_core.values import HostValue, Value
+from pdev_core.values import HostValue, Traced, Value
 
 
 def _summary(array: Array, options: Any) -> tuple[str, tuple[int, ...], str]:
@@ -23,6 +23,9 @@ _SUMMARY = plain_code("repr", REQUEST, _summary)
 
 def describe(value: Value, title: str) -> str:
     kind = "replicated" if value.spec.replicated else "per-device"
+    if type(value) is Traced:
+        shapes = value.spec.shapes or "of unknown shapes"
+        return f"<traced {title} {kind} {value.spec.dtype} {shapes}>"
     if value.device._closed:
         return f"<{title} {kind}, on the closed {value.device}>"
     options = tuple((k, v) for k, v in np.get_printoptions().items() if isinstance(v, (int, str)))

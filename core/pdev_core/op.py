@@ -43,6 +43,7 @@ class Op:
     scalar: bool = True  # whether NumPy gives a scalar, and not an array, for a 0-d result
     flops: Callable[..., float] | None = None  # where they outgrow the sizes; called as `rule` is
     prepare: Callable[[Group], None] | None = None  # readies a group for this op
+    expand: Callable[..., Any] | None = None  # traces it again, if its attributes hold programs
     pickle_attrs: Callable[[Any], bytes] = pickle.dumps
 
     @functools.cached_property

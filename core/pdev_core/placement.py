@@ -63,10 +63,14 @@ def apply_where_it_lies(op: Op, tensor: Tensor, /, **attrs: Any) -> Tensor:
 def read(tensor: Tensor) -> Value:
     """A tensor's value, for an op. A traced function takes it afresh at each call."""
     active = _recording()
-    if active is None or active.trace is None:
-        return tensor._value
-    active.trace.capture(tensor)
-    return tensor._value
+    value = tensor._value
+    if active is None:
+        return value
+    if active.renamed and (meant := active.meaning(value)) is not value:
+        value = meant
+    elif active.trace is not None and not tensor._finds_own_value:
+        value = active.trace.stand_in(tensor)._value
+    return value
 
 
 def as_operand(x: Any) -> Any:

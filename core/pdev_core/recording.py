@@ -16,6 +16,12 @@ if TYPE_CHECKING:
 class Recording(NamedTuple):
     logs: tuple[Log, ...]  # one for each tape
     trace: Any = None
+    renamed: tuple[dict[int, Any], ...] = ()  # what the values of finished traces stand for
+
+    def meaning(self, x: Any) -> Any:
+        for names in self.renamed:
+            x = names.get(getattr(x, "id", 0), x)
+        return x
 
     def note(
         self, op: Op, operands: Sequence[Any], results: Sequence[Value], attrs: dict[str, Any]
@@ -45,8 +51,8 @@ def active_trace() -> Any:
 
 
 def set_logs(logs: tuple[Log, ...]) -> None:
-    trace = active_trace()
-    recording.set(Recording(logs, trace) if logs or trace else None)
+    _, trace, renamed = recording.get() or ((), None, ())
+    recording.set(Recording(logs, trace, renamed) if logs or trace or renamed else None)
 
 
 @contextmanager

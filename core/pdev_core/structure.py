@@ -27,7 +27,7 @@ def is_array_list(node: Any) -> bool:
     return any(all(issubclass(t, kind) for t in types) for kind in (_NUMBERS, str, bytes))
 
 
-def _children(node: Any) -> dict[Any, Any] | None:
+def children_of(node: Any) -> dict[Any, Any] | None:
     """A container's items by position, key or field name; None for a leaf."""
     if node is None:
         return {}
@@ -42,7 +42,7 @@ def _children(node: Any) -> dict[Any, Any] | None:
     return None
 
 
-def _rebuild(node: Any, children: dict[Any, Any]) -> Any:
+def rebuild(node: Any, children: dict[Any, Any]) -> Any:
     if node is None:
         return None
     if isinstance(node, (tuple, list)):
@@ -62,7 +62,7 @@ class StructureError(ValueError):
 
 
 def _outline(node: Any) -> str:
-    children = _children(node)
+    children = children_of(node)
     if node is None or children is None:
         return "None" if node is None else f"a single {type(node).__name__}"
     if isinstance(node, dict):
@@ -72,8 +72,8 @@ def _outline(node: Any) -> str:
 
 def tree_map(fn: Callable[..., Any], tree: Any, *others: Any) -> Any:
     """Call `fn` on each leaf of `tree`, with the matching leaves of `others`, keeping structure."""
-    children = _children(tree)
-    rest = [_children(other) for other in others]
+    children = children_of(tree)
+    rest = [children_of(other) for other in others]
     for other, theirs in zip(others, rest):
         if children is None and theirs is None:
             continue
@@ -86,7 +86,7 @@ def tree_map(fn: Callable[..., Any], tree: Any, *others: Any) -> Any:
         key: tree_map(fn, child, *[theirs[key] for theirs in rest if theirs])
         for key, child in children.items()
     }
-    return _rebuild(tree, mapped)
+    return rebuild(tree, mapped)
 
 
 class Slot:
@@ -119,12 +119,12 @@ def unflatten(skeleton: Any, leaves: Iterable[Any]) -> Any:
 
 def items_at_leaves(tree: Any, other: Any) -> list[Any]:
     """What `other` has where `tree` has leaves, in `flatten`'s order. None stands for any part."""
-    children = _children(tree)
+    children = children_of(tree)
     if children is None:
         return [other]
     if other is None or not children:
         return [None] * len(flatten(tree)[0])
-    theirs = dict(enumerate(other)) if type(other) is list else _children(other)
+    theirs = dict(enumerate(other)) if type(other) is list else children_of(other)
     if theirs is None or theirs.keys() != children.keys():
         raise StructureError(f"structures differ: {_outline(tree)} and {_outline(other)}")
     return [x for key, child in children.items() for x in items_at_leaves(child, theirs[key])]
@@ -132,7 +132,7 @@ def items_at_leaves(tree: Any, other: Any) -> list[Any]:
 
 def leaf_paths(tree: Any) -> list[tuple[Any, ...]]:
     """The positions, keys and field names that lead to each leaf, in `flatten`'s order."""
-    children = _children(tree)
+    children = children_of(tree)
     if children is None:
         return [()]
     return [(key, *path) for key, child in children.items() for path in leaf_paths(child)]

@@ -13,7 +13,7 @@ import numpy as np
 
 from pdev_core.arrays import Array, DType, Shape, check_dtype, is_array_like
 from pdev_core.devices import HOST, Device, as_device
-from pdev_core.errors import DivergenceError
+from pdev_core.errors import DivergenceError, TraceError
 from pdev_core.transfers import known_spec, resolve, single_value
 from pdev_core.values import Traced, Value
 
@@ -107,6 +107,7 @@ class Tensor:
     _value: Value
     _views: list[weakref.ref[views.View]] | None  # those that hold a value derived from this one
     _fixed_kind: ClassVar[bool] = False
+    _finds_own_value: Any = False  # in a trace, without a stand-in
     _namespace: ClassVar[ModuleType]  # the public package, which says so as it loads
     __pandas_priority__ = 5000  # so that `frame + t` comes here, and does not read `t`
 
@@ -122,7 +123,7 @@ class Tensor:
     @property
     def replicated(self) -> bool:
         """Whether this is one value, and not one for each device."""
-        return self._value.spec.replicated
+        return placement.read(self).spec.replicated
 
     @property
     def dtype(self) -> DType:
@@ -172,6 +173,11 @@ class Tensor:
         if () in self.shapes:
             raise TypeError("len() of unsized object")
         lengths = [shape[0] for shape in self.shapes]
+        if None in lengths:
+            raise TraceError(
+                "this length depends on data or on an unknown dimension, so it is not known while "
+                "tracing. Use -1 in a reshape, or a reduction that does not need it."
+            )
         if len(set(lengths)) > 1:
             raise DivergenceError(
                 f"the devices' lengths differ: {lengths}. Use pdev.local_shape(t)[0] or t.shapes."

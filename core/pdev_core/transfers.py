@@ -30,7 +30,7 @@ from pdev_core.runtime.interrupts import shield
 from pdev_core.runtime.member import COMPUTE, REQUEST, WRITE, plain_code
 from pdev_core.runtime.pool import pool
 from pdev_core.sites import user_site
-from pdev_core.values import HostValue, Spec, Value, need_data, spec_of
+from pdev_core.values import HostValue, Spec, Traced, Value, need_data, spec_of
 
 _INLINE_BYTES = 32 << 10  # smaller arrays travel inside a message
 _CHUNK_BYTES = 8 << 20
@@ -248,7 +248,8 @@ def resolve(value: Value) -> tuple[DType, tuple[Shape, ...]]:
     """A value's dtype and shapes. Where they depend on data, this waits for them."""
     spec = value.spec
     if spec.dtype is None or spec.shapes is None:
-        need_data(value)
+        if type(value) is Traced:
+            return value.trace.resolve(value)  # type: ignore[no-any-return]
         dtypes, shapes = zip(*ask(value.device, _OUTLINE, [value.id]))
         dtype = dtypes[0]
         if len(set(dtypes)) > 1:

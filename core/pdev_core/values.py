@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import itertools
 import math
+import weakref
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 from pdev_core.arrays import Array, DType, Shape, unpinned
+from pdev_core.recording import active_trace
 from pdev_core.structure import substitute
+from pdev_core.tracing.scalars import Scalar
 
 if TYPE_CHECKING:
     from pdev_core.devices import Device
@@ -29,7 +32,7 @@ class Spec:
     Where dtype and shapes depend on data they are None until someone asks, and `size` is a guess.
     """
 
-    __slots__ = ("dtype", "group", "replicated", "scalar", "shapes", "size")
+    __slots__ = ("__weakref__", "dtype", "group", "replicated", "scalar", "shapes", "size")
 
     group: Group
     replicated: bool
@@ -40,6 +43,16 @@ class Spec:
 
 
 _specs: dict[tuple[Any, ...], Spec] = {}
+_sweep_at = 20_000
+
+
+def _sweep() -> None:
+    """Forget the specs that nothing else holds. A weak dictionary would slow every host op."""
+    global _sweep_at
+    alive = weakref.WeakValueDictionary(_specs)
+    _specs.clear()
+    _specs.update(alive)
+    _sweep_at = max(20_000, 2 * len(_specs))
 
 
 def spec_of(
@@ -55,11 +68,11 @@ def spec_of(
     key = (group, replicated or not group.parallel, dtype, shapes, scalar, size)
     spec = _specs.get(key)
     if spec is None:
-        if len(_specs) > 20_000:
-            _specs.clear()
+        if len(_specs) > _sweep_at:
+            _sweep()
         spec = Spec()
         spec.group, spec.replicated, spec.dtype, spec.shapes, spec.scalar, spec.size = key
-        if shapes is not None:
+        if shapes is not None and None not in shapes[0]:  # a trace from specs may not know all
             spec.size = max(map(math.prod, shapes))
         _specs[key] = spec
     return spec
@@ -111,9 +124,22 @@ class Traced(Value):
 
 
 def need_data(value: Any) -> None:
-    """Raise if `value` only stands for one."""
-    if type(value) is Traced:
+    """Raise if `value` only stands for one, or if a trace would take it for a constant."""
+    if type(value) in (Traced, Scalar):
         raise value.trace.no_data_error()
+    trace = active_trace()
+    if trace is not None and isinstance(value, Value) and value.id < trace.root.first_id:
+        raise trace.no_data_error()
+
+
+class Dimension:
+    """An op's attribute that is the length of an axis, in a trace that does not know it."""
+
+    def __init__(self, value: Value, axis: int) -> None:
+        self.value, self.axis = value, axis
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return tuple, ((self.value.id, self.axis),)  # only ever pickled for a cache's key
 
 
 class PerDevice:

@@ -11,7 +11,7 @@ from pdev_core.errors import DivergenceError
 from pdev_core.moves import per_device
 from pdev_core.ops.creation import asarray
 from pdev_core.placement import as_operand
-from pdev_core.recording import recording
+from pdev_core.recording import active_trace, recording
 from pdev_core.tensor import Tensor
 from pdev_core.transfers import known_spec
 from pdev_core.values import Value
@@ -26,11 +26,13 @@ class Variable(Tensor):
     """
 
     __slots__ = ("_current", "trainable")
-    _fixed_kind = True
+    _fixed_kind = _finds_own_value = True
 
     def __init__(
         self, initial: Any, trainable: bool = True, replicated: bool | None = None
     ) -> None:
+        if (trace := active_trace()) is not None:
+            trace.creating_variable()
         initial = as_operand(initial)
         placed = isinstance(initial, Tensor) and initial.device is not HOST
         tensor = asarray(initial, device=initial.device if placed else default_device(), copy=True)
@@ -46,13 +48,14 @@ class Variable(Tensor):
 
     @property
     def _value(self) -> Value:
-        active = recording.get()
+        active, value = recording.get(), self._current
         if active is not None:
             if active.trace is not None:
-                active.trace.capture(self)
+                holder = active.trace.stand_in(self)
+                value = value if holder is self else holder._value
             for log in active.logs if self.trainable else ():
-                log.watch_variable(self, self._current)
-        return self._current
+                log.watch_variable(self, value)
+        return value
 
     @_value.setter
     def _value(self, value: Value) -> None:

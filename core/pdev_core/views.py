@@ -12,7 +12,7 @@ from pdev_core.arrays import Array
 from pdev_core.dispatch import execute
 from pdev_core.op import Op
 from pdev_core.placement import apply, read
-from pdev_core.recording import Recording, recording
+from pdev_core.recording import Recording, active_trace, recorded_by, recording
 from pdev_core.runtime.controller import controller
 from pdev_core.runtime.member import REQUEST, plain_code
 from pdev_core.runtime.pool import pool
@@ -47,6 +47,10 @@ class View(Tensor):
 
     @property
     def _value(self) -> Value:
+        if self._is_stale() and active_trace() is not None:
+            for link in lineage(self):  # while the devices can still be asked
+                if type(link._cached) is not Traced:
+                    link._decide()
         if self._is_stale():
             stale = [self]
             while isinstance(parent := stale[-1]._parent, View) and parent._is_stale():
@@ -71,9 +75,13 @@ class View(Tensor):
         if self._cached is None or now is then or self._parent is None:
             return self._cached is None
         now, then = now or _NOBODY, then or _NOBODY
-        if now.trace is not then.trace:
-            return now.trace is not None or type(root_of(self)._value) is not Traced
-        return False
+        if now.trace is not None:
+            return not now.trace.sees(then.trace)
+        return then.trace is not None and type(root_of(self)._value) is not Traced
+
+    @property
+    def _finds_own_value(self) -> bool:
+        return self._parent is not None
 
     def _show_to_tapes(self, now: Recording) -> None:
         """To read a view is to read its parent, also for a tape that did not see it derived."""
@@ -81,7 +89,7 @@ class View(Tensor):
             parent, value = view._parent, view._cached
             if view._seen_by is not now and parent is not None and value is not None:
                 op, operands, attrs = view._derivation
-                view._seen_by, base = now, parent._value
+                view._seen_by, base = now, read(parent)
                 for log in now.logs:
                     if log.has_missed(value, view._first_id):
                         log.note(op, [base, *operands], [value], attrs)
@@ -101,7 +109,17 @@ class View(Tensor):
 
     def _decide(self) -> None:
         if self._undecided and self._parent is not None:
-            if not _shares_memory(self._parent._value, self._value):
+            trace = active_trace()
+            if (
+                type(self._cached) is Traced
+                and trace is not None
+                and trace.sees(self._cached.trace)
+            ):
+                shares = trace.shares_memory(self._cached)
+            else:
+                with recorded_by((), None):
+                    shares = _shares_memory(self._parent._value, self._value)
+            if not shares:
                 self._parent = None
             self._undecided = 0
 
@@ -112,7 +130,7 @@ def derive(op: Op, parent: Any, /, *inputs: Any, **attrs: Any) -> Any:
     if op.shares == "never" or not isinstance(parent, Tensor):
         return result
     value, base = result._value, parent._value
-    operands = [frozen(x._value) if isinstance(x, Tensor) else x for x in inputs]
+    operands = [frozen(read(x)) if isinstance(x, Tensor) else x for x in inputs]
     known = value.spec.shapes is not None
     moved = any(x.device != value.device for x in [base, *operands] if isinstance(x, Value))
     if moved or (known and (value.spec.scalar or base.spec.scalar)):
@@ -123,7 +141,7 @@ def derive(op: Op, parent: Any, /, *inputs: Any, **attrs: Any) -> Any:
     if op.shares == "maybe" or (not known and op.scalar):
         view._undecided = 1 + _undecided_above(parent)
     view._attach(value)
-    if view._undecided > _MOST_UNDECIDED:
+    if view._undecided > _MOST_UNDECIDED and type(value) is not Traced:
         for link in lineage(view):
             link._decide()
     return view

@@ -12,9 +12,10 @@ from pdev_core.autodiff.rules import Joint
 from pdev_core.devices import HOST
 from pdev_core.dispatch import find_step, host_arrays, host_value, new_value, submit, write_on_host
 from pdev_core.errors import DivergenceError
+from pdev_core.moves import identity
 from pdev_core.op import Op, define
 from pdev_core.placement import apply, as_operand, bring, read
-from pdev_core.recording import Recording, active_logs, recording
+from pdev_core.recording import Recording, active_logs, active_trace, recording
 from pdev_core.runtime.controller import controller
 from pdev_core.runtime.member import KEEP, REPLACE, WRITE, plain_code
 from pdev_core.sites import user_site
@@ -40,7 +41,7 @@ def _through(root: Array, *operands: Any, path: Any, op: Op, attrs: dict[str, An
     if np.size(view) and not np.may_share_memory(view, root):
         raise ValueError("this tensor is no longer a view of its base; write to the base instead")
     if op.name == _OVERWRITE.name:
-        view[...] = op.kernel(*rest, **attrs)
+        view[...] = op.kernel(*rest, **{**attrs, "shape": view.shape})
     else:
         op.kernel(view, *rest, **attrs)
 
@@ -48,15 +49,34 @@ def _through(root: Array, *operands: Any, path: Any, op: Op, attrs: dict[str, An
 def _through_gradient(
     gs: Any, _results: Any, inputs: Any, wanted: Any, *, path: Any, op: Op, attrs: Any
 ) -> list[Any]:
-    """Under a tape, a write through a view is always an overwrite."""
     from pdev_core.autodiff.tape import pullback
 
+    count = sum(count for _, count, _ in path)
+    root, indices, operands = inputs[0], inputs[1 : 1 + count], inputs[1 + count :]
+
     def view_of(root: Tensor) -> Tensor:
-        rest = inputs[1:]
+        rest = indices
         for step, count, step_attrs in path:
             root, rest = apply(step, root, *rest[:count], **step_attrs), rest[count:]
         return root
 
+    def as_overwrite(root: Tensor, *varying: Tensor) -> Tensor:
+        given, changed, result = iter(varying), view_of(root), identity(root)
+        write(
+            op, changed, *[next(given) if isinstance(x, Tensor) else x for x in operands], **attrs
+        )
+        whole = {"shape": per_rank(changed.shapes), "dtype": changed.dtype, "casting": "unsafe"}
+        write(_THROUGH, result, *indices, changed, path=path, op=_OVERWRITE, attrs=whole)
+        return result
+
+    if op is not _OVERWRITE:
+        sources = [root, *[x for x in operands if isinstance(x, Tensor)]]
+        found = iter(pullback(as_overwrite, sources, gs[0]))
+        return [
+            next(found),
+            *[None] * count,
+            *[next(found) if isinstance(x, Tensor) else None for x in operands],
+        ]
     inside = view_of(gs[0])
     if any(step.name == "imag" for step, _, _ in path):  # rules take no conjugates
         inside = -inside
@@ -111,22 +131,20 @@ def write(op: Op, target: Tensor, /, *inputs: Any, **attrs: Any) -> None:
         raise ValueError("assignment destination is read-only; write to a copy of it")
     for log in active_logs():
         _take_in_watched_views(root, log.watched_views)
-    if path and op is not _OVERWRITE and active_logs():
-        changed = snapshot(target)
-        write(op, changed, *inputs, **attrs)
-        overwrite(target, changed)
-        return
     device = read(root).device
     device._check_open()
     operands = [bring(_apart_from(root, as_operand(x)), device) for x in inputs]
+    trace = active_trace()
     if path:
-        infer(op, device._group, [target._value, *operands], attrs)  # to raise at the user's line
+        check = infer if trace is None else trace.infer
+        check(op, device._group, [target._value, *operands], attrs)  # to raise at the user's line
         steps = [(step.op, len(step.operands), step.attrs) for step in path]
         operands = [*(operand for step in path for operand in step.operands), *operands]
         op, attrs = _THROUGH, {"path": steps, "op": op, "attrs": attrs}
-    if root._views:
-        drop_views(root)
-    _write_to_root(op, root, operands, attrs)
+    for same in [root] if trace is None else trace.twins(root):
+        if same._views:
+            drop_views(same)
+    write_to_root(op, root, operands, attrs)
 
 
 def _is_read_only(path: Sequence[Derivation]) -> bool:
@@ -148,13 +166,13 @@ def _apart_from(root: Tensor, x: Any) -> Any:
     return x.copy() if isinstance(x, View) and root_of(x) is root else x
 
 
-def _write_to_root(op: Op, root: Tensor, operands: Sequence[Any], attrs: dict[str, Any]) -> None:
-    active, old = recording.get(), root._value
+def write_to_root(op: Op, root: Tensor, operands: Sequence[Any], attrs: dict[str, Any]) -> None:
+    active, old = recording.get(), read(root)
     device = old.device
     if active is not None and active.trace is not None:
         (_, *operands), attrs, new = active.trace.add_op(op, device, [old, *operands], attrs)
         _check_kind(root, new.spec)
-        root._value = new
+        active.trace.stand_in(root)._value = new
     elif isinstance(old, HostValue):
         for x in operands:
             need_data(x)

@@ -2,8 +2,10 @@
 
 import pytest
 
+import parallel_device as pdev
 
-@pytest.fixture
-def staged():
+
+@pytest.fixture(params=["eager", "traced"])
+def staged(request):
     """A decorator for the function under test, which computes gradients from its arguments."""
-    return lambda fn: fn
+    return pdev.function if request.param == "traced" else lambda fn: fn

@@ -20,7 +20,7 @@ from pdev_core.errors import GradientError
 from pdev_core.moves import identity, per_device
 from pdev_core.op import OPS
 from pdev_core.placement import bring, read
-from pdev_core.recording import active_logs, set_logs
+from pdev_core.recording import active_logs, active_trace, set_logs
 from pdev_core.sites import warn
 from pdev_core.structure import StructureError, flatten, items_at_leaves, unflatten
 from pdev_core.tensor import Tensor, wrap
@@ -195,8 +195,11 @@ class GradientTape:
             raise GradientError(f"output_gradients must match the target, but {error}") from None
         tensors, rebuild = _tensors(sources, "a source")
         versions = self._versions(targets, weights, tensors, unconnected)
-        seeds = list(map(_seed, targets, weights))
-        found = _gradients(self._use_nodes(), targets, seeds, versions)
+        if (trace := active_trace()) is not None and trace.is_abstract:
+            found = trace.add_gradient(self._use_nodes(), targets, weights, versions)
+        else:
+            seeds = list(map(_seed, targets, weights))
+            found = _gradients(self._use_nodes(), targets, seeds, versions)
         return rebuild(_as_results(found, tensors, unconnected))
 
     def jacobian(self, target: Tensor, sources: Any, unconnected: Unconnected = "none") -> Any:

@@ -20,6 +20,7 @@ from pdev_core.ops.sizes import with_static_sizes
 from pdev_core.placement import as_operand, choose_device, read
 from pdev_core.structure import find
 from pdev_core.tensor import Tensor, wrap
+from pdev_core.tracing.scalars import Scalar
 from pdev_core.transfers import upload
 
 Where = str | Device | None
@@ -72,6 +73,7 @@ _ONES = define("ones", np.ones, _zeros_rule, scalar=False)
 _FULL = define("full", np.full, _filled_rule, scalar=False)
 _ARANGE = define("arange", _arange, _arange_rule)
 _LINSPACE = define("linspace", np.linspace, _linspace_rule)
+_FROM_SCALAR = define("from_scalar", np.asarray, lambda x, dtype: ((), dtype), scalar=False)
 _EYE = define("eye", np.eye, _eye_rule)
 _FREQUENCIES = define("fft.fftfreq", _frequencies, _frequencies_rule)
 
@@ -177,6 +179,9 @@ def asarray(
 ) -> Tensor:
     """`obj` as a tensor. One that is on a worker stays there, unless `device` says otherwise."""
     obj = as_operand(obj)
+    if type(obj) is Scalar:  # a float that a traced function takes afresh at each call
+        dtype = np.asarray(obj.value, dtype).dtype
+        return wrap(execute(_FROM_SCALAR, default_device(device), [obj], {"dtype": dtype}))
     if not isinstance(obj, Tensor):
         if copy is False:
             raise ValueError("making a tensor from a host value always copies it")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import itertools
+import operator
 import pickle
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -32,6 +33,7 @@ from pdev_core.runtime.shipping import ship
 from pdev_core.steps import error_modes
 from pdev_core.structure import Slot, substitute, tree_map
 from pdev_core.tensor import Tensor, wrap
+from pdev_core.tracing.scalars import Scalar
 from pdev_core.values import need_data
 from pdev_core.views import derive
 from pdev_core.writes import overwrite, write
@@ -95,7 +97,9 @@ def _run(function: Function, *arrays: Any, args: Any, kwargs: Any) -> Any:
 
 def _run_on_read_only(function: Function, *arrays: Any, args: Any, kwargs: Any) -> Any:
     # Other tensors may share these arrays, so a function that writes to one must fail.
-    return _run(function, *map(read_only, arrays), args=args, kwargs=kwargs)
+    return _run(
+        function, *[read_only(x) if np.ndim(x) else x for x in arrays], args=args, kwargs=kwargs
+    )
 
 
 def _run_into_box(kernel: bytes, attrs: bytes, box: int, *arrays: Any) -> bytes | None:
@@ -111,6 +115,13 @@ def _op(function: Function, name: str, trait: str | None) -> Op:
     elif trait == "may share":
         op.shares = "maybe"
     return op
+
+
+def ops_named(name: str) -> list[Op]:
+    """The op of one of the functions listed above that run on the devices, if this names one."""
+    if _TRAITS.get(name) in (None, "on host"):
+        return []
+    return [_op(operator.attrgetter(name)(np), name, _TRAITS[name])]
 
 
 def call(function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -153,7 +164,7 @@ def call_as(function: Function, name: str, trait: str | None, args: Any, kwargs:
         inputs.append(array)
         return Slot(len(inputs) - 1)
 
-    args, kwargs = substitute((list(args), kwargs), (Tensor, np.ndarray), take_out)
+    args, kwargs = substitute((list(args), kwargs), (Tensor, np.ndarray, Scalar), take_out)
     op = _op(function, name, trait)
     if trait == "writes":
         return write(op, *inputs, args=args, kwargs=kwargs)

@@ -30,7 +30,8 @@ def _draw(sampler: Sampler, state: Array, *parameters: Any, **attrs: Any) -> tup
 
 
 def _numpys(name: str, generator: Any, /, *parameters: Any, **attrs: Any) -> Any:
-    return getattr(generator, name)(*parameters, **attrs)
+    # For a single draw, NumPy returns a Python number whatever the dtype.
+    return np.asarray(getattr(generator, name)(*parameters, **attrs), attrs.get("dtype"))
 
 
 def _declare(

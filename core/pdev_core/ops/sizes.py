@@ -6,10 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from pdev_core.op import define
+from pdev_core.placement import apply_where_it_lies, read
 from pdev_core.structure import find, substitute
 from pdev_core.tensor import Tensor
 from pdev_core.transfers import fetch, upload
-from pdev_core.values import PerDevice, Value, per_rank
+from pdev_core.values import Dimension, PerDevice, Value, per_rank
 
 _PLAIN = (int, float, bool, str, type(None))
 
@@ -19,7 +21,14 @@ class _Size(Tensor):
 
     __slots__ = ("_known",)
 
-    _known: tuple[Value, list[int]]
+    _known: tuple[Value, PerDevice | Dimension]
+
+
+def _length(x: Any, *, axis: int) -> Any:
+    return np.int64(x.shape[axis])
+
+
+_LENGTH = define("length", _length, lambda x, axis: ((), np.dtype(np.int64)))
 
 
 def local_shape(tensor: Any) -> tuple[Any, ...]:
@@ -29,9 +38,14 @@ def local_shape(tensor: Any) -> tuple[Any, ...]:
     shape = list(tensor.shape)
     for axis in [axis for axis, length in enumerate(shape) if length is None]:
         lengths = [one[axis] for one in tensor.shapes]
-        value = upload(tensor.device, list(map(np.asarray, lengths)), np.dtype(np.int64), False)
+        static: PerDevice | Dimension = PerDevice(lengths)
+        if None in lengths:  # in a trace from specs
+            static = Dimension(read(tensor), axis)
+            value = apply_where_it_lies(_LENGTH, tensor, axis=axis)._value
+        else:
+            value = upload(tensor.device, list(map(np.asarray, lengths)), np.dtype(np.int64), False)
         size = shape[axis] = object.__new__(_Size)
-        size._value, size._views, size._known = value, None, (value, lengths)
+        size._value, size._views, size._known = value, None, (value, static)
     return tuple(shape)
 
 
@@ -46,7 +60,7 @@ def is_integer_scalar(tensor: Tensor) -> bool:
 
 def _static(tensor: Tensor) -> Any:
     if isinstance(tensor, _Size) and tensor._known[0] is tensor._value:
-        return PerDevice(tensor._known[1])
+        return tensor._known[1]
     values = [int(array) for array in fetch(tensor._value)]
     return values[0] if tensor.replicated else PerDevice(values)
 

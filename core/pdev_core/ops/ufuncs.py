@@ -223,6 +223,18 @@ def method_op(ufunc: np.ufunc, method: str) -> Op:
     return Op(name, kernel, _METHOD_RULES[method](kernel), gradient)
 
 
+def variants(ufunc: np.ufunc) -> list[Op]:
+    """The ops of a ufunc that are not in the table."""
+    methods = [method_op(ufunc, method) for method in _METHOD_RULES]
+    return [
+        _in_place_op(ufunc),
+        _masked_op(ufunc),
+        _where_op(ufunc),
+        indexing.at_op(ufunc),
+        *methods,
+    ]
+
+
 def _outer_inputs(*inputs: Any) -> tuple[Any, Any]:
     a, b = (x if isinstance(x, Tensor) else as_array(x) for x in map(as_operand, inputs))
     return a[(..., *[None] * b.ndim)], b

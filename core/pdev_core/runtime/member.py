@@ -98,7 +98,9 @@ class Member:
         _, code, out, _, site = command
         follows_peer = self.link is not None and self.link.saw_failure
         order = (out[0] if type(out) is tuple else out, follows_peer, self.rank)
-        return Failure(error, order, self.name, pickle.loads(code)[0], site)
+        # A plan says which of its ops it was.
+        name, site = vars(error).get("_origin") or (pickle.loads(code)[0], site)
+        return Failure(error, order, self.name, name, site)
 
     def failed_request(self, ticket: int) -> Failure | None:
         """How the request before this one failed, if it did."""

@@ -1,0 +1,144 @@
+"""A plan while it is being built for one device, and the passes that choose its functions."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import itertools
+import math
+from typing import Any
+
+import numpy as np
+
+from pdev_core.arrays import DType, Shape
+from pdev_core.plans import recipe as kinds
+from pdev_core.plans.recipe import Instruction, Recipe
+from pdev_core.values import localize
+
+
+class Draft:
+    def __init__(self, recipe: Recipe, rank: int) -> None:
+        self.recipe = recipe
+        self.shapes: dict[int, Shape] = {}
+        self.dtypes: dict[int, DType] = {}
+        for register, (shapes, dtype) in recipe.outlines.items():
+            if shapes is not None and dtype is not None:
+                self.shapes[register], self.dtypes[register] = shapes[rank], dtype
+        self.setup: list[Instruction] = []  # run once, in the first call
+        self.instructions: list[Instruction] = []
+        self.outputs = recipe.outputs
+        self.constants = set(recipe.constants)
+        self.roots: dict[int, int] = {}  # for each view, the register that owns its memory
+        self.claimed: set[int] = set()  # the inputs that are changed in place
+        self.mutated: set[int] = set()  # every root that is
+        self.buffers: dict[int, Any] = {}  # by register
+        self._fresh = itertools.count(-1, -1)
+        same: dict[Any, Any] = {}
+        for original in recipe.instructions:
+            args = [same.get(x, x) if type(x) is int else x for x in original.args]
+            attrs, path = localize((original.attrs, original.path), rank)
+            step = dataclasses.replace(original, args=args, attrs=attrs, path=path)
+            if step.kind == kinds.SAME:
+                same[step.outs[0]] = args[0]
+            else:
+                self.instructions.append(step)
+        self.outputs = [same.get(x, x) for x in self.outputs]
+
+    def root(self, register: int) -> int:
+        return self.roots.get(register, register)
+
+    def nbytes(self, register: int) -> int:
+        return math.prod(self.shapes[register]) * self.dtypes[register].itemsize
+
+    def new_register(self, shape: Shape | None, dtype: DType | None) -> int:
+        register = next(self._fresh)
+        if shape is not None and dtype is not None:
+            self.shapes[register], self.dtypes[register] = shape, dtype
+        return register
+
+
+def _sum_into(x: Any, *, out: Any, axes: tuple[int, ...], kept: Shape) -> None:
+    np.add.reduce(x, axes, out=out.reshape(kept), keepdims=True)
+
+
+def _plainer(draft: Draft, step: Instruction) -> None:
+    """Reach the ufunc under a common op directly, so that it can write into a buffer."""
+    (x,), (out,) = step.args[:1], step.outs
+    given, shape = draft.shapes[x], draft.shapes[out]
+    is_float = draft.dtypes[x] == draft.dtypes[out] and draft.dtypes[x].char in "fdFD"
+    if (
+        step.name == "sum"
+        and is_float
+        and given
+        and step.attrs.keys() <= {"axis", "keepdims", "dtype"}
+    ):
+        step.kind, step.function = kinds.INTO, np.add.reduce
+        step.attrs = {"axis": None, **step.attrs}
+    elif step.name == "fit" and is_float and len(shape) <= len(given):
+        extra = len(given) - len(shape)
+        if given[extra:] == shape:
+            step.kind, step.function = kinds.INTO, np.add.reduce
+            step.attrs = {"axis": tuple(range(extra))}
+        elif all(n in (1, m) for n, m in zip(shape, given[extra:])):
+            kept = (1,) * extra + shape
+            axes = tuple(axis for axis, (n, m) in enumerate(zip(kept, given)) if n != m)
+            step.kind, step.function, step.attrs = (
+                kinds.INTO,
+                _sum_into,
+                {"axes": axes, "kept": kept},
+            )
+    if step.name == "fit" and is_float and step.kind == kinds.CALL:
+        broadcasts = len(given) <= len(shape) and all(
+            m in (1, n) for m, n in zip(given[::-1], shape[::-1])
+        )
+        if broadcasts:
+            step.kind, step.function, step.attrs = kinds.VIEW, np.broadcast_to, {"shape": shape}
+
+
+def choose_functions(draft: Draft) -> None:
+    for step in draft.instructions:
+        known = all(x in draft.shapes for x in step.outs)
+        if step.kind == kinds.CALL and step.name in ("sum", "fit") and known and step.is_built_in:
+            if step.args[0] in draft.shapes:
+                _plainer(draft, step)
+        elif step.kind in (kinds.VIEW, kinds.MAYBE_VIEW) and not draft.shapes[step.outs[0]]:
+            step.kind = kinds.CALL  # NumPy may give a scalar
+        elif step.kind == kinds.INTO and draft.dtypes[step.outs[0]].kind not in "biufc":
+            step.kind = kinds.CALL
+        if step.attrs and step.kind != kinds.CONTROL:
+            step.function, step.attrs = functools.partial(step.function, **step.attrs), {}
+
+
+def fold_constants(draft: Draft) -> None:
+    rest = []
+    for step in draft.instructions:
+        is_pure = step.is_built_in and step.kind in (
+            kinds.VIEW,
+            kinds.MAYBE_VIEW,
+            kinds.INTO,
+            kinds.CALL,
+        )
+        if is_pure and draft.constants.issuperset(step.reads):
+            draft.constants.update(step.outs)
+            draft.setup.append(step)
+        else:
+            rest.append(step)
+    draft.instructions = rest
+
+
+def is_elementwise(step: Instruction) -> bool:
+    function = step.function
+    is_ufunc = isinstance(function, np.ufunc) and function.signature is None
+    return step.kind == kinds.INTO and (is_ufunc or function is copy_into)
+
+
+def copy_into(x: Any, *, out: Any) -> None:
+    out[...] = x
+
+
+def can_fail(draft: Draft, step: Instruction) -> bool:
+    if step.modes is not None and "raise" in dict(step.modes).values():
+        return True
+    if step.kind in (kinds.INTO, kinds.STORE):  # integer powers and overflowing scalars raise
+        return draft.dtypes[step.outs[0]].kind not in "fcb"
+    return step.kind != kinds.VIEW

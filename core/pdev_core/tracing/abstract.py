@@ -1,0 +1,201 @@
+"""Tracing from specs, for a graph that takes any device, kind and shards that fit them.
+
+Whatever would expand differently for different kinds or lengths (`global_*`, a tape's gradient) is
+recorded whole, as a *macro*, and expands when the graph is called. Shapes with unknown dimensions
+are inferred by trying the ordinary rules on several lengths, and keeping what all agree on.
+"""
+
+from __future__ import annotations
+
+import itertools
+import random
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from pdev_core.arrays import DType
+from pdev_core.autodiff.tape import GradientTape
+from pdev_core.devices import Device
+from pdev_core.errors import TraceError
+from pdev_core.moves import identity
+from pdev_core.op import Op
+from pdev_core.placement import read
+from pdev_core.recording import recording
+from pdev_core.runtime.groups import Group
+from pdev_core.runtime.member import COLLECTIVE, REPLACE, WRITE
+from pdev_core.steps import infer
+from pdev_core.structure import find, substitute
+from pdev_core.tensor import Tensor, wrap
+from pdev_core.tracing import trials
+from pdev_core.tracing.program import MACRO, NOTE, Program, free_names
+from pdev_core.tracing.replay import replay
+from pdev_core.tracing.trace import Trace
+from pdev_core.values import Dimension, Spec, Traced, Value, spec_of
+
+Outline = tuple[tuple[int | None, ...] | None, DType | None]
+
+_LENGTHS = (1, 12, 60)
+_LONG = 720_720  # for rules alone, which touch no data
+_MOST_TRIALS = 64
+_GROUPS = [Group(tuple(f"device {i}" for i in range(count))) for count in (2, 3)]
+
+
+def shape_of(spec: Spec) -> Any:
+    return None if spec.shapes is None else trials.merged(spec.shapes)
+
+
+def abstract_spec(group: Group, replicated: bool, outline: Outline, scalar: bool = False) -> Spec:
+    shape, dtype = outline
+    shapes: Any = None if shape is None else (shape,) * group.size
+    return spec_of(group, replicated, dtype, shapes, scalar)
+
+
+class _UnknownShapes:
+    def __iter__(self) -> Any:
+        raise TraceError("this needs a tensor's rank, which is not known: give its TensorSpec one")
+
+
+def _guesses(shapes: Sequence[Any], extra: int, lengths: Sequence[int]) -> Iterator[Any]:
+    """Shapes that fit these, each time with `extra` more lengths."""
+    known = {n for shape in shapes for n in shape or () if n is not None}
+    lengths, rng = sorted({*lengths, *known}), random.Random(0)
+    for rank in range(4) if None in shapes else [0]:
+        ranked = [(None,) * rank if shape is None else shape for shape in shapes]
+        count = extra + sum(shape.count(None) for shape in ranked)
+        choices: Any = itertools.product(lengths, repeat=count)
+        if len(lengths) ** count > _MOST_TRIALS:
+            choices = [[n] * count for n in lengths]
+            choices += [rng.choices(lengths, k=count) for _ in range(_MOST_TRIALS)]
+        for rest in map(iter, choices):
+            yield [tuple(next(rest) if n is None else n for n in s) for s in ranked], rest
+
+
+class AbstractTrace(Trace):
+    is_abstract = True
+
+    def resolve(self, value: Traced) -> Any:
+        if value.spec.dtype is None:
+            raise TraceError("this needs a dtype that cannot be told from the TensorSpecs alone")
+        return value.spec.dtype, value.spec.shapes or _UnknownShapes()
+
+    def _infer(self, op: Op, group: Group, operands: list[Any], attrs: Any) -> Any:
+        specs = [x.spec for x in operands if isinstance(x, Value)]
+        replicated = all(s.replicated for s in specs) if op.replicated is None else op.replicated
+        if op.role in (WRITE, REPLACE):
+            return [spec_of(group, replicated, specs[0].dtype, specs[0].shapes)], 0.0
+        is_open = any(s.shapes is None or None in s.shapes[0] for s in specs) or find(
+            attrs, Dimension
+        )
+        if not is_open and op.role != COLLECTIVE:
+            found, seconds = infer(op, group, operands, attrs)
+            if found[0].shapes is not None:
+                return found, seconds
+        outlines = self._outlines(op, group, operands, attrs)
+        return [abstract_spec(group, replicated, outline, op.scalar) for outline in outlines], 0.0
+
+    def _outlines(self, op: Op, group: Group, operands: list[Any], attrs: Any) -> list[Outline]:
+        values = [x for x in operands if isinstance(x, Value)]
+        unknown: list[Outline] = [(None, None)] * (op.results(len(operands)) if op.results else 1)
+        if any(x.spec.dtype is None for x in values):
+            return unknown
+        lengths = (*_LENGTHS, _LONG) if op.rule else _LENGTHS
+        dimensions = [(one.value.id, one.axis) for one in find(attrs, Dimension)]
+        outcomes, problem = [], None
+        for shapes, rest in _guesses([shape_of(x.spec) for x in values], len(dimensions), lengths):
+            sizes = dict(zip(dimensions, rest))
+            given = substitute(attrs, Dimension, lambda d, sizes=sizes: sizes[d.value.id, d.axis])  # type: ignore[misc]
+            for trial_group in _GROUPS if op.role == COLLECTIVE else [group]:
+                try:
+                    outcomes += self._trial(op, trial_group, operands, iter(shapes), given)
+                except Exception as error:
+                    problem = problem or error
+        if problem is not None and not outcomes:
+            problem.add_note("No lengths that were tried for the unknown dimensions fit.")
+            raise problem
+        columns = zip(*outcomes)
+        return [
+            (trials.merged([s for s, _ in column]), column[0][1]) for column in columns
+        ] or unknown
+
+    def _trial(self, op: Op, group: Group, operands: Any, shapes: Any, attrs: Any) -> list[Any]:
+        def concrete(x: Value) -> Value:
+            spec = spec_of(group, False, x.spec.dtype, (next(shapes),) * group.size)
+            return self.new_value(x.device, spec)
+
+        operands = [concrete(x) if isinstance(x, Value) else x for x in operands]
+        specs, _ = infer(op, group, operands, attrs)
+        if specs[0].shapes is not None:
+            return [[(shape_of(spec), spec.dtype) for spec in specs]]
+        if op.role == COLLECTIVE or any(
+            x.spec.size >= _LONG for x in operands if type(x) is Traced
+        ):
+            return []
+        tried = trials.results(op, operands, attrs, 0)
+        return [[(np.shape(x), np.asarray(x).dtype) for x in one] for one in tried]
+
+    # Macros
+
+    def add_macro(self, op: Op, inputs: Sequence[Any], like: Sequence[Value], attrs: Any) -> Any:
+        """`like` are values with the results' devices and specs."""
+        results = [self.new_value(x.device, x.spec) for x in like]
+        self.add(op, like[0].device, inputs, results, attrs)
+        active = recording.get()
+        assert active is not None
+        active.note(op, inputs, results, attrs)
+        return results
+
+    def add_reduction(self, op: Op, tensor: Tensor, plain: Any, options: Any) -> Tensor:
+        """A reduction over all devices' shards, which has the shape of the `plain` one."""
+        value, count = read(tensor), len(self.nodes)
+        like = self.new_value(value.device, value.spec)
+        if value.spec.shapes is not None and () in value.spec.shapes:
+            like.spec = abstract_spec(value.spec.group, True, ((1,), value.spec.dtype))
+        spec = plain(wrap(like), **options)._value.spec
+        del self.nodes[count:]
+        like.spec = spec_of(spec.group, True, spec.dtype, spec.shapes, spec.scalar)
+        return wrap(self.add_macro(op, [value], [like], options)[0])
+
+    def add_gradient(
+        self, recorded: Any, targets: list[Value], weights: list[Any], versions: list[list[int]]
+    ) -> list[Value | None]:
+        """`recorded` are a tape's nodes. The macro runs them again, under a tape of its own."""
+        made = {x.id for node in recorded for x in node.results}
+        nodes = [node for node in self.nodes if not made.isdisjoint(x.id for x in node.outputs)]
+        needed = {x.id for x in targets}
+        for node in reversed(recorded):
+            if not needed.isdisjoint(x.id for x in node.results):
+                needed.update(node.tracked)
+        names = {
+            x.id: x for n in nodes if n.op.role != NOTE for x in n.inputs if isinstance(x, Value)
+        }
+        names.update({x.id: x for x in targets})
+        sources = [names[id] for some in versions for id in some if id in needed]
+        if not sources:
+            return [None] * len(versions)
+        outputs = [*targets, *sources]
+        program = Program(free_names(nodes, outputs), nodes, outputs)
+        given = [read(x) if isinstance(x, Tensor) else x for x in weights]
+        found = iter(
+            self.add_macro(GRADIENT, [*program.inputs, *given], sources, {"programs": [program]})
+        )
+        terms = [[wrap(next(found)) for id in some if id in needed] for some in versions]
+        return [read(sum(some[1:], some[0])) if some else None for some in terms]
+
+
+def _gradient(device: Device, *operands: Any, programs: Sequence[Program]) -> list[Tensor]:
+    (program,) = programs
+    count = len(program.inputs)
+    inputs = [identity(x) if isinstance(x, Tensor) else x for x in operands[:count]]
+    weights = list(operands[count:])
+    with GradientTape._without_variables() as tape:
+        tape.watch([x for x in inputs if isinstance(x, Tensor)])
+        values = [read(x) if isinstance(x, Tensor) else x for x in inputs]
+        outputs = list(map(wrap, replay(program, values, device)))
+    found: list[Tensor] = tape.gradient(
+        outputs[: len(weights)], outputs[len(weights) :], weights, "zero"
+    )
+    return found
+
+
+GRADIENT = Op("gradient", _gradient, role=MACRO, results=int)

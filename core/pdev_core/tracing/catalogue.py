@@ -1,0 +1,39 @@
+"""The ops that a saved graph can name. A file can bring no others."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import operator
+from collections.abc import Iterator
+
+import numpy as np
+
+from pdev_core.op import OPS, Op
+from pdev_core.ops import fallback, ufuncs
+from pdev_core.tracing.abstract import GRADIENT
+from pdev_core.tracing.program import MACROS
+from pdev_core.tracing.trace import GUARD, scalar_op
+
+_LOADED_ON_USE = ("pdev_core.random", "pdev_core.ops.nn", "pdev_core.tracing.control")
+_OPERATORS = "add sub mul truediv floordiv mod pow lt gt le ge eq ne neg pos abs truth"
+
+
+def _ops_named(name: str) -> Iterator[Op]:
+    yield from (GUARD, GRADIENT, scalar_op(int), scalar_op(round), *MACROS.values())
+    if name in _OPERATORS.split():
+        yield scalar_op(getattr(operator, name))
+    if name in OPS:
+        yield OPS[name]
+    ufunc = getattr(OPS.get(name.replace(".", " ").partition(" ")[0]), "kernel", None)
+    if isinstance(ufunc, np.ufunc):
+        yield from ufuncs.variants(ufunc)
+        yield scalar_op(ufunc)
+    yield from fallback.ops_named(name)
+
+
+@functools.lru_cache(4096)
+def find_op(name: str, role: str) -> Op | None:
+    for module in _LOADED_ON_USE:
+        importlib.import_module(module)
+    return next((op for op in _ops_named(name) if (op.name, op.role) == (name, role)), None)

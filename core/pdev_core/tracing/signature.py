@@ -1,0 +1,192 @@
+"""What makes two calls the same to a trace, and which parts of a call are its inputs."""
+
+from __future__ import annotations
+
+import copy
+import dis
+import types
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from pdev_core.arrays import as_array
+from pdev_core.dispatch import host_value
+from pdev_core.structure import children_of, rebuild
+from pdev_core.tensor import Tensor, wrap
+from pdev_core.tracing.scalars import Scalar
+from pdev_core.views import View
+
+FLOATS = frozenset([float, np.float16, np.float32, np.float64, np.longdouble])
+_SIMPLE = frozenset([int, bool, str, bytes, complex, type(None)])
+MISSING = object()
+
+
+class Identity:
+    """An object in a signature, which it keeps alive so that no other can take its id."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+    def __eq__(self, other: Any) -> bool:
+        return type(other) is Identity and other.value is self.value
+
+
+class _Equality:
+    """An object that cannot be hashed, as it was."""
+
+    def __init__(self, value: Any) -> None:
+        self._original, self._snapshot = value, copy.copy(value)
+
+    def __hash__(self) -> int:
+        return hash(type(self._snapshot))
+
+    def __eq__(self, other: Any) -> bool:
+        if type(other) is not _Equality or type(other._snapshot) is not type(self._snapshot):
+            return False
+        try:
+            return bool(self._snapshot == other._snapshot)
+        except Exception:  # it holds arrays or tensors, and different ones
+            return False
+
+
+def _is_array(x: Any) -> bool:
+    return hasattr(type(x), "__array__") and not isinstance(x, (np.generic, Scalar))
+
+
+def items_of(x: Any) -> dict[Any, Any] | None:
+    """A container's items, where a list of numbers is a container too."""
+    return dict(enumerate(x)) if type(x) is list else children_of(x)
+
+
+def scan(x: Any, key: list[Any], inputs: list[Any]) -> None:
+    """Add an argument's part of the signature to `key`, and its run-time inputs to `inputs`."""
+    kind = type(x)
+    if isinstance(x, Tensor):
+        value = x._value
+        if value.spec.shapes is None:
+            x.shapes  # noqa: B018 (waits for them)
+        role = x.trainable if x._fixed_kind else kind is View and "view"  # type: ignore[attr-defined]
+        key += value.spec, value.device._serial, x._fixed_kind, role
+        inputs.append(x)
+    elif kind in FLOATS:
+        key.append(kind)
+        inputs.append(x)
+    elif kind in _SIMPLE:
+        key += kind, x
+    elif kind is tuple or kind is list:
+        key += kind, len(x)
+        for item in x:
+            scan(item, key, inputs)
+    elif (children := children_of(x)) is not None:
+        key += kind, tuple(children)
+        for item in children.values():
+            scan(item, key, inputs)
+    elif _is_array(x):
+        array = as_array(x)
+        key += np.ndarray, array.shape, array.dtype
+        inputs.append(x)
+    else:
+        key += kind, x if isinstance(x, Hashable) else _Equality(x)
+
+
+def is_input(x: Any) -> bool:
+    return isinstance(x, Tensor) or type(x) in FLOATS
+
+
+def with_inputs(x: Any, inputs: Iterator[Any]) -> Any:
+    """An argument with others in place of the inputs that `scan` found."""
+    if is_input(x):
+        return next(inputs)
+    children = items_of(x)
+    if children is None:
+        return next(inputs) if _is_array(x) else x
+    changed = {name: with_inputs(child, inputs) for name, child in children.items()}
+    return x if all(changed[name] is children[name] for name in changed) else rebuild(x, changed)
+
+
+def as_tensor(array: Any) -> Tensor:
+    """A host array as an input. It is read now."""
+    array = as_array(array)
+    return wrap(host_value(np.array(array, array.dtype.newbyteorder("="))))
+
+
+def _is_plain(x: Any) -> bool:
+    return type(x) in _SIMPLE or isinstance(x, (float, np.generic))
+
+
+def scan_named(x: Any, key: list[Any], inputs: list[Any]) -> None:
+    """The same for what a global or closure name holds, of which nothing deeper is read again."""
+    if is_input(x):
+        scan(x, key, inputs)
+    elif _is_plain(x) or (type(x) is tuple and all(map(_is_plain, x))):
+        key += type(x), repr(x)
+    else:
+        key.append(id(x))
+
+
+def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
+    yield from dis.get_instructions(code)
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _instructions(constant)
+
+
+class OuterNames:
+    """The global and closure names that a function's own body reads."""
+
+    def __init__(self, fn: Callable[..., Any]) -> None:
+        self._fn = fn
+        self._plain = plain = getattr(fn, "__func__", fn)
+        self._globals: dict[str, Any] = {}
+        self._global_names: list[str] = []
+        self._cells: dict[str, Any] = {}
+        self._stored: set[str] = set()
+        if isinstance(plain, types.FunctionType):
+            used = [(one.opname, one.argval) for one in _instructions(plain.__code__)]
+            self._globals = plain.__globals__
+            self._global_names = sorted({name for op, name in used if op == "LOAD_GLOBAL"})
+            self._cells = dict(zip(plain.__code__.co_freevars, plain.__closure__ or ()))
+            self._stored = {name for op, name in used if op in ("STORE_GLOBAL", "STORE_DEREF")}
+        self.names = [*self._global_names, *self._cells]
+        self._stored_places = [i for i, name in enumerate(self.names) if name in self._stored]
+
+    def read(self) -> list[Any]:
+        found = [self._globals.get(name, MISSING) for name in self._global_names]
+        for cell in self._cells.values():
+            try:
+                found.append(cell.cell_contents)
+            except ValueError:
+                found.append(MISSING)
+        for place in self._stored_places:  # a counter of its own is no reason to trace again
+            if not isinstance(found[place], Tensor):
+                found[place] = MISSING
+        return found
+
+    def call(self, replaced: dict[str, Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Call the function with some of these names bound to other values."""
+        if not replaced:
+            return self._fn(*args, **kwargs)
+        plain: Any = self._plain
+        names = {**self._globals, **{k: v for k, v in replaced.items() if k not in self._cells}}
+        cells = {
+            k: types.CellType(replaced[k]) if k in replaced else c for k, c in self._cells.items()
+        }
+        twin = types.FunctionType(
+            plain.__code__, names, plain.__name__, plain.__defaults__, tuple(cells.values())
+        )
+        twin.__kwdefaults__ = plain.__kwdefaults__
+        before = names.copy()
+        try:
+            bound = [] if plain is self._fn else [self._fn.__self__]  # type: ignore[attr-defined]
+            return twin(*bound, *args, **kwargs)
+        finally:
+            for name in self._stored:
+                if name in replaced and name in cells:
+                    if cells[name].cell_contents is not replaced[name]:
+                        self._cells[name].cell_contents = cells[name].cell_contents
+                elif names.get(name, MISSING) is not before.get(name, MISSING):
+                    self._globals[name] = names[name]

@@ -1,0 +1,242 @@
+"""Graphs: listings, shapes from specs, and files."""
+
+import io
+import json
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import parallel_device as pdev
+from helpers import arrays, assert_same, check, distinct, program, run_python
+from parallel_device import TensorSpec
+
+FORMAT_1 = Path(__file__).parent / "format-1.graph"
+
+
+@pytest.mark.parametrize(
+    ("fn", "shapes", "expected"),
+    [
+        (lambda a, b: a @ b, [(None, 3), (3, 2)], (None, 2)),
+        (lambda a, b: a @ b, [(None, None), (3, 2)], (None, 2)),
+        (lambda a, b: a + b, [(None, 1), (4,)], (None, 4)),
+        (lambda a, b: a + b, [(None,), (4,)], (4,)),
+        (lambda a, b: a + b, [None, (4,)], None),
+        (lambda a: a.sum(), [None], ()),
+        (lambda a: a.sum(0).T, [(None, 2, 5)], (5, 2)),
+        (lambda a: a[:5], [(None, 2)], (None, 2)),
+        (lambda a: a[100:], [(None,)], (None,)),
+        (lambda a: a[a > 0.5], [(None, 2)], (None,)),
+        (lambda a: a.reshape(-1, 8), [(None, 4)], (None, 8)),
+        (lambda a: a.reshape(pdev.local_shape(a)[0], 2, 2), [(None, 4)], (None, 2, 2)),
+        (lambda a, b: np.concatenate([a, b]), [(None, 3), (2, 3)], (None, 3)),
+        (lambda a: np.linalg.inv(a), [(None, 3, 3)], (None, 3, 3)),
+        (lambda a: pdev.global_mean(a, 0), [(None, 3)], (3,)),
+        (lambda a: pdev.all_gather(a), [(3,)], (None, 3)),
+        (lambda a: pdev.halo(a), [(4, None)], (6, None)),
+    ],
+)
+def test_shapes_from_specs(fn, shapes, expected):
+    graph = pdev.function(fn).trace(*[TensorSpec(shape, "float32") for shape in shapes])
+    assert graph.output_specs == [TensorSpec(expected, "float32")]
+
+
+def test_specs_that_cannot_fit():
+    with pytest.raises(ValueError, match="mismatch"):
+        pdev.function(lambda a, b: a @ b).trace(TensorSpec((None, 3)), TensorSpec((4, 2)))
+
+
+def test_the_listing(device):
+    w = pdev.Variable(device.replicate(np.ones((3, 2), "float32")))
+
+    @pdev.function
+    def step(x, rate):
+        w.assign_sub(rate * pdev.all_reduce((x @ w).sum(axis=0)))
+
+    assert str(step.trace(device.shard(np.ones((3, 3), "float32")), 0.1)).splitlines() == [
+        "graph step(%0: float32 (None, 3) per-device, %1: float):",
+        "  captured %2: float32 (3, 2)",
+        "  %3: float32 (None, 2) per-device = matmul(%0, %2)",
+        "  %4: float32 (2,) per-device = sum(%3, axis=0)",
+        "  %5: float32 (2,) = all_reduce(%4, op='sum')",
+        "  %6: float32 (2,) = multiply(%1, %5)",
+        "  %7: float32 (3, 2) = subtract(%2, %6)",
+        "  write %7 to %2",
+        "  return",
+    ]
+    check(device, w, np.ones((3, 2), "float32"))
+
+
+def training_step(w):
+    def step(batch, rate, label):
+        x, y = batch["x"], batch["y"]
+        with pdev.GradientTape() as tape:
+            error = np.tanh(x @ w) - y[:, None] * np.array([1.0, -1.0])
+            loss = pdev.global_mean(error**2)
+        gradient = tape.gradient(loss, w)
+        w[...] -= pdev.cond(loss > 0, lambda: rate * 0.5 * gradient, lambda: gradient * 0)
+        rounds = pdev.while_loop(lambda n: n < 3, lambda n: n + 1, 0)
+        return loss, {label: rounds, "none": None}
+
+    return step
+
+
+def check_training(step, device, rows):
+    """Two steps from weights of one half, against the same in NumPy."""
+    x, y, w = distinct((rows, 3)), distinct((rows,), seed=1), np.full((3, 2), 0.5)
+    batch = {"y": y, "x": x}
+    for rate in (0.1, 0.3, 0.2):
+        loss, rest = step(device.shard(batch) if device else batch, rate, "rounds")
+        error = np.tanh(x @ w) - y[:, None] * [1, -1]
+        w -= rate * x.T @ (error * (1 - np.tanh(x @ w) ** 2)) / error.size
+        assert_same(loss, np.mean(error**2))
+        assert (int(rest["rounds"]), rest["none"]) == (3, None)
+
+
+def training_graph():
+    step = pdev.function(training_step(pdev.Variable(np.full((3, 2), 0.5))))
+    return step.trace({"x": TensorSpec((None, 3)), "y": TensorSpec((None,))}, 0.1, "rounds")
+
+
+@pytest.mark.parametrize(("count", "rows"), [(0, 4), (1, 2), (2, 7), (4, 3)])
+@pytest.mark.parametrize("source", ["memory", "file", "format 1"])
+def test_a_graph_from_specs_takes_any_device_and_shards(devices, tmp_path, source, count, rows):
+    device = devices(count) if count else None
+    with device or pdev.on_device("host"):
+        step = training_graph()
+        if source == "file":
+            step.save(tmp_path / "new" / "step")
+        if source != "memory":
+            step = pdev.load_function(tmp_path / "new" / "step" if source == "file" else FORMAT_1)
+    check_training(step, device, rows)
+
+
+def test_a_graph_from_tensors(devices, tmp_path):
+    device = devices(2)
+    step = pdev.function(training_step(pdev.Variable(device.replicate(np.full((3, 2), 0.5)))))
+    graph = step.trace(device.shard({"x": np.ones((5, 3)), "y": np.ones(5)}), 0.1, "rounds")
+    graph.save(tmp_path / "step")
+    check_training(graph, device, 5)
+    with device:
+        loaded = pdev.load_function(tmp_path / "step")
+    check_training(loaded, device, 5)
+    with pytest.raises(pdev.TraceError, match=r"\['x'\].*TensorSpec"):
+        check_training(loaded, device, 6)
+    with devices(3), pytest.raises(pdev.CheckpointError, match="2 devices"):
+        pdev.load_function(tmp_path / "step")
+
+
+def test_a_saved_function_in_a_new_process(device, tmp_path):
+    v = pdev.Variable(device.pack([-1.0, 3.0]))
+    pdev.function(lambda: v * 2).trace().save(tmp_path / "double")
+    source = """
+        import sys
+        with pdev.ParallelDevice(2) as device:
+            print(*device.unpack(pdev.load_function(sys.argv[1])()))
+    """
+    assert run_python("-c", program(source), tmp_path / "double").stdout == "-2.0 6.0\n"
+
+
+def test_a_saved_function_keeps_its_generator_and_its_writes(device):
+    def fn(x):
+        x[1:] *= np.median(x) + np.add.reduce(x)
+        np.add.at(x, [0, 0], 1j.imag)
+        return rng.normal(size=2), x[::-1]
+
+    with device:
+        rng = pdev.random.default_rng(0)
+        pdev.function(fn).trace(device.shard(np.ones(6))).save("memory://graphs/f")
+        loaded = pdev.load_function("memory://graphs/f")
+    a, b = device.shard(np.arange(6.0)), device.shard(np.arange(6.0))
+    for _ in range(2):
+        for got, expected in zip(loaded(a), fn(b)):
+            check(device, got, device.unpack(expected))
+        check(device, a, device.unpack(b))
+
+
+@pytest.mark.parametrize(
+    ("args", "cause"),
+    [
+        ((np.ones(3, "float32"), 1.0, "a"), "float64"),
+        ((np.ones((3, 1)), 1.0, "a"), "shapes"),
+        ((np.ones(3), 1.0, "b"), "'a' when traced"),
+        ((np.ones(3), 1.0), "items"),
+        ((np.ones(3), -1.0, "a"), "float argument"),
+    ],
+)
+def test_arguments_that_do_not_fit(args, cause):
+    f = pdev.function(lambda x, rate, mode: x * rate if rate > 0 else x)
+    graph = f.trace(TensorSpec((None,)), 2.0, "a")
+    assert_same(graph(np.ones(2), 3.0, "a"), np.full(2, 3.0))
+    with pytest.raises(pdev.TraceError, match=cause):
+        graph(*args)
+
+
+@pytest.mark.parametrize(
+    ("fn", "name"),
+    [
+        (pdev.register_op("add", lambda x: x), "add"),
+        (pdev.custom_gradient(lambda x: (x, abs)), "lambda"),
+        (lambda x: (x, Path()), "Path"),
+    ],
+)
+def test_what_cannot_be_saved_leaves_the_old_file(tmp_path, fn, name):
+    (tmp_path / "f").write_text("old")
+    with pytest.raises(pdev.CheckpointError, match=name):
+        pdev.function(fn).trace(np.ones(2)).save(tmp_path / "f")
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
+
+
+def edited(tmp_path, change):
+    with np.load(FORMAT_1) as archive:
+        members = dict(archive)
+    document = json.loads(members["graph"].tobytes())
+    change(document)
+    members["graph"] = np.frombuffer(json.dumps(document).encode(), np.uint8)
+    np.savez(tmp_path / "edited.npz", **members)
+    return tmp_path / "edited.npz"
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda d: d.update(version=2), "format 2.*Upgrade"),
+        (lambda d: d["program"]["nodes"][1].update(op=["save", "compute"]), "'save'"),
+        (lambda d: d["program"]["nodes"].reverse(), "before it is made"),
+        (lambda d: d.pop("captured"), "damaged"),
+    ],
+)
+def test_a_wrong_file_is_refused_by_name(tmp_path, change, cause):
+    with pytest.raises(pdev.CheckpointError, match=f"edited.npz.*{cause}"):
+        pdev.load_function(edited(tmp_path, change))
+    with pytest.raises(pdev.CheckpointError, match="absent"):
+        pdev.load_function(tmp_path / "absent")
+
+
+@given(st.integers(0, FORMAT_1.stat().st_size - 1), st.booleans())
+def test_a_damaged_file_is_refused_or_unharmed(tmp_path, position, cut):
+    data = bytearray(FORMAT_1.read_bytes())
+    data[position] ^= 0x55
+    (tmp_path / "f").write_bytes(data[:position] if cut else data)
+    try:
+        step = pdev.load_function(tmp_path / "f")
+    except pdev.CheckpointError as error:
+        assert str(tmp_path / "f") in str(error)
+    else:  # the byte was a date or padding
+        check_training(step, None, 2)
+
+
+def test_nothing_is_pickled():
+    with zipfile.ZipFile(FORMAT_1) as archive:
+        loaded = [np.load(io.BytesIO(archive.read(name))) for name in archive.namelist()]
+    assert loaded and not any(array.dtype.hasobject for array in loaded)
+
+
+def test_names_and_strings_never_become_code(device):
+    hostile = "'''\"\n); raise SystemExit #"
+    op = pdev.register_op(hostile, lambda x, text: np.char.add(x, text))
+    f = pdev.function(lambda x: op(x, text=hostile))
+    check(device, f(device.pack(["a", "b"])), arrays("a" + hostile, "b" + hostile))
