@@ -71,4 +71,5 @@ ROWS = [
     _all_reduce("cluster_run_all_reduce", "4B", MPI),
     _all_reduce("cluster_all_reduce", "1MiB", MPI),
     _all_reduce("cluster_all_reduce", "64MiB", MPI, bound=1.15),
+    Row("cluster-traced-large-mlp", "cluster_mlp", workloads.mlp_answer, MPI, (), 1.05, LARGE_MLP),
 ]

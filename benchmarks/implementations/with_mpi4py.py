@@ -63,7 +63,7 @@ def eager_mlp(widths: tuple[int, ...], rows: int) -> Case:
     return Case(run, lambda *_: parameters, world.Barrier)
 
 
-traced_mlp = eager_mlp
+traced_mlp = cluster_mlp = eager_mlp
 
 
 def stencil() -> Case:

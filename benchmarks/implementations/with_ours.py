@@ -181,3 +181,4 @@ def _on_cluster(workload: Callable[..., Case]) -> Callable[..., Case]:
 
 cluster_all_reduce = _on_cluster(all_reduce)
 cluster_run_all_reduce = _on_cluster(run_all_reduce)
+cluster_mlp = _on_cluster(traced_mlp)

@@ -65,10 +65,40 @@ def test_launching_again_starts_nothing_and_closing_that_leaves_the_first(device
 
 
 @pytest.mark.parametrize("executor", ["async", "sync"])
-def test_a_product_of_two_tasks_matrices_on_a_third(cluster, executor):
+@pytest.mark.parametrize("multiply", [np.matmul, pdev.function(lambda a, b: a @ b)])
+def test_a_product_of_two_tasks_matrices_on_a_third(cluster, executor, multiply):
     a, b = (pdev.asarray([[1, 2], [3, 4]], device=TASKS[i]) for i in (0, 2))
-    with pdev.on_device(TASKS[1], executor=executor):
-        check(TASKS[1], a @ b, np.array([[7, 10], [15, 22]]))
+    for factor in (1, 2):
+        with pdev.on_device(TASKS[1], executor=executor):
+            check(TASKS[1], multiply(a, b), factor * np.array([[7, 10], [15, 22]]))
+        a *= 2
+
+
+def test_a_function_that_writes_to_a_tensor_ends_its_mirror(cluster):
+    v = pdev.Variable(pdev.zeros((), device=TASKS[0]))
+    step = pdev.function(lambda: v.assign_add(1))
+    for count in (1, 2, 3):
+        step()
+        assert float(v.to_device(TASKS[1])) == count
+
+
+def test_a_traced_step_gives_the_bits_of_local_workers(cluster, devices):
+    def trained(device):
+        x = device.shard(distinct((50, 300)))
+        w = pdev.Variable(device.replicate(distinct((300, 200), seed=1) / 20))
+
+        @pdev.function
+        def step():
+            with pdev.GradientTape() as tape:
+                loss = pdev.global_mean(np.tanh(x @ w) ** 2)
+            w.assign_sub(tape.gradient(loss, w))
+            return loss
+
+        losses = [float(step()) for _ in range(3)]
+        assert losses[2] < losses[0]
+        return w.numpy()
+
+    assert_same(trained(devices(TASKS, threads=1)), trained(devices(3, threads=1)), exact=True)
 
 
 def test_a_copy_is_mirrored_until_its_tensor_changes_or_is_dropped(cluster, devices):
@@ -216,8 +246,9 @@ def reduce_for_ever():
         lambda device: device.run(lambda: pdev.recv(0) if pdev.device_id() else time.sleep(60)),
         lambda device: device.map(time.sleep, [60] * 8),
         lambda device: [device.gather(device.shard(np.ones(10**7))) for _ in range(1000)],
+        lambda device: pdev.while_loop(lambda i: i >= 0, lambda i: i + 1, device.device_ids),
     ],
-    ids=["collectives", "recv", "map", "transfers"],
+    ids=["collectives", "recv", "map", "transfers", "while_loop"],
 )
 def test_ctrl_c_cancels_and_all_else_survives(device, work):
     x = device.shard(np.arange(7))
