@@ -9,8 +9,8 @@ from pdev_core.plans import recipe as kinds
 from pdev_core.plans.draft import Draft, can_fail, copy_into, is_elementwise
 from pdev_core.plans.recipe import Instruction
 
-BLOCK_BYTES = 128 << 10
-_LEAST_BLOCKS = 4
+BLOCK_BYTES = 256 << 10
+_LEAST_BLOCKS = 2
 
 
 class _Chain:
@@ -72,8 +72,8 @@ def _without_last_copies(steps: list[Instruction], uses: Counter[int]) -> list[I
 
 
 def _as_one(chain: _Chain, uses: Counter[int]) -> list[Instruction]:
-    if len(chain.steps) < 2:
-        return chain.steps
+    if not chain.steps:
+        return []
     body = _without_last_copies(chain.steps, uses)
     inside = Counter(x for step in body for x in step.reads)
     made = [step.outs[0] for step in body if not step.in_place]

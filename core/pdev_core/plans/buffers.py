@@ -52,7 +52,9 @@ def assign_buffers(draft: Draft, allocate_shared: Allocator) -> None:
                 only_way = all(y == x or draft.root(y) != x for y in step.reads)
                 if alike and only_way and x in ending:
                     release(x)
-            for out in [out for out in step.outs if out not in leaving]:
+            for out in [
+                out for out in step.outs if out not in leaving and out not in draft.buffers
+            ]:
                 key = draft.nbytes(out), out in sent
                 memory = free[key].pop() if free[key] else None
                 if memory is None:

@@ -1,9 +1,8 @@
-"""A plan while it is being built for one device, and the passes that choose its functions."""
+"""A plan while it is being built for one device."""
 
 from __future__ import annotations
 
 import dataclasses
-import functools
 import itertools
 import math
 from typing import Any
@@ -57,56 +56,11 @@ class Draft:
         return register
 
 
-def _sum_into(x: Any, *, out: Any, axes: tuple[int, ...], kept: Shape) -> None:
-    np.add.reduce(x, axes, out=out.reshape(kept), keepdims=True)
-
-
-def _plainer(draft: Draft, step: Instruction) -> None:
-    """Reach the ufunc under a common op directly, so that it can write into a buffer."""
-    (x,), (out,) = step.args[:1], step.outs
-    given, shape = draft.shapes[x], draft.shapes[out]
-    is_float = draft.dtypes[x] == draft.dtypes[out] and draft.dtypes[x].char in "fdFD"
-    if (
-        step.name == "sum"
-        and is_float
-        and given
-        and step.attrs.keys() <= {"axis", "keepdims", "dtype"}
-    ):
-        step.kind, step.function = kinds.INTO, np.add.reduce
-        step.attrs = {"axis": None, **step.attrs}
-    elif step.name == "fit" and is_float and len(shape) <= len(given):
-        extra = len(given) - len(shape)
-        if given[extra:] == shape:
-            step.kind, step.function = kinds.INTO, np.add.reduce
-            step.attrs = {"axis": tuple(range(extra))}
-        elif all(n in (1, m) for n, m in zip(shape, given[extra:])):
-            kept = (1,) * extra + shape
-            axes = tuple(axis for axis, (n, m) in enumerate(zip(kept, given)) if n != m)
-            step.kind, step.function, step.attrs = (
-                kinds.INTO,
-                _sum_into,
-                {"axes": axes, "kept": kept},
-            )
-    if step.name == "fit" and is_float and step.kind == kinds.CALL:
-        broadcasts = len(given) <= len(shape) and all(
-            m in (1, n) for m, n in zip(given[::-1], shape[::-1])
-        )
-        if broadcasts:
-            step.kind, step.function, step.attrs = kinds.VIEW, np.broadcast_to, {"shape": shape}
-
-
-def choose_functions(draft: Draft) -> None:
-    for step in draft.instructions:
-        known = all(x in draft.shapes for x in step.outs)
-        if step.kind == kinds.CALL and step.name in ("sum", "fit") and known and step.is_built_in:
-            if step.args[0] in draft.shapes:
-                _plainer(draft, step)
-        elif step.kind in (kinds.VIEW, kinds.MAYBE_VIEW) and not draft.shapes[step.outs[0]]:
-            step.kind = kinds.CALL  # NumPy may give a scalar
-        elif step.kind == kinds.INTO and draft.dtypes[step.outs[0]].kind not in "biufc":
-            step.kind = kinds.CALL
-        if step.attrs and step.kind != kinds.CONTROL:
-            step.function, step.attrs = functools.partial(step.function, **step.attrs), {}
+def drop_unused_views(draft: Draft) -> None:
+    used = {*draft.outputs, *(x for step in draft.instructions for x in step.reads)}
+    draft.instructions = [
+        step for step in draft.instructions if step.kind != kinds.VIEW or step.outs[0] in used
+    ]
 
 
 def fold_constants(draft: Draft) -> None:

@@ -9,8 +9,10 @@ from typing import Any
 from pdev_core.plans import recipe as kinds
 from pdev_core.plans.blocks import run_in_blocks
 from pdev_core.plans.buffers import Allocator, assign_buffers, fix_views
-from pdev_core.plans.draft import Draft, choose_functions, fold_constants
+from pdev_core.plans.draft import Draft, drop_unused_views, fold_constants
+from pdev_core.plans.packing import copy_out_of_buffers, pack_small_buckets
 from pdev_core.plans.recipe import Recipe
+from pdev_core.plans.shortcuts import choose_functions, simplify_operands
 from pdev_core.plans.source import Source
 from pdev_core.plans.writes import place_writes
 from pdev_core.sites import Site
@@ -24,9 +26,14 @@ class Plan:
                 plans = [Plan(inner, rank, allocate_shared) for inner in step.recipes]
                 step.function = functools.partial(step.function, plans, **step.attrs)
         choose_functions(draft)
+        simplify_operands(draft)
+        drop_unused_views(draft)
         if "constants" in recipe.passes:
             fold_constants(draft)
+        if "packing" in recipe.passes:
+            pack_small_buckets(draft)
         place_writes(draft)
+        copy_out_of_buffers(draft)
         if "blocks" in recipe.passes:
             run_in_blocks(draft)
         if "buffers" in recipe.passes:

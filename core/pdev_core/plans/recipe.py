@@ -35,6 +35,7 @@ class Instruction:
     modes: Any = None
     is_built_in: bool = False
     assumed: bool = False
+    is_broadcast: bool = False
     in_place: bool = False  # whether its result already exists
     path: Sequence[Any] = ()
     recipes: Sequence[Recipe] = ()
@@ -51,6 +52,7 @@ class Recipe:
     outlines: dict[int, tuple[tuple[Shape, ...] | None, DType | None]]  # scalars have none
     inputs: list[int]
     constants: set[int]  # the inputs that are the same in every call
+    floats: set[int]  # the inputs that are Python floats
     outputs: list[int]
     held: list[int]  # positions of inputs that it may change, and that the last outputs replace
     is_transaction: bool

@@ -13,6 +13,7 @@ from pdev_core.plans.plan import Plan
 from pdev_core.runtime import cancellation, here
 from pdev_core.runtime.failures import FailedInput
 from pdev_core.runtime.heap import heap
+from pdev_core.runtime.member import Member
 
 _WORTH_SHARING = 16 << 10
 
@@ -25,28 +26,33 @@ def build(recipe: bytes) -> Plan:
     return Plan(pickle.loads(recipe), here.current_member().rank, _allocate_shared)
 
 
-def run(link: Any, plan: Plan, held: list[int], ticket: int | None, *inputs: Any) -> list[Any]:
-    """The first result is a placeholder, which gives the command an id if it has no other."""
-    values = here.current_member().values
-    if ticket is None:
-        outputs = plan.run(link, values, held, *inputs)
-    else:
-        try:
-            outputs = cancellation.cancellable(ticket, plan.run, (link, values, held, *inputs), {})
-        except cancellation.Cancelled:
-            # The caller has raised already, so this is no news to report.
-            raise FailedInput(here.capture(Error("its while_loop was cancelled"))) from None
-    if values.failed:
-        for id in held:
-            values.failed.pop(id, None)
-    return [_PLACEHOLDER, *outputs]
+def run(member: Member, out: tuple[int, ...], operands: Any) -> None:
+    plan_id, is_together, is_cancellable, held, inputs, scalars = operands
+    values, link = member.values, member.link
+    if is_together:
+        link.begin()
+    try:
+        arguments = link, values, held, *map(values.__getitem__, inputs), *scalars
+        if is_cancellable:
+            outputs = _cancellably(out[0], values[plan_id].run, arguments)
+        else:
+            outputs = values[plan_id].run(*arguments)
+    except BaseException as error:
+        if is_together:
+            link.withdraw(error)  # or the peers would wait for ever
+        raise
+    if outputs:
+        values.update(zip(out[1:], outputs))
+    for id in held if values.failed else ():
+        values.failed.pop(id, None)
 
 
-_PLACEHOLDER = aligned(0)
-
-
-def run_alone(*operands: Any) -> list[Any]:
-    return run(None, *operands)
+def _cancellably(ticket: int, run: Any, arguments: Any) -> Any:
+    try:
+        return cancellation.cancellable(ticket, run, arguments, {})
+    except cancellation.Cancelled:
+        # The caller has raised already, so this is no news to report.
+        raise FailedInput(here.capture(Error("its while_loop was cancelled"))) from None
 
 
 def cond(plans: Sequence[Plan], link: Any, pred: Any, *inputs: Any, carried: Any) -> list[Any]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -18,6 +19,15 @@ from pdev_core.plans.draft import Draft
 from pdev_core.plans.recipe import Instruction
 
 _WORTH_FREEING = 64 << 10
+_LONG_ROW = 512
+
+
+def _holders_of_item(holder: list[Array]) -> int:
+    array = holder[0]
+    return sys.getrefcount(array)
+
+
+_SOLE_HOLDERS = _holders_of_item([np.empty(0)])
 
 
 def _apart(result: Any, *changing: Array) -> Array:
@@ -41,6 +51,12 @@ def _name(register: int) -> str:
     return f"r{register}" if register >= 0 else f"v{-register}"
 
 
+def _out(step: Instruction, name: str) -> str:
+    """It is quicker by position, which NumPy deprecates for two ufuncs."""
+    by_position = isinstance(step.function, np.ufunc) or step.function is np.ndarray.dot
+    return name if by_position and step.function not in (np.maximum, np.minimum) else f"out={name}"
+
+
 def _listed(names: Iterable[str]) -> str:
     return "".join(f"{name}, " for name in names)
 
@@ -53,7 +69,8 @@ class Source:
         self.lines: list[str] = []
         self.origins: list[Instruction | None] = []  # of each line
         self.objects: dict[str, Any] = {"empty": np.empty, "asarray": np.asarray, "apart": _apart}
-        self.objects.update(claim=make_writable, check=_as_assumed)
+        self.objects.update(claim=make_writable, check=_as_assumed, holders=sys.getrefcount)
+        self.objects.update(errstate=np.errstate, setbufsize=np.setbufsize)
         self.objects.update({_name(x): buffer for x, buffer in draft.buffers.items()})
         self._step: Instruction | None = None
         self._write_setup()
@@ -97,7 +114,7 @@ class Source:
         for place, position in enumerate(recipe.held):
             x = recipe.inputs[position]
             if x in draft.claimed:
-                self._line(f"{_name(x)} = claim(holder, keys[{place}])")
+                self._write_claim(_name(x), f"keys[{place}]")
             elif x in last or x in leaving:
                 self._line(f"{_name(x)} = holder[keys[{place}]]")
         collectives = [step for step in steps if step.kind == kinds.COLLECTIVE]
@@ -121,6 +138,14 @@ class Source:
             self._line(f"holder[keys[{place}]] = {_name(x)}")
         self._line(f"return [{_listed(map(_name, draft.outputs[:count]))}]")
 
+    def _write_claim(self, name: str, key: str) -> None:
+        """`make_writable`, with its usual case inline."""
+        self._line(f"{name} = holder[{key}]")
+        shared = f"holders({name}) > {_SOLE_HOLDERS} or {name}.base is not None"
+        self._line(f"if {shared} or not {name}.flags.writeable:")
+        self._line(f"del {name}", 2)
+        self._line(f"{name} = claim(holder, {key})", 2)
+
     def _allocate(self, outs: Sequence[int]) -> None:
         draft = self._draft
         for x in [x for x in outs if x not in draft.buffers]:
@@ -136,7 +161,7 @@ class Source:
         outs = list(map(_name, step.outs))
         if step.kind == kinds.INTO:
             self._allocate([] if step.in_place else step.outs)
-            self._line(f"{function}({args}out={outs[0]})")
+            self._line(f"{function}({args}{_out(step, outs[0])})")
         elif step.kind == kinds.MUTATE:
             self._line(f"{function}({args})")
         elif step.kind in (kinds.VIEW, kinds.MAYBE_VIEW):
@@ -163,7 +188,7 @@ class Source:
         self._allocate(step.outs)
         length, *row = shape = draft.shapes[body[0].outs[0]]
         itemsize = max(draft.dtypes[one.outs[0]].itemsize for one in body)
-        rows = max(1, BLOCK_BYTES // (math.prod(row) * itemsize))
+        rows = max(1, BLOCK_BYTES // (math.prod(row) * itemsize)) if len(body) > 1 else length
         names = {x: _name(x) for x in (*step.args, *step.outs)}
         scratch = self._name_scratch(step, names)
         buffers = [
@@ -174,19 +199,25 @@ class Source:
             (slice(start, start + rows), *[buffer[: length - start] for buffer in buffers])
             for start in range(0, length, rows)
         ]
-        self._line(
-            f"for rows, {_listed(f's{i}' for i in range(len(scratch)))}in {self._object(blocks)}:"
-        )
+        self._line("with errstate():")
+        dtypes = {
+            draft.dtypes[x] for one in body for x in (*one.reads, *one.outs) if x in draft.dtypes
+        }
+        if shape[-1] >= _LONG_ROW and len(dtypes) == 1:
+            # NumPy copies strided rows that are shorter than its buffer, which takes twice as long.
+            self._line(f"setbufsize({_LONG_ROW})", 2)
+        scratch_names = _listed(f"s{i}" for i in range(len(scratch)))
+        self._line(f"for rows, {scratch_names}in {self._object(blocks)}:", 2)
         cut: list[str] = []
         for x in (*step.args, *step.outs):
             if len(draft.shapes.get(x, ())) == len(shape) and draft.shapes[x][0] == length:
                 cut.append(f"b{len(cut)}")
-                self._line(f"{cut[-1]} = {names[x]}[rows]", 2)
+                self._line(f"{cut[-1]} = {names[x]}[rows]", 3)
                 names[x] = cut[-1]
         for one in body:
             self._step = one
             args = _listed(names[x] if type(x) is int else self._operand(x) for x in one.args)
-            self._line(f"{self._function(one)}({args}out={names[one.outs[0]]})", 2)
+            self._line(f"{self._function(one)}({args}{_out(one, names[one.outs[0]])})", 3)
         self._line(f"del {_listed(cut)}" if cut else "pass")
 
     def _name_scratch(self, step: Instruction, names: dict[int, str]) -> list[Any]:

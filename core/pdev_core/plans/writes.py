@@ -59,7 +59,7 @@ def place_writes(draft: Draft) -> None:
             continue
         if step.kind in _VIEWS:
             draft.roots[step.outs[0]] = draft.root(step.args[0])
-        elif step.kind == kinds.INTO:
+        elif step.kind == kinds.INTO and step.outs[0] not in draft.buffers:
             owned.add(step.outs[0])
         draft.instructions.append(step)
     draft.outputs = [renamed.get(x, x) for x in draft.outputs]

@@ -29,6 +29,7 @@ COLLECTIVE = "collective"  # the same, and it takes the group's transport first
 WRITE = "write"  # lets it change its first operand, which a failure leaves as it was
 REPLACE = "replace"  # stores its result over its first operand, which it does not read
 KEEP = "keep"  # stores what it returns as it is, array or not
+PLAN = "plan"  # takes the member and the operands as they are; its first `out` only orders it
 REQUEST = "request"  # sends what it returns to the caller
 
 
@@ -115,7 +116,7 @@ class Member:
             self.send(("reply", out, failure))
             return
         if role not in (WRITE, REPLACE):
-            for id in out if type(out) is tuple else (out,):
+            for id in out[role == PLAN :] if type(out) is tuple else (out,):
                 self.values.failed[id] = failure
         # The caller sees a death for itself, and has heard of a failed input already.
         if not isinstance(error, FailedInput) and failure.lost_pid is None:
@@ -179,11 +180,13 @@ class Member:
         def request(out: Any, operands: Any) -> None:
             self.send(("reply", out, kernel(*inputs(operands))))
 
-        return {
+        instructions: dict[str, Instruction] = {
             COMPUTE: compute,
             COLLECTIVE: collective,
             WRITE: write,
             REPLACE: replace,
             KEEP: keep,
+            PLAN: functools.partial(kernel, self),
             REQUEST: request,
-        }[role]
+        }
+        return instructions[role]

@@ -95,7 +95,7 @@ class Concrete:
         self.captured = [capture.tensor for capture in captures]
         names = [x if type(x) is Scalar else x.initial for x in inputs]
         self.program = Program(names, trace.nodes, [*outputs, *finals.values()])
-        self._specs = [(c.tensor, c.initial.spec) for c in captures]
+        self._specs = [(c.tensor, c.initial.spec) for c in captures if not c.tensor._fixed_kind]
         self._devices = list({id(n.device): n.device for n in trace.nodes}.values())
         # An argument that the function also reached by another way must be that tensor each time.
         self._fixed = [
@@ -127,11 +127,9 @@ class Concrete:
 
     def is_tangled(self, inputs: Sequence[Any]) -> bool:
         """Whether inputs share memory in a way that matters, and that the trace has not seen."""
-        views = [x for x in inputs if type(x) is View and x._parent is not None]
-        plain = {id(x) for x in inputs if isinstance(x, Tensor)}
-        if not self._captured_roots.isdisjoint(plain):
+        if not self._captured_roots.isdisjoint(map(id, inputs)):
             return True
-        if not views:
+        if View not in map(type, inputs):
             return False
         everything = [*inputs, *self.captured]
         roots = {id(x): root_of(x) for x in everything if isinstance(x, Tensor)}
@@ -142,7 +140,8 @@ class Concrete:
 
     def run(self, names: Names, inputs: list[Any]) -> Any:
         inputs = inputs + self.captured
-        return build_result(self.template, self.executable.run(names, inputs), inputs)
+        outputs = self.executable.run(names, inputs)
+        return None if self.template is None else build_result(self.template, outputs, inputs)
 
     def replay(self, inputs: list[Any]) -> Any:
         inputs = inputs + self.captured

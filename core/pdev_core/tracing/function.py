@@ -54,8 +54,7 @@ class Call:
             scan(x, key, inputs)
         if kwargs:
             scan(kwargs, key, inputs)
-        for x in named:
-            scan_named(x, key, inputs)
+        scan_named(named, key, inputs)
         self.arrays: dict[int, Any] = {}
         first: dict[int, int] = {}
         for place, x in enumerate(inputs):
@@ -212,12 +211,13 @@ class Function:
             )
         except ValueError:  # it has no signature
             arguments = {"*args": call.args, **call.kwargs}
-        parts = [(f"argument {name!r}", x, scan) for name, x in arguments.items()]
-        parts += [(repr(n), x, scan_named) for n, x in zip(self._outer.names, call.named)]
+        parts: list[Any] = [(f"argument {name!r}", x, scan) for name, x in arguments.items()]
+        parts += [(repr(n), [x], scan_named) for n, x in zip(self._outer.names, call.named)]
         described = {}
         for label, x, scanner in parts:
             key: list[Any] = []
             scanner(x, key, [])
+            x = x if scanner is scan else x[0]
             has_shape = isinstance(x, (Tensor, np.ndarray))
             text = f"{x.dtype} {getattr(x, 'shapes', None) or x.shape}" if has_shape else None
             is_simple = isinstance(x, (int, str, np.generic))

@@ -107,6 +107,7 @@ def lower(program: Program, held: Sequence[int], is_transaction: bool) -> Recipe
         constants={
             x.id for x in program.inputs if is_transaction and type(x) not in (Traced, Scalar)
         },
+        floats={x.id for x in program.inputs if type(x) is Scalar and type(x.value) is float},
         outputs=[x.id for x in names_in(program.outputs)],
         held=list(held),
         is_transaction=is_transaction,

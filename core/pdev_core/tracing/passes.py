@@ -14,7 +14,7 @@ from pdev_core.tracing.replay import look_up
 from pdev_core.tracing.trace import GUARD
 
 # Each can be turned off, for tests and for finding a fault.
-enabled = {"dead", "repeated", "buckets", "constants", "in place", "buffers", "blocks"}
+enabled = {"dead", "repeated", "buckets", "constants", "in place", "buffers", "packing", "blocks"}
 
 _SAME_ARRAY = {"identity", "per_device", "stop_gradient"}
 

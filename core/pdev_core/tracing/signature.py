@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import copy
 import dis
+import functools
+import operator
 import types
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
@@ -20,6 +22,7 @@ from pdev_core.views import View
 FLOATS = frozenset([float, np.float16, np.float32, np.float64, np.longdouble])
 _SIMPLE = frozenset([int, bool, str, bytes, complex, type(None)])
 MISSING = object()
+_EMPTY, _contents = types.CellType(), operator.attrgetter("cell_contents")
 
 
 class Identity:
@@ -118,14 +121,23 @@ def _is_plain(x: Any) -> bool:
     return type(x) in _SIMPLE or isinstance(x, (float, np.generic))
 
 
-def scan_named(x: Any, key: list[Any], inputs: list[Any]) -> None:
-    """The same for what a global or closure name holds, of which nothing deeper is read again."""
-    if is_input(x):
-        scan(x, key, inputs)
-    elif _is_plain(x) or (type(x) is tuple and all(map(_is_plain, x))):
-        key += type(x), repr(x)
-    else:
-        key.append(id(x))
+@functools.lru_cache(1024)
+def _is_known_by_identity(kind: Any) -> bool:
+    return not (kind in _SIMPLE or kind is tuple or issubclass(kind, (Tensor, float, np.generic)))
+
+
+def scan_named(named: Sequence[Any], key: list[Any], inputs: list[Any]) -> None:
+    """The same for what global and closure names hold, of which nothing deeper is read again."""
+    for x in named:
+        kind: Any = type(x)
+        if _is_known_by_identity(kind):
+            key.append(id(x))
+        elif type(x) is tuple:
+            key.append(repr(x) if all(map(_is_plain, x)) else id(x))
+        elif type(x) in FLOATS or isinstance(x, Tensor):
+            scan(x, key, inputs)
+        else:
+            key += type(x), repr(x)
 
 
 def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
@@ -155,15 +167,17 @@ class OuterNames:
         self._stored_places = [i for i, name in enumerate(self.names) if name in self._stored]
 
     def read(self) -> list[Any]:
-        found = [self._globals.get(name, MISSING) for name in self._global_names]
-        for cell in self._cells.values():
-            try:
-                found.append(cell.cell_contents)
-            except ValueError:
-                found.append(MISSING)
+        found = list(map(self._globals.get, self._global_names))
+        try:
+            found += map(_contents, self._cells.values())
+        except ValueError:  # one is not bound yet
+            cells = self._cells.values()
+            found[len(self._global_names) :] = [
+                None if c == _EMPTY else _contents(c) for c in cells
+            ]
         for place in self._stored_places:  # a counter of its own is no reason to trace again
             if not isinstance(found[place], Tensor):
-                found[place] = MISSING
+                found[place] = None
         return found
 
     def call(self, replaced: dict[str, Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

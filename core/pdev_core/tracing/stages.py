@@ -17,7 +17,7 @@ from pdev_core.plans import running
 from pdev_core.plans.plan import Plan
 from pdev_core.runtime.controller import PING, controller
 from pdev_core.runtime.interrupts import shield
-from pdev_core.runtime.member import COLLECTIVE, COMPUTE, KEEP, plain_code
+from pdev_core.runtime.member import COLLECTIVE, KEEP, PLAN, plain_code
 from pdev_core.runtime.pool import pool
 from pdev_core.runtime.shipping import ship
 from pdev_core.sites import user_site
@@ -34,15 +34,15 @@ from pdev_core.views import drop_views
 from pdev_core.writes import fork, overwrite
 
 _BUILD = plain_code("function", KEEP, running.build)
-_RUN_ALONE = plain_code("function", COMPUTE, running.run_alone)
-_RUN_TOGETHER = plain_code("function", COLLECTIVE, running.run)
+_RUN = plain_code("function", PLAN, running.run)
 
 
-def _holders(tensor: Tensor) -> int:
-    return sys.getrefcount(tensor._value)
+def _holders_of_own(tensor: Tensor) -> int:
+    value = tensor._value
+    return sys.getrefcount(value)
 
 
-_ONLY_THE_TENSOR = _holders(wrap(Value()))
+_ONLY_THE_TENSOR = _holders_of_own(wrap(Value()))
 
 
 class _Transfer:
@@ -104,7 +104,6 @@ class _OnWorkers:
         whole = Program([*olds, *others], nodes, [*program.outputs, *finals])
         self._recipe = ship(lower(whole, range(len(olds)), True))
         self._together = has_collectives(nodes)
-        self._code = _RUN_TOGETHER if self._together else _RUN_ALONE
         self._loops = any(node.op.name == "while_loop" for node in all_nodes(nodes))
         self._seconds = 20e-6 + sum(max(0, node.seconds - 18e-6) for node in all_nodes(nodes))
         self._token = ("plan", next(ids))
@@ -126,22 +125,22 @@ class _OnWorkers:
             tensor = arguments[place]
             if tensor._views:
                 drop_views(tensor)
-            is_shared, value = _holders(tensor) > _ONLY_THE_TENSOR, tensor._value
-            if is_shared or value.spec is not spec or hasattr(value, "mirrors"):
+            value = tensor._current if tensor._fixed_kind else tensor._value
+            is_shared = sys.getrefcount(value) > _ONLY_THE_TENSOR or hasattr(value, "mirrors")
+            if is_shared or value.spec is not spec:
                 value = fork(tensor, spec)
             held.append(value.id)
-        ticket = next(ids) if self._loops else None
-        references = [self._plan.id, (held,), (ticket,), *[names[id].id for id in self._values]]
-        references += [(names[id],) for id in self._scalars]
-        placeholder = new_value(device, self._plan.spec)  # orders a failure among the commands
-        out = [placeholder.id]
+        inputs = [names[id].id for id in self._values]
+        scalars = self._scalars and [names[id] for id in self._scalars]
+        operands = self._plan.id, self._together, self._loops, held, inputs, scalars
+        out = [next(ids)]
         for id, spec in self._outputs:
             value = names[id] = new_value(device, spec)
             out.append(value.id)
-        if ticket is not None:
-            self._run_and_wait(ticket, tuple(out), references)
+        if self._loops:
+            self._run_and_wait(out[0], tuple(out), operands)
         else:
-            submit(device, self._code, tuple(out), references, self._seconds)
+            submit(device, _RUN, tuple(out), operands, self._seconds)
 
     def _run_and_wait(self, ticket: int, out: Any, references: Any) -> None:
         """A loop may never end, so the caller stays to cancel it."""
@@ -149,7 +148,7 @@ class _OnWorkers:
         replies = controller.expect(ticket)
         try:
             controller.commands.extend(
-                [(number, self._code, out, references, site), (number, PING, ticket, (), site)]
+                [(number, _RUN, out, references, site), (number, PING, ticket, (), site)]
             )
             timeout = self._device._options.timeout
             controller.wait(workers, replies, lambda: len(replies) == len(workers), timeout)
