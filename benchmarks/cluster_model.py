@@ -19,7 +19,7 @@ import parallel_device as pdev
 
 SIZES = {"4 B": 4, "16 KiB": 2**14, "1 MiB": 2**20, "64 MiB": 2**26}
 NETWORKS = {"2 us, 100 Gbit/s": (2e-6, 12.5e9), "25 us, 10 Gbit/s": (25e-6, 1.25e9)}
-CHUNK = 2**19
+CHUNK = 2**21
 
 
 @dataclass(frozen=True)
@@ -54,13 +54,13 @@ def seconds_per_call(action: Callable[[], Any], calls: int) -> float:
 def measure_terms() -> Terms:
     """On two ranks, with plain mpi4py and NumPy. The step is the rest of a 4-byte all-reduce."""
     comm, peer = pdev.mpi_comm(), 1 - pdev.device_id()
-    own, other, total = np.ones((3, 64, CHUNK // 4), np.float32)
+    own, other, total = np.ones((3, 16, CHUNK // 4), np.float32)
 
     def swap(row: Any) -> None:
         comm.Sendrecv(own[row], peer, recvbuf=other[row], source=peer)
 
     latency = seconds_per_call(lambda: swap((0, slice(1))), 500)
-    moving = seconds_per_call(lambda: [swap(row) for row in range(64)], 1)
+    moving = seconds_per_call(lambda: [swap(row) for row in range(16)], 1)
     adding = seconds_per_call(lambda: np.add(own, other, out=total), 1)
     step = seconds_per_call(lambda: pdev.all_reduce(own[0, :1]), 500) - latency
     return Terms(latency, own.nbytes / moving, step, adding / own.nbytes)

@@ -17,7 +17,7 @@ from parallel_device._cluster.contact import ANNOUNCEMENT, Contact
 from pdev_core.errors import ClusterError
 from pdev_core.runtime.process import exit_text
 
-_START_SECONDS = 120.0
+START_SECONDS = 120.0
 _END_SECONDS = 4.0
 
 # How MPICH's and Open MPI's launchers report the first rank to fail.
@@ -72,8 +72,8 @@ class Launcher:
         self._answered.set()
 
     def contact(self) -> Contact:
-        if not self._answered.wait(_START_SECONDS):
-            raise self.failure(f"has started no server in {_START_SECONDS:g} s")
+        if not self._answered.wait(START_SECONDS):
+            raise self.failure(f"has started no server in {START_SECONDS:g} s")
         if self._contact is None:
             raise self.failure(exit_text(self._process.returncode))
         return self._contact

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 
 from parallel_device._cluster import handshake, hub
 from parallel_device._cluster.contact import ANNOUNCEMENT, Contact, versions
+from parallel_device._cluster.launcher import START_SECONDS
 from pdev_core.errors import ClusterError
 from pdev_core.runtime import here, machine, worker
 
@@ -200,6 +201,8 @@ class _Slate:
 
 def main(arguments: argparse.Namespace) -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # the launcher passes Ctrl-C on, to end the job
+    if arguments.launched:  # until there is a lifeline: MPI may hang, and the caller may be gone
+        signal.alarm(int(START_SECONDS) + 10)
     mpi = _start_mpi()
     world, own = mpi.COMM_WORLD, _this_rank()
     ranks = world.allgather(own)
@@ -219,6 +222,7 @@ def main(arguments: argparse.Namespace) -> None:
     except ClusterError as error:
         print(f"error: {error}", file=sys.stderr, flush=True)
         os._exit(1)  # a normal exit would wait for the other ranks
+    signal.alarm(0)
     for fd in range(3):
         os.dup(fd)  # a launcher takes the closing of these for the rank's end
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)

@@ -147,7 +147,7 @@ def test_arrays_of_many_chunks_go_both_ways(device, tmp_path):
 
 
 @pytest.mark.parametrize("dtype", ["float16", "float32", "float64", "complex64"])
-@pytest.mark.parametrize("size", [5, 3001, 700_001])
+@pytest.mark.parametrize("size", [5, 3001, 900_001])
 def test_both_transports_give_the_same_bits(device, devices, dtype, size):
     def results(device):
         x = device.pack(parts_of([(size,)] * 3, dtype))

@@ -40,6 +40,9 @@ def lay_out(far_pid, folder):
         *[f"{enter} ip link set {name} up" for name in ("lo", "far")],
     ]:
         subprocess.run(command.split(), check=True)
+    # MPI passes over an interface that is not yet running, and then never finds its peers.
+    shows = [command.split() for command in ("ip link show near", f"{enter} ip link show far")]
+    wait_until(lambda: all(b"state UP" in subprocess.check_output(show) for show in shows))
     shell = Path(folder, "remote-shell")
     shell.write_text(f'#!/bin/sh\nshift\nexec {enter} sh -c "$*"\n')
     shell.chmod(0o755)

@@ -35,7 +35,7 @@ _HEADER_BYTES = 32
 _INLINE_BYTES = 16 << 10  # larger arrays are not pickled
 _RECYCLED_BYTES = 1 << 20
 _GATHERED_BYTES = 256 << 10  # from all devices together; more is reduced in shares
-_SHARE_BYTES = 512 << 10  # that a device reduces at a time, which stays in cache
+_SHARE_BYTES = 2 << 20  # that a device reduces at a time; less costs more in calls than it saves
 _SPAN_BYTES = 64 << 20
 
 
