@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# As an installed wheel is. Where Python may not write bytecode, each new worker would compile it all.
+COMPILE := $(PYTHON) -m compileall -q core collectives parallel_device
 
 .PHONY: demo test test-cluster lint docs chaos bench
 
@@ -7,6 +9,7 @@ demo: .venv/.demo
 	$(BIN)/python examples/digits.py
 
 test: .venv/.dev
+	$(COMPILE)
 	$(BIN)/python -m pytest
 
 # On a cluster, the files whose tests do not depend on local workers' names; and its slow tests.
@@ -31,6 +34,7 @@ chaos: .venv/.dev
 
 # The peers are large, so they get an environment of their own.
 bench: .venv-bench/.installed
+	$(COMPILE)
 	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE .venv-bench/bin/python -m benchmarks $(ARGS)
 
 $(BIN)/python:

@@ -12,7 +12,7 @@ from benchmarks import checkpoints, memory, timing
 from benchmarks.rows import ROWS, Row
 from benchmarks.workloads import DEVICES
 
-IMPLEMENTATIONS = ["ours", "jax", "mpi4py", "tensorflow", "torch", "joblib", "numpy"]
+IMPLEMENTATIONS = ["ours", "jax", "mpi4py", "tensorflow", "torch", "joblib", "numpy", "serial"]
 OPTIONAL = ["tensorflow", "torch"]
 
 Named = TypeVar("Named", Row, memory.Check, checkpoints.Case)

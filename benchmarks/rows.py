@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from benchmarks import workloads
+from benchmarks import applications, workloads
 
 
 @dataclass(frozen=True)
@@ -66,6 +66,10 @@ ROWS = [
     *(
         Row(f"heavy-{op}", "heavy_op", workloads.heavy_op_answer, ("numpy",), (), 1.1, {"name": op})
         for op in workloads.HEAVY_OPS
+    ),
+    *(
+        Row(name, "application", applications.answer, ("jax", "serial"), arguments={"name": name})
+        for name in applications.PROGRAMS
     ),
     # These stay last: they move our implementation to a cluster for good.
     _all_reduce("cluster_run_all_reduce", "4B", MPI),

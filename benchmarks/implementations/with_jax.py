@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from benchmarks import workloads
+from benchmarks import applications, workloads
 from benchmarks.case import Case, cold_start_case
 from benchmarks.workloads import DEVICES, Array
 
@@ -149,3 +149,17 @@ def tracing() -> Case:
         return result.block_until_ready()
 
     return Case(run, _read)
+
+
+def application(name: str) -> Case:
+    program, arrays = applications.load(name)
+    specs = (SPLIT, *[WHOLE] * (len(arrays) - 1))
+    inputs = [jax.device_put(x, NamedSharding(mesh, spec)) for x, spec in zip(arrays, specs)]
+    library = applications.Library(
+        jnp,
+        lambda x: jax.lax.psum(x, "devices"),
+        lambda x: jax.lax.all_gather(x, "devices", tiled=True),
+    )
+    body = functools.partial(program, library)
+    step = jax.jit(jax.shard_map(body, mesh=mesh, in_specs=specs, out_specs=WHOLE, check_vma=False))
+    return Case(_iterated(lambda _: step(*inputs).block_until_ready(), None), _read)

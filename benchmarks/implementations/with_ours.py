@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 import parallel_device as pdev
-from benchmarks import workloads
+from benchmarks import applications, workloads
 from benchmarks.case import Case, cold_start_case
 from benchmarks.workloads import DEVICES, LEARNING_RATE, Array
 
@@ -149,6 +149,21 @@ def tracing() -> Case:
     def run(calls: int) -> Any:
         for _ in range(calls):
             result = pdev.function(lambda x, y: workloads.long_chain(x, y, np.tanh))(x, y)
+        device.synchronize()
+        return result
+
+    return Case(run, _read)
+
+
+def application(name: str) -> Case:
+    program, (split, *others) = applications.load(name)
+    inputs = [device.shard(split), *device.replicate(others)]
+    library = applications.Library(np, pdev.all_reduce, lambda x: pdev.all_gather(x, 0))
+    step = pdev.function(lambda *inputs: program(library, *inputs))
+
+    def run(calls: int) -> Any:
+        for _ in range(calls):
+            result = step(*inputs)
         device.synchronize()
         return result
 

@@ -20,12 +20,12 @@ from pdev_core.arrays import (
     same_values,
 )
 from pdev_core.devices import HOST, Device
-from pdev_core.dispatch import ask, find_step, host_value, new_value, submit
+from pdev_core.dispatch import ask, find_step, host_value, new_value, submit, synchronize
 from pdev_core.errors import DivergenceError
 from pdev_core.op import OPS
 from pdev_core.runtime import here, machine
 from pdev_core.runtime.controller import controller
-from pdev_core.runtime.heap import Address, Block, heap
+from pdev_core.runtime.heap import Address, Block, OwnerGoneError, heap
 from pdev_core.runtime.interrupts import shield
 from pdev_core.runtime.member import COMPUTE, REQUEST, WRITE, plain_code
 from pdev_core.runtime.pool import pool
@@ -298,7 +298,11 @@ def fetch(value: Value, join: Any = None) -> Any:
         return join(arrays) if join else arrays
     keeper = new_value(value.device, spec_of(value.spec.group, False))
     addresses = ask(value.device, _EXPOSE, [value.id, (keeper.id,), (first_only,)])
-    views = [heap.view(at, shape, dtype) for at, shape in zip(addresses, shapes) if at is not None]
+    try:
+        views = [heap.view(at, shape, dtype) for at, shape in zip(addresses, shapes) if at]
+    except OwnerGoneError:  # since it replied
+        synchronize(value.device)  # raises, and says how it ended
+        raise
     return join(views) if join else [view.copy() for view in views]
 
 

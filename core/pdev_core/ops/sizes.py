@@ -31,19 +31,19 @@ def _length(x: Any, *, axis: int) -> Any:
 _LENGTH = define("length", _length, lambda x, axis: ((), np.dtype(np.int64)))
 
 
-def local_shape(tensor: Any) -> tuple[Any, ...]:
-    """`tensor.shape`, with a per-device integer in place of each None."""
-    if not isinstance(tensor, Tensor):
-        return tuple(np.shape(tensor))
-    shape = list(tensor.shape)
+def local_shape(t: Any) -> tuple[Any, ...]:
+    """`t.shape`, with a per-device integer in place of each None."""
+    if not isinstance(t, Tensor):
+        return tuple(np.shape(t))
+    shape = list(t.shape)
     for axis in [axis for axis, length in enumerate(shape) if length is None]:
-        lengths = [one[axis] for one in tensor.shapes]
+        lengths = [one[axis] for one in t.shapes]
         static: PerDevice | Dimension = PerDevice(lengths)
         if None in lengths:  # in a trace from specs
-            static = Dimension(read(tensor), axis)
-            value = apply_where_it_lies(_LENGTH, tensor, axis=axis)._value
+            static = Dimension(read(t), axis)
+            value = apply_where_it_lies(_LENGTH, t, axis=axis)._value
         else:
-            value = upload(tensor.device, list(map(np.asarray, lengths)), np.dtype(np.int64), False)
+            value = upload(t.device, list(map(np.asarray, lengths)), np.dtype(np.int64), False)
         size = shape[axis] = object.__new__(_Size)
         size._value, size._views, size._known = value, None, (value, static)
     return tuple(shape)

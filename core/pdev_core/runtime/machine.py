@@ -44,9 +44,18 @@ def memory_figure(name: str) -> int:
     return int(words[words.index(f"{name}:") + 1]) * 1024
 
 
+def memory_limit(root: str = "/sys/fs/cgroup", membership: str = "/proc/self/cgroup") -> float:
+    limits = [math.inf]
+    for folder in _cgroup_folders("memory", root, membership):
+        for name in ("memory.max", "memory.limit_in_bytes"):
+            with suppress(OSError, ValueError):  # absent, or "max"
+                limits.append(int(_read(f"{folder}/{name}")[0]))
+    return min(limits)
+
+
 @functools.cache
 def total_memory() -> int:
-    return memory_figure("MemTotal") + memory_figure("SwapTotal")
+    return int(min(memory_figure("MemTotal"), memory_limit())) + memory_figure("SwapTotal")
 
 
 def check_allocation(nbytes: int, what: str, memory: int | None = None) -> None:

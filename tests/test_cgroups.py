@@ -1,4 +1,4 @@
-"""The cgroup CPU quota, read from trees laid out as the kernel's are."""
+"""The limits of cgroups, read from trees laid out as the kernel's are."""
 
 import math
 import os
@@ -48,3 +48,19 @@ def test_the_default_count_is_the_lesser_of_quota_and_affinity(devices, monkeypa
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1, 2, 3})
     monkeypatch.setattr(machine, "cpu_quota", lambda: quota)
     assert len(devices(None)) == count
+
+
+@pytest.mark.parametrize(
+    ("entry", "files", "limit"),
+    [
+        ("0::/a/b", {"a/memory.max": "1000", "a/b/memory.max": "max"}, 1000),
+        ("4:memory:/a", {"memory/a/memory.limit_in_bytes": "2000"}, 2000),
+        ("0::/", {}, math.inf),
+    ],
+)
+def test_the_memory_limit(tmp_path, entry, files, limit):
+    (tmp_path / "membership").write_text(entry)
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert machine.memory_limit(str(tmp_path), str(tmp_path / "membership")) == limit
