@@ -3,10 +3,18 @@ BIN := .venv/bin
 # As an installed wheel is. Where Python may not write bytecode, each new worker would compile it all.
 COMPILE := $(PYTHON) -m compileall -q core collectives parallel_device
 
-.PHONY: demo test test-cluster lint docs chaos bench
+.PHONY: demo lab notebooks test test-cluster lint docs chaos bench
 
 demo: .venv/.demo
 	$(BIN)/python examples/digits.py
+
+# The root is this folder, so that the notebooks' links to the manual work.
+lab: .venv/.lab
+	$(BIN)/jupyter lab --ServerApp.root_dir=. notebooks/01-tour.ipynb $(ARGS)
+
+# Refreshes the outputs that are committed with the notebooks.
+notebooks: .venv/.dev
+	$(BIN)/python tests/test_notebooks.py
 
 test: .venv/.dev
 	$(COMPILE)
