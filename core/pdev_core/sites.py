@@ -30,6 +30,20 @@ def user_site(skip: int = 1) -> Site:
         frame = frame.f_back
 
 
+def cell_name(filename: str) -> str | None:
+    """`Cell In[3]`, if this is the file that IPython made up for a cell."""
+    shell = "IPython" in sys.modules and sys.modules["IPython"].get_ipython()
+    label = shell and shell.compile.format_code_name(filename)
+    return " ".join(label) if label else None
+
+
+def site_text(site: Site, short: bool = False) -> str:
+    filename, line = site
+    if cell := cell_name(filename):
+        return f"{cell.removeprefix('Cell ')}:{line}" if short else f"{cell}, line {line}"
+    return f"{os.path.basename(filename) if short else filename}:{line}"
+
+
 def warn(message: str) -> None:
     """Warn at the user's line."""
     frame, level = sys._getframe(), 1

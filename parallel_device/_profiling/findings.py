@@ -1,0 +1,145 @@
+"""What costs most, in plain words. Each finding estimates the seconds that it cost."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Iterator
+
+from parallel_device._profiling.recorded import Recorded, Total
+from pdev_core.markup import size_text, time_text
+from pdev_core.runtime import spans
+from pdev_core.watching import READS
+
+Finding = tuple[float, str]
+
+_REPEATS = 5  # at one line, which is then taken to be in a loop
+_SLOWER = 1.5
+_NOTABLE = 0.1  # of the profile's time
+_LEAST_SECONDS = 0.005  # below which devices differ by chance
+_SMALL_OP_SECONDS, _MANY_OPS = 50e-6, 200
+_MOST_OF_A_KIND = 3
+
+
+def _slow_device(recorded: Recorded) -> Iterator[Finding]:
+    devices = recorded.devices
+    if len(devices) < 2:
+        return
+    name = max(devices, key=lambda name: devices[name].busy)
+    slow = devices.pop(name)
+    usual = statistics.median(lane.busy for lane in devices.values())
+    lost = slow.busy - usual
+    if slow.busy < _SLOWER * usual or lost < max(_LEAST_SECONDS, _NOTABLE * recorded.seconds):
+        return
+    excess = {
+        what: total.seconds
+        - statistics.median(lane.totals.get(what, Total()).seconds for lane in devices.values())
+        for what, total in slow.totals.items()
+        if what[0] != spans.WAIT
+    }
+    _, op, site = max(excess, key=excess.__getitem__)
+    yield (
+        lost,
+        f"{name} is a slow device: it worked for {time_text(slow.busy)}, against "
+        f"{time_text(usual)} for the others. The largest gap is in {op} at "
+        f"{recorded.places[site].where}. Give the devices equal shares, and a core each.",
+    )
+
+
+def _uploads(recorded: Recorded) -> Iterator[Finding]:
+    for (kind, _, site), total in recorded.host.totals.items():
+        if kind != spans.TRANSFER or total.calls < _REPEATS:
+            continue
+        where = recorded.places[site].where
+        cost = f"{size_text(total.nbytes)} and {time_text(total.seconds)} in all"
+        repeats = max(recorded.uploads[site].values(), default=0)
+        if repeats >= _REPEATS:
+            yield (
+                total.seconds,
+                f"A host array is uploaded on every step at {where}: what looks like the same "
+                f"one went {repeats:,} times ({cost}). Send it once, before the loop, with "
+                "device.replicate or device.shard.",
+            )
+        else:
+            yield (
+                total.seconds,
+                f"Host arrays are uploaded {total.calls:,} times at {where} ({cost}). If the data "
+                "fits, shard it once and take each batch on the devices.",
+            )
+
+
+def _idle(recorded: Recorded) -> float:
+    """How long even the most occupied device had nothing to do."""
+    occupied = [lane.busy + lane.seconds(spans.WAIT) for lane in recorded.devices.values()]
+    return max(0.0, recorded.seconds - max(occupied, default=0.0))
+
+
+def _reads(recorded: Recorded) -> Iterator[Finding]:
+    for (kind, name, site), total in recorded.host.totals.items():
+        if kind == spans.WAIT and name in READS and total.calls >= _REPEATS:
+            what = "a shape that depends on data" if name == "shape" else "a value"
+            # While the devices work, the wait costs nothing: only the gaps that it leaves do.
+            yield (
+                min(total.seconds, _idle(recorded)),
+                f"A read stalls the loop at {recorded.places[site].where}: the caller waited for "
+                f"{what} {total.calls:,} times, {time_text(total.seconds)} in all, and queued "
+                "nothing meanwhile. Read less often, or keep the tensors and read them afterwards.",
+            )
+
+
+def _retracing(recorded: Recorded) -> Iterator[Finding]:
+    for traces in recorded.traces.values():
+        if traces.count > 1:
+            totals = recorded.host.totals.items()
+            seconds = sum(t.seconds for what, t in totals if what[:2] == (spans.TRACE, traces.name))
+            cause = traces.cause or "it was defined anew, or its scope or what it captures changed"
+            yield (
+                seconds,
+                f"Retracing: {traces.name} was traced {traces.count:,} times "
+                f"({time_text(seconds)}) at {recorded.places[traces.site].where}, because {cause}. "
+                "Define it once, keep shapes fixed, and pass what varies as a float or a tensor.",
+            )
+
+
+def _small_ops(recorded: Recorded) -> Iterator[Finding]:
+    lane = max(recorded.devices.values(), key=lambda lane: lane.busy, default=None)
+    totals = lane.totals.items() if lane else ()
+    calls = sum(total.calls for (kind, _, _), total in totals if kind == spans.OP)
+    is_traced = any(name == "function" for (_, name, _), _ in totals)
+    if lane is None or is_traced or calls < _MANY_OPS:
+        return
+    each = lane.seconds(spans.OP) / calls
+    in_python = recorded.seconds - recorded.host.busy - recorded.host.seconds(spans.WAIT)
+    lost = min(in_python, _idle(recorded), calls * _SMALL_OP_SECONDS)
+    if each < _SMALL_OP_SECONDS and lost > 3 * _NOTABLE * recorded.seconds:
+        yield (
+            lost,
+            f"The ops are small ({calls:,} of {each * 1e6:.0f} µs on average), so the devices sat "
+            f"idle for {time_text(_idle(recorded))}. @pdev.function sends a step as one command.",
+        )
+
+
+def _largest(recorded: Recorded) -> Iterator[Finding]:
+    work = [
+        (total.seconds, what)
+        for lane in recorded.devices.values()
+        for what, total in lane.totals.items()
+        if what[0] != spans.WAIT
+    ]
+    if work:
+        seconds, (_, name, site) = max(work)
+        yield (
+            seconds,
+            f"The devices' largest cost is {name} at {recorded.places[site].where}: "
+            f"{time_text(seconds)}, or {seconds / recorded.seconds:.0%} of the time.",
+        )
+
+
+def findings(recorded: Recorded) -> list[str]:
+    """The costliest first."""
+    found: list[Finding] = []
+    for look in (_slow_device, _uploads, _reads, _retracing, _small_ops):
+        found += sorted(look(recorded), reverse=True)[:_MOST_OF_A_KIND]
+    if not any(_slow_device(recorded)):  # which names the largest cost itself
+        found += _largest(recorded)
+    texts = [text for _, text in sorted(found, reverse=True)]
+    return texts or ["No worker did anything. Ops on the host are not recorded."]
