@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import math
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -19,6 +20,7 @@ Leeway = int | Literal["shape", "all"] | None
 class Call(NamedTuple):
     signature: int  # positive, and equal on devices whose calls match
     text: str
+    nbytes: int  # of its arrays
 
 
 def _fixed_part(shape: Shape, dtype: DType, leeway: Leeway) -> Any:
@@ -47,7 +49,8 @@ def describe(
     labels = [f"{path}: " for path in paths] or [""] * len(outlines)
     arguments = [f"{label}{dtype} {shape}" for label, (shape, dtype) in zip(labels, outlines)]
     arguments += [f"{key}={value!r}" for key, value in options]
-    return Call(1 + int.from_bytes(digest), f"{name}({', '.join(arguments)})")
+    nbytes = sum(math.prod(shape) * dtype.itemsize for shape, dtype in outlines)
+    return Call(1 + int.from_bytes(digest), f"{name}({', '.join(arguments)})", nbytes)
 
 
 def mismatch(names: Sequence[str], doings: Sequence[str]) -> CollectiveError:

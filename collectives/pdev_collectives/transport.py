@@ -12,6 +12,7 @@ from pdev_collectives.calls import Call, Leeway, describe, mismatch
 from pdev_collectives.folding import fold
 from pdev_core.arrays import Array
 from pdev_core.runtime import here
+from pdev_core.runtime.counts import counts
 from pdev_core.runtime.failures import FailedInput, Failure, first_failure
 
 if TYPE_CHECKING:
@@ -98,6 +99,11 @@ class Link(Transport, ABC):
     def begin(self) -> None:
         """Before an op: the peers will wait for this device, whatever happens to it."""
         self.owes_round, self.saw_failure, self.paths = True, False, ()
+
+    def count_sent(self, letters: Sequence[Letter]) -> None:
+        """An array counts once, however many peers it is for."""
+        sent = {id(x): x for to, letter in enumerate(letters) if to != self.rank for x in letter}
+        counts.bytes_exchanged += sum([x.nbytes for x in sent.values() if x is not None])
 
     def meet(self, call: Call) -> None:
         if not self.arrive(call.signature):

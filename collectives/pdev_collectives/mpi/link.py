@@ -23,6 +23,7 @@ from pdev_collectives.mpi.mail import MpiMail
 from pdev_collectives.mpi.waiting import pieces, wait, wait_all
 from pdev_collectives.transport import Letter, Link
 from pdev_core.arrays import Array, Shape, decode, encode, split_lengths
+from pdev_core.runtime.counts import counts
 from pdev_core.runtime.failures import Failure
 from pdev_core.runtime.heap import heap
 
@@ -160,6 +161,7 @@ class MpiLink(Link):
 
     def _announce(self, call: Call, letters: Sequence[Letter]) -> list[list[Any]]:
         """Each device's enclosed letter to this one. If any array is large, a round is now due."""
+        self.count_sent(letters)
         distinct = {id(letter): letter for letter in letters}
         enclosed = {key: list(map(_enclose, letter)) for key, letter in distinct.items()}
         pickled = {key: pickle.dumps(letter) for key, letter in enclosed.items()}
@@ -239,6 +241,8 @@ class MpiLink(Link):
             return super().all_reduce(arrays, op)
         key = (op, self.paths, *[(array.shape, array.dtype) for array in arrays])
         call, places, folds = self._plans.get(key) or self._plan(key, arrays, op)
+        if self.size > 1:
+            counts.bytes_exchanged += call.nbytes
         if len(folds) < len(arrays):
             return self._all_reduce_large(call, arrays, op)
         for place, array in zip(places, arrays):

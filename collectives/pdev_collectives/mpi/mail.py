@@ -21,6 +21,7 @@ from mpi4py import MPI
 from pdev_collectives.mail import Mail
 from pdev_collectives.mpi.waiting import pieces, wait, wait_all
 from pdev_core.runtime import cancellation
+from pdev_core.runtime.counts import counts
 
 if TYPE_CHECKING:
     from pdev_collectives.mpi.link import MpiLink
@@ -62,6 +63,7 @@ class MpiMail(Mail):
             self._comm.Isend(x, target, _MORE) for x in pieces(data[_FIRST_BYTES:])
         )
         self.sent[target] += 1
+        counts.bytes_exchanged += len(data)
         self.pump()
 
     def pump(self) -> bool:

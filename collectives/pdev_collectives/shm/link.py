@@ -21,6 +21,7 @@ from pdev_collectives.shm.rounds import Rounds
 from pdev_collectives.transport import Letter
 from pdev_core.arrays import Array, DType, Shape, decode, encode
 from pdev_core.runtime import machine
+from pdev_core.runtime.counts import counts
 from pdev_core.runtime.heap import Block, heap
 
 T = TypeVar("T")
@@ -69,6 +70,7 @@ class SharedMemoryLink(Rounds):
     def exchange(
         self, call: Call, letters: Sequence[Letter], read: Callable[[list[Letter]], T]
     ) -> T:
+        self.count_sent(letters)
         lent: list[Any] = []
         arrays = {id(array): array for letter in letters for array in letter}
         enclosed = {key: self._enclose(array, lent) for key, array in arrays.items()}
@@ -104,6 +106,7 @@ class SharedMemoryLink(Rounds):
         return [block.array(*outline) for block, outline in zip(blocks, outlines)]
 
     def join(self, call: Call, letter: Letter, axis: int) -> list[Array]:
+        self.count_sent([letter] * self.size)
         lent: list[Any] = []
         self.write(
             [
@@ -153,6 +156,8 @@ class SharedMemoryLink(Rounds):
     def all_reduce(self, arrays: Sequence[Array], op: str) -> list[Array]:
         key = (op, self.paths, *[(array.shape, array.dtype) for array in arrays])
         call, sides = self._plans.get(key) or self._plan(key, arrays, op)
+        if self.size > 1:
+            counts.bytes_exchanged += call.nbytes
         if not sides:
             return self._all_reduce_large(call, arrays, op)
         places, folds = sides[self.count & 1]

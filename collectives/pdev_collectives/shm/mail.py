@@ -21,6 +21,7 @@ from pdev_collectives.shm.board import IN_RECV, IN_ROUND, post, try_wait
 from pdev_collectives.shm.rounds import Rounds
 from pdev_core.arrays import Array, DType, Shape, decode, encode
 from pdev_core.runtime import cancellation
+from pdev_core.runtime.counts import counts
 from pdev_core.runtime.heap import Address, Block, heap
 
 _PAGE_BYTES = 60 << 10
@@ -79,6 +80,7 @@ class _Log:
     def append(self, message: Any) -> None:
         blocks: list[Block] = []
         data = _pack(message, blocks)
+        counts.bytes_exchanged += len(data) + sum(map(len, blocks))
         if self._offset + 2 * _HEADER.size + len(data) > len(self._page):
             blocks.append(heap.allocate(_PAGE_BYTES))
             _HEADER.pack_into(self._page, self._offset, 0, *blocks[-1].address)
