@@ -1,6 +1,7 @@
 """Run NumPy on many devices. This module is the whole public API."""
 
 import importlib
+import os
 import sys
 from typing import TYPE_CHECKING, Any
 
@@ -143,6 +144,9 @@ for _public in map(globals().get, __all__):
 
 Tensor._namespace = sys.modules[__name__]
 
+if os.environ.get("PDEV_DEBUG", "0") not in ("", "0"):
+    importlib.import_module("pdev_core.watching").echo()
+
 # Loaded on first use, which keeps the start short.
 _MODULE_OF = {
     **dict.fromkeys(
@@ -152,8 +156,9 @@ _MODULE_OF = {
         ["function", "cond", "while_loop", "Graph", "TensorSpec", "load_function"], "_functions"
     ),
     **dict.fromkeys(["connect", "launch", "mpi_comm", "Cluster"], "_cluster"),
+    **dict.fromkeys(["profile", "Profile"], "_profiling"),
 }
-_SUBMODULES = ("fft", "linalg", "nn", "random")
+_SUBMODULES = ("fft", "linalg", "monitoring", "nn", "random")
 
 
 def __getattr__(name: str) -> Any:

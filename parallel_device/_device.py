@@ -131,6 +131,11 @@ class ParallelDevice(Device):
     def __exit__(self, *error: object) -> None:
         leave_scope()
 
+    def _repr_html_(self) -> str:
+        from parallel_device._display import device_html  # only notebooks need it
+
+        return device_html(self)
+
     # Values in and out. Each call takes nested structures, and keeps them.
 
     def pack(self, values: Sequence[Any], dtype: Any = None) -> Any:

@@ -18,6 +18,7 @@ from pdev_core.devices import Device
 from pdev_core.dispatch import ask, new_value, submit
 from pdev_core.recording import recording
 from pdev_core.runtime import here
+from pdev_core.runtime.counts import counts
 from pdev_core.runtime.member import KEEP, REQUEST, plain_code
 from pdev_core.runtime.shipping import ship
 from pdev_core.structure import Slot, StructureError, flatten, is_array_list, tree_map, unflatten
@@ -64,6 +65,7 @@ _SHIP = plain_code("unpack", REQUEST, ship)
 
 def upload_objects(device: Device, objects: Sequence[Any], replicated: bool) -> Handle:
     parts = [(_LOAD, [ship(item)]) for item in objects]
+    counts.bytes_uploaded += sum(len(shipped) for _, (shipped,) in parts)
     value = new_value(device, _object_spec(device, replicated))
     queue_parts(device, value, parts)
     finish_queueing(device)
@@ -71,7 +73,9 @@ def upload_objects(device: Device, objects: Sequence[Any], replicated: bool) -> 
 
 
 def fetch_objects(handle: Handle) -> list[Any]:
-    return [pickle.loads(reply) for reply in ask(handle.device, _SHIP, [handle._value.id])]
+    replies = ask(handle.device, _SHIP, [handle._value.id])
+    counts.bytes_fetched += sum(map(len, replies))
+    return list(map(pickle.loads, replies))
 
 
 def as_result_array(leaf: Any) -> Array | None:

@@ -269,6 +269,9 @@ class Tensor:
     def __repr__(self) -> str:
         return display.describe(self._value, "Variable" if self._fixed_kind else "Tensor")
 
+    def _repr_html_(self) -> str:
+        return display.as_html(self._value, "Variable" if self._fixed_kind else "Tensor")
+
     def __reduce__(self) -> tuple[Any, ...]:
         return _unpickled, (self.numpy(),)
 

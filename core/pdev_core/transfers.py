@@ -23,8 +23,9 @@ from pdev_core.devices import HOST, Device
 from pdev_core.dispatch import ask, find_step, host_value, new_value, submit, synchronize
 from pdev_core.errors import DivergenceError
 from pdev_core.op import OPS
-from pdev_core.runtime import here, machine
+from pdev_core.runtime import here, machine, watchers
 from pdev_core.runtime.controller import controller
+from pdev_core.runtime.counts import counts
 from pdev_core.runtime.heap import Address, Block, OwnerGoneError, heap
 from pdev_core.runtime.interrupts import shield
 from pdev_core.runtime.member import COMPUTE, REQUEST, WRITE, plain_code
@@ -172,6 +173,13 @@ def _upload_to_cluster(
 
 def upload(device: Device, arrays: Sequence[Array], dtype: DType, replicated: bool) -> Value:
     """A value from one array that all devices hold, or from one array for each."""
+    if device is HOST:
+        return _upload(device, arrays, dtype, replicated)
+    with watchers.uploading(arrays, dtype):
+        return _upload(device, arrays, dtype, replicated)
+
+
+def _upload(device: Device, arrays: Sequence[Array], dtype: DType, replicated: bool) -> Value:
     dtype, group = check_dtype(dtype), device._group
     if group.remote and not all(_is_inline(array.size, dtype) for array in arrays):
         return _upload_to_cluster(device, arrays, dtype, replicated)
@@ -287,11 +295,12 @@ def fetch(value: Value, join: Any = None) -> Any:
         return join(value.box) if join else [value.box[0].copy(order="K")]
     dtype, shapes = resolve(value)
     first_only = value.spec.replicated
+    nbytes = sum(map(math.prod, shapes[:1] if first_only else shapes)) * dtype.itemsize
+    counts.bytes_fetched += nbytes
     if _is_inline(value.spec.size, dtype):
         replies = ask(value.device, _READ_FIRST if first_only else _READ_EACH, [value.id])
         arrays = [decode(replies[0])] if first_only else list(map(decode, replies))
         return join(arrays) if join else arrays
-    nbytes = sum(map(math.prod, shapes[:1] if first_only else shapes)) * dtype.itemsize
     machine.check_allocation(nbytes, f"reading a tensor of shape {shapes[0]}")
     if value.spec.group.remote:
         arrays = _download(value, dtype, shapes[:1] if first_only else shapes)
@@ -314,7 +323,9 @@ def single_value(value: Value) -> Array:
     if spec.replicated and is_small and not value.device._closed:
         reply = controller.ask_first(spec.group, _READ_EACH, [value.id])
         if reply is not None:
-            return decode(reply)
+            array = decode(reply)
+            counts.bytes_fetched += array.nbytes
+            return array
     if not value.spec.replicated and set(resolve(value)[1]) != {()}:
         ask(value.device, _OUTLINE, [value.id])  # a failure says more than a divergence
         raise divergence(f"one array on each device, of shapes {value.spec.shapes}")

@@ -43,6 +43,7 @@ class Plan:
         self._names = source.objects
         self._origins = [step and (step.name, step.site) for step in source.origins]
         exec(compile("\n".join(source.lines), "<plan>", "exec"), self._names)
+        self._names["steps"] = source.origins  # for a profile, which times it line by line
         self._names["__name__"] = __name__  # so that its frames count as the library's
         # Taken out, so that no cycle keeps the buffers once the plan is dropped.
         self._setup, self._run = self._names.pop("setup"), self._names.pop("run")

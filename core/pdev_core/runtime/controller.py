@@ -18,7 +18,9 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from pdev_core.runtime import watchers
 from pdev_core.runtime.channel import Channel, framed
+from pdev_core.runtime.counts import counts
 from pdev_core.runtime.failures import Failure
 from pdev_core.runtime.groups import Group
 from pdev_core.runtime.interrupts import shield
@@ -117,13 +119,14 @@ class Controller:
         if channel.unsent:
             self._poller.modify(channel.fd, select.EPOLLIN | select.EPOLLOUT)
 
-    def ping(self, workers: Sequence[Worker]) -> int:
+    def ping(self, workers: Sequence[Worker], code: bytes = PING, constants: Any = ()) -> int:
         """Ask workers to answer once they have done all that is queued. Returns the ticket."""
         with shield, self.lock:
             self._flush()
             ticket = next(ids)
             self._replies[ticket] = {}
-            frame = framed(pickle.dumps((-1, [(-1, PING, ticket, (), ("", 0))])))
+            operands = [(constant,) for constant in constants]
+            frame = framed(pickle.dumps((-1, [(-1, code, ticket, operands, ("", 0))])))
             self._send(workers, frame)
         return ticket
 
@@ -149,6 +152,10 @@ class Controller:
             due = []
             while sum(work for _, _, work in list(self._marks)[:-1]) > _MOST_QUEUED:
                 due.append(self._marks.popleft())
+        if due:
+            self.wait_for_marks(due, timeout)
+
+    def wait_for_marks(self, due: Sequence[Any], timeout: float | None) -> None:
         try:
             for ticket, marked, _ in due:
                 self.wait_for_answers(ticket, marked, timeout)
@@ -250,6 +257,10 @@ class Controller:
             self.reports.add_warning(worker, message[1])
         elif message[0] == "waiting":
             worker.waiting = message[1]
+        elif message[0] == "observed":
+            counts.merge(worker.name, message[1])
+            for profile in watchers.profiles if message[2] else ():
+                profile.take_record(worker.name, message[2])
         else:
             worker.ready = True
 

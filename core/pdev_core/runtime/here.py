@@ -9,6 +9,7 @@ from pdev_core.runtime.failures import Failure
 if TYPE_CHECKING:
     from pdev_core.runtime.member import Member
 
+members: dict[int, Member] = {}  # by their groups' numbers
 member: Member | None = None  # this worker's part in the group whose command it is running
 command: tuple[Any, ...] = ()
 link: Any = None  # the group's transport, while a user's function runs

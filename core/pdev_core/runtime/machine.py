@@ -39,8 +39,8 @@ def usable_cores() -> int:
     return max(1, int(min(len(os.sched_getaffinity(0)), cpu_quota())))
 
 
-def memory_figure(name: str) -> int:
-    words = _read("/proc/meminfo")
+def memory_figure(name: str, file: str = "/proc/meminfo") -> int:
+    words = _read(file)
     return int(words[words.index(f"{name}:") + 1]) * 1024
 
 

@@ -18,6 +18,7 @@ import numpy as np
 from pdev_core.arrays import make_writable
 from pdev_core.errors import DeviceLostError
 from pdev_core.runtime import here
+from pdev_core.runtime.counts import counts
 from pdev_core.runtime.failures import FailedInput, Failure
 from pdev_core.values import localize
 
@@ -47,6 +48,14 @@ def _load_kernel(shipped: bytes) -> Any:
     if type(kernel) is tuple:  # by name, so that a module can make its codes while it loads
         return getattr(importlib.import_module(kernel[0]), kernel[1])
     return kernel
+
+
+def _uncounted(instruction: Instruction, out: Any, operands: Any) -> None:
+    """Commands are counted by the batch, so one that is no op takes itself out."""
+    try:
+        instruction(out, operands)
+    finally:
+        counts.ops -= 1
 
 
 class _Values(dict[Any, Any]):
@@ -92,6 +101,7 @@ class Member:
             except BaseException as error:
                 self._fail(command, error)
         here.command = ()
+        counts.ops += (sum(map(len, commands)) - 2 * len(commands)) // 3  # all but the frees
 
     def failure_of(self, error: BaseException, command: tuple[Any, ...]) -> Failure:
         if isinstance(error, FailedInput):
@@ -123,13 +133,15 @@ class Member:
             self.send(("failure", failure))
 
     def _prepare(self, code: bytes) -> Instruction:
-        _, role, shipped_kernel, attrs, errstate = pickle.loads(code)
+        name, role, shipped_kernel, attrs, errstate = pickle.loads(code)
         kernel = _load_kernel(shipped_kernel)
         if attrs is not None:
             kernel = functools.partial(kernel, **localize(pickle.loads(attrs), self.rank))
         if errstate is not None:
             kernel = np.errstate(**dict(errstate))(kernel)
         instruction = self._instruction(role, kernel)
+        if role in (KEEP, REQUEST) or name == "upload":
+            instruction = functools.partial(_uncounted, instruction)
         if len(code) < 4096:  # larger ones carry data, and rarely come again
             if len(self._instructions) > 4096:
                 self._instructions.clear()

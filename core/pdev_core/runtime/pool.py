@@ -18,12 +18,13 @@ from typing import Any
 
 from pdev_core.errors import ClusterError, DeviceLostError, Error
 from pdev_core.names import is_task, task_name
-from pdev_core.runtime import here, machine, worker
+from pdev_core.runtime import here, machine, watchers, worker
 from pdev_core.runtime.controller import check_alive, controller
 from pdev_core.runtime.groups import Group, group_of
 from pdev_core.runtime.heap import Block, heap
 from pdev_core.runtime.interrupts import shield
 from pdev_core.runtime.member import REQUEST, plain_code
+from pdev_core.runtime.observing import REPORT
 from pdev_core.runtime.process import LocalWorker, Worker
 from pdev_core.runtime.remote import Hub, audience_of
 from pdev_core.values import ids
@@ -119,6 +120,8 @@ class Pool:
         group.steps.clear()
         controller.groups[group.number] = group
         tell(group, worker.join_group, group.leaves, tuple(w.address for w in group.workers))
+        if watchers.on_join is not None:
+            watchers.on_join(group)
 
     def _check_not_forked(self) -> None:
         if self.forked:
@@ -230,7 +233,7 @@ class Pool:
                 self._close_group(group)
             for one in leaving:
                 patience = 60 * _FINISH_SECONDS if one in needed else _FINISH_SECONDS
-                self._retiring[one] = controller.ping([one]), time.monotonic() + patience
+                self._retiring[one] = controller.ping([one], REPORT), time.monotonic() + patience
 
     def _end_retired(self) -> None:
         with shield, controller.lock:
@@ -320,7 +323,7 @@ class Pool:
 
     def _let_finish(self, workers: Sequence[Worker]) -> None:
         """Give what is queued the chance to run, and to report its errors."""
-        ticket = controller.ping(workers)
+        ticket = controller.ping(workers, REPORT)
         with suppress(TimeoutError):
             controller.wait_for_answers(ticket, workers, _FINISH_SECONDS)
         controller.forget(ticket)

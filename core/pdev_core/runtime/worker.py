@@ -14,7 +14,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from pdev_core.runtime import cancellation, here
+from pdev_core.runtime import cancellation, here, observing
 from pdev_core.runtime.channel import Channel, framed
 from pdev_core.runtime.heap import TRIM_SECONDS, Block, heap
 from pdev_core.runtime.member import REQUEST, Member
@@ -26,7 +26,7 @@ SPIN_SECONDS = 500e-6  # waking a sleeping core costs more than most ops
 # Keep freed buffers for the next op: fresh pages cost more than most arithmetic on them.
 _MALLOC_SETTINGS = {-3: 32 << 20, -1: 256 << 20}  # M_MMAP_THRESHOLD and M_TRIM_THRESHOLD
 
-_members: dict[int, Member] = {}
+_members = here.members
 
 
 def join_group(names: tuple[str, ...], addresses: tuple[int, ...]) -> None:
@@ -110,6 +110,7 @@ class _Loop:
                 busy = True
                 while not poll(TRIM_SECONDS * 1000):
                     heap.trim()
+                    observing.hand_in(self.send)  # so that little is lost with this worker
                     if busy and self._trim_malloc is not None:
                         self._trim_malloc(0)
                     busy = False
@@ -125,7 +126,10 @@ class _Loop:
                     continue
                 number, commands = pickle.loads(message)
                 member = here.member = _members.get(number) or self._add_member(number)
-                member.execute(commands)
+                if observing.observer is None:
+                    member.execute(commands)
+                else:
+                    observing.observer.execute(member, commands)
             heap.trim()
 
     def _forget_caller(self) -> None:
@@ -134,6 +138,7 @@ class _Loop:
             member.values.clear()
         _members.clear()
         self._warned.clear()
+        observing.forget_caller()
         cancellation.next_caller()
         self._after_caller()
         with self._sending:

@@ -15,6 +15,7 @@ import numpy as np
 
 from pdev_core.devices import scope
 from pdev_core.recording import recorded_by, recording
+from pdev_core.runtime import watchers
 from pdev_core.sites import warn
 from pdev_core.steps import error_modes, numpy_errstate
 from pdev_core.tensor import Tensor
@@ -138,7 +139,7 @@ class Function:
             if (names := concrete.admit(call.inputs)) is not None:
                 break
         else:
-            with self._lock, recorded_by((), None):
+            with self._lock, recorded_by((), None), watchers.tracing(self, call):
                 trace = Trace(self._name)
                 trace.may_run_eagerly = may_run_eagerly and self._is_new
                 self._is_new = self._is_new and not may_run_eagerly

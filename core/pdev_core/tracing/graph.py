@@ -23,6 +23,7 @@ from pdev_core.tracing.abstract import AbstractTrace, abstract_spec, shape_of
 from pdev_core.tracing.concrete import finish_call, map_result
 from pdev_core.tracing.function import Call, Function
 from pdev_core.tracing.listing import listing
+from pdev_core.tracing.picture import graph_html
 from pdev_core.tracing.program import Program, all_nodes
 from pdev_core.tracing.replay import replay
 from pdev_core.tracing.scalars import Scalar
@@ -121,6 +122,9 @@ class Graph:
 
     def __repr__(self) -> str:
         return str(self)
+
+    def _repr_html_(self) -> str:
+        return graph_html(self._contents.name, self._contents.program, str(self))
 
 
 def _matched(template: Any, given: Any, where: str) -> Iterator[tuple[int, Any, str]]:
