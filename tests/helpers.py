@@ -5,10 +5,12 @@ stands for one value.
 """
 
 import math
+import os
 import subprocess
 import sys
 import textwrap
 import time
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +24,11 @@ import parallel_device as pdev
 ROOT = Path(__file__).resolve().parent.parent
 DTYPES = ["float64", "float32", "float16", "int64", "int8", "uint16", "bool", "complex128"]
 TOLERANCES = {16: 1e-2, 32: 1e-5, 64: 1e-12}
+traces_everything = False  # --slow sets it
+
+
+def is_in_sample(name, one_in):
+    return traces_everything or zlib.crc32(name.encode()) % one_in == 0
 
 
 def assert_same(actual, expected, *, exact=False):
@@ -64,9 +71,9 @@ def check_op(device, fn, *operands, may_fail=False):
     """Assert that `fn` of tensors gives, on each device, what `fn` of that device's arrays gives.
 
     Lists are packed, and other operands are passed as they are. With `may_fail`, an exception
-    from NumPy is an answer too, and the library must raise the same type.
+    from NumPy is an answer too, and the library must raise the same type. A sample of the tests
+    checks a traced call as well.
     """
-    tensors = [device.pack(x) if isinstance(x, list) else x for x in operands]
     expected, errors = [], []
     for i in range(len(device)):
         try:
@@ -75,14 +82,17 @@ def check_op(device, fn, *operands, may_fail=False):
             if not may_fail:
                 raise
             errors.append(type(error))
-    if errors:
-        with pytest.raises(tuple(errors)):
-            device.unpack(fn(*tensors))
-    elif isinstance(expected[0], tuple | list):
-        for result, values in zip(fn(*tensors), zip(*expected), strict=True):
-            check(device, result, list(values))
-    else:
-        check(device, fn(*tensors), expected)
+    is_traced = is_in_sample(os.environ.get("PYTEST_CURRENT_TEST", ""), 16)
+    for call in [fn, pdev.function(fn)] if is_traced else [fn]:
+        tensors = [device.pack(x) if isinstance(x, list) else x for x in operands]
+        if errors:
+            with pytest.raises(tuple(errors)):
+                device.unpack(call(*tensors))
+        elif isinstance(expected[0], tuple | list):
+            for result, values in zip(call(*tensors), zip(*expected), strict=True):
+                check(device, result, list(values))
+        else:
+            check(device, call(*tensors), expected)
 
 
 def distinct(shape, dtype="float64", seed=0):
