@@ -28,7 +28,7 @@ def drop_dead(program: Program) -> Program:
     live = {x.id for x in names_in(program.outputs)}
     kept = []
     for node in reversed(program.nodes):
-        is_check = node.assumed or node.op in (GUARD, REQUIRE_C_ORDER)
+        is_check = node.assumed or node.op in (GUARD, REQUIRE_C_ORDER, OPS.get("as_replicated"))
         if is_check or not live.isdisjoint(x.id for x in node.outputs):
             live.update(x.id for x in names_in(node.inputs))
             kept.append(node)
