@@ -175,8 +175,8 @@ class Tensor:
         lengths = [shape[0] for shape in self.shapes]
         if None in lengths:
             raise TraceError(
-                "this length depends on data or on an unknown dimension, so it is not known while "
-                "tracing. Use -1 in a reshape, or a reduction that does not need it."
+                "this length depends on data or on a None in a TensorSpec, so it is not known "
+                "while tracing. Use -1 in a reshape, or a reduction that does not need it."
             )
         if len(set(lengths)) > 1:
             raise DivergenceError(

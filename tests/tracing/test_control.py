@@ -174,3 +174,37 @@ def test_an_endless_loop_is_cancelled(devices, staged, together):
         staged(lambda: pdev.while_loop(lambda s: s > 0, body, device.replicate(1)))()
     device = devices(2)
     assert (int(pdev.all_reduce(x)), int(count)) == (3, 0)
+
+
+@pytest.mark.parametrize("where", ["inside", "around"])
+def test_a_custom_gradient_in_a_branch(device, staged, where):
+    @pdev.custom_gradient
+    def square(x):
+        y = x * x
+        return y, lambda g: 10 * g * y
+
+    def loss(x):
+        return pdev.global_sum(pdev.cond(x > 2, square, lambda x: 3 * x, x))
+
+    f = staged(pdev.grad(loss)) if where == "inside" else pdev.grad(staged(loss))
+    check(device, f(device.pack([1.0, 3.0])), arrays(3.0, 90.0))
+    check(device, f(device.pack([4.0, 2.0])), arrays(160.0, 3.0))
+
+
+def test_lists_are_structures_and_python_numbers_take_the_bodys_dtype(device, staged):
+    x = device.pack([1.5, 0.5])
+    f = staged(lambda: pdev.while_loop(lambda s: s[1] < 2, lambda s: [s[0] + 1, s[1] + x], [0, 0]))
+    count, total = f()
+    check(device, count, arrays(2, 4))
+    check(device, total, arrays(3.0, 2.0))
+    check(device, staged(pdev.cond)(x > 1, lambda: [1, 2], lambda: [x, x])[1], arrays(2.0, 0.5))
+
+
+def test_mistakes_in_control_flow_are_named(device):
+    x = device.shard(np.arange(1.0, 5.0))
+    with pytest.raises(TypeError, match=r"true_fn must be a function.*np\.where"):
+        pdev.cond(x[0] > 0, x, -x)
+    with pytest.raises(pdev.TraceError, match="state depends on data"):
+        pdev.while_loop(lambda s: s.sum() > 3, lambda s: s[s < s.max()], x)
+    with pytest.raises(pdev.TraceError, match=r"one tensor, and the other a tuple"):
+        pdev.cond(x[0] > 0, lambda: x, lambda: (x, x))

@@ -3,6 +3,8 @@
 A sample runs by default, and all of them with --slow.
 """
 
+import re
+
 import numpy as np
 import pytest
 
@@ -16,6 +18,10 @@ from gradients import rule_cases
 from helpers import check, is_in_sample, parts_of
 from pdev_core.structure import flatten
 
+# NumPy warns from inside pickle, as it looks for the module of some of SciPy's ufuncs.
+pytestmark = pytest.mark.filterwarnings("ignore:numpy.core is deprecated")
+
+UNSAVED = r"special\.|^np\.(nonzero|unique|histogram|where\(x > 0\))"  # no ops of our own
 ROWS = [(3, 4), (2, 4)]
 CASES = {}  # a function of tensors, and each argument's parts
 
@@ -46,6 +52,8 @@ for source in lines(test_writes.STATEMENTS):
         parts = [parts_of([(rows, 4), (rows - 1, 4)], seed=s) for s in (0, 1)]
         CASES[f"{source}, {rows} rows"] = statement(source), parts
 for case in rule_cases.CASES:
+    if "real_if_close" in case.name or re.search(r"la\.eig(vals)?\(", case.name):
+        continue  # the data decides their dtype, so a trace refuses their gradient
     parts = [list(some) for some in zip(*map(case.arguments, (5, 3)))]
     CASES[f"gradient of {case.name}"] = with_gradients(case.function), parts
 for name, (fn, _) in test_nn.CASES.items():
@@ -73,7 +81,7 @@ def check_against_eager(device, staged, fn, parts):
     """Twice, with other values, so that the second call meets the first one's buffers."""
     for scale in (1, 0.9):
         ours, theirs = ([device.pack([p * scale for p in some]) for some in parts] for _ in "ab")
-        found, expected = flatten((staged(*ours), ours))[0], flatten((fn(*theirs), theirs))[0]
+        found, expected = flatten((staged(*ours), *ours))[0], flatten((fn(*theirs), *theirs))[0]
         for a, b in zip(found, expected, strict=True):
             check(device, a, np.asarray(b) if b.replicated else device.unpack(b))
 
@@ -84,7 +92,9 @@ def test_traced(device, name):
     check_against_eager(device, pdev.function(fn), fn, parts)
 
 
-@pytest.mark.parametrize("name", sample(CASES, 19))
+@pytest.mark.parametrize(
+    "name", sample([name for name in CASES if not re.search(UNSAVED, name)], 19)
+)
 def test_saved(device, name):
     fn, parts = CASES[name]
     pdev.function(fn).trace(*map(device.pack, parts)).save("memory://every_op")

@@ -240,3 +240,24 @@ def test_names_and_strings_never_become_code(device):
     op = pdev.register_op(hostile, lambda x, text: np.char.add(x, text))
     f = pdev.function(lambda x: op(x, text=hostile))
     check(device, f(device.pack(["a", "b"])), arrays("a" + hostile, "b" + hostile))
+
+
+def test_a_function_that_needs_lengths_is_recorded_whole(device):
+    def loss(x):
+        return pdev.global_sum(np.hstack([x, np.diff(x, prepend=0)]) ** 2), np.nonzero(x > 1)
+
+    fn = pdev.grad(loss, has_aux=True)
+    graph = pdev.function(fn).trace(TensorSpec((None, 2)))
+    assert graph.output_specs == [TensorSpec((None, 2)), *[TensorSpec((None,), int)] * 2]
+    graph.save("memory://graphs/whole")
+    x = device.shard(distinct((5, 2)))
+    found = pdev.load_function("memory://graphs/whole")(x)
+    pdev.tree_map(lambda a, b: check(device, a, device.unpack(b)), found, fn(x))
+
+
+@pytest.mark.parametrize(
+    "fn", [lambda x: x.sum() / x.shape[0], lambda x: x.reshape(x.shape[0], 2), len, np.atleast_3d]
+)
+def test_a_length_that_a_spec_leaves_unknown(fn):
+    with pytest.raises(pdev.TraceError, match="TensorSpec"):
+        pdev.function(fn).trace(TensorSpec((None, 2)))

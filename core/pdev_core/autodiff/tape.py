@@ -16,11 +16,11 @@ from pdev_core.autodiff.fitting import fit, outline_attrs
 from pdev_core.autodiff.log import Log, Node
 from pdev_core.devices import on_device
 from pdev_core.dispatch import execute
-from pdev_core.errors import GradientError
+from pdev_core.errors import GradientError, TraceError
 from pdev_core.moves import identity, per_device
 from pdev_core.op import OPS
-from pdev_core.placement import bring, read
-from pdev_core.recording import active_logs, active_trace, set_logs
+from pdev_core.placement import apply, bring, read
+from pdev_core.recording import active_logs, active_trace, recording, set_logs
 from pdev_core.sites import warn
 from pdev_core.structure import StructureError, flatten, items_at_leaves, unflatten
 from pdev_core.tensor import Tensor, wrap
@@ -129,7 +129,7 @@ class GradientTape:
 
     def __init__(self, persistent: bool = False) -> None:
         self._persistent, self._spent = persistent, False
-        self._log = Log()
+        self._log, self._born = Log(), next(ids)
         self._end: float = 0  # values with higher ids were made after the last `with` block
 
     @classmethod
@@ -197,6 +197,8 @@ class GradientTape:
         versions = self._versions(targets, weights, tensors, unconnected)
         if (trace := active_trace()) is not None and trace.is_abstract:
             found = trace.add_gradient(self._use_nodes(), targets, weights, versions)
+            if unconnected == "zero":  # a source's shape and kind are not yet known
+                found = [g or read(apply(OPS["zeros_like"], x)) for g, x in zip(found, tensors)]
         else:
             seeds = list(map(_seed, targets, weights))
             found = _gradients(self._use_nodes(), targets, seeds, versions)
@@ -244,6 +246,12 @@ class GradientTape:
         """Check a request, and find the ids of each source's values on the tape."""
         if unconnected not in ("none", "zero"):
             raise ValueError(f"unconnected must be 'none' or 'zero', not {unconnected!r}")
+        now = recording.get()
+        if now and now.trace and not now.renamed and self._born < now.trace.root.first_id:
+            raise TraceError(
+                f"{now.trace.root.name} asks a tape from outside for a gradient, which cannot be "
+                "traced. Make the tape inside the function, or take the gradient outside it."
+            )
         log, values = self._log, list(map(read, sources))
         for value in values:
             if type(value) is Value:  # its dtype may depend on data

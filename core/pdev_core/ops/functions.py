@@ -10,6 +10,7 @@ from pdev_core.devices import on_device
 from pdev_core.op import Op, define
 from pdev_core.ops import fallback
 from pdev_core.ops.sizes import with_static_sizes
+from pdev_core.recording import active_trace
 from pdev_core.structure import find
 from pdev_core.tensor import Tensor
 from pdev_core.views import derive
@@ -23,8 +24,15 @@ HANDLERS: dict[Function | str, Function] = {}  # by name for modules that NumPy 
 def call(function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """`function(*args, **kwargs)` on the devices: by its op, or else by the general fallback."""
     handler = HANDLERS.get(function) or HANDLERS.get(fallback.name_of(function))
-    result = NotImplemented if handler is None else handler(*args, **kwargs)
-    return fallback.call(function, args, kwargs) if result is NotImplemented else result
+    try:
+        result = NotImplemented if handler is None else handler(*args, **kwargs)
+        return fallback.call(function, args, kwargs) if result is NotImplemented else result
+    except TypeError:  # in a trace from specs, perhaps from arithmetic on an unknown length
+        trace = active_trace()
+        whole = trace.add_function(function, args, kwargs) if trace and trace.is_abstract else None
+        if whole is None:
+            raise
+        return whole
 
 
 def call_like(like: Tensor, function: Function, args: Any, kwargs: dict[str, Any]) -> Any:

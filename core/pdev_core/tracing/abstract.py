@@ -7,8 +7,11 @@ are inferred by trying the ordinary rules on several lengths, and keeping what a
 
 from __future__ import annotations
 
+import contextlib
 import itertools
+import operator
 import random
+import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -20,16 +23,19 @@ from pdev_core.devices import Device
 from pdev_core.errors import TraceError
 from pdev_core.moves import identity
 from pdev_core.op import Op
-from pdev_core.placement import read
+from pdev_core.ops import fallback
+from pdev_core.ops.functions import HANDLERS
+from pdev_core.placement import bring, choose_device, read
 from pdev_core.recording import recording
 from pdev_core.runtime.groups import Group
 from pdev_core.runtime.member import COLLECTIVE, REPLACE, WRITE
 from pdev_core.steps import infer
-from pdev_core.structure import find, substitute
+from pdev_core.structure import Slot, find, flatten, substitute, unflatten
 from pdev_core.tensor import Tensor, wrap
 from pdev_core.tracing import trials
 from pdev_core.tracing.program import MACRO, NOTE, Program, free_names
 from pdev_core.tracing.replay import replay
+from pdev_core.tracing.scalars import Scalar
 from pdev_core.tracing.trace import Trace
 from pdev_core.values import Dimension, Spec, Traced, Value, spec_of
 
@@ -38,6 +44,7 @@ Outline = tuple[tuple[int | None, ...] | None, DType | None]
 _LENGTHS = (1, 12, 60)
 _LONG = 720_720  # for rules alone, which touch no data
 _MOST_TRIALS = 64
+_SEVERAL_RESULTS = ("nonzero", "unique", "histogram")  # beyond those that ops/ lists
 _GROUPS = [Group(tuple(f"device {i}" for i in range(count))) for count in (2, 3)]
 
 
@@ -156,6 +163,27 @@ class AbstractTrace(Trace):
         like.spec = spec_of(spec.group, True, spec.dtype, spec.shapes, spec.scalar)
         return wrap(self.add_macro(op, [value], [like], options)[0])
 
+    def add_function(self, function: Any, args: Any, kwargs: Any) -> Any:
+        """A NumPy function whose recipe needs lengths. None if that is not what it lacks."""
+        inputs, name = find((list(args), kwargs), (Tensor, Scalar)), fallback.name_of(function)
+        slots = map(Slot, itertools.count())
+        arguments = substitute((list(args), kwargs), (Tensor, Scalar), lambda _: next(slots))
+        attrs = self._frozen({"name": name, "arguments": arguments})
+        device = choose_device(inputs)
+        operands = [bring(x, device) for x in inputs]
+        examples = [x.value if type(x) is Scalar else x for x in operands]
+        if numpy_function(name) is not function or (made := _tried(examples, attrs)) is None:
+            return None
+        leaves, skeleton = made
+        trial = Op(name, _leaves_of_call, results=lambda _: len(leaves))
+        group = device._group
+        replicated = all(x.spec.replicated for x in operands if isinstance(x, Value))
+        like = [
+            self.new_value(device, abstract_spec(group, replicated, outline, True))
+            for outline in self._outlines(trial, group, examples, attrs)
+        ]
+        return unflatten(skeleton, map(wrap, self.add_macro(NUMPY, operands, like, attrs)))
+
     def add_gradient(
         self, recorded: Any, targets: list[Value], weights: list[Any], versions: list[list[int]]
     ) -> list[Value | None]:
@@ -183,6 +211,38 @@ class AbstractTrace(Trace):
         return [read(sum(some[1:], some[0])) if some else None for some in terms]
 
 
+def numpy_function(name: str) -> Any:
+    """The function with this name below `numpy`, if it is one of those that only compute."""
+    known = {key if isinstance(key, str) else fallback.name_of(key) for key in HANDLERS}
+    if name in known or name in _SEVERAL_RESULTS or fallback.ops_named(name):
+        with contextlib.suppress(AttributeError):
+            return operator.attrgetter(name)(np)
+    return None
+
+
+def _call_by_name(*inputs: Any, name: str, arguments: Any) -> Any:
+    args, kwargs = substitute(arguments, Slot, lambda slot: inputs[slot.index])
+    return numpy_function(name)(*args, **kwargs)
+
+
+def _leaves_of_call(*inputs: Any, **attrs: Any) -> list[Any]:
+    return flatten(_call_by_name(*inputs, **attrs))[0]
+
+
+def _tried(operands: Sequence[Any], attrs: Any) -> Any:
+    """A function's leaves and skeleton for some lengths, if it gives arrays of its own."""
+    specs = [x.spec for x in operands if isinstance(x, Value)]
+    for shapes, _ in _guesses(list(map(shape_of, specs)), 0, _LENGTHS[1:2]):
+        arrays = [np.ones(shape, spec.dtype) for shape, spec in zip(shapes, specs)]
+        rest = iter(arrays)
+        inputs = [next(rest) if isinstance(x, Value) else x for x in operands]
+        with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
+            leaves, skeleton = flatten(_call_by_name(*inputs, **attrs))
+            is_view = any(np.may_share_memory(a, b) for a in arrays for b in leaves)
+            return (leaves, skeleton) if leaves and not is_view else None
+    return None
+
+
 def _gradient(device: Device, *operands: Any, programs: Sequence[Program]) -> list[Tensor]:
     (program,) = programs
     count = len(program.inputs)
@@ -198,4 +258,7 @@ def _gradient(device: Device, *operands: Any, programs: Sequence[Program]) -> li
     return found
 
 
+NUMPY = Op(
+    "numpy", lambda _, *inputs, **attrs: _leaves_of_call(*inputs, **attrs), role=MACRO, results=int
+)
 GRADIENT = Op("gradient", _gradient, role=MACRO, results=int)

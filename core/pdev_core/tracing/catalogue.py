@@ -11,7 +11,7 @@ import numpy as np
 
 from pdev_core.op import OPS, Op
 from pdev_core.ops import fallback, ufuncs
-from pdev_core.tracing.abstract import GRADIENT
+from pdev_core.tracing.abstract import GRADIENT, NUMPY
 from pdev_core.tracing.program import MACROS
 from pdev_core.tracing.trace import GUARD, scalar_op
 
@@ -20,7 +20,7 @@ _OPERATORS = "add sub mul truediv floordiv mod pow lt gt le ge eq ne neg pos abs
 
 
 def _ops_named(name: str) -> Iterator[Op]:
-    yield from (GUARD, GRADIENT, scalar_op(int), scalar_op(round), *MACROS.values())
+    yield from (GUARD, GRADIENT, NUMPY, scalar_op(int), scalar_op(round), *MACROS.values())
     if name in _OPERATORS.split():
         yield scalar_op(getattr(operator, name))
     if name in OPS:

@@ -26,7 +26,7 @@ from pdev_core.placement import apply_where_it_lies, bring, choose_device, read
 from pdev_core.plans import running
 from pdev_core.recording import active_trace, recorded_by, recording
 from pdev_core.runtime.member import COLLECTIVE
-from pdev_core.structure import StructureError, flatten, tree_map, unflatten
+from pdev_core.structure import Slot
 from pdev_core.tensor import Tensor, wrap
 from pdev_core.tracing.function import Function
 from pdev_core.tracing.program import (
@@ -40,10 +40,28 @@ from pdev_core.tracing.program import (
 )
 from pdev_core.tracing.replay import replay
 from pdev_core.tracing.scalars import Scalar
+from pdev_core.tracing.signature import items_of
 from pdev_core.tracing.stages import Executable
+from pdev_core.tracing.templates import map_result
 from pdev_core.tracing.trace import Trace, stored_value
+from pdev_core.tracing.trials import depends_on_data
 from pdev_core.values import Spec, Traced, Value, spec_of
 from pdev_core.writes import overwrite
+
+
+def flatten(tree: Any) -> tuple[list[Any], Any]:
+    """The leaves and their skeleton. As for a function's arguments, any list is a container."""
+    leaves: list[Any] = []
+
+    def take(leaf: Any) -> Slot:
+        leaves.append(leaf)
+        return Slot(len(leaves) - 1)
+
+    return leaves, map_result(take, tree)
+
+
+def unflatten(skeleton: Any, leaves: Sequence[Any]) -> Any:
+    return map_result(lambda slot: leaves[slot.index], skeleton)
 
 
 class _Branch:
@@ -123,14 +141,32 @@ def _joint_spec(a: Spec, b: Spec, is_uniform: bool, what: str) -> Spec:
     return spec_of(a.group, replicated, a.dtype, a.shapes, a.scalar and b.scalar)
 
 
+def _outline(part: Any) -> str:
+    if type(part) is Slot or part is None:
+        return "None" if part is None else "one tensor"
+    return f"a {type(part).__name__} with the items {list(items_of(part) or ())}"
+
+
 def _same_structure(a: Any, b: Any, what: str) -> list[int]:
     """For each leaf of the skeleton `a`, the index of the matching one of `b`."""
-    order: list[int] = []
-    try:
-        tree_map(lambda _, slot: order.append(slot.index), a, b)
-    except StructureError as error:
-        raise TraceError(f"{what} disagree: their {error}. Return the same structure.") from None
-    return order
+    ours, theirs = items_of(a) or {}, items_of(b) or {}
+    if type(a) is not type(b) or ours.keys() != theirs.keys():
+        raise TraceError(
+            f"{what} disagree: one has {_outline(a)}, and the other {_outline(b)}. Return the same "
+            "structure."
+        )
+    if type(a) is Slot:
+        return [b.index]
+    return [i for key, part in ours.items() for i in _same_structure(part, theirs[key], what)]
+
+
+def _check_callable(**functions: Any) -> None:
+    for name, fn in functions.items():
+        if not callable(fn):
+            raise TypeError(
+                f"{name} must be a function, such as a lambda, not a {type(fn).__name__}. To "
+                "choose between tensors that exist, use np.where."
+            )
 
 
 def _predicate(x: Any, device: Device, what: str) -> Value:
@@ -172,6 +208,7 @@ def cond(
 
     Both are traced, and must give the same structure, shapes and dtypes.
     """
+    _check_callable(true_fn=true_fn, false_fn=false_fn)
 
     def traced_on(device: Device) -> list[_Branch]:
         named = {"the true branch of cond": true_fn, "the false branch of cond": false_fn}
@@ -278,6 +315,7 @@ def while_loop(cond_fn: Callable[[Any], Any], body_fn: Callable[[Any], Any], sta
 
     Both are traced, and the state must keep its structure, shapes and dtypes. It has no gradient.
     """
+    _check_callable(cond_fn=cond_fn, body_fn=body_fn)
     leaves, skeleton = flatten(state)
     device = _device_for(leaves)
     trace_loop = functools.partial(_Loop, skeleton=skeleton, cond_fn=cond_fn, body_fn=body_fn)
@@ -286,7 +324,7 @@ def while_loop(cond_fn: Callable[[Any], Any], body_fn: Callable[[Any], Any], sta
         device, loop = needed, trace_loop(needed, leaves)
     if (typed := _with_weak_floats(trace_loop, device, leaves)) is not leaves:
         leaves, loop = typed, trace_loop(device, typed)
-    while (wider := loop.with_kinds_of_body(leaves)) is not None:
+    while (wider := loop.widened(leaves)) is not None:
         leaves, loop = wider, trace_loop(device, wider)
     return loop.finish()
 
@@ -310,35 +348,48 @@ def _with_weak_floats(trace_loop: Any, device: Device, leaves: list[Any]) -> lis
     return typed if single else leaves
 
 
+def _with_fixed_shape(x: Any) -> Any:
+    shapes = x.shapes if isinstance(x, Tensor) and not active_trace().is_abstract else ()
+    if any(None in shape for shape in shapes):
+        raise depends_on_data("the shape of while_loop's state")
+    return x
+
+
 class _Loop:
     def __init__(
         self, device: Device, leaves: Any, skeleton: Any, cond_fn: Any, body_fn: Any
     ) -> None:
         self._device, self._skeleton = device, skeleton
         given = [x if isinstance(x, Tensor) else asarray(x, device=device) for x in leaves]
-        self._initial = [_as_result(x, device) for x in given]
-        for value in self._initial:
-            wrap(value).shapes  # noqa: B018 (the state's must be known)
+        self._initial = [_as_result(_with_fixed_shape(x), device) for x in given]
         self._states: list[list[Value]] = []
 
         def state_in(trace: Trace) -> Any:
             self._states.append([trace.new_value(x.device, x.spec) for x in self._initial])
-            return unflatten(skeleton, map(wrap, self._states[-1]))
+            return unflatten(skeleton, [wrap(x) for x in self._states[-1]])
 
         def test(trace: Trace) -> Tensor:
             return wrap(_predicate(cond_fn(state_in(trace)), device, "while_loop's condition"))
 
+        def body(trace: Trace) -> Any:
+            return map_result(_with_fixed_shape, body_fn(state_in(trace)))
+
         self._test = _Branch("the condition of while_loop", device, test)
-        self._body = _Branch("the body of while_loop", device, lambda t: body_fn(state_in(t)))
+        self._body = _Branch("the body of while_loop", device, body)
         self.branches = [self._test, self._body]
         self._is_uniform = self._test.results[0].spec.replicated
         order = _same_structure(skeleton, self._body.skeleton, "while_loop's state and its body")
         self.next_state = [self._body.results[i] for i in order]
 
-    def with_kinds_of_body(self, leaves: Sequence[Any]) -> list[Any] | None:
-        """The state, with what the loop makes per-device made so at the start; None if it is."""
+    def widened(self, leaves: Sequence[Any]) -> list[Any] | None:
+        """The state, with the kinds that the loop gives it from the start, and for Python's
+        numbers the dtypes too. None if it has them."""
         wider, changed = list(leaves), False
         for i, (start, end) in enumerate(zip(self._initial, self.next_state)):
+            if type(leaves[i]) in PYTHON_NUMBERS:
+                start = _number_like(leaves[i], end, self._device)
+                if start.spec.dtype != self._initial[i].spec.dtype:
+                    wider[i], changed = wrap(start), True
             varies = not self._is_uniform or (isinstance(end, Value) and not end.spec.replicated)
             if varies and start.spec.replicated and start.spec.group.parallel:
                 wider[i], changed = wrap(execute(PER_DEVICE, self._device, [start], {})), True

@@ -22,10 +22,10 @@ from pdev_core.recording import recorded_by
 from pdev_core.structure import Slot
 from pdev_core.tensor import Tensor, wrap
 from pdev_core.tracing.catalogue import find_op
-from pdev_core.tracing.concrete import Given, ViewOf, map_result
 from pdev_core.tracing.graph import Contents, Expected, callable_for
 from pdev_core.tracing.program import NOTE, Name, Node, Program, free_names
 from pdev_core.tracing.signature import items_of
+from pdev_core.tracing.templates import Given, ViewOf, map_result
 from pdev_core.transfers import fetch, upload
 from pdev_core.values import Dimension, PerDevice, Traced, Value, ids
 from pdev_core.variable import Variable

@@ -3,28 +3,33 @@
 from __future__ import annotations
 
 import functools
-import inspect
 import threading
 import types
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from pdev_core.devices import scope
+from pdev_core.errors import TraceError
 from pdev_core.recording import recorded_by, recording
 from pdev_core.runtime import watchers
-from pdev_core.sites import warn
 from pdev_core.steps import error_modes, numpy_errstate
 from pdev_core.tensor import Tensor
+from pdev_core.tracing.advice import Retracing, describe, watching_numpy_random
 from pdev_core.tracing.concrete import Concrete, stand_in_for
+from pdev_core.tracing.outer_names import OuterNames, wrapped_by
+from pdev_core.tracing.rebinding import (
+    apply_edits,
+    containers_in,
+    edits_since,
+    keeping_held_tensors,
+)
 from pdev_core.tracing.replay import Names
 from pdev_core.tracing.signature import (
     FLOATS,
     Identity,
-    OuterNames,
     as_tensor,
     is_input,
     scan,
@@ -32,12 +37,12 @@ from pdev_core.tracing.signature import (
     with_inputs,
 )
 from pdev_core.tracing.trace import Trace, VariableCreated
+from pdev_core.values import ids
 
 if TYPE_CHECKING:
     from pdev_core.tracing.graph import Graph
 
 _MOST_TRACES = 64
-_WARN_AFTER = 5  # traces, among the last twice as many calls
 
 
 class Call:
@@ -83,7 +88,8 @@ class Function:
         self._methods: dict[int, Function] = {}
         self._is_new = True
         self._calls = 0
-        self._recent: list[tuple[int, dict[str, Any]]] = []  # traces: when, and for what
+        self._retracing = Retracing()
+        self._born = next(ids)
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         """Each object has its own traces, which end with it."""
@@ -97,17 +103,18 @@ class Function:
             except TypeError:
                 reference = functools.partial(next, iter(lambda: instance, None))
             method = self._methods[id(instance)] = Function(self._fn, reference)
+            method._born = self._born
         return _Method(method, instance)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _plain, (self._fn,)  # on a worker, inside `run`, there is nothing to trace
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         active = recording.get()
         if active is None:
             call = Call(args, kwargs, self._outer.read())
         elif active.trace is not None:
-            return self._call_python({}, args, kwargs)
+            return self._inline(active.trace.root, args, kwargs)
         else:
             with recorded_by((), None):
                 call = Call(args, kwargs, self._outer.read())
@@ -115,24 +122,43 @@ class Function:
         try:
             concrete, names = self._find(call, True)
         except VariableCreated:
-            return self._call_python({}, args, kwargs)
-        result = (
-            concrete.run(names, call.inputs) if active is None else concrete.replay(call.inputs)
-        )
-        for place in concrete.written if call.arrays else ():
-            if place in call.arrays:
-                call.arrays[place][...] = call.inputs[place].numpy()
+            return self._fn(*self._with_owner(args), **kwargs)
+        if concrete.rebinds or (call.arrays and concrete.written):
+            return self._run_with_effects(concrete, names, call)
+        return concrete.run(names, call.inputs) if active is None else concrete.replay(call.inputs)
+
+    def _run_with_effects(self, concrete: Concrete, names: Names, call: Call) -> Any:
+        """For a function that changes the caller's own arrays, containers or names."""
+        arrays = {place: call.arrays[place] for place in concrete.written if place in call.arrays}
+        for array in arrays.values():
+            _check_writable(self._name, array, call.arrays.values())
+        is_watched = recording.get() is not None
+        result = concrete.replay(call.inputs) if is_watched else concrete.run(names, call.inputs)
+        for place, array in arrays.items():
+            array[...] = call.inputs[place].numpy()
+        if concrete.rebinds:
+            result, rebound, edits = result
+            self._outer.bind(rebound)
+            apply_edits((tuple(call.args), call.kwargs), edits)
         return result
 
-    def trace(self, *args: Any, **kwargs: Any) -> Graph:
+    def trace(self, /, *args: Any, **kwargs: Any) -> Graph:
         """The graph for these arguments, of which any may be a `TensorSpec`. It runs nothing."""
         from pdev_core.tracing.graph import graph_of  # it needs this module
 
         return graph_of(self, args, kwargs)
 
-    def _call_python(self, replaced: dict[str, Any], args: Any, kwargs: Any) -> Any:
-        bound = () if self._owner is None else (self._owner(),)
-        return self._outer.call(replaced, (*bound, *args), kwargs)
+    def _with_owner(self, args: Sequence[Any]) -> Sequence[Any]:
+        return args if self._owner is None else (self._owner(), *args)
+
+    def _inline(self, trace: Trace, args: Any, kwargs: Any) -> Any:
+        """Inside another trace, which is then good only while this function's names stay."""
+        if self._born < trace.first_id and self not in trace.inlined:
+            trace.inlined.add(self)
+            trace.conditions += [
+                one.are_unchanged() for one in (self._outer, *wrapped_by(self._fn))
+            ]
+        return self._fn(*self._with_owner(args), **kwargs)
 
     def _find(self, call: Call, may_run_eagerly: bool, key: Any = None) -> tuple[Concrete, Names]:
         for concrete in self._traces.get(key or call.key, ()):
@@ -145,7 +171,10 @@ class Function:
                 self._is_new = self._is_new and not may_run_eagerly
                 concrete = self._trace(call, trace, is_tangled=key is not None)
                 self._store(key or call.key, concrete)
-                self._warn_if_retracing(call)
+                args = call.args if self._owner is None else (None, *call.args)
+                named = dict(zip(self._outer.names, call.named))
+                now = describe(self._fn, args, call.kwargs, named)
+                self._retracing.note(self._name, self._calls, now)
                 names = concrete.executable.admit(call.inputs)
                 assert names is not None
         if key is None and call.inputs and concrete.is_tangled(call.inputs):
@@ -172,8 +201,25 @@ class Function:
         rest = iter(passed)
         args, kwargs = with_inputs((tuple(call.args), call.kwargs), rest)
         replaced = {n: next(rest) for n, x in zip(self._outer.names, call.named) if is_input(x)}
-        with _watching_numpy_random(self._name, [*call.named, *call.args, *call.kwargs.values()]):
-            concrete = Concrete(trace, given, lambda: self._call_python(replaced, args, kwargs))
+        inner = wrapped_by(self._fn)
+        trace.conditions += [one.are_unchanged() for one in inner]
+        reachable = [*self._with_owner(call.args), *call.kwargs.values(), *call.named]
+        reachable += [x for one in inner for x in one.read()]
+        reachable.append(getattr(self._fn, "__self__", self._fn))
+        rebinds = False
+
+        def run() -> Any:
+            nonlocal rebinds
+            containers = containers_in((args, kwargs))
+            with keeping_held_tensors(trace, reachable):
+                result, rebound = self._outer.trace(replaced, self._with_owner(args), kwargs)
+            edits = edits_since(containers)
+            rebinds = bool(rebound or edits)
+            return (result, rebound, edits) if rebinds else result
+
+        with watching_numpy_random(self._name, reachable):
+            concrete = Concrete(trace, given, run)
+        concrete.rebinds = rebinds
         concrete.keeps = [x for x in call.named if not is_input(x)]
         return concrete
 
@@ -186,48 +232,6 @@ class Function:
             if not self._traces[key]:
                 del self._traces[key]
 
-    def _warn_if_retracing(self, call: Call) -> None:
-        self._recent = [(n, seen) for n, seen in self._recent if n > self._calls - 2 * _WARN_AFTER]
-        self._recent.append((self._calls, self._describe(call)))
-        if len(self._recent) >= _WARN_AFTER:
-            (_, before), (_, now) = self._recent[-2:]
-            self._recent = []
-            changed = [name for name in now if now[name][0] != before.get(name, [None])[0]]
-            cause = (
-                "its scope, a captured tensor's kind, or a float that Python code reads, changed"
-            )
-            if changed:
-                cause = f"{changed[0]} changed, now to {now[changed[0]][1]}"
-            warn(
-                f"{self._name} was traced {_WARN_AFTER} times in its last {2 * _WARN_AFTER} calls "
-                f"or fewer, most recently because {cause}. Keep shapes fixed, and pass what varies "
-                "as a float or a tensor."
-            )
-
-    def _describe(self, call: Call) -> dict[str, Any]:
-        bound = () if self._owner is None else (None,)
-        try:
-            arguments = (
-                inspect.signature(self._fn).bind(*bound, *call.args, **call.kwargs).arguments
-            )
-        except ValueError:  # it has no signature
-            arguments = {"*args": call.args, **call.kwargs}
-        parts: list[Any] = [(f"argument {name!r}", x, scan) for name, x in arguments.items()]
-        parts += [(repr(n), [x], scan_named) for n, x in zip(self._outer.names, call.named)]
-        described = {}
-        for label, x, scanner in parts:
-            key: list[Any] = []
-            scanner(x, key, [])
-            x = x if scanner is scan else x[0]
-            has_shape = isinstance(x, (Tensor, np.ndarray))
-            text = f"{x.dtype} {getattr(x, 'shapes', None) or x.shape}" if has_shape else None
-            is_simple = isinstance(x, (int, str, np.generic))
-            described[label] = (
-                key,
-                text or (repr(x)[:60] if is_simple else f"another {type(x).__name__}"),
-            )
-        return described
-
 
 class _Method:
     """Keeps its object alive, as a bound method does."""
@@ -235,11 +239,14 @@ class _Method:
     def __init__(self, function: Function, instance: Any) -> None:
         self.__func__, self.__self__ = function, instance
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.__func__(*args, **kwargs)
 
-    def trace(self, *args: Any, **kwargs: Any) -> Graph:
+    def trace(self, /, *args: Any, **kwargs: Any) -> Graph:
         return self.__func__.trace(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__func__, name)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return types.MethodType, (self.__func__._fn, self.__self__)
@@ -249,20 +256,14 @@ def _plain(fn: Callable[..., Any]) -> Callable[..., Any]:
     return fn
 
 
-@contextmanager
-def _watching_numpy_random(name: str, reachable: Sequence[Any]) -> Iterator[None]:
-    generators = [x for x in reachable if isinstance(x, np.random.Generator)]
-
-    def states() -> Any:
-        legacy: Any = np.random.get_state()
-        return legacy[1].tobytes(), legacy[2:], [repr(g.bit_generator.state) for g in generators]
-
-    before = states()
-    yield
-    if states() != before:
-        warn(
-            f"{name} drew from np.random while it was traced, so every call will use those same "
-            "numbers. Draw from pdev.random.default_rng, or pass the numbers as an argument."
+def _check_writable(name: str, array: Any, others: Iterable[Any]) -> None:
+    """A call works on copies of its arrays, and copies back those that it writes."""
+    if not isinstance(array, np.ndarray) or not array.flags.writeable:
+        raise ValueError(f"{name} writes to an argument that is read-only: pass a copy of it")
+    if any(other is not array and np.shares_memory(array, other) for other in others):
+        raise TraceError(
+            f"{name} writes to a NumPy array that overlaps another of its arguments. Pass the "
+            "whole array and slice it inside, or pass tensors."
         )
 
 

@@ -20,7 +20,7 @@ from pdev_core.runtime.member import COLLECTIVE
 from pdev_core.structure import Slot, find
 from pdev_core.tensor import Tensor, wrap
 from pdev_core.tracing.abstract import AbstractTrace, abstract_spec, shape_of
-from pdev_core.tracing.concrete import finish_call, map_result
+from pdev_core.tracing.concrete import Concrete, finish_call
 from pdev_core.tracing.function import Call, Function
 from pdev_core.tracing.listing import listing
 from pdev_core.tracing.picture import graph_html
@@ -28,6 +28,7 @@ from pdev_core.tracing.program import Program, all_nodes
 from pdev_core.tracing.replay import replay
 from pdev_core.tracing.scalars import Scalar
 from pdev_core.tracing.signature import items_of, with_inputs
+from pdev_core.tracing.templates import map_result
 from pdev_core.values import PerDevice, Spec, Value
 
 
@@ -107,7 +108,7 @@ class Graph:
         self._contents, self.output_specs = contents, output_specs
         self._function = callable_for(contents)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._function(*args, **kwargs)
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -213,6 +214,18 @@ def _fixed_size(program: Program, is_abstract: bool) -> int | None:
     return max(sizes, default=None)
 
 
+def _from_specs(function: Function, call: Call, trace: AbstractTrace) -> Concrete:
+    try:
+        return function._trace(call, trace)
+    except TypeError as error:
+        if "None" not in str(error):
+            raise
+        raise TraceError(
+            f"{function._name} needs a length that its TensorSpec leaves unknown ({error}). Give "
+            "that length, or use pdev.local_shape(t), or -1 in a reshape."
+        ) from error
+
+
 def graph_of(function: Function, args: Any, kwargs: Any) -> Graph:
     trace, specs = AbstractTrace(function._name), []
 
@@ -226,7 +239,12 @@ def graph_of(function: Function, args: Any, kwargs: Any) -> Graph:
     with recorded_by((), None):
         args, kwargs = map_result(placed, (args, kwargs))
         call = Call(args, kwargs, function._outer.read())
-        concrete = function._trace(call, trace) if specs else function._find(call, False)[0]
+        concrete = _from_specs(function, call, trace) if specs else function._find(call, False)[0]
+    if concrete.rebinds:
+        raise TraceError(
+            f"{function._name} rebinds a global or closure name, or an item of an argument, which "
+            "a graph cannot do. Return the new value, or assign it to a pdev.Variable."
+        )
     slots = map(Slot, range(len(call.inputs)))
     arguments = with_inputs((args, kwargs), slots)
     count = len(call.inputs) - len(list(slots))

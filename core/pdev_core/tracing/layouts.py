@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from pdev_core.arrays import Array
+from pdev_core.errors import TraceError
 from pdev_core.op import TRANSFER, define
 from pdev_core.runtime.member import COMPUTE
 from pdev_core.values import Value, localize
@@ -80,7 +81,12 @@ def shares_memory(trace: Trace, view: Value) -> bool:
         root = node.inputs[0]
     if chain[-1].op.shares != "maybe":
         return True
-    if root.spec.shapes is None or None in root.spec.shapes[0]:
+    if trace.is_abstract and (root.spec.shapes is None or None in root.spec.shapes[0]):
+        raise TraceError(
+            "whether this write shows in a reshape depends on lengths that a TensorSpec leaves "
+            "unknown. Give them, or call .copy() on the reshape."
+        )
+    if root.spec.shapes is None:
         raise ValueError(_UNSURE)
     for value in _needs_order(trace, root):
         trace.add_op(REQUIRE_C_ORDER, value.device, [value], {})

@@ -44,6 +44,17 @@ class Scalar:
     def pinned(self) -> Any:
         return self.trace.pin(self)
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """So that the user's `isinstance(rate, float)` and `np.isscalar(rate)` hold."""
+        return type(self.value)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name in self.__slots__:
+            raise AttributeError(name)
+        found = getattr(self.value, name)
+        return found if name == "dtype" else getattr(self.pinned(), name)
+
     __add__, __radd__ = _arithmetic(operator.add, np.add)
     __sub__, __rsub__ = _arithmetic(operator.sub, np.subtract)
     __mul__, __rmul__ = _arithmetic(operator.mul, np.multiply)
@@ -73,6 +84,15 @@ class Scalar:
 
     def __round__(self, *digits: int) -> Any:
         return pinned(self.trace.add_scalar(round, [self, *digits]))
+
+    def __divmod__(self, other: Any) -> Any:
+        return self // other, self % other
+
+    def __rdivmod__(self, other: Any) -> Any:
+        return other // self, other % self
+
+    def __trunc__(self) -> int:
+        return int(self)
 
     def __hash__(self) -> int:
         return hash(self.pinned())

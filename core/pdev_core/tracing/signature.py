@@ -3,26 +3,23 @@
 from __future__ import annotations
 
 import copy
-import dis
 import functools
-import operator
-import types
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from pdev_core.arrays import as_array
 from pdev_core.dispatch import host_value
-from pdev_core.structure import children_of, rebuild
+from pdev_core.structure import children_of, find, rebuild
 from pdev_core.tensor import Tensor, wrap
 from pdev_core.tracing.scalars import Scalar
-from pdev_core.views import View
+from pdev_core.tracing.trace import stored_value
+from pdev_core.values import Traced
+from pdev_core.views import View, root_of
 
 FLOATS = frozenset([float, np.float16, np.float32, np.float64, np.longdouble])
-_SIMPLE = frozenset([int, bool, str, bytes, complex, type(None)])
-MISSING = object()
-_EMPTY, _contents = types.CellType(), operator.attrgetter("cell_contents")
+_SIMPLE = frozenset([int, bool, str, bytes, type(None)])
 
 
 class Identity:
@@ -92,6 +89,8 @@ def scan(x: Any, key: list[Any], inputs: list[Any]) -> None:
         array = as_array(x)
         key += np.ndarray, array.shape, array.dtype
         inputs.append(x)
+    elif isinstance(x, (complex, np.generic)):  # equal ones may differ in a sign, or in a unit
+        key += kind, repr(x)
     else:
         key += kind, x if isinstance(x, Hashable) else _Equality(x)
 
@@ -117,13 +116,15 @@ def as_tensor(array: Any) -> Tensor:
     return wrap(host_value(np.array(array, array.dtype.newbyteorder("="))))
 
 
-def _is_plain(x: Any) -> bool:
-    return type(x) in _SIMPLE or isinstance(x, (float, np.generic))
+def is_plain(x: Any) -> bool:
+    return type(x) in _SIMPLE or isinstance(x, (float, complex, np.generic))
 
 
 @functools.lru_cache(1024)
 def _is_known_by_identity(kind: Any) -> bool:
-    return not (kind in _SIMPLE or kind is tuple or issubclass(kind, (Tensor, float, np.generic)))
+    return not (
+        kind in _SIMPLE or kind is tuple or issubclass(kind, (Tensor, float, complex, np.generic))
+    )
 
 
 def scan_named(named: Sequence[Any], key: list[Any], inputs: list[Any]) -> None:
@@ -133,74 +134,16 @@ def scan_named(named: Sequence[Any], key: list[Any], inputs: list[Any]) -> None:
         if _is_known_by_identity(kind):
             key.append(id(x))
         elif type(x) is tuple:
-            key.append(repr(x) if all(map(_is_plain, x)) else id(x))
+            key.append(repr(x) if all(map(is_plain, x)) else id(x))
         elif type(x) in FLOATS or isinstance(x, Tensor):
             scan(x, key, inputs)
         else:
             key += type(x), repr(x)
 
 
-def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
-    yield from dis.get_instructions(code)
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _instructions(constant)
-
-
-class OuterNames:
-    """The global and closure names that a function's own body reads."""
-
-    def __init__(self, fn: Callable[..., Any]) -> None:
-        self._fn = fn
-        self._plain = plain = getattr(fn, "__func__", fn)
-        self._globals: dict[str, Any] = {}
-        self._global_names: list[str] = []
-        self._cells: dict[str, Any] = {}
-        self._stored: set[str] = set()
-        if isinstance(plain, types.FunctionType):
-            used = [(one.opname, one.argval) for one in _instructions(plain.__code__)]
-            self._globals = plain.__globals__
-            self._global_names = sorted({name for op, name in used if op == "LOAD_GLOBAL"})
-            self._cells = dict(zip(plain.__code__.co_freevars, plain.__closure__ or ()))
-            self._stored = {name for op, name in used if op in ("STORE_GLOBAL", "STORE_DEREF")}
-        self.names = [*self._global_names, *self._cells]
-        self._stored_places = [i for i, name in enumerate(self.names) if name in self._stored]
-
-    def read(self) -> list[Any]:
-        found = list(map(self._globals.get, self._global_names))
-        try:
-            found += map(_contents, self._cells.values())
-        except ValueError:  # one is not bound yet
-            cells = self._cells.values()
-            found[len(self._global_names) :] = [
-                None if c == _EMPTY else _contents(c) for c in cells
-            ]
-        for place in self._stored_places:  # a counter of its own is no reason to trace again
-            if not isinstance(found[place], Tensor):
-                found[place] = None
-        return found
-
-    def call(self, replaced: dict[str, Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """Call the function with some of these names bound to other values."""
-        if not replaced:
-            return self._fn(*args, **kwargs)
-        plain: Any = self._plain
-        names = {**self._globals, **{k: v for k, v in replaced.items() if k not in self._cells}}
-        cells = {
-            k: types.CellType(replaced[k]) if k in replaced else c for k, c in self._cells.items()
-        }
-        twin = types.FunctionType(
-            plain.__code__, names, plain.__name__, plain.__defaults__, tuple(cells.values())
-        )
-        twin.__kwdefaults__ = plain.__kwdefaults__
-        before = names.copy()
-        try:
-            bound = [] if plain is self._fn else [self._fn.__self__]  # type: ignore[attr-defined]
-            return twin(*bound, *args, **kwargs)
-        finally:
-            for name in self._stored:
-                if name in replaced and name in cells:
-                    if cells[name].cell_contents is not replaced[name]:
-                        self._cells[name].cell_contents = cells[name].cell_contents
-                elif names.get(name, MISSING) is not before.get(name, MISSING):
-                    self._globals[name] = names[name]
+def holds_traced(x: Any) -> bool:
+    """Whether this is, or contains, something that exists only in a trace."""
+    return any(
+        type(one) is Scalar or type(stored_value(root_of(one))) is Traced
+        for one in find(x, (Tensor, Scalar))
+    )

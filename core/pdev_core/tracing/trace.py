@@ -72,6 +72,8 @@ class Trace:
         self.is_open = True
         self.may_run_eagerly = False
         self.outer_logs: tuple[Any, ...] = ()  # of the tapes around a branch
+        self.conditions: list[Callable[[Any], bool]] = []  # on the calls that it may serve
+        self.inlined: set[Any] = set()  # the traced functions that were called inside
         self.nodes: list[Node] = []
         self.makers: dict[int, Node] = {}
         self.captures: dict[int, Capture] = {}  # by the tensor's identity
@@ -89,7 +91,7 @@ class Trace:
     def release(self) -> None:
         """Traced values point here. Without this, only the cycle collector would free a program."""
         self.nodes, self.makers, self.captures, self.arguments, self.steps = [], {}, {}, {}, {}
-        self.outer_logs = ()
+        self.outer_logs, self.conditions, self.inlined = (), [], set()
 
     def inner(self, name: str) -> Trace:
         trace = type(self)(name, self)
@@ -154,11 +156,13 @@ class Trace:
         if not self.is_open:
             return TraceError(
                 f"this value was made while {self.name} was traced, and does not exist outside it. "
-                "Return it from there, or assign it to a variable."
+                "Return it from there (by itself, or in a tuple, list, dict or dataclass), or "
+                "assign it to a variable."
             )
         return TraceError(
             f"a tensor has no value while {self.name} is traced, so Python cannot branch on it or "
-            "read it. Use pdev.cond, pdev.while_loop or np.where, or return it and read it outside."
+            "read it, nor can it be a shape or a slice's bound. Use pdev.cond, pdev.while_loop or "
+            "np.where; for x[i : i + n], x[i + np.arange(n)]; or return it and read it outside."
         )
 
     # Nodes

@@ -1,0 +1,100 @@
+"""Python's `=` on items and attributes, as in `params["w"] = params["w"] - step`.
+
+In an argument's own containers each call repeats it. Anywhere else it would happen once, and leave
+a traced tensor in place of the user's, so it is undone and refused.
+"""
+
+from __future__ import annotations
+
+import collections
+import functools
+import operator
+import types
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from pdev_core.errors import TraceError
+from pdev_core.tensor import Tensor
+from pdev_core.tracing.signature import holds_traced, items_of
+from pdev_core.tracing.trace import Trace
+from pdev_core.views import root_of
+
+_MOST_SEARCHED = 10_000
+_CODE = (type, types.ModuleType, types.FunctionType)
+
+Edit = tuple[tuple[Any, ...], list[Any], dict[Any, Any]]  # where, its keys, and its new items
+
+
+def containers_in(x: Any, path: tuple[Any, ...] = ()) -> list[tuple[Any, Any, dict[Any, Any]]]:
+    """Each container's path, itself, and its present items."""
+    items = items_of(x)
+    if items is None:
+        return []
+    inner = [one for key, item in items.items() for one in containers_in(item, (*path, key))]
+    return [(path, x, dict(items)), *inner]
+
+
+def edits_since(containers: Sequence[tuple[Any, Any, dict[Any, Any]]]) -> list[Edit]:
+    edits = []
+    for path, container, before in containers:
+        after = items_of(container) or {}
+        changed = {k: x for k, x in after.items() if k not in before or before[k] is not x}
+        if changed or list(after) != list(before):
+            edits.append((path, list(after), changed))
+    return edits
+
+
+def apply_edits(arguments: Any, edits: Sequence[Edit]) -> None:
+    def step(container: Any, key: Any) -> Any:
+        return (items_of(container) or {})[key]
+
+    targets = [functools.reduce(step, path, arguments) for path, _, _ in edits]
+    for target, (_, keys, changed) in zip(targets, edits):
+        items = {**(items_of(target) or {}), **changed}
+        if isinstance(target, list):
+            target[:] = [items[key] for key in keys]
+        elif isinstance(target, dict):
+            target.clear()
+            for key in keys:
+                target[key] = items[key]
+        else:
+            for key, item in changed.items():
+                object.__setattr__(target, key, item)
+
+
+def _held_tensors(roots: Sequence[Any]) -> Iterator[tuple[Any, Any, Tensor]]:
+    """The lists and dicts near these objects, `__dict__`s included, that hold tensors."""
+    pending, seen, budget = collections.deque(roots), set(), _MOST_SEARCHED
+    while pending:
+        x = pending.popleft()
+        if not isinstance(x, (list, tuple, dict, *_CODE)):
+            x = getattr(x, "__dict__", None)
+        if isinstance(x, (list, tuple, dict)) and id(x) not in seen and len(x) <= budget:
+            seen.add(id(x))
+            budget -= len(x)
+            for key, item in list(x.items() if isinstance(x, dict) else enumerate(x)):
+                if isinstance(item, Tensor):
+                    yield x, key, item
+                else:
+                    pending.append(item)
+
+
+@contextmanager
+def keeping_held_tensors(trace: Trace, roots: Sequence[Any]) -> Iterator[None]:
+    held, lost = list(_held_tensors(roots)), []
+    try:
+        yield
+    finally:
+        for holder, key, tensor in held:
+            is_there = key in holder if isinstance(holder, dict) else key < len(holder)
+            was_read = id(root_of(tensor)) in trace.captures
+            if is_there and was_read and holder[key] is not tensor and holds_traced(holder[key]):
+                operator.setitem(holder, key, tensor)
+                lost.append(key)
+    if lost:
+        raise TraceError(
+            f"{trace.name} rebinds the item or attribute {lost[0]!r} to a new tensor, and Python's "
+            "`=` runs only while tracing. Write into the tensor that is there, with `-=`, "
+            "`t[...] = ` or a pdev.Variable's assign, or pass the container as an argument."
+        )

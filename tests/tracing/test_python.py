@@ -1,0 +1,296 @@
+"""The Python around the ops, as people write it in a notebook. Each case returns what it saw, and
+must see the same with `pdev.function` as without."""
+
+import dataclasses
+import functools
+import math
+import numbers
+
+import numpy as np
+import pytest
+
+import parallel_device as pdev
+from helpers import arrays, check
+
+CASES = []
+case = CASES.append
+
+
+def plain(x):
+    def describe(leaf):
+        if not isinstance(leaf, pdev.Tensor):
+            return repr(leaf)
+        parts = pdev.per_device(leaf).components if len(leaf.shapes) > 1 else [leaf]
+        return str(leaf.device), leaf.replicated, [repr(np.asarray(part)) for part in parts]
+
+    return pdev.tree_map(describe, x)
+
+
+@case
+def a_name_is_rebound(staged, x):
+    w, total, rate, traces = x * 1, 0, 1.0, 0
+
+    @staged
+    def step():
+        nonlocal w, total, rate, traces
+        traces += 1
+        w = w - rate * w / 4
+        total += pdev.global_sum(w)
+        rate *= 0.5
+
+    for _ in range(8):
+        step()
+    assert traces in (2, 8)
+    return w, total, rate
+
+
+steps = 0
+
+
+@case
+def a_global_step_counter(staged, x):
+    global steps
+
+    def correction():
+        return 1 - 0.9**steps
+
+    @staged
+    def step(x):
+        global steps
+        steps += 1
+        return x * steps / correction()
+
+    seen = []
+    for _ in range(2):  # the second time from the cache
+        steps = 0
+        seen += [step(x), step(x), steps]
+    return seen
+
+
+@case
+def a_callee_sets_a_global(staged, x):
+    def prepare():
+        global steps
+        steps = 7
+
+    globals()["steps"] = 0
+    return staged(lambda: (prepare(), x * steps))()
+
+
+@case
+def items_of_arguments_are_rebound(staged, x):
+    @dataclasses.dataclass
+    class State:
+        time: float
+        layers: list
+
+    @staged
+    def step(params, state, log, **options):
+        for key in params:
+            params[key] = params[key] * 2
+        state.time += 0.5
+        state.layers[0]["w"] = state.layers[0]["w"] + 1
+        log.append(x * options["batch"].pop("y"))
+
+    layer = {"w": x * 3}
+    params, state, seen = {"a": x * 1, "b": x * 2}, State(0.0, [layer]), []
+    for i in range(3):
+        log, batch = [], {"y": float(i), "z": 1}
+        step(params, state, log, batch=batch)
+        seen.append((log, batch))
+    return params, state.time, layer, seen
+
+
+@case
+def names_under_wrappers_are_read_again(staged, x):
+    scale = 2.0
+
+    def loss(x):
+        return pdev.global_sum(x * scale)
+
+    inner = staged(loss)
+    wrapped = [
+        functools.partial(loss),
+        np.errstate(all="ignore")(loss),
+        pdev.grad(loss),
+        lambda x: inner(x) + 1,
+    ]
+    functions, seen = list(map(staged, wrapped)), []
+    for scale in (2.0, 5.0, 2.0):  # noqa: B007
+        seen += [f(x) for f in functions]
+    return seen
+
+
+@case
+def a_float_is_a_float(staged, x):
+    @staged
+    def f(r):
+        kinds = isinstance(r, float), isinstance(r, numbers.Real), np.isscalar(r)
+        return kinds, r.is_integer(), r.real, divmod(r, 2), math.trunc(r), getattr(r, "dtype", 0)
+
+    return f(1.5), f(3.0), f(np.float64(2.5))
+
+
+@case
+def equal_arguments_that_differ(staged, x):
+    f = staged(pdev.asarray)
+    return [f(v) for v in (np.timedelta64(1, "m"), np.timedelta64(60, "s"), 0j, complex(-0.0, 0))]
+
+
+@case
+def a_constant_result_is_the_callers_own(staged, x):
+    f = staged(lambda: (np.zeros(2), {1}))
+    array, items = f()
+    array += 1
+    items.add(2)
+    return f()
+
+
+@case
+def returned_views_stay_live(staged, x):
+    @staged
+    def f(x, i):
+        doubled = x * 2
+        return doubled[:1], doubled[::-1], x[i], np.broadcast_to(x * 1, (2, 2, 1))
+
+    x = x[:, None].copy()
+    head, backwards, row, repeated = f(x, x.device.replicate([0, 1]).sum())
+    head += 1
+    row += 10
+    with pytest.raises(ValueError, match="read-only"):
+        repeated += 1
+    return backwards, x
+
+
+@case
+def any_keyword_and_a_methods_name(staged, x):
+    class Model:
+        @staged
+        def call(this, *, self):
+            return self * 2
+
+    return Model().call(self=x), Model().call.__name__
+
+
+@case
+def adam(staged, x):
+    with x.device:
+        w, t = pdev.Variable(np.ones(2, "float32")), pdev.Variable(0, trainable=False)
+        m, v = pdev.zeros(2, "float32"), pdev.zeros(2, "float32")
+
+    @staged
+    def step(rate, b1=0.9, b2=0.99):
+        g = pdev.grad(lambda w: pdev.global_mean((x * w) ** 2))(w)
+        t.assign_add(1)
+        m[...] = b1 * m + (1 - b1) * g
+        v[...] = b2 * v + (1 - b2) * g * g
+        w.assign_sub(rate * (m / (1 - b1**t)) / (np.sqrt(v / (1 - b2**t)) + 1e-8))
+
+    for i in range(1, 9):
+        step(0.1 / i)
+    return w, t
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.__name__)
+def test_the_same_as_eager(device, case):
+    eager, traced = (
+        plain(case(staged, device.shard(np.arange(1.0, 5.0))))
+        for staged in (lambda fn: fn, pdev.function)
+    )
+    assert traced == eager
+
+
+def test_rebinding_a_held_tensor_is_refused_and_loses_nothing(device):
+    class Model:
+        def __init__(self):
+            self.layers = [{"w": device.pack([1.0, 2.0])}]
+
+        @pdev.function
+        def step(self):
+            self.layers[0]["w"] = self.layers[0]["w"] * 2
+
+        @pdev.function
+        def forward(self):
+            self.activation = self.layers[0]["w"] * 2  # for use in this trace alone
+            return self.activation + 1
+
+    def step():
+        params["w"] = params["w"] * 2
+
+    model = Model()
+    params = model.layers[0]
+    for f in (model.step, pdev.function(step)):
+        with pytest.raises(pdev.TraceError, match=r"rebinds .*'w'.*-="):
+            f()
+        check(device, params["w"], arrays(1.0, 2.0))
+    check(device, model.forward(), arrays(3.0, 5.0))
+
+
+def test_a_trace_that_fails_or_runs_nothing_leaves_names_alone(device):
+    w = start = device.pack([1.0, 2.0])
+
+    @pdev.function
+    def f(fail):
+        nonlocal w
+        w = w * 2
+        return fail and bool(w)
+
+    with pytest.raises(pdev.TraceError, match=r"pdev\.cond"):
+        f(True)
+    with pytest.raises(pdev.TraceError, match="a graph cannot"):
+        f.trace(False)
+    assert w is start
+
+
+def test_arrays_that_a_copy_cannot_stand_for():
+    f, array = pdev.function(lambda a, b: np.add(a, b, out=a)), np.arange(4.0)
+    with pytest.raises(pdev.TraceError, match="overlaps"):
+        f(array[1:], array[:-1])
+    with pytest.raises(ValueError, match="read-only"):
+        f(np.broadcast_to(1.0, 3), array[1:])
+    f(array[::2], array[1::2])
+    assert array.tolist() == [1, 1, 5, 3]
+
+
+def test_a_tape_from_outside_is_refused():
+    w = pdev.Variable(2.0)
+    with pdev.GradientTape() as tape:
+        loss = w * w
+    with pytest.raises(pdev.TraceError, match="tape from outside"):
+        pdev.function(lambda: tape.gradient(loss, w))()
+    assert float(tape.gradient(loss, w)) == 4
+
+
+@pytest.mark.parametrize("make", [np.random.default_rng, np.random.RandomState])
+def test_drawing_from_an_attributes_generator_warns(make):
+    class Dropout:
+        def __init__(self):
+            self.rng = make(0)
+
+        @pdev.function
+        def __call__(self, x):
+            return x * self.rng.random()
+
+    with pytest.warns(UserWarning, match="same numbers"):
+        Dropout()(pdev.ones(1))
+
+
+def test_a_check_whose_result_is_unused_still_raises(device):
+    f = pdev.function(lambda x: (pdev.as_replicated(x), x * 1)[1])
+    with pytest.raises(pdev.DivergenceError):
+        device.unpack(f(device.pack([1, 2])))
+
+
+def test_a_generator_in_a_function_resumes_from_a_checkpoint(device, tmp_path):
+    with device:
+        rng = pdev.random.default_rng(0)
+    f = pdev.function(lambda: rng.normal(size=2))
+    judges = np.random.default_rng(0).spawn(2)
+    first, second = ([judge.normal(size=2) for judge in judges] for _ in range(2))
+    check(device, f(), first)
+    pdev.save(tmp_path / "c", {"rng": rng})
+    check(device, f(), second)
+    pdev.restore(tmp_path / "c", {"rng": rng})
+    check(device, f(), second)
+    rng = pdev.load(tmp_path / "c", device)["rng"]
+    check(device, f(), second)
