@@ -26,9 +26,9 @@ _WITHDRAWN, _FINISHED, _EXPLAINING, _STUCK = 0, -1, -2, -3  # signatures that no
 
 class Transport:
     """One device's end. As it stands it serves a group of one; a real one replaces `exchange`,
-    and may replace `join` and `all_reduce` with something faster that gives the same bits.
+    and may replace the other collectives with something faster that gives the same bits.
 
-    Each of the three raises on every device unless all make the same call.
+    Each of them raises on every device unless all make the same call.
     """
 
     rank = 0
@@ -56,6 +56,19 @@ class Transport:
             return [np.concatenate(parts, axis) for parts in columns]
 
         return self.exchange(call, [letter] * self.size, read)
+
+    def join_filled(
+        self, call: Call, lengths: Sequence[Sequence[int]], fill: Callable[[list[Array]], None]
+    ) -> list[Array]:
+        """`join` for bytes that are yet to be made, so that they can be made in place.
+
+        Result i has `lengths[i][rank]` bytes from each rank. `fill` writes this device's part of
+        each, and keeps none of them.
+        """
+        parts = [np.empty(row[self.rank], np.uint8) for row in lengths]
+        fill(parts)
+        parts.reverse()  # so that each is freed as soon as it is joined
+        return [self.join(call, [parts.pop()], 0)[0] for _ in lengths]
 
     def all_reduce(self, arrays: Sequence[Array], op: str) -> list[Array]:
         def read(letters: list[Letter]) -> list[Array]:

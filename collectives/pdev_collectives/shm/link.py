@@ -151,6 +151,22 @@ class SharedMemoryLink(Rounds):
                 whole[start : start + own.shape[axis]] = own.swapaxes(0, axis)
         return self._close(call, blocks, addresses, outlines)
 
+    def join_filled(
+        self, call: Call, lengths: Sequence[Sequence[int]], fill: Callable[[list[Array]], None]
+    ) -> list[Array]:
+        outlines = [((sum(row),), np.dtype(np.uint8)) for row in lengths]
+        blocks = self._allocate(outlines)
+        self.write([block.address for block in blocks], blocks[:])
+        self.meet(call)
+        addresses = self.read()[0]
+        # All hold the blocks before any writes: `fill` may outlast device 0's part in this call.
+        results = self._close(call, blocks, addresses, outlines)
+        self.owes_round = True
+        wholes = [self.view(at, *outline) for at, outline in zip(addresses, outlines)]
+        fill([x[sum(row[: self.rank]) :][: row[self.rank]] for x, row in zip(wholes, lengths)])
+        self.meet(call)
+        return results
+
     # Reductions
 
     def all_reduce(self, arrays: Sequence[Array], op: str) -> list[Array]:
