@@ -11,12 +11,14 @@ from pdev_core.arrays import Array, DType, Shape, pinned_by
 from pdev_core.autodiff.rules import Joint
 from pdev_core.devices import HOST
 from pdev_core.dispatch import find_step, host_arrays, host_value, new_value, submit, write_on_host
-from pdev_core.errors import DivergenceError
+from pdev_core.errors import DeviceLostError, DivergenceError
 from pdev_core.moves import identity
 from pdev_core.op import Op, define
 from pdev_core.placement import apply, as_operand, bring, read
 from pdev_core.recording import Recording, active_logs, active_trace, recording
+from pdev_core.runtime import here
 from pdev_core.runtime.controller import controller
+from pdev_core.runtime.failures import FailedInput
 from pdev_core.runtime.member import KEEP, REPLACE, WRITE, plain_code
 from pdev_core.sites import user_site
 from pdev_core.steps import infer
@@ -30,7 +32,16 @@ def _same(array: Any) -> Any:
     return array
 
 
+def _same_unless_lost(id: int) -> Any:
+    """A part that a restart lost is no error yet, if it is about to be replaced."""
+    try:
+        return here.current_member().values[id]
+    except DeviceLostError as error:
+        raise FailedInput(here.capture(error)) from None
+
+
 _FORK = plain_code("write", KEEP, _same)
+_FORK_TO_REPLACE = plain_code("write", KEEP, _same_unless_lost)
 
 
 def _through(root: Array, *operands: Any, path: Any, op: Op, attrs: dict[str, Any]) -> None:
@@ -182,7 +193,7 @@ def write_to_root(op: Op, root: Tensor, operands: Sequence[Any], attrs: dict[str
     else:
         step, references = find_step(op, device, [old, *operands], attrs)
         _check_kind(root, step.specs[0])
-        new = fork(root, step.specs[0])
+        new = fork(root, step.specs[0], op.role == REPLACE)
     if active is not None:
         _note_write(active, op, root, [old, *operands], new, attrs)
     del old  # so that the array can be changed in place
@@ -236,10 +247,11 @@ def prepare_for_write(root: Tensor) -> Value:
     return fork(root, root._value.spec)
 
 
-def fork(root: Tensor, spec: Any) -> Value:
+def fork(root: Tensor, spec: Any, to_replace: bool = False) -> Value:
     """Rebind a tensor to a new value with the same arrays. If it was the old value's only holder,
     that is freed here, and the devices can write in place."""
     value = new_value(root._value.device, spec)
-    controller.commands.append((spec.group.number, _FORK, value.id, [root._value.id], user_site(2)))
+    code, old = (_FORK_TO_REPLACE, (root._value.id,)) if to_replace else (_FORK, root._value.id)
+    controller.commands.append((spec.group.number, code, value.id, [old], user_site(2)))
     root._value = value
     return value
