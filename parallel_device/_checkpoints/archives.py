@@ -63,10 +63,14 @@ def _plain_arrays(number: int, array: Array) -> dict[str, Array]:
 
 
 class Archive:
-    """`arrays` go by their numbers in the manifest. `members` is filled as the pieces are made."""
+    """`arrays` go by their numbers in the manifest. `members` is filled as the pieces are made.
 
-    def __init__(self, arrays: dict[int, Array]) -> None:
-        self.arrays = arrays
+    If another thread `may_change` them, each piece is copied, so that its checksums are of the
+    bytes that are written.
+    """
+
+    def __init__(self, arrays: dict[int, Array], may_change: bool) -> None:
+        self.arrays, self._may_change = arrays, may_change
         self.members: dict[int, list[Member]] = {}
 
     def pieces(self) -> Iterator[Bytes]:
@@ -80,7 +84,7 @@ class Archive:
                         np.lib.format.write_array_header_1_0(file, {**header, "shape": plain.shape})
                         members.append(Member(name, sink.position, plain.nbytes))
                         for piece in _in_c_order(plain):
-                            file.write(piece)
+                            file.write(bytes(piece) if self._may_change else piece)
                             yield from sink.take()
         sink.flush()
         yield from sink.take()

@@ -13,9 +13,11 @@ from parallel_device._checkpoints.dtypes import is_strings, join_strings
 from parallel_device._checkpoints.folder import PIECE_BYTES, Folder, damaged
 from parallel_device._checkpoints.jobs import Jobs
 from parallel_device._checkpoints.manifest import Part
-from pdev_core.arrays import Array, DType, Shape
+from pdev_core.arrays import Array, DType, Shape, split_lengths
+from pdev_core.copies import assemble
 from pdev_core.devices import HOST, Device
 from pdev_core.dispatch import host_value
+from pdev_core.runtime import here
 from pdev_core.tensor import Tensor, wrap
 from pdev_core.transfers import upload
 
@@ -100,6 +102,7 @@ class Assembly:
         self._url, self._shares = folder.url(), shares
         self._layouts: list[tuple[Shape, DType]] = []
         self._copies: list[_Copy] = []
+        self.reader: CheckedReader | None = None
         self.files = {cut.part.file.name: cut.part.file for share in shares for cut in share.cuts}
         for share in shares:
             if is_strings(share.dtype):
@@ -130,26 +133,27 @@ class Assembly:
     def pieces(self) -> Iterator[_Copy]:
         return (piece for copy in self._copies for piece in copy.pieces())
 
-    def _allocate(self) -> None:
-        self._buffers = [np.empty(shape, dtype) for shape, dtype in self._layouts]
+    def _new_buffers(self) -> list[Array]:
+        return [np.empty(shape, dtype) for shape, dtype in self._layouts]
 
     def _target(self, copy: _Copy) -> Array:
         memory = self._buffers[copy.buffer].reshape(-1).view(np.uint8)
         shape, strides = (copy.rows, copy.width), (copy.buffer_pitch, 1)
         return np.ndarray(shape, np.uint8, memory, copy.at, strides)
 
-    def read(self, reader: CheckedReader) -> None:
-        self._allocate()
+    def _read(self, reader: CheckedReader, buffers: list[Array]) -> None:
+        self._buffers = buffers
         for copy in self._copies:
             for piece in [copy] if copy.rows == 1 and copy.width else copy.pieces():
                 piece.fill(self._target(piece), reader, self.files[piece.file])
 
-    def read_if_reached(self, packed_folder: bytes) -> bool:
+    def reaches(self, packed_folder: bytes) -> bool:
+        """If not, it gets ready to `receive`."""
         folder = Folder.reach(packed_folder, {name: f.size for name, f in self.files.items()})
         if folder:
-            self.read(CheckedReader(folder))
+            self.reader = CheckedReader(folder)
         else:
-            self._allocate()
+            self._buffers = self._new_buffers()
         return folder is not None
 
     def receive(self, copies: Sequence[_Copy], data: Array) -> None:
@@ -159,6 +163,8 @@ class Assembly:
             target[...], data = data[: target.size].reshape(target.shape), data[target.size :]
 
     def finish(self) -> tuple[Array, ...]:
+        if self.reader:
+            self._read(self.reader, self._new_buffers())
         buffers = iter(self._buffers)
         del self._buffers  # so that they become tensors with no copy
         return tuple(
@@ -179,6 +185,49 @@ class Assembly:
             result[(*before, slice(at, at + stop - start))] = cut
             at += stop - start
         return result.reshape(share.shape)
+
+
+class _JointAssembly(Assembly):
+    """One device's bytes of arrays that all devices get whole, and that a machine stores once."""
+
+    def __init__(
+        self, folder: Folder, wholes: Sequence[Share], lengths: Sequence[list[int]], rank: int
+    ) -> None:
+        shares = []
+        for share, row in zip(wholes, lengths):
+            part, start = share.cuts[0].part._replace(shape=(sum(row),)), sum(row[:rank])
+            cuts = [Cut(part, start, start + row[rank])] if row[rank] else []
+            shares.append(Share(np.dtype(np.uint8), (row[rank],), 0, cuts))
+        super().__init__(folder, shares)
+        self._outlines = [(share.shape, share.dtype) for share in wholes]
+        self._lengths = lengths
+
+    def _fill(self, parts: list[Array]) -> None:
+        if self.reader:
+            self._read(self.reader, parts)
+        else:
+            for part in reversed(parts):
+                part[...] = self._buffers.pop()
+        del self._buffers
+
+    def finish(self) -> tuple[Array, ...]:
+        joined = here.link.join_filled(here.link.call("load", (), None), self._lengths, self._fill)
+        return tuple(np.ndarray(*outline, data) for outline, data in zip(self._outlines, joined))
+
+
+def _divide(parts: Sequence[Part], count: int) -> list[list[int]]:
+    """How many of each part's bytes each device reads. It gets one stretch of the files, so that
+    few blocks are read by two."""
+    members = [part.members[0] for part in parts]
+    quotas, rank = list(split_lengths(sum(member.size for member in members), count)), 0
+    lengths = [[0] * count for _ in parts]
+    for i in sorted(range(len(parts)), key=lambda i: (parts[i].file.name, members[i].offset)):
+        left = members[i].size
+        while left:
+            taken = lengths[i][rank] = min(left, quotas[rank])
+            left, quotas[rank] = left - taken, quotas[rank] - taken
+            rank += not quotas[rank]
+    return lengths
 
 
 def _batches(copies: Iterator[_Copy]) -> Iterator[list[_Copy]]:
@@ -206,7 +255,7 @@ def _relay(reader: CheckedReader, assembly: Assembly, jobs: Jobs, rank: int) -> 
 
 def read_on_host(reader: CheckedReader, shares: Sequence[Share]) -> list[Array]:
     assembly = Assembly(reader.folder, shares)
-    assembly.read(reader)
+    assembly.reader = reader
     return list(assembly.finish())
 
 
@@ -216,9 +265,27 @@ def read_on(device: Device, reader: CheckedReader, rows: Sequence[Sequence[Share
         arrays = read_on_host(reader, [share for (share,) in rows])
         native = [a if a.dtype.isnative else a.astype(a.dtype.newbyteorder()) for a in arrays]
         return [wrap(host_value(array)) for array in native]
-    assemblies = [Assembly(reader.folder, shares) for shares in zip(*rows)]
+    return _run(device, reader, [Assembly(reader.folder, shares) for shares in zip(*rows)])
+
+
+def read_once_on(device: Device, reader: CheckedReader, wholes: Sequence[Share]) -> list[Tensor]:
+    """A replicated tensor for each whole part, whose dtype has a fixed width."""
+    if not wholes:
+        return []
+    ranks = range(device._group.size)
+    lengths = _divide([share.cuts[0].part for share in wholes], len(ranks))
+    assemblies = [_JointAssembly(reader.folder, wholes, lengths, rank) for rank in ranks]
+    return [as_one_value(tensor) for tensor in _run(device, reader, assemblies)]
+
+
+def as_one_value(tensor: Tensor) -> Tensor:
+    """For a per-device tensor whose parts are known to be equal."""
+    return wrap(assemble(tensor.device, [tensor._value] * tensor.device._group.size, True))
+
+
+def _run(device: Device, reader: CheckedReader, assemblies: Sequence[Assembly]) -> list[Tensor]:
     jobs = Jobs(device, assemblies)
-    for rank, reached in enumerate(jobs.ask("read_if_reached", reader.folder.packed())):
+    for rank, reached in enumerate(jobs.ask("reaches", reader.folder.packed())):
         if not reached:
             _relay(reader, assemblies[rank], jobs, rank)
     return list(jobs.call("finish"))

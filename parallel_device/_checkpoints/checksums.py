@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from parallel_device._checkpoints.folder import PIECE_BYTES, Bytes, Folder, damaged
+from pdev_core.runtime import cancellation
 
 BLOCK_BYTES = 1 << 20  # part of the format
 
@@ -65,6 +66,7 @@ class CheckedReader:
 
     def read_into(self, file: DataFile, start: int, target: memoryview) -> None:
         while target:
+            cancellation.check()  # inside a collective, Ctrl-C has no other way in
             skipped = start % BLOCK_BYTES
             if skipped or len(target) < BLOCK_BYTES:
                 wanted = self._block(file, start - skipped)[skipped : skipped + len(target)]

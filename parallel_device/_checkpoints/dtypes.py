@@ -11,9 +11,12 @@ import numpy as np
 from numpy.dtypes import StringDType
 
 from pdev_core.arrays import Array, DType
+from pdev_core.errors import CheckpointError
 
 # Nothing else reaches `np.dtype`, which also knows objects, records and subarrays.
 _FIXED_WIDTH = re.compile(r"[<>|]([biufcSU][1-9]\d{0,8}|[Mm]8(\[\d{0,9}[A-Za-z]{1,2}\])?)")
+# Machines lay long doubles out differently under one `dtype.str`. This tells the layouts apart.
+_LONG_DOUBLE_BITS = int(np.finfo(np.longdouble).nmant)
 _BATCH = 1 << 16  # strings that are Python objects at one time
 
 
@@ -28,6 +31,8 @@ def dtype_to_json(dtype: Any) -> Any:
                 f"dtype {dtype} cannot be saved. Convert it with astype, or split records and "
                 "mixed columns into one array each"
             )
+        if dtype.char in "gG":
+            return {"long_double": dtype.str, "mantissa_bits": _LONG_DOUBLE_BITS}
         return dtype.str
     options = {"coerce": bool(dtype.coerce)}
     if not hasattr(dtype, "na_object"):
@@ -44,6 +49,14 @@ def dtype_from_json(entry: Any) -> DType:
     match entry:
         case str() if _FIXED_WIDTH.fullmatch(entry):
             return np.dtype(entry)
+        case {"long_double": str(name), "mantissa_bits": int(bits)}:
+            if bits != _LONG_DOUBLE_BITS:
+                raise CheckpointError(
+                    f"the checkpoint has long doubles with {bits} bits of mantissa, and this "
+                    f"machine's have {_LONG_DOUBLE_BITS}. Convert them to float64 on a machine "
+                    "like the one that saved them."
+                )
+            return dtype_from_json(name)
         case {"coerce": bool(coerce), "na_object": {"float": "nan"}}:
             return StringDType(na_object=np.nan, coerce=coerce)
         case {"coerce": bool(coerce), "na_object": None | str() as missing}:

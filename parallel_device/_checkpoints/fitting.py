@@ -2,22 +2,18 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 from parallel_device._checkpoints import assembly
 from parallel_device._checkpoints.assembly import Share
+from parallel_device._checkpoints.checksums import CheckedReader
+from parallel_device._checkpoints.dtypes import is_strings
 from parallel_device._checkpoints.manifest import Stored
 from pdev_collectives.movement import all_gather
 from pdev_core.arrays import Shape, split_lengths
-from pdev_core.copies import assemble
 from pdev_core.devices import Device
 from pdev_core.tensor import Tensor, wrap
 from pdev_core.variable import Variable
-
-# Of a replicated tensor, each device reads a share, and they gather one copy for each machine. That
-# briefly takes the memory of two copies, so up to two devices just read it all, which is faster.
-_MOST_COPIES = 2
 
 
 class Mismatch(Exception):
@@ -38,6 +34,7 @@ class Wanted:
         self._count = device._group.size
         self._one_shape: Shape | None = None  # if the result is replicated
         self._gather_axis: int | None = None
+        self.is_read_once = False
         if into is not None and into.dtype != stored.dtype:
             raise Mismatch(
                 f"it was saved as {stored.dtype}, and the variable is {into.dtype}. Make the "
@@ -59,17 +56,18 @@ class Wanted:
         as_one = as_one and self.device._group.parallel
         if not stored.per_device:
             if as_one:
-                return self._as_one_value(parts[0].shape, parts, None)
-            if into is None or axis is None or set(into.shapes) == {parts[0].shape}:
+                self._one_shape = parts[0].shape
+                self.is_read_once = count > 1 and not is_strings(dtype)
+            if as_one or into is None or axis is None or set(into.shapes) == {parts[0].shape}:
                 return [assembly.whole(dtype, parts[0])] * count
         elif axis is None or set(stored.shapes) == {()}:
             self._check_one_each(as_one)
             return [assembly.whole(dtype, part) for part in parts]
         axis, shape = self._joined(axis)
-        if as_one:
-            return self._as_one_value(shape, parts, axis)
         lengths = split_lengths(shape[axis], count)
-        if into is not None and all(len(own) == len(shape) for own in into.shapes):
+        if as_one:
+            self._one_shape, self._gather_axis = shape, axis
+        elif into is not None and all(len(own) == len(shape) for own in into.shapes):
             own_lengths = [own[axis] for own in into.shapes]
             lengths = own_lengths if sum(own_lengths) == shape[axis] else lengths
         return assembly.split(dtype, parts, axis, lengths)
@@ -100,25 +98,24 @@ class Wanted:
             "that it was sharded along; reshard may be a tree with an axis or None for each leaf"
         )
 
-    def _as_one_value(self, shape: Shape, parts: Any, axis: int | None) -> list[Share]:
-        """`axis` is the one that joins the parts, or None for a part that was replicated."""
-        self._one_shape, dtype = shape, self.stored.dtype
-        if self._count <= _MOST_COPIES and axis is None:
-            return [assembly.whole(dtype, parts[0])] * self._count
-        if axis is None:
-            shape, axis = (math.prod(shape),), 0
-            parts = [parts[0]._replace(shape=shape)]
-        self._gather_axis = axis
-        return assembly.split(dtype, parts, axis, split_lengths(shape[axis], self._count))
-
     def take(self, tensor: Tensor) -> None:
         if self._gather_axis is not None:
-            tensor = wrap(all_gather(tensor, self._gather_axis).reshape(self._one_shape)._value)
-        elif self._one_shape is not None:
-            tensor = wrap(assemble(self.device, [tensor._value] * self._count, True))
+            tensor = wrap(all_gather(tensor, self._gather_axis)._value)
+        elif self._one_shape is not None and not self.is_read_once:
+            tensor = assembly.as_one_value(tensor)
         self.result = tensor
         if self._into is None and self.stored.type == "variable":
             self.result = _as_variable(tensor, self.stored.trainable)
+
+
+def read_all(device: Device, reader: CheckedReader, wanted: list[Wanted]) -> None:
+    """Give each its `result`."""
+    apart = [leaf for leaf in wanted if not leaf.is_read_once]
+    once = [leaf for leaf in wanted if leaf.is_read_once]
+    tensors = assembly.read_on(device, reader, [leaf.shares for leaf in apart])
+    tensors += assembly.read_once_on(device, reader, [leaf.shares[0] for leaf in once])
+    for leaf in reversed(apart + once):
+        leaf.take(tensors.pop())  # so that the shares of a gathered one are freed at once
 
 
 def _as_variable(tensor: Tensor, trainable: bool) -> Variable:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import fcntl
 import os
 import pickle
@@ -24,7 +25,8 @@ PIECE_BYTES = 4 << 20  # the most that is read, written or passed on at once
 _LEAST_UPLOAD, _MOST_UPLOADS = 8 << 20, 9000  # S3 takes a file in at most 10,000 parts
 
 _thread_locks: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
-_thread_locks_guard = threading.Lock()
+_thread_locks_guard = threading.RLock()
+_held: set[str] = set()
 
 
 def damaged(url: str, how: str) -> CheckpointError:
@@ -113,6 +115,9 @@ class Folder:
             return None if info["type"] == "directory" else int(info["size"])
         return None
 
+    def is_link(self) -> bool:
+        return self.is_local and os.path.islink(self._path)
+
     def read_whole(self, name: str) -> bytes:
         with self._trying("read", name):
             return bytes(self._fs.cat_file(self._join(name)))
@@ -172,7 +177,11 @@ class Folder:
         """Put the folder's list of names on the disk."""
         if self.is_local:
             with self._trying("write"), self._descriptor() as descriptor:
-                os.fsync(descriptor)
+                try:
+                    os.fsync(descriptor)
+                except OSError as error:
+                    if error.errno != errno.EINVAL:  # which says that this filesystem has no way to
+                        raise
 
     def rename(self, old: str, new: str) -> None:
         with self._trying("write", new):
@@ -199,9 +208,17 @@ class Folder:
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Keep out other threads, and on a local disk other processes. It ends with its holder."""
+        key = os.path.realpath(self._path) if self.is_local else self.url()
         with _thread_locks_guard:
-            lock = _thread_locks.setdefault(self.url(), threading.RLock())
+            lock = _thread_locks.setdefault(key, threading.RLock())
         with lock, ExitStack() as stack:
+            if key in _held:
+                raise CheckpointError(
+                    f"cannot save to {self.url()} inside another save to it, as from a signal "
+                    "handler. Set a flag there, and save when the running save has returned."
+                )
+            stack.callback(_held.discard, key)
+            _held.add(key)
             if self.is_local:
                 with suppress(OSError):  # some network filesystems have no locks
                     descriptor = stack.enter_context(self._descriptor())

@@ -12,7 +12,7 @@ import numpy as np
 
 from parallel_device._checkpoints import assembly, finding, manifest
 from parallel_device._checkpoints.checksums import CheckedReader, check_sizes
-from parallel_device._checkpoints.fitting import Mismatch, Wanted
+from parallel_device._checkpoints.fitting import Mismatch, Wanted, read_all
 from parallel_device._checkpoints.folder import Folder, PathLike
 from parallel_device._checkpoints.jobs import refuse_while_tracing
 from parallel_device._checkpoints.manifest import Stored
@@ -91,6 +91,7 @@ class _Load:
         self._wanted: defaultdict[Device, list[Wanted]] = defaultdict(list)
         self._arrays: dict[Stored, Any] = {}
         self._assignments: list[Later] = []
+        self._sources: dict[int, Stored] = {}  # by the id of what each is assigned to
 
     def run(self, template: Any, reshard: Any) -> Any:
         result = self._plan(self._manifest.tree, template, reshard, ())
@@ -98,9 +99,7 @@ class _Load:
         arrays = assembly.read_on_host(self._reader, shares)
         self._arrays.update(zip(list(self._arrays), arrays))
         for device, wanted in self._wanted.items():
-            tensors = assembly.read_on(device, self._reader, [leaf.shares for leaf in wanted])
-            for leaf in reversed(wanted):
-                leaf.take(tensors.pop())
+            read_all(device, self._reader, wanted)
             synchronize(device)
         tree = result()
         with shield:  # Ctrl-C between two assignments would leave some old and some new
@@ -140,6 +139,11 @@ class _Load:
             return self._plan_value(saved, template)
         axis = _as_axis(reshard)
         target = template if _is_stateful(template) else None
+        if target is not None and self._sources.setdefault(id(target), saved) is not saved:
+            raise Mismatch(
+                f"this {type(target).__name__} is in the tree twice, and two separate values were "
+                "saved. Put None in place of the one that it should not take"
+            )
         device = template.device if isinstance(template, Tensor) else self._device
         key = (saved, axis, id(target), device)
         if key not in self._planned:
@@ -153,7 +157,9 @@ class _Load:
                 f"the tree has a NumPy generator of {type(bits).__name__}, and something else was "
                 "saved. Use pdev.load to see what"
             )
-        self._assignments.append(lambda: setattr(bits, "state", saved.bit_generator.state))
+        # Nothing else replaces the seed sequence, by which `spawn` gives children not seen before.
+        state = saved.bit_generator.state, saved.bit_generator.seed_seq
+        self._assignments.append(lambda: bits.__setstate__(state))
         return lambda: template
 
     def _plan_value(self, saved: Any, template: Any) -> Later:

@@ -8,9 +8,11 @@ from typing import Any
 from parallel_device._checkpoints import manifest
 from parallel_device._checkpoints.finding import step_folder, step_numbers
 from parallel_device._checkpoints.folder import Folder, PathLike
+from parallel_device._checkpoints.jobs import refuse_while_tracing
 from parallel_device._checkpoints.loading import restore_from
 from parallel_device._checkpoints.saving import save_in
 from pdev_core.errors import CheckpointError
+from pdev_core.sites import warn
 
 
 def _whole_number(name: str, value: Any, least: int) -> int:
@@ -45,20 +47,32 @@ class CheckpointManager:
     def save(self, step: int, tree: Any) -> None:
         """Save `tree` as this step, and then remove the checkpoints that are no longer kept."""
         step = _whole_number("step", step, 0)
+        refuse_while_tracing("saved")
         self._folder.create()
         with self._folder.locked():
             steps = self.steps
-            self._remove(set(step_numbers(self._folder)) - set(steps))  # what a crash left
+            self._remove(set(step_numbers(self._folder)) - set(steps), whole=False)
             save_in(step_folder(self._folder, step), tree)
-            if self._keep is not None:
-                self._remove(set(sorted({*steps, step})[: -self._keep]) - {step})
+            surplus = set(sorted({*steps, step})[: -self._keep]) if self._keep else set()
+            self._remove(surplus - {step}, whole=True)
+        if step in surplus:
+            warn(
+                f"{self._folder.url()} keeps its {self._keep} highest steps, up to {steps[-1]}, so "
+                f"the next save will remove step {step}. For a new run, or one that has gone back, "
+                "use a new directory or remove the higher steps."
+            )
 
-    def _remove(self, steps: set[int]) -> None:
+    def _remove(self, steps: set[int], whole: bool) -> None:
+        """Unless `whole`, only what a crash left: `pdev.save` may have been filling one."""
         for step in sorted(steps):
             folder = step_folder(self._folder, step)
-            if folder.size("") is None:  # else it is someone's file of that name
-                manifest.remove(folder)
-                folder.remove_if_empty()
+            with manifest.tidying():
+                if folder.is_link() or folder.size("") is not None:
+                    continue  # a checkpoint that lies elsewhere, or someone's file of that name
+                with folder.locked():
+                    if whole or not manifest.exists(folder):
+                        manifest.remove(folder)
+                        folder.remove_if_empty()
 
     def restore(self, tree: Any, step: int | None = None, reshard: Any = None) -> Any:
         """`pdev.restore` from this step, or from the latest."""

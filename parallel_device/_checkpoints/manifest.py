@@ -11,8 +11,8 @@ import math
 import re
 import zlib
 from collections import Counter
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 from parallel_device._checkpoints import trees
@@ -21,6 +21,7 @@ from parallel_device._checkpoints.dtypes import dtype_from_json, is_strings
 from parallel_device._checkpoints.folder import Folder, damaged
 from pdev_core.arrays import DType, Shape, stand_in
 from pdev_core.errors import CheckpointError
+from pdev_core.sites import warn
 from pdev_core.streams import WORDS
 
 MANIFEST = "pdev-manifest.json"
@@ -119,6 +120,10 @@ def _save_id(name: str) -> str | None:
     return match[1] if match else None
 
 
+def _is_draft(name: str) -> bool:
+    return name == draft_name(_save_id(name) or "")
+
+
 # The text
 
 
@@ -164,12 +169,12 @@ def _current(folder: Folder) -> Any:
     try:
         return _from_text(text, folder.url(MANIFEST))
     except CheckpointError:
-        # Where a file cannot be replaced in one step, a crash can cut the manifest short. Its
-        # draft is whole until then.
-        for name in [] if folder.is_local else folder.names():
-            if name == draft_name(_save_id(name) or ""):
+        # Where a file is not replaced in one step, a crash can cut the manifest short. Its draft
+        # is whole until then.
+        for name in filter(_is_draft, folder.names()):
+            if (whole := folder.read_whole(name)).startswith(text):
                 with suppress(CheckpointError):
-                    return _from_text(folder.read_whole(name), folder.url(name))
+                    return _from_text(whole, folder.url(name))
         raise
 
 
@@ -181,7 +186,10 @@ def exists(folder: Folder) -> bool:
 
 
 def read(folder: Folder) -> Manifest:
-    content = _current(folder)
+    return _checked(_current(folder), folder.url(MANIFEST))
+
+
+def _checked(content: Any, url: str) -> Manifest:
     try:
         return Manifest(content)
     except (
@@ -193,41 +201,80 @@ def read(folder: Folder) -> Manifest:
         ValueError,
     ) as error:
         how = f"is not a valid manifest ({type(error).__name__}: {error})"
-        raise damaged(folder.url(MANIFEST), how) from None
+        raise damaged(url, how) from None
 
 
-def commit(folder: Folder, content: dict[str, Any]) -> None:
-    """Make a save whose data files are whole the folder's checkpoint, and remove all others."""
+def write_draft(folder: Folder, content: dict[str, Any]) -> bytes:
+    """For a save whose data files are written. Only one that can be read may replace another."""
     text, draft = to_text(content), draft_name(content["id"])
+    url = folder.url(draft)
+    for file in _checked(_from_text(text, url), url).files.values():
+        if folder.size(file.name) != file.size:
+            raise CheckpointError(
+                f"cannot write {folder.url(file.name)}: it was removed or changed during the save. "
+                "Let one process save to a folder at a time."
+            )
     folder.sync()
     folder.write(draft, [text])
+    return text
+
+
+def commit(folder: Folder, save_id: str, text: bytes) -> None:
+    """Make a draft the manifest. If this raises, either may be the folder's checkpoint."""
     if folder.is_local:
-        folder.rename(draft, MANIFEST)
+        folder.rename(draft_name(save_id), MANIFEST)
     else:
         folder.write(MANIFEST, [text])
-        folder.remove(draft)
-    _remove_files(folder, but=content["id"])
 
 
-def clear_leftovers(folder: Folder, failed: str | None = None) -> None:
+@contextmanager
+def tidying() -> Iterator[None]:
+    """Around the removal of what no checkpoint needs, which is no reason for a save to fail."""
+    try:
+        yield
+    except CheckpointError as error:
+        warn(f"old checkpoint files are left, for the next save to remove: {error}")
+
+
+def clear_leftovers(folder: Folder) -> None:
     """Remove the files of saves that did not finish, or that were replaced."""
     try:
         current = _current(folder).get("id") if exists(folder) else None
-    except CheckpointError:  # we cannot tell which files it needs, so only a failed save's go
-        for name in folder.names():
-            if failed and _save_id(name) == failed:
-                folder.remove(name)
-    else:
-        _remove_files(folder, but=current)
+    except CheckpointError:
+        return  # there is no telling which files it needs
+    if others := [name for name in _own_files(folder) if _save_id(name) != current]:
+        folder.sync()  # the save that replaced them may have ended before its rename was synced
+        _remove_files(folder, others)
+
+
+def clear_replaced(folder: Folder, save_id: str, before: Sequence[str]) -> None:
+    """After a commit. Files that have come since `before` was listed are another saver's."""
+    draft = [] if folder.is_local else [draft_name(save_id)]
+    _remove_files(folder, [*draft, *filter(_save_id, before)])
+
+
+def discard(folder: Folder, save_id: str) -> None:
+    """Remove a save that was never committed."""
+    _remove_files(folder, [name for name in folder.names() if _save_id(name) == save_id])
 
 
 def remove(folder: Folder) -> None:
     folder.remove(MANIFEST)  # first, so that what a crash leaves is not taken for a checkpoint
     folder.sync()
-    _remove_files(folder, but=None)
+    _remove_files(folder, _own_files(folder))
 
 
-def _remove_files(folder: Folder, but: str | None) -> None:
-    for name in folder.names():
-        if _save_id(name) not in (None, but):
+def _own_files(folder: Folder) -> list[str]:
+    return list(filter(_save_id, folder.names()))
+
+
+def _remove_files(folder: Folder, names: Sequence[str]) -> None:
+    """As many as can be. Drafts go first, so that a crash leaves none whose data is gone."""
+    errors = []
+    for name in sorted(names, key=_is_draft, reverse=True):
+        try:
             folder.remove(name)
+        except CheckpointError as error:
+            errors.append(error)
+    if errors:
+        raise errors[0]

@@ -40,8 +40,8 @@ class _Writer:
         self.shapes[number] = shape
         self.about_bytes += nbytes
 
-    def take(self, arrays: dict[int, Array]) -> None:
-        self._archive = Archive({number: arrays[number] for number in self.shapes})
+    def take(self, arrays: dict[int, Array], may_change: bool = False) -> None:
+        self._archive = Archive({number: arrays[number] for number in self.shapes}, may_change)
         self._pieces = self._archive.pieces()
 
     def write(self, folder: Folder) -> DataFile:
@@ -128,7 +128,7 @@ class _Save:
         # A device sees the caller's folder if it sees this file in it.
         folder.write(manifest.draft_name(self.id), [])
         if self._arrays:
-            self._host.take(self._arrays)
+            self._host.take(self._arrays, may_change=True)
             self._record(self._host, self._host.write(folder), self._host.members())
         for device, (writers, tensors) in self._devices.items():
             jobs = Jobs(device, writers)
@@ -161,12 +161,23 @@ def save_in(folder: Folder, tree: Any) -> None:
     plan = _Save(tree)
     folder.create()
     with folder.locked():
-        manifest.clear_leftovers(folder)  # first, since they may be what fills the disk
+        with manifest.tidying():
+            manifest.clear_leftovers(folder)  # first, since they may be what fills the disk
+        before = folder.names()
         try:
-            manifest.commit(folder, plan.write(folder))
+            text = manifest.write_draft(folder, plan.write(folder))
         except BaseException:
             with suppress(CheckpointError):
-                manifest.clear_leftovers(folder, plan.id)
+                manifest.discard(folder, plan.id)
+            raise
+        try:
+            manifest.commit(folder, plan.id, text)
+            with manifest.tidying():
+                manifest.clear_replaced(folder, plan.id, before)
+        except BaseException:
+            if folder.is_local:  # elsewhere, a write that seemed to fail may yet take effect
+                with suppress(CheckpointError):
+                    manifest.clear_leftovers(folder)
             raise
 
 

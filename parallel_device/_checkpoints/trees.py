@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from pdev_core.structure import is_array_list
 Path = tuple[Any, ...]
 
 _BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
+_MOST_POOL_WORDS = 1024  # NumPy has 4 by default, and mixes each with each
 
 
 def describe(path: Path) -> str:
@@ -44,8 +45,15 @@ def leaves(node: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
         yield path, node
 
 
-def _refuse_as_key(key: Any) -> int:
+def _refuse_as_key(key: Any) -> NoReturn:
     raise TypeError(f"a {type(key).__name__} cannot be a key. Use strings or integers")
+
+
+def _plain_key(key: Any) -> Any:
+    """A named tuple would come back as a dict, which is no key. A tuple is equal to it."""
+    if isinstance(key, tuple):
+        return tuple(map(_plain_key, key))
+    return key if children(key) is None else _refuse_as_key(key)
 
 
 def to_json(node: Any, store: Callable[[Any], int], path: Path = ()) -> Any:
@@ -72,7 +80,10 @@ def _to_json(node: Any, store: Callable[[Any], int], path: Path) -> Any:
         state = _with_lists(node.bit_generator.state)
         if state["bit_generator"] not in _BIT_GENERATORS:
             raise TypeError(f"its bit generator is not one of {', '.join(_BIT_GENERATORS)}")
-        return {"numpy_generator": state}
+        seeds = node.bit_generator.seed_seq
+        if not isinstance(seeds, np.random.SeedSequence):
+            return {"numpy_generator": state}
+        return {"numpy_generator": state, "seed_sequence": _with_lists(seeds.state)}
     if isinstance(node, (list, tuple)) and not hasattr(node, "_fields"):
         nodes = [to_json(item, store, (*path, i)) for i, item in enumerate(node)]
         return nodes if isinstance(node, list) else {"tuple": nodes}
@@ -81,7 +92,7 @@ def _to_json(node: Any, store: Callable[[Any], int], path: Path) -> Any:
         return {"stored": store(node)}
     return {
         "dict": [
-            [to_json(key, _refuse_as_key, path), to_json(item, store, (*path, key))]
+            [to_json(_plain_key(key), _refuse_as_key, path), to_json(item, store, (*path, key))]
             for key, item in items.items()
         ]
     }
@@ -90,7 +101,9 @@ def _to_json(node: Any, store: Callable[[Any], int], path: Path) -> Any:
 def _with_lists(state: Any) -> Any:
     if isinstance(state, dict):
         return {key: _with_lists(value) for key, value in state.items()}
-    return state.tolist() if isinstance(state, np.ndarray) else state
+    if isinstance(state, (list, tuple, range)):
+        return list(map(_with_lists, state))
+    return state.tolist() if isinstance(state, (np.ndarray, np.generic)) else state
 
 
 def from_json(node: Any, stored: Sequence[Any]) -> Any:
@@ -111,17 +124,19 @@ def from_json(node: Any, stored: Sequence[Any]) -> Any:
             return complex(from_json(real, ()), from_json(imaginary, ()))
         case {"bytes": str(digits)}:
             return bytes.fromhex(digits)
-        case {"scalar": [str(dtype), str(digits)]}:
+        case {"scalar": [dtype, str(digits)]}:
             return np.frombuffer(bytes.fromhex(digits), dtype_from_json(dtype)).reshape(())[()]
         case {"numpy_generator": {"bit_generator": name} as state} if name in _BIT_GENERATORS:
-            return _numpy_generator(name, state)
+            return _numpy_generator(name, state, node.get("seed_sequence", {"entropy": 0}))
     raise ValueError(f"unknown node {node!r:.80}")
 
 
-def _numpy_generator(name: str, state: dict[str, Any]) -> np.random.Generator:
+def _numpy_generator(name: str, state: dict[str, Any], seeds: Any) -> np.random.Generator:
     # NumPy uses these as indices without checking them.
     if not (0 <= state["state"].get("pos", 0) <= 624 and 0 <= state.get("buffer_pos", 0) <= 4):
         raise ValueError("a generator's position is outside its state")
-    bits = getattr(np.random, name)(0)
+    if seeds.get("pool_size", 0) > _MOST_POOL_WORDS:
+        raise ValueError("a generator's seed sequence is too large")
+    bits = getattr(np.random, name)(np.random.SeedSequence(**seeds))
     bits.state = state
     return np.random.Generator(bits)

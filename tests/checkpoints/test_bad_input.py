@@ -1,6 +1,7 @@
 """Each mistake or damage is a CheckpointError that names it, and changes nothing."""
 
 import copy
+import dataclasses
 import os
 import pickle
 import re
@@ -163,12 +164,51 @@ def test_what_cannot_be_saved(tmp_path, device):
         (np.ma.array([1]), "masked"),
         (np.array([], StringDType(na_object=3)), "na_object"),
         ({frozenset(): 1}, "a frozenset cannot be a key"),
+        ({dataclasses.make_dataclass("Name", ["x"], frozen=True)(1): 1}, "a Name cannot be a key"),
     ]:
         with refused("cannot save tree['a'][1]", words):
             pdev.save(tmp_path, {"a": (np.ones(2), leaf)})
     with refused("holds itself"):
         pdev.save(tmp_path, cycle)
     assert pdev.load(tmp_path) == "old"
+
+
+def test_what_could_not_be_loaded_replaces_nothing(tmp_path):
+    pdev.save(tmp_path, "old")
+    with refused("seed sequence is too large"):
+        pdev.save(tmp_path, np.random.default_rng(np.random.SeedSequence(0, pool_size=1025)))
+    assert pdev.load(tmp_path) == "old"
+
+
+def test_one_variable_cannot_take_two_values(tmp_path):
+    pdev.save(tmp_path, {"in": np.ones(2), "out": np.full(2, 2.0)})
+    tied = pdev.Variable(np.zeros(2))
+    with refused("tree['out']", "in the tree twice", "Put None"):
+        pdev.restore(tmp_path, {"in": tied, "out": tied})
+    assert tied.tolist() == [0, 0]
+
+
+def test_long_doubles_of_another_kind_of_machine(tmp_path):
+    pdev.save(tmp_path, [np.ones(2, np.longdouble), np.clongdouble(1j) / 3])
+    assert pdev.load(tmp_path)[1] == np.clongdouble(1j) / 3
+    content = read_manifest(tmp_path)
+    content["stored"][0]["dtype"]["mantissa_bits"] += 49
+    write_manifest(tmp_path, content)
+    with refused("long doubles", "float64"):
+        pdev.load(tmp_path)
+
+
+@pytest.mark.parametrize("at", [200, -1000])
+def test_damage_in_one_devices_share_of_a_replicated_tensor(tmp_path, device, at):
+    variable = pdev.Variable(device.replicate(np.ones(400_000)))
+    pdev.save(tmp_path, variable)
+    (file,) = tmp_path.glob("*.npz")
+    with file.open("r+b") as opened:
+        opened.seek(at % file.stat().st_size)
+        opened.write(b"?")
+    with refused(file.name, "checksum"):
+        pdev.restore(tmp_path, variable.assign(0))
+    assert float(pdev.all_reduce(pdev.per_device(variable)).max()) == 0
 
 
 def test_bad_paths(tmp_path):

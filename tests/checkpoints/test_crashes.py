@@ -5,12 +5,13 @@ import itertools
 import os
 import resource
 import signal
-from concurrent.futures import ThreadPoolExecutor
+import stat
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 import numpy as np
 import pytest
-from checkpoint_tools import assert_no_leftovers, fail_at, set_hook
+from checkpoint_tools import assert_no_leftovers, fail_at, kill, set_hook
 
 import parallel_device as pdev
 from helpers import program, run_python
@@ -33,10 +34,6 @@ def assert_next_save_works(folder, device):
     pdev.save(folder, state(device, NEXT))
     assert version_in(folder) == NEXT
     assert_no_leftovers(folder)
-
-
-def kill(verb):
-    os.kill(os.getpid(), signal.SIGKILL)
 
 
 def fill_disk(verb):
@@ -120,12 +117,15 @@ def test_the_caller_is_killed_while_devices_write(tmp_path, device):
 def test_a_worker_is_killed_at_each_step(tmp_path, devices):
     device = devices(["cpu:60", "cpu:61"])
     pdev.save(tmp_path, state(device, OLD))
+    variable = pdev.Variable(device.shard(np.zeros(6, int)))
     for step in range(3):  # as it creates its file, and before each half of it
         device.run(lambda step: fail_at(step, kill) if pdev.device_id() else None, step)
         with pytest.raises(pdev.DeviceLostError, match="cpu:61"):
             pdev.save(f"watched://{tmp_path}", state(device, NEW))
         assert version_in(tmp_path) == OLD
         device.restart()
+    pdev.restore(tmp_path, {"x": variable, "host": None, "step": 0})  # which had lost a part
+    assert device.gather(variable).tolist() == [OLD] * 6
     assert_next_save_works(tmp_path, device)
 
 
@@ -183,6 +183,111 @@ def test_ctrl_c_at_each_step(tmp_path, device):
     assert found == [OLD] * (step - 3) + [NEW] * 3
 
 
+def test_old_files_that_cannot_be_removed_are_a_warning(tmp_path, device):
+    def protect(verb, path, *_):
+        if verb == "remove" and path.endswith("-0.npz"):
+            raise PermissionError("it is protected")
+
+    manager = pdev.CheckpointManager(f"watched://{tmp_path}", keep=1)
+    manager.save(1, state(device, OLD))
+    set_hook(protect)
+    try:
+        for step, value in [(1, NEW), (1, NEXT), (2, OLD)]:
+            with pytest.warns(UserWarning, match=r"files are left.*-0.npz.*it is protected"):
+                manager.save(step, state(device, value))
+            assert manager.steps == [step]
+            assert version_in(tmp_path / f"step-{step}") == value
+    finally:
+        set_hook()
+    assert [name[-6:] for name in os.listdir(tmp_path / "step-1")] == ["-0.npz"] * 3
+    manager.save(3, 0)
+    assert os.listdir(tmp_path) == ["step-3"]
+
+
+def test_a_rename_that_falls_back_to_a_copy_on_a_full_disk(tmp_path, monkeypatch):
+    def copy_half(source, target, **options):
+        Path(target).write_bytes(Path(source).read_bytes()[:99])
+        fill_disk("write")
+
+    pdev.save(tmp_path, np.array(OLD))
+    with monkeypatch.context() as patch, pytest.raises(pdev.CheckpointError, match="No space"):
+        patch.setattr("os.rename", lambda *paths: fill_disk("rename"))
+        patch.setattr("shutil.copyfile", copy_half)
+        pdev.save(tmp_path, np.array(NEW))
+    assert pdev.load(tmp_path) in (OLD, NEW)
+
+
+@pytest.mark.parametrize("code", [errno.EIO, errno.EINVAL])
+def test_a_folder_that_cannot_be_synced(tmp_path, monkeypatch, code):
+    def fsync(descriptor):
+        if stat.S_ISDIR(os.fstat(descriptor).st_mode) and not list(tmp_path.glob("*.draft")):
+            raise OSError(code, os.strerror(code))
+
+    pdev.save(tmp_path, np.array(OLD))
+    monkeypatch.setattr(os, "fsync", fsync)
+    if code == errno.EINVAL:  # the filesystem has no such call
+        pdev.save(tmp_path, np.array(NEW))
+        assert_no_leftovers(tmp_path)
+    else:  # a power cut could bring the old manifest back, so its data stays
+        with pytest.raises(pdev.CheckpointError, match="Input/output error"):
+            pdev.save(tmp_path, np.array(NEW))
+        assert len(list(tmp_path.glob("*.npz"))) == 2
+    assert pdev.load(tmp_path) == NEW
+
+
+def save_while(folder, tree, meanwhile):
+    """`meanwhile` is called before each write to a data file."""
+    set_hook(lambda verb, path, *_: verb == "write" and path.endswith(".npz") and meanwhile(path))
+    try:
+        pdev.save(f"watched://{folder}", tree)
+    finally:
+        set_hook()
+
+
+def test_an_array_that_changes_during_the_save_still_loads(tmp_path):
+    buffer = np.zeros(100_000)
+    save_while(tmp_path, buffer, lambda path: np.add(buffer, 1, out=buffer))
+    assert pdev.load(tmp_path).shape == buffer.shape
+
+
+def test_variables_are_saved_as_they_were_at_the_call(tmp_path, device):
+    tree = [pdev.Variable(pdev.zeros(700_000, device=home)) for home in ("host", device)]
+    save_while(tmp_path, tree, lambda path: [variable.assign_add(1) for variable in tree])
+    assert [float(x.max()) for x in pdev.load(tmp_path)] == [0, 0]
+    assert all(float(variable.min()) > 0 for variable in tree)
+
+
+def test_a_save_whose_file_is_taken_away_replaces_nothing(tmp_path):
+    pdev.save(tmp_path, np.array(OLD))
+    with pytest.raises(pdev.CheckpointError, match="removed or changed during the save"):
+        save_while(tmp_path, np.array(NEW), lambda path: Path(path).unlink(missing_ok=True))
+    assert pdev.load(tmp_path) == OLD
+
+
+def test_a_save_inside_a_save_is_refused(tmp_path):
+    def like_a_signal_handler(path):
+        with pytest.raises(pdev.CheckpointError, match="inside another save"):
+            pdev.save(tmp_path / "link", np.array(NEXT))
+
+    (tmp_path / "link").symlink_to("folder")
+    save_while(tmp_path / "folder", np.array(NEW), like_a_signal_handler)
+    assert pdev.load(tmp_path / "folder") == NEW
+
+
+def test_a_manager_leaves_a_step_that_is_being_saved(tmp_path):
+    manager, others = pdev.CheckpointManager(tmp_path), []
+
+    def save_another(path):
+        if not others:
+            others.append(pool.submit(manager.save, 2, 0))
+            wait(others, 0.1)
+
+    with ThreadPoolExecutor(1) as pool:
+        save_while(tmp_path / "step-1", np.array(NEW), save_another)
+    others[0].result()
+    assert manager.restore(None, step=1) == NEW
+
+
 def test_a_failed_tensor_is_not_saved(tmp_path, device):
     pdev.save(tmp_path, state(device, OLD))
     failed = device.shard(np.arange(4))[device.pack([[0], [9]])]
@@ -234,6 +339,8 @@ def test_saves_to_one_folder_take_turns(tmp_path, device):
     """
     with ThreadPoolExecutor(3) as pool:
         other = pool.submit(run_with_tools, source, tmp_path)
+        while not (os.listdir(tmp_path) or other.done()):  # saving now would only slow its start
+            wait([other], 0.005)
         while not other.done():
             list(pool.map(lambda value: pdev.save(tmp_path, state(device, value)), [OLD, NEXT]))
         other.result()

@@ -1,6 +1,5 @@
 """Paths as people type them, on each sort of filesystem."""
 
-import io
 import os
 import pathlib
 import shutil
@@ -8,70 +7,17 @@ import shutil
 import fsspec
 import numpy as np
 import pytest
-from checkpoint_tools import assert_identical, assert_parts, set_hook
+from checkpoint_tools import (
+    ROWS,
+    ShelfFileSystem,
+    assert_identical,
+    assert_parts,
+    exercise,
+    set_hook,
+)
 
 import parallel_device as pdev
 from helpers import program, run_python
-
-ROWS = np.arange(12.0).reshape(6, 2)
-
-
-class ShelfFileSystem(fsspec.AbstractFileSystem):
-    """The least that a user would write. It cannot rename, and a write shows as it is made."""
-
-    protocol = "shelf"
-    files = {}  # noqa: RUF012
-    writes_left = float("inf")
-
-    def ls(self, path, detail=True, **options):
-        found = {}
-        for name, data in self.files.items():
-            if name == path:
-                found[name] = {"name": name, "type": "file", "size": len(data)}
-            elif name.startswith(f"{path}/" if path else ""):
-                inner = "/".join(name.split("/")[: path.count("/") + 1 + bool(path)])
-                kind = "file" if inner == name else "directory"
-                found[inner] = {"name": inner, "type": kind, "size": len(data)}
-        if not found:
-            raise FileNotFoundError(path)
-        return list(found.values()) if detail else list(found)
-
-    def _open(self, path, mode="rb", **options):
-        if mode == "rb":
-            file = io.BytesIO(self.files[path])
-            file.size = len(self.files[path])
-            return file
-        self.files[path] = b""
-
-        class Appender(io.RawIOBase):
-            def write(_, data):
-                ShelfFileSystem.writes_left -= 1
-                if self.writes_left < 0:
-                    self.files[path] += bytes(data[: len(data) // 2])
-                    raise ConnectionError("the shelf is gone")
-                self.files[path] += bytes(data)
-
-        return Appender()
-
-    def _rm(self, path):
-        del self.files[path]
-
-
-fsspec.register_implementation("shelf", ShelfFileSystem, clobber=True)
-
-
-def exercise(url, device, other):
-    manager = pdev.CheckpointManager(url, keep=2)
-    assert manager.latest_step is None
-    for step in (1, 2, 3, 3):
-        manager.save(step, {"x": device.shard(ROWS * step), "w": device.replicate(ROWS), "n": ROWS})
-    assert manager.steps == [2, 3]
-    loaded = pdev.load(f"{url}/step-3/", other, reshard=0)
-    assert_parts(other, loaded["x"], np.array_split(ROWS * 3, len(other)))
-    assert_identical(loaded["w"].numpy(), ROWS)
-    assert_identical(pdev.CheckpointReader(f"{url}/step-2")["x"][1], ROWS[3:] * 2)
-    fs, root = fsspec.url_to_fs(url)
-    assert len(fs.find(root)) == 2 * 4  # a manifest, the host's file, and one for each device
 
 
 @pytest.mark.parametrize("url", ["memory://runs/a", "shelf://runs/a", "file://{}/runs/a"])
@@ -130,6 +76,38 @@ def test_a_manifest_that_cannot_be_read_for_now_keeps_its_files(monkeypatch):
     assert_identical(pdev.load("shelf://flaky"), ROWS)
 
 
+@pytest.mark.parametrize("arrives", ["at once", "late"])
+def test_a_connection_that_is_lost_as_the_manifest_is_sent(monkeypatch, arrives):
+    url, files, opener = f"shelf://lost {arrives}", ShelfFileSystem.files, ShelfFileSystem._open
+    manifest, sent = f"lost {arrives}/pdev-manifest.json", []
+
+    def lose(self, path, mode="rb", **options):
+        if path == manifest and mode == "wb":
+            sent.extend(files[name] for name in self.find(url) if name.endswith(".draft"))
+        if path == manifest and sent and (mode == "wb" or arrives == "at once"):
+            raise TimeoutError("no answer")
+        return opener(self, path, mode, **options)
+
+    pdev.save(url, ROWS)
+    with monkeypatch.context() as patch, pytest.raises(pdev.CheckpointError, match="no answer"):
+        patch.setattr(ShelfFileSystem, "_open", lose)
+        pdev.save(url, -ROWS)
+    assert_identical(pdev.load(url), ROWS)
+    (files[manifest],) = sent
+    assert_identical(pdev.load(url), -ROWS)
+
+
+def test_a_damaged_manifest_is_not_replaced_by_another_saves_draft():
+    files = ShelfFileSystem.files
+    pdev.save("shelf://stale", "old")
+    stale = files["stale/pdev-manifest.json"]
+    pdev.save("shelf://stale", "new")
+    files[f"stale/pdev-{'0' * 16}.draft"] = stale
+    files["stale/pdev-manifest.json"] += b"?"
+    with pytest.raises(pdev.CheckpointError, match="corrupted"):
+        pdev.load("shelf://stale")
+
+
 def test_devices_write_and_read_their_own_parts(tmp_path, device):
     seen = []
     set_hook(lambda verb, path, *size: seen.append(path))
@@ -154,18 +132,24 @@ def test_one_device_reaches_the_path_and_one_does_not(tmp_path, device):
     try:
         pdev.save(f"watched://{tmp_path}", device.shard(ROWS))
         assert_parts(device, pdev.load(f"watched://{tmp_path}", device), np.split(ROWS, 2))
+        relayed = {event for event in seen if event[1].endswith(".npz")}
+        pdev.save(tmp_path, device.replicate(ROWS))
+        assert_parts(
+            device, pdev.per_device(pdev.load(f"watched://{tmp_path}", device)), [ROWS] * 2
+        )
     finally:
         set_hook()
         device.run(lose_sight, False)
-    relayed = {event for event in seen if event[1].endswith(".npz")}
     assert relayed == {(verb, "-2.npz") for verb in ("create", "write", "read")}
 
 
 S3_PROGRAM = """
+    device = pdev.ParallelDevice(2)
+    device.device_ids  # the workers start while moto is imported
+
     import fsspec
     from moto.server import ThreadedMotoServer
-    from checkpoint_tools import assert_parts
-    from test_filesystems import exercise
+    from checkpoint_tools import assert_parts, exercise
 
     server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
     server.start()
@@ -177,7 +161,6 @@ S3_PROGRAM = """
     }
     s3 = fsspec.filesystem("s3")
     s3.mkdir("bucket")
-    device = pdev.ParallelDevice(2)
     exercise("s3://bucket/runs", device, pdev.ParallelDevice(1))
 
     # The devices send their own parts, here in more than one upload each.

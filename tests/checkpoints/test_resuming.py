@@ -98,11 +98,55 @@ def test_the_manager_keeps_the_highest_steps_and_the_one_just_saved(tmp_path):
     assert (manager.steps, manager.latest_step) == ([10, 100], 100)
     assert manager.restore({"step": 0}) == {"step": 100}
     assert manager.restore({"step": 0}, step=10) == {"step": 10}
-    manager.save(5, 0)
+    with pytest.warns(UserWarning, match="up to 100, so the next save will remove step 5"):
+        manager.save(5, 0)
     assert manager.steps == [5, 10, 100]
     everything = pdev.CheckpointManager(tmp_path / "new", keep=None)
     everything.save(101, 0)
     assert everything.steps == [5, 10, 100, 101]
+
+
+def test_the_manager_never_removes_through_a_link(tmp_path):
+    pdev.save(tmp_path / "pretrained", np.arange(3))
+    (tmp_path / "step-0").symlink_to("pretrained")
+    manager = pdev.CheckpointManager(tmp_path, keep=1)
+    manager.save(1, manager.restore(None))
+    assert_identical(pdev.load(tmp_path / "pretrained"), np.arange(3))
+
+
+def test_a_traced_step_goes_on_from_what_is_restored(tmp_path, device):
+    w, rng = pdev.Variable(device.replicate(np.ones(5000))), generator_on(device)
+
+    @pdev.function
+    def step():
+        w.assign_add(pdev.all_reduce(rng.random(5000)))
+
+    step()
+    pdev.save(tmp_path, [w, rng])
+    ends = []
+    for _ in range(2):
+        step(), step()
+        ends.append(w.numpy())
+        pdev.restore(tmp_path, [w, rng])
+    assert_identical(*ends)
+    assert (w.numpy() < ends[0]).all()
+
+
+def test_a_traced_function_cannot_save_or_load(tmp_path, device):
+    w, manager = pdev.Variable(device.replicate(1.0)), pdev.CheckpointManager(tmp_path / "run")
+    pdev.save(tmp_path / "old", w)
+    w.assign(2.0)
+    for verb, call in [
+        ("saved", lambda: pdev.save(tmp_path / "old", w)),
+        ("saved", lambda: manager.save(1, w)),
+        ("saved", lambda: pdev.cond(w > 0, lambda: manager.save(1, w), lambda: None)),
+        ("loaded", lambda: pdev.load(tmp_path / "old")),
+        ("loaded", lambda: pdev.restore(tmp_path / "old", w)),
+    ]:
+        with pytest.raises(pdev.TraceError, match=f"cannot be {verb} in a traced.*outside"):
+            pdev.function(call)()
+    assert (float(w), float(pdev.load(tmp_path / "old"))) == (2, 1)
+    assert os.listdir(tmp_path) == ["old"]
 
 
 def test_the_manager_reshards(tmp_path, device, devices):

@@ -8,7 +8,13 @@ import zipfile
 
 import numpy as np
 import pytest
-from checkpoint_tools import assert_identical, assert_parts, read_manifest, set_hook
+from checkpoint_tools import (
+    assert_identical,
+    assert_parts,
+    read_manifest,
+    set_hook,
+    shared_addresses,
+)
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as npst
@@ -134,6 +140,24 @@ def test_each_byte_is_read_about_once(tmp_path, device, devices):
         four.run(set_hook)
     for (sizes,) in four.unpack(counters):
         assert 12 << 20 <= sum(sizes) <= 16 << 20
+
+
+def test_a_replicated_tensor_is_loaded_once_for_all_devices(path, device, request):
+    arrays = [distinct(shape) for shape in [(5000,), (0,), (), (7, 1001), (3,)]]
+    pdev.save(path, device.replicate(arrays))
+    loaded = pdev.load(path, device)
+    variables = [pdev.Variable(x * 0) for x in loaded]
+    pdev.restore(path, variables)
+    if not request.config.getoption("--cluster"):
+        addresses = device.run(shared_addresses, loaded[0], variables[3])
+        assert_identical(*device.unpack(addresses))
+    own = pdev.per_device(loaded[0])
+    own[0] = device.device_ids
+    variables[3] += 1
+    assert [part[0] for part in device.unpack(own)] == [0, 1]
+    check(device, variables[3], arrays[3] + 1)
+    for tensor, array in zip(loaded, arrays):
+        check(device, tensor, array, exact=True)
 
 
 def test_mixed_ranks(path, device):
@@ -278,6 +302,12 @@ def test_keys_come_back_and_never_become_paths(tmp_path):
         assert archive.namelist() == [f"{i}.npy" for i in range(len(keys))]
 
 
+def test_named_tuples_as_keys(tmp_path):
+    tree = {Pair("layer", Pair(1, 2)): 3}
+    pdev.save(tmp_path, tree)
+    assert pdev.load(tmp_path) == pdev.restore(tmp_path, tree) == tree
+
+
 KEYS = st.one_of(st.integers(), st.text(), st.booleans(), st.none(), st.binary())
 NUMPY_SCALARS = st.sampled_from(["f4", "f8", "i1", "?", "c8", "M8[s]"]).flatmap(
     lambda code: npst.from_dtype(np.dtype(code))
@@ -311,10 +341,13 @@ def test_arrays_of_any_layout(tmp_path):
 
 @pytest.mark.parametrize("bits", ["MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64"])
 def test_numpy_generators_go_on_where_they_were(tmp_path, bits):
-    rng = np.random.Generator(getattr(np.random, bits)(5))
+    rng = np.random.Generator(getattr(np.random, bits)(np.array([5, 6]))).spawn(2)[1]
     rng.random(3, "float32")
+    rng.spawn(2)
     pdev.save(tmp_path, {"rng": rng})
+    child = rng.spawn(1)[0].random()
     expected = rng.random(5, "float32")
     assert pdev.restore(tmp_path, {"rng": rng})["rng"] is rng
     assert_identical(rng.random(5, "float32"), expected)
     assert_identical(pdev.load(tmp_path)["rng"].random(5, "float32"), expected)
+    assert [each.spawn(1)[0].random() for each in (rng, pdev.load(tmp_path)["rng"])] == [child] * 2
