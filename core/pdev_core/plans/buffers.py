@@ -13,12 +13,12 @@ from pdev_core.plans import recipe as kinds
 from pdev_core.plans.draft import Draft, is_elementwise
 
 Allocator = Callable[[int], Array]
-_ALIGNMENT = 64
+ALIGNMENT = 64
 
 
 def aligned(nbytes: int) -> Array:
-    memory = np.empty(nbytes + _ALIGNMENT, np.uint8)
-    return memory[-memory.ctypes.data % _ALIGNMENT :][:nbytes]
+    memory = np.empty(nbytes + ALIGNMENT, np.uint8)
+    return memory[-memory.ctypes.data % ALIGNMENT :][:nbytes]
 
 
 def last_uses(draft: Draft) -> dict[int, int]:

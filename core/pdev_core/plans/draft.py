@@ -28,6 +28,7 @@ class Draft:
         self.outputs = recipe.outputs
         self.constants = set(recipe.constants)
         self.roots: dict[int, int] = {}  # for each view, the register that owns its memory
+        self.slices: dict[int, tuple[int, Any]] = {}  # for a basic view, its parent and index
         self.claimed: set[int] = set()  # the inputs that are changed in place
         self.mutated: set[int] = set()  # every root that is
         self.buffers: dict[int, Any] = {}  # by register

@@ -14,6 +14,7 @@ from pdev_core.plans.packing import copy_out_of_buffers, pack_small_buckets
 from pdev_core.plans.recipe import Recipe
 from pdev_core.plans.shortcuts import choose_functions, simplify_operands
 from pdev_core.plans.source import Source
+from pdev_core.plans.windows import slide_over_halos
 from pdev_core.plans.writes import place_writes
 from pdev_core.sites import Site
 
@@ -36,6 +37,7 @@ class Plan:
         copy_out_of_buffers(draft)
         if "blocks" in recipe.passes:
             run_in_blocks(draft)
+            slide_over_halos(draft)
         if "buffers" in recipe.passes:
             assign_buffers(draft, allocate_shared)
             fix_views(draft)

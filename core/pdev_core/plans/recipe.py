@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from pdev_core.arrays import DType, Shape
 from pdev_core.sites import Site
@@ -20,6 +20,15 @@ CONTROL = "control"  # the same, with the transport and the plans of `recipes` f
 MUTATE = "mutate"  # function(x, *args) changes x, which is the result
 STORE = "store"  # the same for a ufunc, or a copy if None, into the view of x that `path` gives
 BLOCKS = "blocks"  # runs the INTO instructions of `body`, a few rows at a time
+
+
+class Window(NamedTuple):
+    """Stands for the halo of `source`. A view of that is a row offset, and the other slices."""
+
+    source: int
+    margins: int
+    width: int
+    views: dict[int, tuple[int, tuple[slice, ...]]]
 
 
 @dataclass(eq=False)
@@ -38,6 +47,7 @@ class Instruction:
     is_broadcast: bool = False
     in_place: bool = False  # whether its result already exists
     path: Sequence[Any] = ()
+    windows: Sequence[Window] = ()
     recipes: Sequence[Recipe] = ()
     body: list[Instruction] = field(default_factory=list)
 

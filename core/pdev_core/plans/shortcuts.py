@@ -58,10 +58,11 @@ def _matmul(draft: Draft, step: Instruction, given: Shape, shape: Shape) -> None
 _FOR_FLOATS = {"sum": _sum, "fit": _fit, "matmul": _matmul}
 
 
-def _plainer_view(step: Instruction) -> None:
+def _plainer_view(draft: Draft, step: Instruction) -> None:
     if step.name == "matrix_transpose":
         _become(step, kinds.VIEW, operator.attrgetter("mT"))
     elif step.name in ("slice", "slice_with_ellipsis"):
+        draft.slices[step.outs[0]] = step.args[0], step.attrs["pattern"]
         _become(step, kinds.VIEW, operator.itemgetter(step.attrs["pattern"]))
 
 
@@ -78,7 +79,7 @@ def choose_functions(draft: Draft) -> None:
         elif step.kind == kinds.INTO and draft.dtypes[step.outs[0]].kind not in "biufc":
             step.kind = kinds.CALL
         elif step.kind == kinds.VIEW and step.is_built_in:
-            _plainer_view(step)
+            _plainer_view(draft, step)
         step.is_broadcast = step.kind == kinds.VIEW and step.function is np.broadcast_to
         if step.attrs and step.kind != kinds.CONTROL:
             step.function, step.attrs = functools.partial(step.function, **step.attrs), {}

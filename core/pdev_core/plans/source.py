@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import sys
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -13,13 +12,12 @@ import numpy as np
 from pdev_core.arrays import Array, make_writable
 from pdev_core.errors import TraceError
 from pdev_core.plans import recipe as kinds
-from pdev_core.plans.blocks import BLOCK_BYTES
-from pdev_core.plans.buffers import aligned, last_uses
+from pdev_core.plans.buffers import last_uses
 from pdev_core.plans.draft import Draft
 from pdev_core.plans.recipe import Instruction
+from pdev_core.plans.scratch import LONG_ROW, Scratch
 
 _WORTH_FREEING = 64 << 10
-_LONG_ROW = 512
 
 
 def _holders_of_item(holder: list[Array]) -> int:
@@ -184,57 +182,27 @@ class Source:
                     self._line(f"check({out}, *{self._object(outline)})")
 
     def _write_blocks(self, step: Instruction) -> None:
-        draft, body = self._draft, step.body
+        draft, scratch = self._draft, Scratch(self._draft, step)
         self._allocate(step.outs)
-        length, *row = shape = draft.shapes[body[0].outs[0]]
-        itemsize = max(draft.dtypes[one.outs[0]].itemsize for one in body)
-        rows = max(1, BLOCK_BYTES // (math.prod(row) * itemsize)) if len(body) > 1 else length
         names = {x: _name(x) for x in (*step.args, *step.outs)}
-        scratch = self._name_scratch(step, names)
-        buffers = [
-            np.ndarray((rows, *row), t, aligned(rows * math.prod(row) * t.itemsize))
-            for t in scratch
-        ]
-        blocks = [
-            (slice(start, start + rows), *[buffer[: length - start] for buffer in buffers])
-            for start in range(0, length, rows)
-        ]
+        names.update({x: f"s{place}" for x, place in scratch.places.items()})
         self._line("with errstate():")
-        dtypes = {
-            draft.dtypes[x] for one in body for x in (*one.reads, *one.outs) if x in draft.dtypes
-        }
-        if shape[-1] >= _LONG_ROW and len(dtypes) == 1:
-            # NumPy copies strided rows that are shorter than its buffer, which takes twice as long.
-            self._line(f"setbufsize({_LONG_ROW})", 2)
-        scratch_names = _listed(f"s{i}" for i in range(len(scratch)))
-        self._line(f"for rows, {scratch_names}in {self._object(blocks)}:", 2)
+        if scratch.is_unbuffered:
+            self._line(f"setbufsize({LONG_ROW})", 2)
+        arrays = _listed(f"s{place}" for place in range(len(scratch.blocks[0]) - 1))
+        self._line(f"for rows, {arrays}in {self._object(scratch.blocks)}:", 2)
+        for slide, window in scratch.slides:
+            sources = _listed(map(_name, (window.source, window.margins)))
+            self._line(f"{self._object(slide)}({sources}rows)", 3)
         cut: list[str] = []
         for x in (*step.args, *step.outs):
-            if len(draft.shapes.get(x, ())) == len(shape) and draft.shapes[x][0] == length:
+            shape = draft.shapes.get(x, ())
+            if len(shape) == len(scratch.shape) and shape[0] == scratch.shape[0]:
                 cut.append(f"b{len(cut)}")
                 self._line(f"{cut[-1]} = {names[x]}[rows]", 3)
                 names[x] = cut[-1]
-        for one in body:
+        for one in step.body:
             self._step = one
             args = _listed(names[x] if type(x) is int else self._operand(x) for x in one.args)
             self._line(f"{self._function(one)}({args}{_out(one, names[one.outs[0]])})", 3)
         self._line(f"del {_listed(cut)}" if cut else "pass")
-
-    def _name_scratch(self, step: Instruction, names: dict[int, str]) -> list[Any]:
-        """Name a block-sized buffer for each result that stays inside, and list their dtypes."""
-        last = {x: one for one in step.body for x in (*one.reads, *one.outs)}
-        free: defaultdict[Any, list[str]] = defaultdict(list)
-        inside: set[int] = set()
-        scratch: list[Any] = []
-        for one in step.body:
-            for x in inside.intersection(one.reads):
-                if last[x] is one:
-                    free[self._draft.dtypes[x]].append(names[x])
-            out, dtype = one.outs[0], self._draft.dtypes[one.outs[0]]
-            if out not in names:
-                if not free[dtype]:
-                    free[dtype].append(f"s{len(scratch)}")
-                    scratch.append(dtype)
-                names[out] = free[dtype].pop()
-                inside.add(out)
-        return scratch

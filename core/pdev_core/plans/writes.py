@@ -90,6 +90,8 @@ def _write(draft: Draft, step: Instruction, is_free: bool) -> int:
         outline = kernel(stand_in(draft.shapes[view], draft.dtypes[view]), **attrs)
         parent, view = view, draft.new_register(outline.shape, outline.dtype)
         draft.roots[view] = target
+        if "pattern" in attrs:
+            draft.slices[view] = parent, attrs["pattern"]
         emit(kinds.VIEW, functools.partial(kernel, **attrs), [parent], [view])
     if step.function is None:
         emit(kinds.INTO, copy_into, operands, [view], in_place=True)
