@@ -61,6 +61,7 @@ from pdev_core.ops.creation import (
 from pdev_core.ops.nn.layers import div_no_nan
 from pdev_core.ops.sizes import local_shape
 from pdev_core.results import Handle
+from pdev_core.sites import ipython_shell as _ipython_shell
 from pdev_core.structure import tree_map
 from pdev_core.tensor import Tensor
 from pdev_core.variable import Variable
@@ -146,6 +147,8 @@ Tensor._namespace = sys.modules[__name__]
 
 if os.environ.get("PDEV_DEBUG", "0") not in ("", "0"):
     importlib.import_module("pdev_core.watching").echo()
+if _ipython_shell() is not None:
+    importlib.import_module(f"{__name__}._notebook").install(_ipython_shell())
 
 # Loaded on first use, which keeps the start short.
 _MODULE_OF = {

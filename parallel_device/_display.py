@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
+
 from pdev_core import markup, watching
 from pdev_core.devices import Device
+from pdev_core.runtime import machine
 from pdev_core.runtime.controller import controller
 from pdev_core.runtime.interrupts import shield
 from pdev_core.runtime.observing import MEMORY
@@ -24,6 +27,14 @@ def _state(worker: Worker, answered: bool) -> markup.Html:
     return markup.badge("busy" if worker.ready else "starting", markup.AMBER)
 
 
+def _from_outside(worker: Worker) -> list[str]:
+    """What Linux tells of the memory of a worker that does not answer."""
+    if worker.hub is None and worker.fate is None:
+        with suppress(OSError, ValueError):  # it has just ended
+            return ["", *map(markup.size_text, machine.resident_bytes(worker.pid))]
+    return [""] * 3
+
+
 def device_html(device: Device) -> str:
     group, options = device._group, device._options
     count = f"{group.size} device{'s' * (group.size > 1)}"
@@ -41,7 +52,7 @@ def device_html(device: Device) -> str:
             worker.name,
             worker.pid,
             worker.threads,
-            *(map(markup.size_text, memory[worker]) if worker in memory else [""] * 3),
+            *(map(markup.size_text, memory[worker]) if worker in memory else _from_outside(worker)),
             _state(worker, worker in memory),
         ]
         for worker in workers

@@ -4,16 +4,22 @@ import os
 import sys
 import warnings
 from types import FrameType
+from typing import Any
 
 Site = tuple[str, int]
 
-_PACKAGES = {"parallel_device", "pdev_collectives", "pdev_core", "numpy", "contextlib"}
+OWN_PACKAGES = frozenset(["parallel_device", "pdev_collectives", "pdev_core"])
+_PACKAGES = OWN_PACKAGES | {"numpy", "contextlib"}
 _is_library: dict[str, bool] = {}
+
+
+def package_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
 
 
 def is_library(frame: FrameType) -> bool:
     """Whether a frame runs our code, or the NumPy code that dispatches to it."""
-    return str(frame.f_globals.get("__name__")).partition(".")[0] in _PACKAGES
+    return package_of(frame) in _PACKAGES
 
 
 def user_site(skip: int = 1) -> Site:
@@ -30,9 +36,13 @@ def user_site(skip: int = 1) -> Site:
         frame = frame.f_back
 
 
+def ipython_shell() -> Any:
+    return sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+
+
 def cell_name(filename: str) -> str | None:
     """`Cell In[3]`, if this is the file that IPython made up for a cell."""
-    shell = "IPython" in sys.modules and sys.modules["IPython"].get_ipython()
+    shell = ipython_shell()
     label = shell and shell.compile.format_code_name(filename)
     return " ".join(label) if label else None
 

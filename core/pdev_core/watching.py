@@ -5,8 +5,8 @@ from __future__ import annotations
 import functools
 import pickle
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from contextvars import ContextVar
 from typing import Any
 
@@ -49,23 +49,22 @@ def ask_workers(
 
 
 def wait_for_all(timeout: float | None) -> None:
-    ask_workers(living_workers(), PING, timeout)
+    """Also for workers that are only starting, which would look like a slow first op."""
+    ask_workers(list({*living_workers(), *pool.local_workers}), PING, timeout)
 
 
 def _replies(workers: Sequence[Worker], ticket: int, timeout: float | None) -> Replies:
     try:
-        with _unrecorded():
-            controller.wait_for_answers(ticket, workers, timeout)
+        wait_unrecorded(ticket, workers, timeout)
         return controller.expect(ticket)
     finally:
         controller.forget(ticket)
 
 
-@contextmanager
-def _unrecorded() -> Iterator[None]:
+def wait_unrecorded(ticket: int, workers: Sequence[Worker], timeout: float | None) -> None:
     token = _is_own_wait.set(True)
     try:
-        yield
+        controller.wait_for_answers(ticket, workers, timeout)
     finally:
         _is_own_wait.reset(token)
 
@@ -147,6 +146,10 @@ def apply_settings() -> None:
             watchers.recorder.keeps = bool(watchers.profiles)
             watchers.recorder.echo_as = f"[{HOST_NAME}] " if _echo else None
         controller.forget(_tell(living_workers()))
+
+
+def is_echoing() -> bool:
+    return _echo
 
 
 def echo() -> None:

@@ -42,6 +42,7 @@ class Profile:
             raise Error("open a profile in the caller, around device.run, and not inside it")
         if self._recorded in watchers.profiles:
             raise Error("this profile is open already. Call pdev.profile() for another.")
+        watching.wait_for_all(watching.shortest_timeout())
         _collect(watching.shortest_timeout())
         with shield:
             self._recorded = Recorded()

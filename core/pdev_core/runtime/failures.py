@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import linecache
 import pickle
 import traceback
 from contextlib import suppress
@@ -9,7 +10,7 @@ from typing import Any
 
 from pdev_core.errors import Error
 from pdev_core.runtime.shipping import ship
-from pdev_core.sites import Site, is_library
+from pdev_core.sites import OWN_PACKAGES, Site, cell_name, is_library, package_of, site_text
 
 
 class DeviceTraceback(Exception):
@@ -43,11 +44,20 @@ def _chain(error: BaseException | None) -> list[tuple[list[tuple[str, int, str]]
     chain: list[tuple[list[tuple[str, int, str]], str]] = []
     while error is not None and len(chain) < 10:
         frames = list(traceback.walk_tb(error.__traceback__))
-        first = next((i for i, (frame, _) in enumerate(frames) if not is_library(frame)), 0)
+        users = [i for i, (frame, _) in enumerate(frames) if not is_library(frame)]
+        ours = [i for i, (frame, _) in enumerate(frames) if package_of(frame) in OWN_PACKAGES]
+        first = min(users, default=min(max(ours, default=-1) + 1, len(frames) - 1))
         places = [(f.f_code.co_filename, line, f.f_code.co_name) for f, line in frames[first:]]
         chain.insert(0, (places, "".join(traceback.format_exception_only(error))))
         error = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
     return chain
+
+
+def _frame_text(place: tuple[str, int, str]) -> str:
+    filename, line, name = place
+    source = linecache.getline(filename, line).strip()
+    where = cell_name(filename) or f'File "{filename}"'
+    return f"  {where}, line {line}, in {name}\n" + f"    {source}\n" * bool(source)
 
 
 class Failure:
@@ -93,15 +103,16 @@ class Failure:
     def exception(self) -> Exception:
         """A new exception to raise in the caller."""
         error = self._rebuild()
-        error.add_note(f"Raised on {self.device} by {self.op}, at {self.site[0]}:{self.site[1]}")
+        error.add_note(f"Raised on {self.device} by {self.op}, at {site_text(self.site)}")
         if self._in_user_code:
             filename, line, name = self._chain[-1][0][0]
-            error.add_note(f"In {name}, at {filename}:{line}")
+            error.add_note(f"In {name}, at {site_text((filename, line))}")
+        *earlier, (last_places, last) = self._chain
+        if not self._in_user_code and self.site[1]:  # the op's line is all the user's code there is
+            last_places = [(*self.site, f"<{self.op}>"), *last_places]
         parts = [
-            "Traceback (most recent call last):\n"
-            + "".join(traceback.format_list([(*place, None) for place in places]))
-            + last_line
-            for places, last_line in self._chain
+            "Traceback (most recent call last):\n" + "".join(map(_frame_text, places)) + last_line
+            for places, last_line in [*earlier, (last_places, last)]
         ]
         text = "\nThat led to:\n\n".join(parts).rstrip()
         error.__cause__ = DeviceTraceback(f"on {self.device}\n{text}")

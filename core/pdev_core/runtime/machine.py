@@ -84,5 +84,11 @@ def process_state(pid: int) -> str:
         return "Z"
 
 
+def resident_bytes(pid: int) -> tuple[int, int]:
+    """A process's memory, now and at its peak."""
+    status = f"/proc/{pid}/status"
+    return memory_figure("VmRSS", status), memory_figure("VmHWM", status)
+
+
 def is_alive(pid: int) -> bool:
     return process_state(pid) not in "ZX"

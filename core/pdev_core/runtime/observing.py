@@ -7,6 +7,7 @@ as long as it lives. So nothing on an op's path asks whether a profile is open.
 from __future__ import annotations
 
 import functools
+import os
 import pickle
 import sys
 import time
@@ -166,9 +167,9 @@ def _live_bytes() -> int:
     buffers = {}
     for one in here.members.values():
         for array in one.values.values():
-            while isinstance(getattr(array, "base", None), np.ndarray):
-                array = array.base
-            if isinstance(array, np.ndarray):
+            if type(array) is np.ndarray:
+                while isinstance(array.base, np.ndarray):
+                    array = array.base
                 buffers[id(array)] = array.nbytes
     return sum(buffers.values())
 
@@ -179,7 +180,7 @@ def memory() -> tuple[int, int, int]:
     report()
     live = _live_bytes()
     _most_live = max(_most_live, live)
-    resident, peak = (machine.memory_figure(x, "/proc/self/status") for x in ("VmRSS", "VmHWM"))
+    resident, peak = machine.resident_bytes(os.getpid())
     return live, resident, max(peak, _most_live)
 
 

@@ -4,10 +4,24 @@ import codecs
 import os
 import re
 import sys
+from collections.abc import Callable
 from contextlib import suppress
+from contextvars import Context
 from typing import Any, ClassVar
 
 _LINE = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")
+
+
+# Devices that are still at the work of a notebook's cell that has ended: that cell's context, and
+# a test of whether the device has caught up.
+owed: dict[str, tuple[Context, Callable[[], bool]]] = {}
+
+
+def earlier_cell(device: str) -> Context | None:
+    """Where what a device says now belongs, if not in the running cell."""
+    if device in owed and owed[device][1]():
+        del owed[device]
+    return owed[device][0].copy() if device in owed else None
 
 
 class Output:
@@ -17,7 +31,7 @@ class Output:
 
     def __init__(self, stream: str, device: str) -> None:
         self.tail = ""
-        self._stream = stream
+        self._stream, self._device = stream, device
         self._label = f"[{device}] "
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
@@ -42,6 +56,12 @@ class Output:
             self._print(["\n"])
 
     def _print(self, pieces: list[str]) -> None:
+        if (cell := earlier_cell(self._device)) is not None:
+            cell.run(self._write, pieces)
+        else:
+            self._write(pieces)
+
+    def _write(self, pieces: list[str]) -> None:
         with suppress(OSError, ValueError):  # a closed stream must not stop the replies beside it
             print(*pieces, sep="", end="", file=getattr(sys, self._stream), flush=True)
 

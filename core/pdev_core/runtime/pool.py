@@ -112,6 +112,10 @@ class Pool:
         self._check_not_forked()
         return [self._workers.get(name) or self._tasks[name] for name in names]
 
+    @property
+    def local_workers(self) -> list[Worker]:
+        return [] if self.forked else list(self._workers.values())
+
     def _join(self, group: Group) -> None:
         controller.flush()
         group.workers, group.wiring = self.workers(group.leaves), None

@@ -10,7 +10,9 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from pdev_core.runtime.failures import Failure, first_failure
+from pdev_core.runtime.output import earlier_cell
 from pdev_core.runtime.process import Worker
+from pdev_core.sites import site_text
 
 _Warning = tuple[str, bytes, str, int]
 
@@ -27,9 +29,15 @@ class Reports:
         self.pending = True
 
     def add_warning(self, worker: Worker, warning: _Warning) -> None:
-        if len(self._warnings) < 1000:
+        if (cell := earlier_cell(worker.name)) is not None:
+            cell.run(self._print_warning, warning, [worker.name])
+        elif len(self._warnings) < 1000:
             self._warnings.setdefault(warning, []).append(worker.name)
         self.pending = True
+
+    def first_unraised(self) -> Failure | None:
+        failures = list(self._failures.values())
+        return first_failure(failures) if failures else None
 
     def take_failures(self, workers: Iterable[Worker]) -> list[Failure]:
         taken = [self._failures.pop(worker, None) for worker in workers]
@@ -48,14 +56,33 @@ class Reports:
 
     def _show_warnings(self) -> None:
         shown, self._warnings = self._warnings, {}
-        for (text, shipped_category, filename, line), names in list(shown.items()):
-            text = f"{text} (on {', '.join(sorted(set(names)))})"
-            try:
-                warning = pickle.loads(shipped_category)(text)
-            except Exception:  # its class cannot be imported here, or takes other arguments
-                warning = UserWarning(text)
-            registry = self._registries.setdefault(filename, {})
-            warnings.warn_explicit(warning, type(warning), filename, line, registry=registry)
+        for warning, names in list(shown.items()):
+            self._warn(warning, names)
+
+    def _warn(self, reported: _Warning, names: list[str]) -> None:
+        text, shipped_category, filename, line = reported
+        text = f"{text} (on {', '.join(sorted(set(names)))})"
+        try:
+            warning = pickle.loads(shipped_category)(text)
+        except Exception:  # its class cannot be imported here, or takes other arguments
+            warning = UserWarning(text)
+        registry = self._registries.setdefault(filename, {})
+        warnings.warn_explicit(warning, type(warning), filename, line, registry=registry)
+
+    def _print_warning(self, warning: _Warning, names: list[str]) -> None:
+        """Outside the user's code, where nothing would catch a warning that is made an error."""
+        try:
+            self._warn(warning, names)
+        except Warning as error:
+            print(f"{site_text(warning[2:])}: {type(error).__name__}: {error}", file=sys.stderr)
+
+    def print_warnings(self) -> None:
+        shown, self._warnings = self._warnings, {}
+        for warning, names in list(shown.items()):
+            self._print_warning(warning, names)
+
+    def forget_shown(self) -> None:
+        self._registries.clear()
 
     def print_unraised(self) -> None:
         failures = {f.order[0]: f for f in reversed(self.take_failures(list(self._failures)))}

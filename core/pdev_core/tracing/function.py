@@ -148,6 +148,12 @@ class Function:
 
         return graph_of(self, args, kwargs)
 
+    def _forget_traces(self) -> None:
+        """After code that it may call, or its own, has been reloaded."""
+        with self._lock:
+            self._outer, self._traces, self._order = OuterNames(self._fn), {}, []
+            self._retracing = Retracing()
+
     def _with_owner(self, args: Sequence[Any]) -> Sequence[Any]:
         return args if self._owner is None else (self._owner(), *args)
 
