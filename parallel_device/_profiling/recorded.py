@@ -109,18 +109,14 @@ class Recorded:
         if key in seen or len(seen) < _MOST_REMEMBERED:
             seen[key] += 1
 
-    def note_trace(self, function: Any, call: Any) -> None:
+    def note_trace(self, fn: Any, name: str, now: dict[str, Any]) -> None:
         # By its code, since a function that is defined again in a loop is traced again too.
-        key = getattr(function._fn, "__code__", function._name)
-        try:
-            now = function._describe(call)
-        except TypeError:  # the arguments do not fit, as the trace is about to say
-            return
+        key = getattr(fn, "__code__", name)
         before = self.traces.get(key)
-        traces = self.traces[key] = Traces(function._name, user_site(), now)
+        traces = self.traces[key] = Traces(name, user_site(), now)
         if before is not None:
             old = before.signature
-            changed = [name for name in now if now[name][0] != old.get(name, [None])[0]]
+            changed = [part for part in now if now[part][0] != old.get(part, [None])[0]]
             traces.count = before.count + 1
             if changed:
                 traces.cause = f"{changed[0]} changed, last to {now[changed[0]][1]}"

@@ -18,7 +18,7 @@ class Watcher(Protocol):
 
     def note_upload(self, arrays: Any) -> None: ...
 
-    def note_trace(self, function: Any, call: Any) -> None: ...
+    def note_trace(self, fn: Any, name: str, signature: dict[str, Any]) -> None: ...
 
 
 profiles: list[Watcher] = []  # the open ones
@@ -47,10 +47,11 @@ def uploading(arrays: Sequence[Array], dtype: DType) -> AbstractContextManager[N
     return _span(recorder, spans.TRANSFER, "upload", nbytes)
 
 
-def tracing(function: Any, call: Any) -> AbstractContextManager[None]:
-    counts.add("traces", (("function", function._name),), 1)
-    if recorder is None:
-        return _UNWATCHED
+def tracing(name: str) -> AbstractContextManager[None]:
+    counts.add("traces", (("function", name),), 1)
+    return _UNWATCHED if recorder is None else _span(recorder, spans.TRACE, name)
+
+
+def note_trace(fn: Any, name: str, signature: dict[str, Any]) -> None:
     for profile in profiles:
-        profile.note_trace(function, call)
-    return _span(recorder, spans.TRACE, function._name)
+        profile.note_trace(fn, name, signature)

@@ -171,7 +171,7 @@ class Function:
             if (names := concrete.admit(call.inputs)) is not None:
                 break
         else:
-            with self._lock, recorded_by((), None), watchers.tracing(self, call):
+            with self._lock, recorded_by((), None), watchers.tracing(self._name):
                 trace = Trace(self._name)
                 trace.may_run_eagerly = may_run_eagerly and self._is_new
                 self._is_new = self._is_new and not may_run_eagerly
@@ -181,6 +181,7 @@ class Function:
                 named = dict(zip(self._outer.names, call.named))
                 now = describe(self._fn, args, call.kwargs, named)
                 self._retracing.note(self._name, self._calls, now)
+                watchers.note_trace(self._fn, self._name, now)
                 names = concrete.executable.admit(call.inputs)
                 assert names is not None
         if key is None and call.inputs and concrete.is_tangled(call.inputs):
