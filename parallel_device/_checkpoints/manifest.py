@@ -100,10 +100,11 @@ def _count(value: Any) -> int:
 
 class Manifest:
     def __init__(self, content: Any) -> None:
+        self.id = content["id"]
         self.files: dict[str, DataFile] = {}
         for entry in content["files"]:
             file = DataFile(entry["name"], _count(entry["size"]), list(entry["crc32"]))
-            _require(_save_id(file.name) == content["id"], "a file name that no save gives")
+            _require(_save_id(file.name) == self.id, "a file name that no save gives")
             _require(len(file.crc32) == -(-file.size // BLOCK_BYTES), "too few or many checksums")
             self.files[file.name] = file
         stored = [Stored(entry, self.files) for entry in content["stored"]]
@@ -238,11 +239,15 @@ def tidying() -> Iterator[None]:
 
 def clear_leftovers(folder: Folder) -> None:
     """Remove the files of saves that did not finish, or that were replaced."""
+    names = _own_files(folder)
     try:
-        current = _current(folder).get("id") if exists(folder) else None
+        current = read(folder) if exists(folder) else None
     except CheckpointError:
         return  # there is no telling which files it needs
-    if others := [name for name in _own_files(folder) if _save_id(name) != current]:
+    if current and not current.files.keys() <= set(names):
+        return  # a cache may have given an earlier manifest, and then the others are the checkpoint
+    save_id = current.id if current else None
+    if others := [name for name in names if _save_id(name) != save_id]:
         folder.sync()  # the save that replaced them may have ended before its rename was synced
         _remove_files(folder, others)
 

@@ -59,6 +59,25 @@ class _Writer:
         return self._archive.members
 
 
+def _as_array(leaf: Any) -> Array:
+    if not is_array_like(leaf):
+        raise TypeError(
+            f"it is a {type(leaf).__name__}, and nothing is pickled. Turn it into tensors, arrays, "
+            "numbers or strings, in dicts, lists, tuples or dataclasses"
+        )
+    if is_masked(leaf):
+        raise TypeError("it is a masked array. Save its data and its mask separately")
+    array = np.asarray(leaf)
+    if array.ndim == 2 and array.dtype.kind in "fc":  # as a data frame of mixed columns becomes
+        for column, dtype in zip(array.T, getattr(leaf, "dtypes", ())):
+            if getattr(dtype, "kind", None) in ("i", "u") and (abs(column) >= 2**53).any():
+                raise TypeError(
+                    f"as one array of {array.dtype}, its large integers would be rounded. Save "
+                    "its columns separately"
+                )
+    return array
+
+
 class _Save:
     def __init__(self, tree: Any) -> None:
         self.id = secrets.token_hex(8)
@@ -88,14 +107,7 @@ class _Save:
         elif isinstance(leaf, Variable):
             entry = {"type": "variable", "trainable": bool(leaf.trainable)}
         elif not isinstance(leaf, Tensor):
-            if not is_array_like(leaf):
-                raise TypeError(
-                    f"it is a {type(leaf).__name__}, and nothing is pickled. Turn it into tensors, "
-                    "arrays, numbers or strings, in dicts, lists, tuples or dataclasses"
-                )
-            if is_masked(leaf):
-                raise TypeError("it is a masked array. Save its data and its mask separately")
-            entry, leaf = {"type": "array"}, np.asarray(leaf)
+            entry, leaf = {"type": "array"}, _as_array(leaf)
         if isinstance(leaf, Tensor):
             need_data(value := leaf._value)  # wrapped anew, since `run` may write to a variable
             leaf = value.box[0] if isinstance(value, HostValue) else wrap(value)

@@ -10,6 +10,7 @@ from contextlib import suppress
 
 import ml_dtypes
 import numpy as np
+import pandas as pd
 import pytest
 from checkpoint_tools import MANIFEST, assert_parts, read_manifest, write_manifest
 from hypothesis import given, settings
@@ -162,6 +163,7 @@ def test_what_cannot_be_saved(tmp_path, device):
         (np.zeros(1, "i4,i4"), "dtype"),
         (np.zeros(1, ml_dtypes.float8_e5m2), "dtype float8_e5m2"),
         (np.ma.array([1]), "masked"),
+        (pd.DataFrame({"id": [2**60 + 1], "x": [0.5]}), "integers would be rounded"),
         (np.array([], StringDType(na_object=3)), "na_object"),
         ({frozenset(): 1}, "a frozenset cannot be a key"),
         ({dataclasses.make_dataclass("Name", ["x"], frozen=True)(1): 1}, "a Name cannot be a key"),
@@ -171,6 +173,8 @@ def test_what_cannot_be_saved(tmp_path, device):
     with refused("holds itself"):
         pdev.save(tmp_path, cycle)
     assert pdev.load(tmp_path) == "old"
+    pdev.save(tmp_path, pd.DataFrame({"id": [3], "x": [1e30]}))
+    assert pdev.load(tmp_path).tolist() == [[3, 1e30]]
 
 
 def test_what_could_not_be_loaded_replaces_nothing(tmp_path):

@@ -97,6 +97,16 @@ def test_a_connection_that_is_lost_as_the_manifest_is_sent(monkeypatch, arrives)
     assert_identical(pdev.load(url), -ROWS)
 
 
+def test_a_manifest_from_a_cache_takes_no_files_with_it(tmp_path, device):
+    cached = f"simplecache::file://{tmp_path}"
+    pdev.save(tmp_path, ROWS)
+    pdev.load(cached)
+    pdev.save(tmp_path, -ROWS)
+    with pytest.raises(IndexError):
+        pdev.save(cached, device.shard(ROWS)[device.pack([[0], [9]])])
+    assert_identical(pdev.load(tmp_path), -ROWS)
+
+
 def test_a_damaged_manifest_is_not_replaced_by_another_saves_draft():
     files = ShelfFileSystem.files
     pdev.save("shelf://stale", "old")
