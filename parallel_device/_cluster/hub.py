@@ -28,7 +28,7 @@ from pdev_core.runtime.cancellation import TICKET_BYTES
 from pdev_core.runtime.channel import Channel, framed
 from pdev_core.runtime.remote import envelope, open_envelope
 
-STREAMS = _COMMANDS, _CANCELS, LIFELINE, _STDOUT, _STDERR = range(5)
+STREAMS = COMMANDS, _CANCELS, LIFELINE, _STDOUT, _STDERR = range(5)
 LABEL = struct.Struct("<IB")  # a rank, and one of its streams
 
 _TICK_SECONDS = 0.1
@@ -119,7 +119,7 @@ class _Hub:
         door.close()
         self._started = time.monotonic()
         for rank in range(self._size):
-            self._ranks.append(Channel(self._streams[rank, _COMMANDS]))
+            self._ranks.append(Channel(self._streams[rank, COMMANDS]))
             self._events.watch(self._ranks[rank].fd, partial(self._hear_rank, rank))
             keep_alive(self._streams[rank, LIFELINE])
             self._events.watch(self._streams[rank, LIFELINE].fileno(), partial(self._lose, rank))

@@ -6,6 +6,7 @@ import importlib.util
 import os
 import re
 import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -20,8 +21,9 @@ from pdev_core.runtime.process import exit_text
 START_SECONDS = 120.0
 _END_SECONDS = 4.0
 
-# How MPICH's and Open MPI's launchers report the first rank to fail.
-_SIGNAL = re.compile(r"\(signal (\d+)\)|exited on signal (\d+)")
+# MPICH's launcher lists wait statuses by host. Open MPI's reports the first rank to fail.
+_STATUSES = re.compile(r"Exit codes: (.*)")
+_SIGNAL = re.compile(r"exited on signal (\d+)")
 
 
 def _command(count: int, hosts: tuple[str, ...]) -> list[str]:
@@ -33,12 +35,14 @@ def _command(count: int, hosts: tuple[str, ...]) -> list[str]:
             f"a cluster needs {'mpi4py' if mpiexec else 'mpiexec'}, which was not found. Run `pip "
             "install 'parallel-device[mpi]'`, and load your site's MPI or `pip install mpich`."
         )
-    placing = ["-host", ",".join(hosts)] if hosts else []
+    options = ["-host", ",".join(hosts)] if hosts else []
+    if os.path.exists(os.path.join(os.path.dirname(os.path.realpath(mpiexec)), "hydra_pmi_proxy")):
+        options.append("-print-all-exitcodes")  # its summary may be of a rank that it killed itself
     serve = [sys.executable, "-m", "parallel_device", "serve", "--launched"]
     first = hosts[0].partition(":")[0] if hosts else "localhost"
     if first not in ("localhost", "127.0.0.1", socket.gethostname()):
         serve += ["--host", "0.0.0.0", "--first-host", first]
-    return [mpiexec, *placing, "-n", str(count), *serve]
+    return [mpiexec, *options, "-n", str(count), *serve]
 
 
 class Launcher:
@@ -89,8 +93,16 @@ class Launcher:
         self._reader.join(2)
         if self._process.returncode is None:
             return None
-        found = _SIGNAL.search("".join(self._log))
-        return exit_text(-int(found[1] or found[2]) if found else self._process.returncode)
+        log = "".join(self._log)
+        if found := _STATUSES.search(log):
+            statuses = map(int, re.findall(r"\d+", re.sub(r"\[.*?\]", " ", found[1])))
+            # The others get SIGKILL, and a rank that just leaves with code 0 is listed as 1.
+            cause = next(
+                (one for one in statuses if one not in (0, signal.SIGKILL)), signal.SIGKILL
+            )
+            return "ended" if cause == 1 else exit_text(os.waitstatus_to_exitcode(cause))
+        found = _SIGNAL.search(log)
+        return exit_text(-int(found[1]) if found else self._process.returncode)
 
     def end(self, patience: float = _END_SECONDS) -> None:
         """The server ends by itself once its caller has gone. This makes sure."""

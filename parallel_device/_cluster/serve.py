@@ -24,6 +24,8 @@ from pdev_core.runtime import here, machine, worker
 _LOOPBACK, _EVERYWHERE = "127.0.0.1", "0.0.0.0"
 _DIAL_SECONDS = 60.0
 _SIZE_VARIABLES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
+_LOCAL_SIZE_VARIABLES = ("MPI_LOCALNRANKS", "OMPI_COMM_WORLD_LOCAL_SIZE")
+_INTERFACE_VARIABLES = ("UCX_NET_DEVICES", "FI_TCP_IFACE", "FI_SOCKETS_IFACE")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -62,6 +64,14 @@ def _this_rank() -> _Rank:
 
 
 def _start_mpi() -> Any:
+    started, nearby = (
+        max(int(os.environ.get(name, 1)) for name in names)
+        for names in (_SIZE_VARIABLES, _LOCAL_SIZE_VARIABLES)
+    )
+    if nearby == started and any(name in os.environ for name in _LOCAL_SIZE_VARIABLES):
+        # MPI's own ports take no key, and a job on one machine needs none of them on a network.
+        for name in _INTERFACE_VARIABLES:
+            os.environ.setdefault(name, "lo")
     try:
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:  # the latter if it finds no MPI library
@@ -69,7 +79,6 @@ def _start_mpi() -> Any:
             f"cannot load MPI: {error}\nRun `pip install 'parallel-device[mpi]'`, and load your "
             "site's MPI or `pip install mpich`."
         ) from None
-    started = max(int(os.environ.get(name, 1)) for name in _SIZE_VARIABLES)
     if MPI.COMM_WORLD.size == 1 < started:
         raise ClusterError(
             f"{started} ranks were started, but each finds itself alone: the launcher is not that "
@@ -226,6 +235,8 @@ def main(arguments: argparse.Namespace) -> None:
     for fd in range(3):
         os.dup(fd)  # a launcher takes the closing of these for the rank's end
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    # The end of this connection tells the hub of our death, so no child may keep it open.
+    os.register_at_fork(after_in_child=streams[hub.COMMANDS].close)
     here.own_path = sys.path[:]
     worker.set_threads(threads)
     worker.serve(streams, world.rank, _Slate(threads).wipe)

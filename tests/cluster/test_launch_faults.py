@@ -31,14 +31,24 @@ def segfault():
     ctypes.string_at(0)
 
 
+def be_killed_and_leave_a_child():
+    if os.fork() == 0:
+        time.sleep(30)
+        os._exit(0)
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
 DEATHS = {
-    "SIGKILL": lambda: os.kill(os.getpid(), signal.SIGKILL),
+    "SIGKILL": be_killed_and_leave_a_child,
     "SIGSEGV": segfault,
     "exit code 3": lambda: os._exit(3),
 }
 
 
-@pytest.mark.parametrize(("how", "victim"), [("SIGKILL", 0), ("SIGSEGV", 1), ("exit code 3", 1)])
+@pytest.mark.parametrize(
+    ("how", "victim"),
+    [("SIGKILL", 0), ("exit code 3", 1), pytest.param("SIGSEGV", 1, marks=pytest.mark.slow)],
+)
 def test_a_dead_rank_is_named_and_ends_its_cluster(how, victim):
     with pdev.launch(2) as cluster:
         device, die = pdev.ParallelDevice(cluster.devices), DEATHS[how]
@@ -75,6 +85,7 @@ def test_training_goes_on_from_a_checkpoint_after_a_rank_is_killed(tmp_path):
             np.testing.assert_array_equal(state["w"].numpy(), 1 + 2 * rows.sum(0))
 
 
+@pytest.mark.slow
 def test_close_ends_every_process_though_one_is_stuck():
     cluster = pdev.launch(2)
     device = pdev.ParallelDevice(cluster.devices, timeout=0.2)

@@ -147,7 +147,7 @@ def test_arrays_of_many_chunks_go_both_ways(device, tmp_path):
 
 
 @pytest.mark.parametrize("dtype", ["float16", "float32", "float64", "complex64"])
-@pytest.mark.parametrize("size", [5, 3001, 900_001])
+@pytest.mark.parametrize("size", [5, 3001, 100_001, pytest.param(900_001, marks=pytest.mark.slow)])
 def test_both_transports_give_the_same_bits(device, devices, dtype, size):
     def results(device):
         x = device.pack(parts_of([(size,)] * 3, dtype))
@@ -267,7 +267,9 @@ def test_ctrl_c_cancels_and_all_else_survives(device, work):
     assert time.monotonic() - started < 10
 
 
-@pytest.mark.parametrize("waiting", [False, True], ids=["idle", "waiting for a peer"])
+@pytest.mark.parametrize(
+    "waiting", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["idle", "waiting"]
+)
 def test_ranks_with_nothing_to_do_use_little_of_a_core(device, waiting):
     def pause():
         if pdev.device_id() == 0:
@@ -293,6 +295,17 @@ def test_ranks_share_their_machines_cores(cluster, devices):
     assert 1 <= usual <= max(1, len(os.sched_getaffinity(0)) // 3)
     assert int(devices(TASKS, threads=usual + 1).run(threads)) == usual + 1
     assert int(devices(TASKS).run(threads)) == usual
+
+
+def test_one_machines_ranks_open_no_port_to_the_network(device):
+    def ports(process):
+        return {c.laddr for c in process.net_connections() if c.status == psutil.CONN_LISTEN}
+
+    device.run(pdev.barrier)
+    ranks = [psutil.Process(pid) for pid in device.pids]
+    inherited = ports(ranks[0].parent())  # from MPI's launcher
+    opened = set().union(*map(ports, ranks + ranks[0].children())) - inherited
+    assert {address.ip for address in opened} - {"::1"} == {"127.0.0.1"}
 
 
 @pytest.mark.slow
