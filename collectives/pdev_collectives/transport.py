@@ -33,6 +33,7 @@ class Transport:
 
     rank = 0
     size = 1
+    pays_for_each_copy = False  # of a letter that goes to several devices
     paths: tuple[str, ...] = ()  # of the running call's arrays, inside a user's function
 
     def call(self, name: str, arrays: Sequence[Array], leeway: Leeway, /, **options: Any) -> Call:

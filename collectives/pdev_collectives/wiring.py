@@ -11,7 +11,7 @@ from pdev_core.runtime.controller import check_alive, controller
 from pdev_core.runtime.groups import Group
 from pdev_core.runtime.heap import Address, heap
 from pdev_core.runtime.interrupts import shield
-from pdev_core.runtime.pool import tell
+from pdev_core.runtime.pool import pool, tell
 
 HOST._group.wiring = Transport()
 
@@ -28,6 +28,18 @@ def _attach_by_mpi() -> None:
 
     member = here.current_member()
     member.link = link_among(member.addresses, member.names)
+
+
+def _free_mpi_links() -> None:
+    from pdev_collectives.mpi.link import free_links
+
+    free_links()
+
+
+def free_earlier_links(cluster: Group) -> None:
+    """A server's ranks outlive their callers, and MPI has only so many communicators."""
+    with shield, controller.lock:
+        tell(pool.open(cluster), _free_mpi_links)
 
 
 class _Reported:

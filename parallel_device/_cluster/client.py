@@ -15,10 +15,12 @@ from typing import Any, Self
 from parallel_device._cluster import handshake
 from parallel_device._cluster.contact import Contact, versions
 from parallel_device._cluster.launcher import Launcher
+from pdev_collectives.wiring import free_earlier_links
 from pdev_core.errors import ClusterError
 from pdev_core.names import MAX_DEVICES
 from pdev_core.runtime import here
 from pdev_core.runtime.controller import controller
+from pdev_core.runtime.groups import group_of
 from pdev_core.runtime.interrupts import shield
 from pdev_core.runtime.pool import pool
 
@@ -32,6 +34,8 @@ class _Attachment:
         self.launcher = launcher
         self.holders: weakref.WeakSet[Cluster] = weakref.WeakSet()
         self.hub = pool.attach(connection, ranks, launcher.how_a_rank_ended if launcher else str)
+        if launcher is None:
+            free_earlier_links(group_of(tuple(worker.name for worker in self.hub.workers)))
 
     def lives(self) -> bool:
         with shield:

@@ -1,5 +1,6 @@
 """`serve` and `connect`: one caller after another, and nobody without the key."""
 
+import contextlib
 import importlib
 import json
 import os
@@ -80,6 +81,52 @@ def test_one_caller_at_a_time_and_one_killed_in_a_run_makes_way(server):
         assert int(device.run(lambda: pdev.all_reduce(1))) == 2
 
 
+def test_communicators_run_out_clearly_and_come_back_for_the_next_caller(server):
+    def hoard():
+        sys.hoard = []
+        with contextlib.suppress(RuntimeError):
+            while len(sys.hoard) < 10**5:
+                sys.hoard.append(pdev.mpi_comm().Dup())
+
+    def let_go():
+        while sys.hoard:
+            sys.hoard.pop().Free()
+
+    def leave_a_probe():
+        if pdev.device_id():
+            pdev.recv(0)
+        else:
+            time.sleep(0.1)
+            pdev.send(0, 1)
+
+    with pdev.connect(server.file) as cluster:
+        device = pdev.ParallelDevice(cluster.devices)
+        device.run(hoard)
+        device.run(leave_a_probe)
+        with pytest.raises(pdev.ClusterError, match=r"another communicator.*attach again"):
+            int(pdev.all_reduce(pdev.ParallelDevice(cluster.devices[::-1]).device_ids))
+    with pdev.connect(server.file) as cluster:
+        device = pdev.ParallelDevice(cluster.devices[::-1])
+        assert int(pdev.all_reduce(device.device_ids)) == 1
+        device.run(leave_a_probe)
+        device.run(let_go)
+
+
+def test_what_a_caller_does_to_its_communicator_does_not_reach_the_next(server):
+    def leave_a_message():
+        pdev.mpi_comm().send("left over", 1 - pdev.device_id())
+
+    def is_clean():
+        return pdev.mpi_comm().sendrecv("new", 1 - pdev.device_id()) == "new"
+
+    for spoil in (leave_a_message, lambda: pdev.mpi_comm().Free(), bool):
+        with pdev.connect(server.file) as cluster:
+            device = pdev.ParallelDevice(cluster.devices)
+            assert device.unpack(pdev.per_device(device.run(is_clean))) == [True, True]
+            assert float(pdev.all_reduce(device.pack([np.ones(10**5)] * 2)).sum()) == 2e5
+            device.run(spoil)
+
+
 def test_the_next_caller_gets_its_module_as_it_is_now(server, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     for answer in (1, 22):
@@ -143,6 +190,7 @@ def test_a_cut_connection_is_a_lost_device_and_frees_the_server(server, tmp_path
     check_cut(server, tmp_path, Relay.cut)
 
 
+@pytest.mark.slow
 def test_silence_ends_a_callers_connection_and_a_strangers(server, tmp_path):
     with socket.create_connection(server.address()) as stranger:
         check_cut(server, tmp_path, lambda relay: setattr(relay, "frozen", True))

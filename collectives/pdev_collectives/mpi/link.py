@@ -23,6 +23,7 @@ from pdev_collectives.mpi.mail import MpiMail
 from pdev_collectives.mpi.waiting import pieces, wait, wait_all
 from pdev_collectives.transport import Letter, Link
 from pdev_core.arrays import Array, Shape, decode, encode, split_lengths
+from pdev_core.errors import ClusterError
 from pdev_core.runtime.counts import counts
 from pdev_core.runtime.failures import Failure
 from pdev_core.runtime.heap import heap
@@ -87,6 +88,7 @@ def _layout(rank: int, size: int, length: int, width: int, result_width: int) ->
 
 class MpiLink(Link):
     mail: MpiMail
+    pays_for_each_copy = True
 
     def __init__(self, comm: Any, names: Sequence[str]) -> None:
         super().__init__(comm.rank, names)
@@ -120,6 +122,14 @@ class MpiLink(Link):
         self._headers_out[_MAIL_SENT] = self.mail.sent
         super().finish(failure)
         self.mail.due[:] = self._headers_in[_MAIL_SENT]
+
+    def free(self) -> None:
+        """All ranks call this. Nothing may be on its way: it would reach the next communicator
+        that gets the same number. So one on which the user has left a message is kept for ever."""
+        self.mail.settle_probes()
+        self.comm.Free()
+        if self.users_comm and not self.users_comm.Iprobe():
+            self.users_comm.Free()
 
     # Pickled messages
 
@@ -335,12 +345,31 @@ class MpiLink(Link):
         self.meet(call)
 
 
-# Links serve one caller after another. A freed communicator's number is used again, and a probe
-# that was still on its way would then reach the wrong link.
-_links: dict[tuple[int, ...], MpiLink] = {}
+class _NoLink:
+    """In place of a link that MPI could not make. It says so at each use."""
+
+    saw_failure = False
+
+    def __init__(self, reason: str) -> None:
+        self._reason = reason
+
+    def __getattr__(self, name: str) -> Any:
+        raise ClusterError(
+            f"MPI cannot make another communicator ({self._reason}). Each distinct list of workers "
+            "takes two. Use fewer lists, or close the cluster and attach again, which frees them."
+        )
 
 
-def link_among(ranks: tuple[int, ...], names: Sequence[str]) -> MpiLink:
+_links: dict[tuple[int, ...], MpiLink] = {}  # in the order of their making, which all ranks share
+
+
+def free_links() -> None:
+    """On every rank of the cluster, before a new caller's first command."""
+    while _links:
+        _links.popitem()[1].free()
+
+
+def link_among(ranks: tuple[int, ...], names: Sequence[str]) -> MpiLink | _NoLink:
     """The link of these ranks of the cluster, all of which make this call."""
     if ranks not in _links:
         world = MPI.COMM_WORLD
@@ -349,6 +378,12 @@ def link_among(ranks: tuple[int, ...], names: Sequence[str]) -> MpiLink:
         for turn in (world.rank != ranks[0], world.rank == ranks[0]):
             post = world.Isend if turn else world.Irecv
             wait_all([post(bytearray(1), peer, 0) for peer in peers])
-        _links[ranks] = MpiLink(world.Create_group(world.group.Incl(ranks)), names)
+        comm = MPI.COMM_NULL
+        try:
+            comm = world.Create_group(world.group.Incl(ranks))
+            _links[ranks] = MpiLink(comm, names)
+        except MPI.Exception as error:
+            comm.free()
+            return _NoLink(MPI.Get_error_string(error.Get_error_class()))
     _links[ranks].names = names
     return _links[ranks]

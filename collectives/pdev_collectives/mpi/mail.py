@@ -135,6 +135,18 @@ class MpiMail(Mail):
                 self._pass_on(probe, source)
         return hopeless
 
+    def settle_probes(self) -> None:
+        """All devices call this, and then no probe is on its way."""
+
+        def is_home() -> bool:
+            self.answer_probes()
+            return not self._probe_is_out
+
+        wait(is_home)
+        all_are_home = self._comm.Ibarrier().Test
+        wait(lambda: is_home() and all_are_home())
+        wait_all(self._probing)
+
     def _pass_on(self, probe: _Probe, source: int) -> None:
         path, taken = (*probe.path, self._link.rank), int(self._taken[source])
         self._post(probe._replace(path=path, taken=taken), source)
