@@ -25,7 +25,8 @@ ON_BOTH := collectives copies global_reductions indexing map placement random ru
 	threads transfers variables writes
 test-cluster: .venv/.dev
 	$(BIN)/python -m pytest --cluster $(ON_BOTH:%=tests/test_%.py) tests/checkpoints \
-		tests/gradients tests/faults/test_errors.py tests/faults/test_mismatch.py
+		tests/gradients tests/faults/test_errors.py tests/faults/test_mismatch.py \
+		tests/cluster/test_halo.py
 	$(BIN)/python -m pytest --slow tests/cluster
 
 lint: .venv/.dev

@@ -59,6 +59,24 @@ def _halo(
         return results
 
     ends = [end for shard in shards for end in (shard[:width], shard[::-1][:width])]
+    if link.pays_for_each_copy and link.size > 3 and all(x.dtype.kind not in "SU" for x in arrays):
+        # Neighbours suffice, unless a shard is short or strings may differ in length. A device with
+        # a short shard writes to all, and so all know to try again.
+        def is_short(letter: Letter) -> bool:
+            return any(len(end) < width for end in letter)
+
+        def read_neighbours(letters: list[Letter]) -> list[Array] | None:
+            if any(map(is_short, letters)):
+                return None
+            no_rows = [end[:0] for end in ends]
+            return read([letter or no_rows for letter in letters])
+
+        letters: list[Letter] = [ends if is_short(ends) else ()] * link.size
+        for offset in (-1, 0, 1):
+            letters[(rank + offset) % link.size] = ends
+        results = link.exchange(call, letters, read_neighbours)
+        if results is not None:
+            return results
     return link.exchange(call, [ends] * link.size, read)
 
 
