@@ -207,6 +207,13 @@ def edited(tmp_path, change):
         (lambda d: d["program"]["nodes"][1].update(op=["save", "compute"]), "'save'"),
         (lambda d: d["program"]["nodes"].reverse(), "before it is made"),
         (lambda d: d.pop("captured"), "damaged"),
+        (lambda d: d["program"]["nodes"][0].update(errstate=1), "damaged"),
+        (lambda d: d["program"]["nodes"][0].update(attrs={"dict": [[1, 2]]}), "attrs.*matmul"),
+        (lambda d: d["program"]["nodes"][0]["inputs"].append([]), "wrong input"),
+        (lambda d: d.update(result={"given": 9}), "no input"),
+        (lambda d: d.update(result={"slot": 2}), "missing result"),
+        (lambda d: d.update(written=[-1]), "write to no input"),
+        (lambda d: d["arguments"]["tuple"].pop(0), "wrong arguments"),
     ],
 )
 def test_a_wrong_file_is_refused_by_name(tmp_path, change, cause):
@@ -227,6 +234,12 @@ def test_a_damaged_file_is_refused_or_unharmed(tmp_path, position, cut):
         assert str(tmp_path / "f") in str(error)
     else:  # the byte was a date or padding
         check_training(step, None, 2)
+
+
+def test_an_op_that_does_not_fit_names_its_file(tmp_path):
+    path = edited(tmp_path, lambda d: d["program"]["nodes"][0]["inputs"].reverse())
+    with pytest.raises(ValueError, match=r"edited\.npz"):
+        check_training(pdev.load_function(path), None, 4)
 
 
 def test_nothing_is_pickled():

@@ -173,6 +173,30 @@ def any_keyword_and_a_methods_name(staged, x):
 
 
 @case
+def variables_are_known_by_identity(staged, x):
+    w, b, other = (pdev.Variable(x.device.replicate(1.0)) for _ in range(3))
+    rates, exempt, counts = {w: 2, b: 3}, [b], {}
+
+    @staged
+    def step(params):
+        for p in params:
+            if id(p) not in counts:
+                counts[id(p)] = pdev.Variable(p * 0)
+            p += counts[id(p)].assign_add(1) * rates[p]
+
+    double = staged(lambda p: p * (1 if p is exempt[0] else 2))
+    for _ in range(3):
+        step([w, b])
+    return double(other), double(b), double(w), staged(lambda: w * rates[w])()
+
+
+@case
+def floats_in_a_condition(staged, x):
+    f = staged(lambda r: x * ((r > 0) & (r < 5) | (r == -1)))
+    return f(4.0), f(-4.0), f(-1.0)
+
+
+@case
 def adam(staged, x):
     with x.device:
         w, t = pdev.Variable(np.ones(2, "float32")), pdev.Variable(0, trainable=False)
@@ -217,13 +241,36 @@ def test_rebinding_a_held_tensor_is_refused_and_loses_nothing(device):
     def step():
         params["w"] = params["w"] * 2
 
+    def swap():
+        params["w"], params["u"] = params["u"], params["w"]
+        return params["u"] * 2
+
     model = Model()
     params = model.layers[0]
-    for f in (model.step, pdev.function(step)):
+    params["u"] = device.pack([0.0, 0.0])
+    for f in (model.step, pdev.function(step), pdev.function(swap)):
         with pytest.raises(pdev.TraceError, match=r"rebinds .*'w'.*-="):
             f()
         check(device, params["w"], arrays(1.0, 2.0))
-    check(device, model.forward(), arrays(3.0, 5.0))
+    for _ in range(3):
+        check(device, model.forward(), arrays(3.0, 5.0))
+
+
+def test_state_made_while_tracing_does_not_silently_start_afresh(device):
+    class Momentum:
+        velocity = None
+
+        @pdev.function
+        def step(self, g):
+            if self.velocity is None:
+                self.velocity = [np.zeros_like(g)]
+            self.velocity[0] += g
+            return self.velocity[0] * 1
+
+    momentum, g = Momentum(), device.pack([1.0, 2.0])
+    check(device, momentum.step(g), arrays(1.0, 2.0))
+    with pytest.raises(pdev.TraceError, match=r"must be a pdev\.Variable"):
+        momentum.step(g)
 
 
 def test_a_trace_that_fails_or_runs_nothing_leaves_names_alone(device):

@@ -16,7 +16,7 @@ from pdev_core.tracing.program import MACROS
 from pdev_core.tracing.trace import GUARD, scalar_op
 
 _LOADED_ON_USE = ("pdev_core.random", "pdev_core.ops.nn", "pdev_core.tracing.control")
-_OPERATORS = "add sub mul truediv floordiv mod pow lt gt le ge eq ne neg pos abs truth"
+_OPERATORS = "add sub mul truediv floordiv mod pow lt gt le ge eq ne neg pos abs truth and_ or_"
 
 
 def _ops_named(name: str) -> Iterator[Op]:

@@ -68,6 +68,7 @@ class Concrete:
         self._captured_roots = {id(tensor) for tensor in self.captured}
         self.keeps: Any = None  # whatever its signature knows by id
         self.rebinds = False  # whether its result comes with the names and items to rebind
+        self.may_keep_state = False
         trace.release()
 
     @functools.cached_property

@@ -15,15 +15,16 @@ import numpy as np
 
 from pdev_core.arrays import Array, check_dtype
 from pdev_core.devices import HOST, Device, default_device
+from pdev_core.dispatch import SCALARS
 from pdev_core.errors import CheckpointError
 from pdev_core.op import TRANSFER, Op
 from pdev_core.placement import MOVE
 from pdev_core.recording import recorded_by
-from pdev_core.structure import Slot
+from pdev_core.structure import Slot, find
 from pdev_core.tensor import Tensor, wrap
 from pdev_core.tracing.catalogue import find_op
 from pdev_core.tracing.graph import Contents, Expected, callable_for
-from pdev_core.tracing.program import NOTE, Name, Node, Program, free_names
+from pdev_core.tracing.program import NOTE, Name, Node, Program, free_names, subprograms
 from pdev_core.tracing.signature import items_of
 from pdev_core.tracing.templates import Given, ViewOf, map_result
 from pdev_core.transfers import fetch, upload
@@ -168,6 +169,48 @@ def save_graph(contents: Contents, path: Path) -> None:
             files.rm(draft)
 
 
+def _require(condition: Any, what: str) -> None:
+    if not condition:
+        raise ValueError(f"it has {what}")
+
+
+def _check_names(names: Any, kind: Any = Traced) -> None:
+    _require(type(names) is list and all(isinstance(x, kind) for x in names), "a wrong name")
+
+
+def _check_node(node: Node) -> None:
+    where = f"in a node of {node.op.name}"
+    _check_names(node.outputs)
+    _require(type(node.inputs) is list, f"no list of inputs {where}")
+    _require(
+        all(isinstance(x, Name) or type(x) in SCALARS for x in node.inputs),
+        f"a wrong input {where}",
+    )
+    _require(type(node.attrs) is dict and {*map(type, node.attrs)} <= {str}, f"wrong attrs {where}")
+    _require(all(type(x) is Program for x in subprograms(node)), f"a wrong program {where}")
+    if node.modes is not None:
+        with np.errstate(**dict(node.modes)):  # which checks them
+            pass
+
+
+def _check_contents(contents: Contents) -> None:
+    inputs, outputs = len(contents.program.inputs), len(contents.program.outputs)
+    _require(inputs == len(contents.expected) + len(contents.bound), "the wrong number of inputs")
+    _require(all(place in range(inputs) for place in contents.written), "a write to no input")
+    slots = [slot.index for slot in find(contents.arguments, Slot)]
+    _require(sorted(slots) == list(range(len(contents.expected))), "the wrong arguments")
+
+    def check(part: Any) -> None:
+        if type(part) is ViewOf:
+            map_result(check, [part.base, *part.operands])
+        elif type(part) is Given:
+            _require(part.place in range(inputs), "a result that is no input")
+        elif type(part) is Slot:
+            _require(part.index in range(outputs - len(contents.written)), "a missing result")
+
+    map_result(check, contents.template)
+
+
 class _Reader:
     def __init__(self, archive: zipfile.ZipFile, device: Device) -> None:
         self._archive, self._device = archive, device
@@ -201,10 +244,11 @@ class _Reader:
         for one in entry["nodes"]:
             inputs, outputs, attrs = [self.data(one[key]) for key in ("inputs", "outputs", "attrs")]
             modes = self.data(one["errstate"])
-            nodes.append(
-                Node(self.op(one["op"]), HOST, inputs, outputs, dict(attrs), ("", 0), modes)
-            )
+            nodes.append(Node(self.op(one["op"]), HOST, inputs, outputs, attrs, ("", 0), modes))
+            _check_node(nodes[-1])
         program = Program(self.data(entry["inputs"]), nodes, self.data(entry["outputs"]))
+        _check_names(program.inputs)
+        _check_names(program.outputs, Name)
         defined = {x.id for x in program.inputs}
         for inputs, outputs in [*[(n.inputs, n.outputs) for n in nodes], (program.outputs, [])]:
             if any(type(x) is Traced and x.id not in defined for x in inputs):
@@ -277,12 +321,7 @@ def _contents(archive: zipfile.ZipFile, device: Device, path: Path) -> Contents:
         is_placed=False,
         device=device,
     )
-    inputs, outputs = contents.program.inputs, contents.program.outputs
-    if len(inputs) != len(contents.expected) + len(bound):
-        raise ValueError("it has the wrong number of inputs")
-    for place in contents.written:
-        inputs[place]
-    map_result(lambda x: outputs[x.index] if type(x) is Slot else x, contents.template)
+    _check_contents(contents)
     return contents
 
 
@@ -290,7 +329,7 @@ def load_graph(path: Path) -> Callable[..., Any]:
     device = default_device()
     try:
         with fsspec.open(os.fspath(path), "rb") as file, recorded_by((), None):
-            return callable_for(_contents(zipfile.ZipFile(file), device, path))
+            return callable_for(_contents(zipfile.ZipFile(file), device, path), os.fspath(path))
     except (FileNotFoundError, IsADirectoryError, PermissionError) as error:
         raise CheckpointError(f"cannot open the saved graph {path}: {error}") from error
     except (zipfile.BadZipFile, *_MALFORMED) as error:

@@ -25,6 +25,8 @@ from pdev_core.tracing.rebinding import (
     containers_in,
     edits_since,
     keeping_held_tensors,
+    known_by_identity,
+    may_keep_state,
 )
 from pdev_core.tracing.replay import Names
 from pdev_core.tracing.signature import (
@@ -87,6 +89,7 @@ class Function:
         self._lock = threading.RLock()
         self._methods: dict[int, Function] = {}
         self._is_new = True
+        self._has_left_tensors = False
         self._calls = 0
         self._retracing = Retracing()
         self._born = next(ids)
@@ -176,7 +179,11 @@ class Function:
                 trace.may_run_eagerly = may_run_eagerly and self._is_new
                 self._is_new = self._is_new and not may_run_eagerly
                 concrete = self._trace(call, trace, is_tangled=key is not None)
-                self._store(key or call.key, concrete)
+                # `if self.m is None: self.m = zeros` must not start afresh in every call. The next
+                # call traces again, and raises if it reads what this one left.
+                if self._has_left_tensors or not concrete.may_keep_state:
+                    self._store(key or call.key, concrete)
+                self._has_left_tensors |= concrete.may_keep_state
                 args = call.args if self._owner is None else (None, *call.args)
                 named = dict(zip(self._outer.names, call.named))
                 now = describe(self._fn, args, call.kwargs, named)
@@ -192,6 +199,12 @@ class Function:
         return concrete, names
 
     def _trace(self, call: Call, trace: Trace, is_tangled: bool = False) -> Concrete:
+        inner = wrapped_by(self._fn)
+        trace.conditions += [one.are_unchanged() for one in inner]
+        outside = [*self._with_owner(()), getattr(self._fn, "__self__", self._fn), *call.named]
+        outside += [x for one in inner for x in one.read()]
+        reachable = [*outside, *call.args, *call.kwargs.values()]
+        known = known_by_identity((tuple(call.args), call.kwargs), outside)
         given: list[Any] = []
         passed = []
         for place, x in enumerate(call.inputs):
@@ -203,16 +216,15 @@ class Function:
             is_itself = is_tangled and place not in call.arrays
             if not is_itself:
                 trace.arguments[id(x)] = capture
+                if x._fixed_kind and id(x) in known:  # the trace is then for this variable alone
+                    is_itself, trace.captures[id(x)] = True, capture
+                elif x._fixed_kind and known:
+                    trace.conditions.append(functools.partial(_is_unknown, place, known))
             given.append(capture)
             passed.append(x if is_itself else capture.stand_in)
         rest = iter(passed)
         args, kwargs = with_inputs((tuple(call.args), call.kwargs), rest)
         replaced = {n: next(rest) for n, x in zip(self._outer.names, call.named) if is_input(x)}
-        inner = wrapped_by(self._fn)
-        trace.conditions += [one.are_unchanged() for one in inner]
-        reachable = [*self._with_owner(call.args), *call.kwargs.values(), *call.named]
-        reachable += [x for one in inner for x in one.read()]
-        reachable.append(getattr(self._fn, "__self__", self._fn))
         rebinds = False
 
         def run() -> Any:
@@ -226,7 +238,7 @@ class Function:
 
         with watching_numpy_random(self._name, reachable):
             concrete = Concrete(trace, given, run)
-        concrete.rebinds = rebinds
+        concrete.rebinds, concrete.may_keep_state = rebinds, may_keep_state(reachable)
         concrete.keeps = [x for x in call.named if not is_input(x)]
         return concrete
 
@@ -257,6 +269,10 @@ class _Method:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return types.MethodType, (self.__func__._fn, self.__self__)
+
+
+def _is_unknown(place: int, known: set[int], inputs: Sequence[Any]) -> bool:
+    return id(inputs[place]) not in known
 
 
 def _plain(fn: Callable[..., Any]) -> Callable[..., Any]:

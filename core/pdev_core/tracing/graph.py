@@ -166,7 +166,7 @@ def _inputs(contents: Contents, args: Any, kwargs: Any) -> list[Any]:
     return inputs + contents.bound
 
 
-def callable_for(contents: Contents) -> Function:
+def callable_for(contents: Contents, path: str | None = None) -> Function:
     def run(*args: Any, **kwargs: Any) -> Any:
         inputs, device = _inputs(contents, args, kwargs), None
         values = [read(x) if isinstance(x, Tensor) else x for x in inputs]
@@ -179,7 +179,12 @@ def callable_for(contents: Contents) -> Function:
                     f"{contents.name} was traced on {contents.size} devices, and cannot run on "
                     f"{device}. A graph from pdev.TensorSpec takes any number."
                 )
-        outputs = replay(contents.program, values, device)
+        try:
+            outputs = replay(contents.program, values, device)
+        except Exception as error:
+            if path is not None:
+                error.add_note(f"In the graph that was loaded from {path}")
+            raise
         return finish_call(contents.template, contents.written, outputs, inputs)
 
     run.__name__ = run.__qualname__ = contents.name

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import collections
 import functools
-import operator
 import types
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -18,6 +17,7 @@ from pdev_core.errors import TraceError
 from pdev_core.tensor import Tensor
 from pdev_core.tracing.signature import holds_traced, items_of
 from pdev_core.tracing.trace import Trace
+from pdev_core.variable import Variable
 from pdev_core.views import root_of
 
 _MOST_SEARCHED = 10_000
@@ -63,38 +63,59 @@ def apply_edits(arguments: Any, edits: Sequence[Edit]) -> None:
                 object.__setattr__(target, key, item)
 
 
-def _held_tensors(roots: Sequence[Any]) -> Iterator[tuple[Any, Any, Tensor]]:
-    """The lists and dicts near these objects, `__dict__`s included, that hold tensors."""
+def _holders(roots: Sequence[Any]) -> Iterator[tuple[Any, Any, Any]]:
+    """Each item, with its container and key, near these objects. A `__dict__` is a container."""
     pending, seen, budget = collections.deque(roots), set(), _MOST_SEARCHED
     while pending:
         x = pending.popleft()
-        if not isinstance(x, (list, tuple, dict, *_CODE)):
+        is_ours = str(type(x).__module__).startswith(("pdev_", "parallel_device"))
+        if not (is_ours or isinstance(x, (list, tuple, dict, *_CODE))):
             x = getattr(x, "__dict__", None)
         if isinstance(x, (list, tuple, dict)) and id(x) not in seen and len(x) <= budget:
             seen.add(id(x))
             budget -= len(x)
             for key, item in list(x.items() if isinstance(x, dict) else enumerate(x)):
-                if isinstance(item, Tensor):
-                    yield x, key, item
-                else:
-                    pending.append(item)
+                yield x, key, item
+                pending.append(item)
+
+
+def known_by_identity(arguments: Any, others: Sequence[Any]) -> set[int]:
+    """The ids of the variables that a function might compare, or look up as `slots[id(v)]`."""
+    passed = {id(container) for _, container, _ in containers_in(arguments)}
+    passed -= set(map(id, others))
+    known = set()
+    for holder, key, item in _holders([arguments, *others]):
+        if isinstance(key, Variable) or (type(key) is int and isinstance(holder, dict)):
+            known.add(key if type(key) is int else id(key))
+        if isinstance(item, Variable) and id(holder) not in passed:
+            known.add(id(item))
+    return known
 
 
 @contextmanager
 def keeping_held_tensors(trace: Trace, roots: Sequence[Any]) -> Iterator[None]:
-    held, lost = list(_held_tensors(roots)), []
+    held = [one for one in _holders(roots) if isinstance(one[2], Tensor)]
     try:
         yield
     finally:
-        for holder, key, tensor in held:
-            is_there = key in holder if isinstance(holder, dict) else key < len(holder)
-            was_read = id(root_of(tensor)) in trace.captures
-            if is_there and was_read and holder[key] is not tensor and holds_traced(holder[key]):
-                operator.setitem(holder, key, tensor)
-                lost.append(key)
+        moved = [
+            (holder, key, tensor)
+            for holder, key, tensor in held
+            if (key in holder if isinstance(holder, dict) else key < len(holder))
+            if holder[key] is not tensor and isinstance(holder[key], Tensor)
+        ]
+        lost = [key for _, key, tensor in moved if id(root_of(tensor)) in trace.captures]
+        for holder, key, tensor in moved if lost else ():
+            holder[key] = tensor
     if lost:
         raise TraceError(
-            f"{trace.name} rebinds the item or attribute {lost[0]!r} to a new tensor, and Python's "
-            "`=` runs only while tracing. Write into the tensor that is there, with `-=`, "
+            f"{trace.name} rebinds the item or attribute {lost[0]!r} to another tensor, and "
+            "Python's `=` runs only while tracing. Write into the tensor that is there, with `-=`, "
             "`t[...] = ` or a pdev.Variable's assign, or pass the container as an argument."
         )
+
+
+def may_keep_state(roots: Sequence[Any]) -> bool:
+    """Whether a trace left tensors in attributes or dicts. A list by itself is only a log."""
+    holders = [x for x in roots if not isinstance(x, list)]
+    return any(isinstance(item, Tensor) and holds_traced(item) for _, _, item in _holders(holders))

@@ -62,6 +62,8 @@ class Scalar:
     __floordiv__, __rfloordiv__ = _arithmetic(operator.floordiv, np.floor_divide)
     __mod__, __rmod__ = _arithmetic(operator.mod, np.remainder)
     __pow__, __rpow__ = _arithmetic(operator.pow, np.power)
+    __and__, __rand__ = _arithmetic(operator.and_, np.bitwise_and)
+    __or__, __ror__ = _arithmetic(operator.or_, np.bitwise_or)
     __lt__, __gt__ = _arithmetic(operator.lt, np.less)
     __le__, __ge__ = _arithmetic(operator.le, np.less_equal)
     __eq__ = _arithmetic(operator.eq, np.equal)[0]

@@ -157,7 +157,8 @@ class Trace:
             return TraceError(
                 f"this value was made while {self.name} was traced, and does not exist outside it. "
                 "Return it from there (by itself, or in a tuple, list, dict or dataclass), or "
-                "assign it to a variable."
+                "assign it to a variable. State that lasts between calls must be a pdev.Variable, "
+                "or be made outside."
             )
         return TraceError(
             f"a tensor has no value while {self.name} is traced, so Python cannot branch on it or "
