@@ -3,7 +3,7 @@ BIN := .venv/bin
 # As an installed wheel is. Where Python may not write bytecode, each new worker would compile it all.
 COMPILE := $(PYTHON) -m compileall -q core collectives parallel_device
 
-.PHONY: demo lab notebooks test test-cluster lint docs chaos bench
+.PHONY: demo lab notebooks test test-cluster test-lab lint docs chaos bench
 
 demo: .venv/.demo
 	$(BIN)/python examples/digits.py
@@ -28,6 +28,10 @@ test-cluster: .venv/.dev
 		tests/gradients tests/faults/test_errors.py tests/faults/test_mismatch.py \
 		tests/cluster/test_halo.py
 	$(BIN)/python -m pytest --slow tests/cluster
+
+# JupyterLab in a real browser. It needs chromium on the PATH.
+test-lab: .venv/.browser
+	$(BIN)/python -m pytest tests/jupyter/lab_in_browser.py
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

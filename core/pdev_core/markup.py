@@ -68,7 +68,8 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]], right: Sequen
 
     def line(tag: str, cells: Sequence[object]) -> Html:
         sides = ["right" if column in right else "left" for column in range(len(cells))]
-        styles = [f"text-align:{side};padding:2px 8px" for side in sides]
+        styles = [f"text-align:{side};padding:2px 8px;white-space:nowrap" for side in sides]
+        styles[-1] = styles[-1].replace("nowrap", "normal")  # the one that may be long
         return element("tr", "", *[element(tag, *pair) for pair in zip(styles, cells)])
 
     head = element("thead", "", line("th", header))

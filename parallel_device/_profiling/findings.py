@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from parallel_device._profiling.recorded import Recorded, Total
 from pdev_core.markup import size_text, time_text
 from pdev_core.runtime import spans
+from pdev_core.runtime.spans import Activity
 from pdev_core.watching import READS
 
 Finding = tuple[float, str]
@@ -20,28 +21,46 @@ _SMALL_OP_SECONDS, _MANY_OPS = 50e-6, 200
 _MOST_OF_A_KIND = 3
 
 
+def _is_work(what: Activity) -> bool:
+    return what[0] not in (spans.WAIT, spans.SETUP) and bool(what[2][1])
+
+
+def _gap(seconds: dict[str, float]) -> tuple[float, str, float]:
+    """How far the slowest device is behind the others' usual time, its name, and that time."""
+    name = max(seconds, key=seconds.__getitem__)
+    usual = statistics.median(time for other, time in seconds.items() if other != name)
+    return seconds[name] - usual, name, usual
+
+
 def _slow_device(recorded: Recorded) -> Iterator[Finding]:
+    """In all, or at one line: devices that are slow in turn have equal sums."""
     devices = recorded.devices
-    if len(devices) < 2:
+    work = {what for lane in devices.values() for what in lane.totals if _is_work(what)}
+    if len(devices) < 2 or not work:
         return
-    name = max(devices, key=lambda name: devices[name].busy)
-    slow = devices.pop(name)
-    usual = statistics.median(lane.busy for lane in devices.values())
-    lost = slow.busy - usual
-    if slow.busy < _SLOWER * usual or lost < max(_LEAST_SECONDS, _NOTABLE * recorded.seconds):
-        return
-    excess = {
-        what: total.seconds
-        - statistics.median(lane.totals.get(what, Total()).seconds for lane in devices.values())
-        for what, total in slow.totals.items()
-        if what[0] != spans.WAIT
+    gaps = {
+        what: _gap({name: lane.totals.get(what, Total()).seconds for name, lane in devices.items()})
+        for what in work
     }
-    _, op, site = max(excess, key=excess.__getitem__)
-    yield (
-        lost,
-        f"{name} is a slow device: it worked for {time_text(slow.busy)}, against "
-        f"{time_text(usual)} for the others. The largest gap is in {op} at "
-        f"{recorded.places[site].where}. Give the devices equal shares, and a core each.",
+    overall = _gap({name: lane.busy for name, lane in devices.items()})
+    for (lost, name, usual), extent in [(overall, "in all"), (max(gaps.values()), "at one line")]:
+        if lost > max(_LEAST_SECONDS, _NOTABLE * recorded.seconds, (_SLOWER - 1) * usual):
+            _, op, site = max(gaps, key=lambda what: (gaps[what][1] == name, gaps[what][0]))
+            yield (
+                lost,
+                f"{name} is a slow device: it worked for {time_text(usual + lost)} {extent}, "
+                f"against {time_text(usual)} for the others. The largest gap is in {op} at "
+                f"{recorded.places[site].where}. Give the devices equal shares, and a core each.",
+            )
+            return
+
+
+def _has_a_loop(recorded: Recorded) -> bool:
+    """Without work that repeats, many transfers at one line are the leaves of one structure."""
+    return any(
+        kind != spans.TRANSFER and total.calls >= _REPEATS
+        for lane in recorded.devices.values()
+        for (kind, _, _), total in lane.totals.items()
     )
 
 
@@ -59,7 +78,7 @@ def _uploads(recorded: Recorded) -> Iterator[Finding]:
                 f"one went {repeats:,} times ({cost}). Send it once, before the loop, with "
                 "device.replicate or device.shard.",
             )
-        else:
+        elif _has_a_loop(recorded):
             yield (
                 total.seconds,
                 f"Host arrays are uploaded {total.calls:,} times at {where} ({cost}). If the data "
@@ -69,13 +88,20 @@ def _uploads(recorded: Recorded) -> Iterator[Finding]:
 
 def _idle(recorded: Recorded) -> float:
     """How long even the most occupied device had nothing to do."""
-    occupied = [lane.busy + lane.seconds(spans.WAIT) for lane in recorded.devices.values()]
+    occupied = [
+        lane.busy + lane.seconds(spans.WAIT, spans.SETUP) for lane in recorded.devices.values()
+    ]
     return max(0.0, recorded.seconds - max(occupied, default=0.0))
 
 
 def _reads(recorded: Recorded) -> Iterator[Finding]:
     for (kind, name, site), total in recorded.host.totals.items():
-        if kind == spans.WAIT and name in READS and total.calls >= _REPEATS:
+        if (
+            kind == spans.WAIT
+            and name in READS
+            and total.calls >= _REPEATS
+            and _has_a_loop(recorded)
+        ):
             what = "a shape that depends on data" if name == "shape" else "a value"
             # While the devices work, the wait costs nothing: only the gaps that it leaves do.
             yield (
@@ -123,7 +149,7 @@ def _largest(recorded: Recorded) -> Iterator[Finding]:
         (total.seconds, what)
         for lane in recorded.devices.values()
         for what, total in lane.totals.items()
-        if what[0] != spans.WAIT
+        if _is_work(what)
     ]
     if work:
         seconds, (_, name, site) = max(work)

@@ -39,7 +39,9 @@ class Lane:
 
     @property
     def busy(self) -> float:
-        return sum(total.seconds for total in self.totals.values()) - self.seconds(spans.WAIT)
+        return sum(total.seconds for total in self.totals.values()) - self.seconds(
+            spans.WAIT, spans.SETUP
+        )
 
 
 @dataclass
@@ -125,6 +127,7 @@ class Recorded:
         """Look up the user's lines while the files are as they were, and let go of arguments."""
         sites = {site for lane in self.lanes.values() for _, _, site in lane.totals}
         for site in sites | {traces.site for traces in self.traces.values()}:
-            self.places[site] = Place(site_text(site, True), linecache.getline(*site).strip())
+            where = site_text(site, True) if site[1] else ""
+            self.places[site] = Place(where, linecache.getline(*site).strip())
         for traces in self.traces.values():
             traces.signature = {}

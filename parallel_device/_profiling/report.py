@@ -15,13 +15,14 @@ from pdev_core.runtime import spans
 from pdev_core.runtime.spans import Activity
 
 _MOST_ROWS = 20
-_SOURCE_WIDTH = 48
+_SOURCE_WIDTH = 44
 _COLUMNS = {
     "ops": spans.OP,
     "python": spans.PYTHON,
     "collectives": spans.COLLECTIVE,
     "transfers": spans.TRANSFER,
     "tracing": spans.TRACE,
+    "setup": spans.SETUP,
     "waits": spans.WAIT,
 }
 

@@ -24,6 +24,7 @@ _COLOURS = {
     spans.COLLECTIVE: markup.GREEN,
     spans.TRANSFER: markup.AMBER,
     spans.TRACE: markup.PINK,
+    spans.SETUP: markup.RED,
     spans.WAIT: markup.GREY,
 }
 
@@ -63,7 +64,7 @@ def _columns(recorded: Recorded, lane: Lane) -> list[tuple[Activity, int] | None
 
 
 def _row(label: str, style: str, *children: Html) -> Html:
-    name = element("div", f"{markup.CODE};width:{max(9, len(label) + 1)}ch", label)
+    name = element("div", f"{markup.CODE};width:{max(5, 0.65 * len(label) + 1):.1f}em", label)
     track = element("div", f"flex:1;display:flex;{style}", *children)
     return element("div", "display:flex;margin:2px 0", name, track)
 
@@ -103,7 +104,7 @@ def _timeline(recorded: Recorded) -> Html:
 
 def _table(table: report.Table) -> Html:
     drawn = markup.table(table.header, table.rows, table.right)
-    return element("div", "overflow:auto;white-space:nowrap", drawn, markup.muted(table.note))
+    return element("div", "overflow:auto", drawn, markup.muted(table.note))
 
 
 def as_html(recorded: Recorded) -> str:

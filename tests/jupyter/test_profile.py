@@ -90,6 +90,13 @@ def test_a_slow_device_is_named_and_its_peer_is_seen_to_wait(device):
     assert f"run, {line}" in Page(profile._repr_html_()).titles
 
 
+def test_devices_that_are_slow_in_turn_are_found(device):
+    with pdev.profile() as profile:
+        device.run(lambda: time.sleep(0.15 * pdev.device_id()))
+        device.run(lambda: time.sleep(0.15 * (1 - pdev.device_id())))
+    assert "is a slow device" in findings(profile)[0]
+
+
 def test_uploads_reads_and_retracing_are_named_and_a_clean_loop_is_not_blamed(device):
     @pdev.function
     def scaled(x, step):
@@ -116,6 +123,12 @@ def test_uploads_reads_and_retracing_are_named_and_a_clean_loop_is_not_blamed(de
             loss = pdev.global_sum(scaled(x @ weights, 0.5))
         float(loss)
     assert not re.search("upload|stalls|Retracing", " ".join(findings(clean)))
+
+
+def test_one_structure_of_many_leaves_is_no_loop(device):
+    with pdev.profile() as profile:
+        device.gather(device.shard([np.full(4, leaf) for leaf in range(8)]))
+    assert not re.search("uploaded|stalls", " ".join(findings(profile)))
 
 
 def test_profiles_nest_and_survive_an_error(device, events_of):

@@ -37,8 +37,8 @@ def _classify(code: bytes) -> tuple[str, str, int]:
     if name in _KINDS:
         is_call = _KINDS[name] != spans.PYTHON or pickle.loads(kernel)[1] in ("_run", "_call")
         return _KINDS[name], name, is_call
-    if name == "function":
-        return spans.OP, name, role != member.KEEP
+    if name == "function" and role == member.KEEP:
+        return spans.SETUP, name, 1
     return spans.COLLECTIVE if role == member.COLLECTIVE else spans.OP, name, role != REQUEST
 
 
@@ -71,12 +71,14 @@ class Observer:
     def execute(self, member: Member, commands: list[tuple[Any, ...]]) -> None:
         recorder = self.recorder
         for command in commands:
-            if len(command) == 2 or not command[4][1]:  # a free, or the runtime's own
+            if len(command) == 2 or command[0] == -1:  # a free, or a question like this module's
                 member.execute([command])
                 continue
             if member.link is not None and member.link not in self._wrapped:
                 self._wrap_link(member.link)
             kind, name, calls = _classify(command[1])
+            if kind == spans.OP and not command[4][1]:  # the runtime's own
+                kind, name, calls = spans.SETUP, name.lstrip("_"), 1
             tracer, exchanged = sys.gettrace(), counts.bytes_exchanged
             if name == "function":
                 sys.settrace(self._on_call)

@@ -10,14 +10,14 @@ from typing import NamedTuple
 from pdev_core.sites import Site
 
 # What a span was spent on.
-OP, COLLECTIVE, WAIT, TRANSFER, PYTHON, TRACE = (
-    "op",
-    "collective",
-    "wait",
-    "transfer",
-    "python",
-    "trace",
-)
+OP = "op"
+COLLECTIVE = "collective"
+WAIT = "wait"
+TRANSFER = "transfer"
+PYTHON = "python"  # a user's function
+TRACE = "trace"
+SETUP = "setup"  # what a worker does once: joining a group, or building a plan
+
 MOST_SPANS = 100_000  # of one process. Later ones count in the totals only.
 
 Activity = tuple[str, str, Site]  # a kind, a name and the user's line
