@@ -63,12 +63,17 @@ def test_indices_from_the_host(device, index):
         lambda x, i: x[x > 0][::-1] + 1,
         lambda x, i: x[i],
         lambda x, i: x[..., i],
-        lambda x, i: x[i : i + 2],
         lambda x, i: x[x.argmax(0), np.arange(3)],
     ],
 )
 def test_tensors_as_indices(device, select):
     check_op(device, select, MATRICES, arrays(2, 0))
+
+
+def test_tensors_as_a_slices_bounds(device):
+    """Eagerly only: a trace needs the result's shape."""
+    i = device.pack(arrays(2, 0))
+    check(device, device.pack(MATRICES)[i : i + 2], [MATRICES[0][2:4], MATRICES[1][0:2]])
 
 
 def test_a_per_device_index_into_a_replicated_tensor(device):
