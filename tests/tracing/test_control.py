@@ -130,6 +130,17 @@ def test_a_loop_with_collectives_writes_and_draws(device, staged):
     check(device, history, totals.sum(1))
 
 
+@pytest.mark.parametrize("start", [0, 0.0])
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_sum_that_starts_at_a_python_zero_has_its_terms_dtype(device, staged, start, dtype):
+    def total(x):
+        return pdev.while_loop(lambda s: s[0] < 3, lambda s: (s[0] + 1, s[1] + x), (0, start))
+
+    count, end = staged(total)(device.pack([0.5, 2.0], dtype))
+    check(device, count, np.int64(3))
+    check(device, end, arrays(1.5, 6, dtype=dtype))
+
+
 def test_a_loop_leaves_its_first_state_alone(device, staged):
     def body(x):
         x[0] += 1

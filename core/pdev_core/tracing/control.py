@@ -322,11 +322,18 @@ def while_loop(cond_fn: Callable[[Any], Any], body_fn: Callable[[Any], Any], sta
     loop = trace_loop(device, leaves)
     if (needed := _device_for(leaves, loop.branches)) is not device:
         device, loop = needed, trace_loop(needed, leaves)
+    leaves = list(map(_float_if_it_becomes_one, leaves, loop.next_state))
     if (typed := _with_weak_floats(trace_loop, device, leaves)) is not leaves:
         leaves, loop = typed, trace_loop(device, typed)
     while (wider := loop.widened(leaves)) is not None:
         leaves, loop = wider, trace_loop(device, wider)
     return loop.finish()
+
+
+def _float_if_it_becomes_one(start: Any, end: Any) -> Any:
+    """A sum that starts at 0 is as weak as one that starts at 0.0."""
+    becomes_one = type(start) is int and isinstance(end, Value) and end.spec.dtype == np.float64
+    return float(start) if becomes_one else start
 
 
 def _with_weak_floats(trace_loop: Any, device: Device, leaves: list[Any]) -> list[Any]:

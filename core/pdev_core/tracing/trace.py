@@ -163,7 +163,8 @@ class Trace:
         return TraceError(
             f"a tensor has no value while {self.name} is traced, so Python cannot branch on it or "
             "read it, nor can it be a shape or a slice's bound. Use pdev.cond, pdev.while_loop or "
-            "np.where; for x[i : i + n], x[i + np.arange(n)]; or return it and read it outside."
+            "np.where; for `and`, `or` and `not`, &, | and ~; for x[i : i + n], "
+            "x[i + np.arange(n)]; or return it and read it outside."
         )
 
     # Nodes
