@@ -1,0 +1,108 @@
+"""docs/reference.md has every public name, with its true signature, and no name that is gone."""
+
+import functools
+import inspect
+import re
+from types import ModuleType
+
+import numpy as np
+import pytest
+
+import parallel_device as pdev
+from helpers import ROOT
+
+PAGE = (ROOT / "docs" / "reference.md").read_text()
+ROW = re.compile(r"^\| (in )?(`.*?) \| (.*) \|$", re.MULTILINE)
+SPAN = re.compile(r"`([\w.]+)(\(.*?\))?`")
+
+
+def entries(page):
+    """Each name and its signature, if given: a row's first cell, or all of a row "in `owner`"."""
+    found = {}
+    for is_list, first, rest in ROW.findall(page):
+        if is_list:
+            owner = first.strip("`") + "."
+            found |= {(owner + name).removeprefix("pdev."): "" for name, _ in SPAN.findall(rest)}
+        else:
+            found |= dict(SPAN.findall(first))
+    return found
+
+
+def public_names(owner=pdev, prefix=""):
+    if owner is pdev:
+        names = dir(pdev)
+    elif isinstance(owner, ModuleType):
+        names = owner.__all__
+    else:
+        inherited = {*dir(Exception), *(dir(pdev.Tensor) if owner is pdev.Variable else ())}
+        names = [name for name in dir(owner) if name[0] != "_" and name not in inherited]
+    for name in names:
+        yield prefix + name
+        member = getattr(owner, name)
+        if getattr(member, "__module__", "") == "numpy" or member is np.newaxis:
+            continue
+        if isinstance(owner, ModuleType) and isinstance(member, (ModuleType, type)):
+            yield from public_names(member, f"{prefix}{name}.")
+
+
+def signature_of(name):
+    signature = inspect.signature(functools.reduce(getattr, name.split("."), pdev))
+    parameters = [
+        parameter.replace(annotation=parameter.empty)
+        for parameter in signature.parameters.values()
+        if parameter.name != "self"
+    ]
+    text = str(signature.replace(parameters=parameters, return_annotation=signature.empty))
+    return re.sub(r"<class '(.*?)'>", r"\1", text).replace("numpy.", "np.").replace("'", '"')
+
+
+def faults(page):
+    written, public = entries(page), set(public_names())
+    found = [f"{name} is missing" for name in sorted(public - written.keys())]
+    found += [f"{name} is not public" for name in sorted(written.keys() - public)]
+    return found + [
+        f"{name}{text} should be {name}{signature_of(name)}"
+        for name, text in written.items()
+        if text and name in public and text != signature_of(name)
+    ]
+
+
+def test_the_reference_is_the_public_surface():
+    assert not faults(PAGE), "bring docs/reference.md up to date"
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "fault"),
+    [
+        ("| `halo(", "| `hello(", "halo is missing"),
+        ("| `halo(", "| `hello(", "hello is not public"),
+        ("`ParallelDevice.restart()`", "`ParallelDevice.close()`", "ParallelDevice.restart is"),
+        (" `svdvals`,", "", "linalg.svdvals is missing"),
+        ("`shift(t, offset=1,", "`shift(t, offset=2,", "should be shift(t, offset=1,"),
+    ],
+)
+def test_a_fault_in_the_reference_is_found(old, new, fault):
+    assert fault in "\n".join(faults(PAGE.replace(old, new)))
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize(
+    "page",
+    [
+        ROOT / "docs" / f"{name}.md"
+        for name in ("reference", "limits", "architecture", "equivalents")
+    ]
+    + [ROOT / "notebooks" / "01-tour.ipynb"],
+    ids=lambda page: page.name,
+)
+def test_the_pages_that_point_to_others_have_no_dead_links(page):
+    links = re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text())
+    assert links
+    for path, anchor in links:
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
