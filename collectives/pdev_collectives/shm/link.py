@@ -14,9 +14,10 @@ from typing import Any, TypeVar
 import numpy as np
 
 from pdev_collectives.calls import Call
-from pdev_collectives.folding import UFUNCS, bound_fold, fold, result_dtype
+from pdev_collectives.folding import bound_fold, result_dtype
 from pdev_collectives.shm.board import SLOT_BYTES
 from pdev_collectives.shm.mail import SharedMemoryMail
+from pdev_collectives.shm.reduction import LargeReduction
 from pdev_collectives.shm.rounds import Rounds
 from pdev_collectives.transport import Letter
 from pdev_core.arrays import Array, DType, Shape, decode, encode
@@ -27,12 +28,9 @@ from pdev_core.runtime.heap import Block, heap
 T = TypeVar("T")
 Outline = tuple[Shape, DType]
 # For each side of the slots: where this device's arrays go, and what reduces each of them.
-_Plan = tuple[Call, list[tuple[list[Array], list[Callable[[], Any]]]]]
+_Plan = tuple[Call, list[tuple[list[Array], list[Callable[[], Any]]]], LargeReduction | None]
 
 _INLINE_BYTES = 16 << 10
-# An all-reduce stages each share in pieces: few, and not tiny, since each costs a round.
-_PIECES, _LEAST_PIECE_BYTES = 8, 256 << 10
-_CHUNK = 1 << 15  # elements reduced at a time, so that a running total stays in cache
 
 
 def _is_small(array: Array) -> bool:
@@ -83,11 +81,11 @@ class SharedMemoryLink(Rounds):
 
     # Results that are stored once
 
-    def _allocate(self, outlines: Sequence[Outline]) -> list[Block]:
+    def allocate_results(self, outlines: Sequence[Outline]) -> list[Block]:
         return [] if self.rank else [heap.allocate(_nbytes(*outline)) for outline in outlines]
 
-    def _close(
-        self, call: Call, blocks: list[Block], addresses: list[Any], outlines: Sequence[Outline]
+    def close(
+        self, call: Call, blocks: list[Block], addresses: Sequence[Any], outlines: Sequence[Outline]
     ) -> list[Array]:
         """The closing round, after which every device holds the blocks that device 0 allocated."""
         for block in blocks:
@@ -141,7 +139,7 @@ class SharedMemoryLink(Rounds):
             outlines.append((tuple(shape), np.result_type(*{part[1] for part in parts if part})))
             starts.append(sum(lengths[: self.rank]))
             machine.check_allocation(_nbytes(*outlines[-1]), f"a result of shape {tuple(shape)}")
-        blocks = self._allocate(outlines)
+        blocks = self.allocate_results(outlines)
         self.write([block.address for block in blocks], blocks[:])
         self.meet(call)
         addresses = self.read()[0]
@@ -149,18 +147,18 @@ class SharedMemoryLink(Rounds):
             if own is not None:
                 whole = self.view(address, *outline).swapaxes(0, axis)
                 whole[start : start + own.shape[axis]] = own.swapaxes(0, axis)
-        return self._close(call, blocks, addresses, outlines)
+        return self.close(call, blocks, addresses, outlines)
 
     def join_filled(
         self, call: Call, lengths: Sequence[Sequence[int]], fill: Callable[[list[Array]], None]
     ) -> list[Array]:
         outlines = [((sum(row),), np.dtype(np.uint8)) for row in lengths]
-        blocks = self._allocate(outlines)
+        blocks = self.allocate_results(outlines)
         self.write([block.address for block in blocks], blocks[:])
         self.meet(call)
         addresses = self.read()[0]
         # All hold the blocks before any writes: `fill` may outlast device 0's part in this call.
-        results = self._close(call, blocks, addresses, outlines)
+        results = self.close(call, blocks, addresses, outlines)
         self.owes_round = True
         wholes = [self.view(at, *outline) for at, outline in zip(addresses, outlines)]
         fill([x[sum(row[: self.rank]) :][: row[self.rank]] for x, row in zip(wholes, lengths)])
@@ -171,11 +169,11 @@ class SharedMemoryLink(Rounds):
 
     def all_reduce(self, arrays: Sequence[Array], op: str) -> list[Array]:
         key = (op, self.paths, *[(array.shape, array.dtype) for array in arrays])
-        call, sides = self._plans.get(key) or self._plan(key, arrays, op)
+        call, sides, large = self._plans.get(key) or self._plan(key, arrays, op)
         if self.size > 1:
             counts.bytes_exchanged += call.nbytes
-        if not sides:
-            return self._all_reduce_large(call, arrays, op)
+        if large is not None:
+            return large.run(self, arrays)
         places, folds = sides[self.count & 1]
         for place, array in zip(places, arrays):
             place[...] = array
@@ -200,72 +198,7 @@ class SharedMemoryLink(Rounds):
                 sides.append((places, [bound_fold(op, column) for column in columns]))
         if len(self._plans) > 256:
             self._plans.clear()
-        plan = self._plans[key] = call, sides
+        small = [i for i, array in enumerate(arrays) if _is_small(array)]
+        large = None if sides else LargeReduction(self, call, op, arrays, small)
+        plan = self._plans[key] = call, sides, large
         return plan
-
-    def _share_of(self, size: int, rank: int) -> slice:
-        return slice(size * rank // self.size, size * (rank + 1) // self.size)
-
-    def _all_reduce_large(self, call: Call, arrays: Sequence[Array], op: str) -> list[Array]:
-        lent: list[Any] = [x for x in arrays if not _is_small(x)]
-        outlines = [(x.shape, result_dtype(op, x.dtype)) for x in lent]
-        blocks = self._allocate(outlines)
-        enclosed = [encode(x) if _is_small(x) else [heap.locate(x, self.pids)] for x in arrays]
-        piece_bytes = max(_LEAST_PIECE_BYTES, *[x.nbytes // self.size // _PIECES for x in arrays])
-        stage_shape = 2, self.size, -(-piece_bytes // 64) * 64  # by side of the round, and reader
-        stage = heap.allocate(math.prod(stage_shape)) if [None] in enclosed else None
-        message = enclosed, [x.address for x in blocks], None if stage is None else stage.address
-        self.write(message, lent)
-        self.meet(call)
-        letters, (addresses, *_), stages_at = zip(*self.read())
-        stages = [at and self.view(at, stage_shape, np.uint8) for at in stages_at]
-        results: list[Any] = []
-        outs = zip(addresses, outlines)
-        for own, column in zip(arrays, zip(*letters)):
-            if type(column[0]) is list:
-                to, (_, dtype) = next(outs)
-                out = self.view(to, own.size, dtype)[self._share_of(own.size, self.rank)]
-                self._reduce_share(call, op, own.reshape(-1), [at for (at,) in column], stages, out)
-                results.append(None)
-            else:
-                results.append(fold(op, list(map(decode, column))))
-        if self.owes_round:
-            large = iter(self._close(call, blocks, addresses, outlines))
-            results = [next(large) if result is None else result for result in results]
-        return results
-
-    def _reduce_share(
-        self, call: Call, op: str, own: Array, addresses: list[Any], stages: Any, out: Array
-    ) -> None:
-        """Reduce this device's share of a flat array. Those who have no address for theirs pass it
-        through their stages a piece in each round, so that staging takes little memory."""
-        share = self._share_of(own.size, self.rank)
-        shares = [at and self.view(at, own.size, own.dtype)[share] for at in addresses]
-        shares[self.rank] = own[share]
-        if None not in addresses:
-            _fold_into(out, op, shares)
-            return
-        staged: Any = [None if stage is None else stage.view(own.dtype) for stage in stages]
-        length = staged[addresses.index(None)].shape[-1]
-        for start in range(0, -(-own.size // self.size), length):
-            side, piece = self.count & 1, slice(start, start + length)
-            for peer in range(self.size) if addresses[self.rank] is None else ():
-                if peer != self.rank:
-                    theirs = own[self._share_of(own.size, peer)][piece]
-                    staged[self.rank][side, peer, : len(theirs)] = theirs
-            self.meet(call)
-            self.owes_round = True
-            parts = [
-                stage[side, self.rank, : len(out[piece])] if whole is None else whole[piece]
-                for whole, stage in zip(shares, staged)
-            ]
-            _fold_into(out[piece], op, parts)
-
-
-def _fold_into(out: Array, op: str, parts: Sequence[Array]) -> None:
-    dtype = out.dtype
-    if len(parts) == 2 and op != "mean" and dtype == parts[0].dtype and dtype.char != "e":
-        UFUNCS[op](*parts, out=out)
-        return
-    for start in range(0, len(out), _CHUNK):
-        fold(op, [part[start : start + _CHUNK] for part in parts], out[start : start + _CHUNK])

@@ -38,6 +38,7 @@ Replies = dict[Worker, Any]
 # In estimated seconds of work. Batches grow while the caller runs ahead, and start small again
 # after each wait, so that workers start soon and are then interrupted seldom.
 _FIRST_BATCH, _LARGEST_BATCH = 0.001, 0.032
+_MOST_HELD = 1000  # commands
 _MARK_EVERY, _MOST_QUEUED = 0.25, 0.75
 
 PING = plain_code("synchronize", REQUEST, bool)
@@ -64,6 +65,7 @@ class Controller:
         self._touched: set[int] = set()
         # A group whose workers have all answered, and have since had only replicated work.
         self._in_step: Group | None = None
+        self._is_reading = False
         self._held: tuple[Group, list[tuple[Any, ...]]] | None = None  # owed to all but its first
 
     # Going out
@@ -315,6 +317,7 @@ class Controller:
                 self._send_held()  # what another thread's read left for another group
                 self._held = group, []
             self._held[1].extend(commands)
+            self._is_reading = len(self._held[1]) < _MOST_HELD
             commands.append((number, code, ticket, operands, ("", 0)))
             replies = self._replies[ticket] = {}
             self._send([first], framed(pickle.dumps((number, commands), 5)))
@@ -337,6 +340,12 @@ class Controller:
             frame = framed(pickle.dumps((group.number, commands), 5))
             self._send(group.workers[1:], frame)
             self._in_step = in_step
+
+    def flush_if_quiet(self) -> None:
+        """A caller that is reading value after value will take the queue along itself."""
+        was_reading, self._is_reading = self._is_reading, False
+        if self.has_unsent and not was_reading:
+            self.flush()
 
     @property
     def has_unsent(self) -> bool:

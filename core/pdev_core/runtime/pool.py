@@ -308,8 +308,7 @@ class Pool:
                     controller.limit = 0.0  # so the next op wakes us
             else:
                 controller.activity.acquire(timeout=_IDLE_SECONDS)
-            if controller.has_unsent:
-                controller.flush()
+            controller.flush_if_quiet()
             if time.monotonic() > chores_due:
                 chores_due = time.monotonic() + _IDLE_SECONDS
                 self._do_chores()
