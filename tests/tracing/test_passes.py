@@ -149,3 +149,10 @@ def test_a_long_program(device):
         return x
 
     assert device.unpack(pdev.function(fn)(device.pack([0, 1]))) == [4_498_500, 4_498_501]
+
+
+@pytest.mark.parametrize("order", "KA")
+def test_an_order_that_follows_memory_is_numpys(device, order):
+    x = distinct((2, 3))
+    traced = pdev.function(lambda x: (x.T * 2).ravel(order))(device.replicate(x))
+    assert traced.tolist() == (x.T * 2).ravel(order).tolist()

@@ -96,12 +96,20 @@ def _instruction(node: Node) -> Instruction:
     return instruction
 
 
+def _shows_layout(node: Node) -> bool:
+    return node.op.name in ("ravel", "reshape") and node.attrs.get("order") in ("K", "A")
+
+
 def lower(program: Program, held: Sequence[int], is_transaction: bool) -> Recipe:
     """The inputs at the positions `held` may be changed in place, and are replaced by the last
     outputs. In a transaction, they are left as they were if anything fails."""
     everything = [*program.inputs, *(x for node in program.nodes for x in node.outputs)]
+    instructions = list(map(_instruction, program.nodes))
+    if any(map(_shows_layout, program.nodes)):  # buffers are in C order, so let NumPy allocate
+        for step in [step for step in instructions if step.kind == kinds.INTO]:
+            step.kind = kinds.CALL
     return Recipe(
-        instructions=list(map(_instruction, program.nodes)),
+        instructions=instructions,
         outlines={x.id: (x.spec.shapes, x.spec.dtype) for x in everything if isinstance(x, Value)},
         inputs=[x.id for x in program.inputs],
         constants={
