@@ -152,6 +152,8 @@ class SharedMemoryLink(Rounds):
     def join_filled(
         self, call: Call, lengths: Sequence[Sequence[int]], fill: Callable[[list[Array]], None]
     ) -> list[Array]:
+        if self.size > 1:
+            counts.bytes_exchanged += sum(row[self.rank] for row in lengths)
         outlines = [((sum(row),), np.dtype(np.uint8)) for row in lengths]
         blocks = self.allocate_results(outlines)
         self.write([block.address for block in blocks], blocks[:])
