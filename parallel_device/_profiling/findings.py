@@ -144,6 +144,16 @@ def _small_ops(recorded: Recorded) -> Iterator[Finding]:
         )
 
 
+def _setup(recorded: Recorded) -> Iterator[Finding]:
+    seconds = max([lane.seconds(spans.SETUP) for lane in recorded.devices.values()], default=0.0)
+    if seconds > max(_LEAST_SECONDS, _NOTABLE * recorded.seconds):
+        yield (
+            seconds,
+            f"Setup took {time_text(seconds)}: connecting the devices, and building plans. It is "
+            "not repeated, so run a step before the profile to leave it out.",
+        )
+
+
 def _largest(recorded: Recorded) -> Iterator[Finding]:
     work = [
         (total.seconds, what)
@@ -163,7 +173,7 @@ def _largest(recorded: Recorded) -> Iterator[Finding]:
 def findings(recorded: Recorded) -> list[str]:
     """The costliest first."""
     found: list[Finding] = []
-    for look in (_slow_device, _uploads, _reads, _retracing, _small_ops):
+    for look in (_slow_device, _uploads, _reads, _retracing, _small_ops, _setup):
         found += sorted(look(recorded), reverse=True)[:_MOST_OF_A_KIND]
     if not any(_slow_device(recorded)):  # which names the largest cost itself
         found += _largest(recorded)

@@ -81,20 +81,22 @@ def test_a_slow_device_is_named_and_its_peer_is_seen_to_wait(device):
         time.sleep(0.3 * pdev.device_id())
         pdev.barrier()
 
+    device.run(pdev.barrier)
     with pdev.profile() as profile:
         device.run(uneven)
         line = line_before()
-    assert findings(profile)[0].startswith(f"{device.components[1]} is a slow device")
-    assert line in findings(profile)[0]
+    (slow,) = [text for text in findings(profile) if "slow device" in text]
+    assert slow.startswith(device.components[1]) and line in slow
     assert re.search(rf"{device.components[0]} +wait +barrier for peers", str(profile))
     assert f"run, {line}" in Page(profile._repr_html_()).titles
 
 
 def test_devices_that_are_slow_in_turn_are_found(device):
+    device.run(pdev.barrier)
     with pdev.profile() as profile:
         device.run(lambda: time.sleep(0.15 * pdev.device_id()))
         device.run(lambda: time.sleep(0.15 * (1 - pdev.device_id())))
-    assert "is a slow device" in findings(profile)[0]
+    assert "is a slow device" in " ".join(findings(profile))
 
 
 def test_uploads_reads_and_retracing_are_named_and_a_clean_loop_is_not_blamed(device):
