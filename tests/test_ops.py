@@ -295,3 +295,22 @@ def test_a_long_chain_of_ops_keeps_its_order(device):
         return x
 
     check_op(device, chain, parts_of([(4,), (4,)], "int64"), distinct((4,), "int64"))
+
+
+def test_the_conjugate_method_of_a_real_tensor_shares_its_memory(device):
+    def write_through(x):
+        x = x.copy()
+        x.conj()[0] = 0
+        return x, x.conjugate()
+
+    for dtype in ("float32", "bool", "complex64"):
+        check_op(device, write_through, parts_of([(3,), (2,)], dtype))
+
+
+def test_size_along_several_axes(device):
+    t = device.shard(np.zeros((5, 3, 4)))
+    assert (np.size(t, (1, -1)), np.size(t, 1), np.size(t, (0, 1))) == (12, 3, None)
+
+
+def test_the_ends_of_a_linspace_have_gradients():
+    assert float(pdev.grad(lambda stop: pdev.linspace(0, stop, 5).sum())(2.0)) == 2.5

@@ -10,14 +10,16 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from pdev_core import streams
-from pdev_core.arrays import as_array, split_lengths
+from pdev_core.arrays import split_lengths
 from pdev_core.devices import Device, default_device
 from pdev_core.errors import DivergenceError
 from pdev_core.op import OPS
+from pdev_core.ops.composing import operand
 from pdev_core.ops.indexing import ARRAY, TAKE
+from pdev_core.ops.outputs import deliver
 from pdev_core.ops.sampling import COUNT_SPLIT_DRAW, DRAWS, SPLIT_DRAWS
 from pdev_core.ops.sizes import local_shape, with_static_sizes
-from pdev_core.placement import apply, apply_where_it_lies, as_operand, choose_device
+from pdev_core.placement import apply, apply_where_it_lies, choose_device
 from pdev_core.runtime import here
 from pdev_core.structure import find
 from pdev_core.tensor import Tensor, wrap
@@ -62,20 +64,6 @@ def _as_size(size: Any) -> tuple[Any, ...] | None:
     if static is None:
         raise TypeError("a size is an integer or a tuple of them; of tensors, only integer scalars")
     return tuple(n if type(n) is PerDevice else operator.index(n) for n in static["shape"])
-
-
-def _filled(out: Any, sample: Tensor, casting: str) -> Any:
-    if not isinstance(out, (Tensor, np.ndarray)):
-        raise TypeError(f"out must be a tensor or an array, not a {type(out).__name__}")
-    shapes = out.shapes if isinstance(out, Tensor) else (out.shape,)
-    if set(shapes) != set(sample.shapes):
-        raise ValueError(f"out has shapes {shapes}, and the sample has {sample.shapes}")
-    return overwrite(out, sample, casting)
-
-
-def _as_population(x: Any) -> Any:
-    x = as_operand(x)
-    return x if isinstance(x, Tensor) else as_array(x)
 
 
 def _take(x: Any, positions: Tensor, axis: int) -> Tensor:
@@ -131,7 +119,7 @@ class Generator:
         if self._state.replicated and not state.replicated:
             state = self._agreed(name, state, sample)
         if out is not None:
-            sample = _filled(out, sample, "safe" if name == "permuted" else "no")
+            sample = deliver(out, sample, "safe" if name == "permuted" else "no")
         overwrite(self._state, state)
         return sample
 
@@ -220,7 +208,7 @@ class Generator:
         shuffle: bool = True,
     ) -> Tensor:
         attrs: dict[str, Any] = {"size": size, "replace": replace, "shuffle": shuffle}
-        population = _as_population(a)
+        population = operand(a)
         if not population.ndim:
             return self._draw("choice", a, p, **attrs)
         axis = normalize_axis_index(axis, population.ndim)
@@ -231,7 +219,7 @@ class Generator:
         return _take(population, positions, axis)
 
     def permutation(self, x: Any, axis: int = 0) -> Tensor:
-        x = _as_population(x)
+        x = operand(x)
         if not x.ndim and x.dtype.kind in "iu":
             return self._draw("permutation", size=x)
         axis = normalize_axis_index(axis, x.ndim)

@@ -400,7 +400,6 @@ class Tensor:
     argpartition = _method(np.argpartition)
     argsort = _method(np.argsort)
     choose = _method(np.choose)
-    conj = conjugate = _unary(np.conjugate)
     cumprod = _method(np.cumprod)
     cumsum = _method(np.cumsum)
     diagonal = _method(np.diagonal)
@@ -458,6 +457,12 @@ class Tensor:
 
     def compress(self, condition: Any, axis: int | None = None, out: Any = None) -> Any:
         return np.compress(condition, self, axis, out)
+
+    def conjugate(self) -> Any:
+        """As for an array, a real tensor's is the tensor itself."""
+        return self if self.dtype.kind in "biuf" else np.conjugate(self)
+
+    conj = conjugate
 
     def copy(self, order: str = "C") -> Tensor:
         copied: Tensor = functions.call(np.copy, (self, order), {})

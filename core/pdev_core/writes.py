@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from pdev_core.arrays import Array, DType, Shape, pinned_by
+from pdev_core.autodiff.log import Log
 from pdev_core.autodiff.rules import Joint
 from pdev_core.devices import HOST
 from pdev_core.dispatch import find_step, host_arrays, host_value, new_value, submit, write_on_host
@@ -140,8 +141,9 @@ def write(op: Op, target: Tensor, /, *inputs: Any, **attrs: Any) -> None:
     root, path = path_to(target)
     if _is_read_only(path):
         raise ValueError("assignment destination is read-only; write to a copy of it")
+    cut_off: list[tuple[Log, Value]] = []
     for log in active_logs():
-        _take_in_watched_views(root, log.watched_views)
+        cut_off += [(log, value) for value in _take_in_watched_views(root, log.watched_views)]
     device = read(root).device
     device._check_open()
     operands = [bring(_apart_from(root, as_operand(x)), device) for x in inputs]
@@ -156,20 +158,30 @@ def write(op: Op, target: Tensor, /, *inputs: Any, **attrs: Any) -> None:
         if same._views:
             drop_views(same)
     write_to_root(op, root, operands, attrs)
+    for log, value in cut_off:
+        fix = "Watch a copy of the view, or watch its base."
+        log.forbid("a write to the base of a watched read-only view", [value], [read(root)], fix)
 
 
 def _is_read_only(path: Sequence[Derivation]) -> bool:
     return any(step.op.shares == "read-only" for step in path)
 
 
-def _take_in_watched_views(root: Tensor, watched: list[Tensor]) -> None:
-    """After a write, views come from the root. So the root must first come from watched ones."""
+def _take_in_watched_views(root: Tensor, watched: list[Tensor]) -> list[Value]:
+    """After a write, views come from the root. So the root must first come from watched ones.
+
+    Returns the values of those that it cannot come from, since they are read-only.
+    """
+    read_only = []
     own = [(view, snapshot(view)) for view in watched if root_of(view) is root]
     watched[:] = [view for view in watched if root_of(view) is not root]
     for view, value in own:
         base, path = path_to(view)
-        if base is root and not _is_read_only(path):
+        if base is root and _is_read_only(path):
+            read_only.append(value._value)
+        elif base is root:
             overwrite(view, value)
+    return read_only
 
 
 def _apart_from(root: Tensor, x: Any) -> Any:

@@ -426,6 +426,9 @@ _REAL = """
     np.fmod(x, y / 3)
     np.copysign(x, y)
     np.arctan2(x, y)
+    np.arctan2(50 * x, np.uint8([100, 200, 30, 1]))
+    np.roll(w, np.uint8(1))
+    np.clip(x, -1, u, out=y * 2, where=y > 0)
     np.heaviside(np.arange(4.0), x)
     np.ldexp(x, np.arange(4))
     np.maximum(x, 0)
@@ -461,6 +464,7 @@ _REAL = """
     np.nanpercentile(with_nan(x), [40, 45], 1)
     np.interp(x, np.sort(u), v)
     np.interp(x, [-1, 0, 1], u[:3], left=5, right=6)
+    np.interp(x, np.int8([-100, 100, 120]), np.uint8([200, 100, 0]))
     np.corrcoef(x)
     la.eigh(a).eigenvectors ** 2
     np.fft.rfft(x)
@@ -471,6 +475,8 @@ _REAL = """
     np.fft.rfftn(t, (3, 3), (0, 2))
     special.betainc(2.0, 1.5, p)
     special.zeta(3.0, p)
+    special.jv(np.uint8([0, 1, 2, 3]), p)
+    special.xlogy(p, np.uint8([100, 200, 3, 7]))
 """
 # These give shapes or dtypes that only the devices know.
 _DATA_DEPENDENT = """
@@ -482,6 +488,7 @@ _DATA_DEPENDENT = """
     np.bincount((x.real > 0).sum(1), w.real)
     la.lstsq(np.vstack([x, y, x**2]), np.tile(w, 3) + 1)
     la.lstsq(x[:2], y[:2])
+    la.lstsq(np.vander([1, 2, 3, 5], 2), u)
     np.real_if_close(x + 0j)
     abs(la.eigvals(a))
     abs(la.eig(a).eigenvectors)

@@ -471,6 +471,21 @@ def test_a_watched_view_survives_writes_to_its_base(put):
     assert_same(for_b, [0.0, 3])
 
 
+@pytest.mark.parametrize("view_of", [np.diagonal, lambda x: np.broadcast_to(x, (2, 2, 2))])
+@pytest.mark.parametrize("kind", [pdev.asarray, pdev.Variable])
+def test_a_watched_read_only_view_does_not_lose_its_gradient_silently(put, kind, view_of):
+    base = kind(put(np.ones((2, 2))))
+    view = view_of(base)
+    with pdev.GradientTape(persistent=True) as tape:
+        tape.watch(view)
+        before = (view**2).sum()
+        base[0, 1] = 7
+        after = before + view.sum()
+    assert_same(tape.gradient(before, view), np.full(view.shape, 2.0))
+    with pytest.raises(pdev.GradientError, match=r"read-only view.*Watch a copy"):
+        tape.gradient(after, view)
+
+
 def test_a_variables_gradient_is_the_sum_over_its_reads(put, staged):
     @staged
     def slope(w):

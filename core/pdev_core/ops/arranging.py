@@ -80,7 +80,9 @@ _arranging(np.triu, _triangle_rule, gradient=(lambda g, *_, k=0: np.triu(g, k),)
 
 
 def _roll_back(g: Any, *_: Any, shift: Any, axis: Any = None) -> Any:
-    shifts = [np.negative(localize(shift, rank)).tolist() for rank in range(len(g.shapes))]
+    shifts = [
+        (-np.asarray(localize(shift, rank), np.intp)).tolist() for rank in range(len(g.shapes))
+    ]
     return np.roll(g, per_rank(shifts), axis)
 
 

@@ -12,8 +12,9 @@ import numpy as np
 from pdev_core.arrays import as_array
 from pdev_core.autodiff.rules import Joint
 from pdev_core.errors import GradientError
-from pdev_core.ops.fallback import deliver
+from pdev_core.ops.fallback import name_of
 from pdev_core.ops.functions import HANDLERS, F, Function
+from pdev_core.ops.outputs import casting_of, deliver
 from pdev_core.placement import as_operand
 from pdev_core.structure import find
 from pdev_core.tensor import Tensor
@@ -35,7 +36,7 @@ def composed(*functions: Any) -> Callable[[F], F]:
     with tensors of no one rank, and those for which it returns NotImplemented. `out=` is done here.
     """
 
-    def handle(recipe: Function, other: Function | None, *args: Any, **kwargs: Any) -> Any:
+    def handle(name: str, recipe: Function, other: Any, /, *args: Any, **kwargs: Any) -> Any:
         result, named = NotImplemented, dict(kwargs)
         out = named.pop("out", None)
         try:
@@ -47,11 +48,12 @@ def composed(*functions: Any) -> Callable[[F], F]:
                 result = recipe(*args, **named)
         if result is NotImplemented:
             return result if other is None else other(*args, **kwargs)
-        return result if out is None else deliver(out, result)
+        return result if out is None else deliver(out, result, casting_of(name, named))
 
     def register(recipe: F) -> F:
         for function in functions:
-            HANDLERS[function] = functools.partial(handle, recipe, HANDLERS.get(function))
+            name = function if isinstance(function, str) else name_of(function)
+            HANDLERS[function] = functools.partial(handle, name, recipe, HANDLERS.get(function))
         return recipe
 
     return register
@@ -77,6 +79,11 @@ def is_complex(x: Any) -> bool:
 def conjugate(x: Any) -> Any:
     """`np.conjugate`, without the copy that it makes of real values."""
     return x.conjugate() if is_complex(x) else x
+
+
+def promoted(x: Any, g: Tensor) -> Any:
+    """An input in the result's dtype. In its own, a rule's arithmetic could wrap or round."""
+    return x.astype(g.dtype, copy=False) if isinstance(x, Tensor) else g.dtype.type(x)
 
 
 def nonzero(x: Any) -> Any:

@@ -141,6 +141,8 @@ def linspace(
     axis: int = 0,
     device: Where = None,
 ) -> Tensor:
+    if isinstance(start, Tensor) or isinstance(stop, Tensor):  # so that they have gradients
+        return asarray(np.linspace(start, stop, num, endpoint, False, dtype, axis), device=device)
     result: Tensor = _create(
         _LINSPACE,
         device,

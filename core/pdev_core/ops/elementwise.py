@@ -62,7 +62,14 @@ _clip_with_both_bounds = HANDLERS[np.clip]
 @implements(np.clip)
 def _clip(a: Any, a_min: Any = None, a_max: Any = None, out: Any = None, **kwargs: Any) -> Any:
     low, high = kwargs.pop("min", a_min), kwargs.pop("max", a_max)
-    return _clip_with_both_bounds(a, low, high, out, **kwargs)
+    if "where" not in kwargs:
+        return _clip_with_both_bounds(a, low, high, out, **kwargs)
+    where = kwargs.pop("where")
+    clipped = np.clip(a, low, high, **kwargs)
+    if out is None:
+        return np.where(where, clipped, np.zeros_like(clipped))
+    np.copyto(out, clipped, kwargs.get("casting", "same_kind"), where)
+    return out
 
 
 @implements(np.nan_to_num)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import inspect
-import itertools
 import operator
 import pickle
 from collections.abc import Callable, Sequence
@@ -17,6 +16,7 @@ from pdev_core.devices import HOST, Device
 from pdev_core.dispatch import ask, host_arrays, host_value
 from pdev_core.errors import DivergenceError
 from pdev_core.op import Op
+from pdev_core.ops.outputs import casting_of, deliver
 from pdev_core.placement import apply, bring, choose_device
 from pdev_core.recording import recording
 from pdev_core.results import (
@@ -36,12 +36,13 @@ from pdev_core.tensor import Tensor, wrap
 from pdev_core.tracing.scalars import Scalar
 from pdev_core.values import need_data
 from pdev_core.views import derive
-from pdev_core.writes import overwrite, write
+from pdev_core.writes import write
 
 Function = Callable[..., Any]
 
 # These give one array whose dtype follows from their inputs', so the caller need not wait for them.
 # For any other function it waits, to learn the result's structure and settle on one dtype.
+# Many have an op, and come here with a call that it does not cover, such as a tensor as an option.
 _ONE_ARRAY = """
     allclose angle append argpartition argwhere array_equal array_equiv bincount block choose
     column_stack compress convolve corrcoef correlate count_nonzero cov cross cumulative_prod
@@ -51,17 +52,16 @@ _ONE_ARRAY = """
     nanquantile nanstd nansum nanvar outer packbits pad partition percentile polyval ptp quantile
     repeat resize searchsorted select setdiff1d setxor1d sinc sort_complex take take_along_axis
     tensordot tile trace trapezoid union1d unique_values unpackbits unwrap vander vdot vstack
-    linalg.cholesky linalg.cond linalg.cross linalg.det linalg.eigvalsh linalg.inv linalg.matmul
-    linalg.matrix_norm linalg.matrix_rank linalg.multi_dot linalg.norm linalg.outer linalg.pinv
-    linalg.solve linalg.svdvals linalg.tensordot linalg.tensorinv linalg.tensorsolve linalg.trace
-    linalg.vecdot linalg.vector_norm fft.fft fft.fft2 fft.fftn fft.fftshift fft.hfft fft.ifft
-    fft.ifft2 fft.ifftn fft.ifftshift fft.ihfft fft.irfft fft.irfft2 fft.irfftn fft.rfft fft.rfft2
-    fft.rfftn
+    linalg.cholesky linalg.cond linalg.cross linalg.det linalg.eigvalsh linalg.inv
+    linalg.matrix_rank linalg.multi_dot linalg.norm linalg.outer linalg.pinv linalg.solve
+    linalg.tensorinv linalg.tensorsolve linalg.vector_norm fft.fft fft.fft2 fft.fftn fft.fftshift
+    fft.hfft fft.ifft fft.ifft2 fft.ifftn fft.ifftshift fft.ihfft fft.irfft fft.irfft2 fft.irfftn
+    fft.rfft fft.rfft2 fft.rfftn
 """
 # These give one array too, which may be a view of their first argument.
 _MAY_SHARE = """
-    diag einsum fliplr flipud linalg.diagonal linalg.matrix_power linalg.matrix_transpose rollaxis
-    rot90 trim_zeros lib.stride_tricks.sliding_window_view
+    diag fliplr flipud linalg.matrix_power rollaxis rot90 trim_zeros
+    lib.stride_tricks.sliding_window_view
 """
 _WRITE_TO_FIRST = "copyto fill_diagonal place put put_along_axis putmask"
 # These are about the host: files and text. They read the tensor, so a per-device one raises.
@@ -139,18 +139,7 @@ def call(function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Any
     out = kwargs.pop("out", None)
     kwargs.pop("overwrite_input", None)  # only a permission
     result = call_as(function, name, _TRAITS.get(name), args, kwargs)
-    return result if out is None else deliver(out, result, kwargs.get("casting", "same_kind"))
-
-
-def deliver(out: Any, result: Tensor, casting: str = "same_kind") -> Any:
-    """Put a function's result in `out`. Only ufuncs broadcast to theirs."""
-    if not isinstance(out, (Tensor, np.ndarray)):
-        raise TypeError(f"out must be a tensor or an array, not a {type(out).__name__}")
-    shapes = out.shapes if isinstance(out, Tensor) else (out.shape,)
-    for wanted, given in zip(result._value.spec.shapes or (), itertools.cycle(shapes)):
-        if wanted != given:
-            raise ValueError(f"out has shape {given}, and the result has shape {wanted}")
-    return overwrite(out, result, casting)
+    return result if out is None else deliver(out, result, casting_of(name, kwargs))
 
 
 def call_as(function: Function, name: str, trait: str | None, args: Any, kwargs: Any) -> Any:

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from pdev_core.devices import on_device
 from pdev_core.op import Op, define
 from pdev_core.ops import fallback
+from pdev_core.ops.outputs import casting_of, deliver, widened
 from pdev_core.ops.sizes import with_static_sizes
 from pdev_core.recording import active_trace
 from pdev_core.structure import find
@@ -89,12 +90,10 @@ def numpy_op(
         static = with_static_sizes(attrs)
         if static is None or not arrays:
             return NotImplemented
-        result = derive(op, *arrays, **static)
-        return (
-            result
-            if out is None
-            else fallback.deliver(out, result, attrs.get("casting", "same_kind"))
-        )
+        if out is None:
+            return derive(op, *arrays, **static)
+        result = derive(op, *arrays, **widened(op.name, arrays[0], out, static))
+        return deliver(out, result, casting_of(op.name, attrs))
 
     implements(function, *aliases)(handler)
     return op

@@ -97,6 +97,7 @@ _matrix_function(np.linalg.matrix_rank, gradient=(None,))
 def _lstsq(gs: Any, _results: Any, inputs: Any, wanted: Any, rcond: Any) -> Any:
     def equivalent(a: Any, b: Any) -> list[Any]:
         cutoff: Any = None if rcond is None or rcond < 0 else rcond
+        a = a if a.dtype.kind in "fc" else a.astype(float)
         x = np.linalg.pinv(a, rtol=cutoff) @ b
         misses = b - a @ x
         squares = np.atleast_1d(np.sum((misses * conjugate(misses)).real, 0))

@@ -113,6 +113,7 @@ def _interp(
 ) -> Any:
     if period is not None:
         raise no_gradient("interp with a period")
+    x, xp, fp = (p * np.float64(1) for p in (x, xp, fp))  # as NumPy does: integers would wrap
     # With the last point twice, every x has an interval, and those beyond the ends are flat.
     i = np.searchsorted(xp[1:], x, "right")
     (x0, x1), (f0, f1) = ((p[i], np.concatenate([p[1:], p[-1:]])[i]) for p in (xp, fp))

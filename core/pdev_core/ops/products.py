@@ -18,8 +18,8 @@ from pdev_core.ops import rules
 from pdev_core.ops.arranging import sent_back
 from pdev_core.ops.composing import composed, conjugate, operand, through
 from pdev_core.ops.creation import arange
-from pdev_core.ops.fallback import deliver
 from pdev_core.ops.functions import implements, numpy_op
+from pdev_core.ops.outputs import deliver
 from pdev_core.ops.shapes import reshaped, shapes_by_device
 from pdev_core.ops.slopes import matmul_left, matmul_right
 from pdev_core.ops.ufuncs import product_flops

@@ -15,6 +15,7 @@ from pdev_core.ops import fallback, rules
 from pdev_core.ops.composing import composed, conjugate, nonzero, operand
 from pdev_core.ops.creation import full
 from pdev_core.ops.functions import HANDLERS, Function, implements, numpy_op
+from pdev_core.ops.outputs import casting_of, deliver, widened
 from pdev_core.ops.shapes import shapes_of
 from pdev_core.ops.sizes import with_static_sizes
 from pdev_core.placement import apply
@@ -159,8 +160,8 @@ def _declare(function: Function, rule: Any, masked_rule: Any, *aliases: Function
         x, mask, out = attrs.pop("a"), attrs.pop("where", True), attrs.pop("out", None)
         if (static := with_static_sizes(attrs)) is None:
             return NotImplemented
-        result = apply(op, x, mask, **static)
-        return result if out is None else fallback.deliver(out, result)
+        result = apply(op, x, mask, **widened(name, x, out, static))
+        return result if out is None else deliver(out, result, casting_of(name, attrs))
 
 
 _declare(np.sum, _sum, _masked_sum)

@@ -257,7 +257,14 @@ def _unstack(x: Any, /, *, axis: int = 0) -> tuple[Tensor, ...]:
 
 implements(np.shape)(lambda a: a.shape)
 implements(np.ndim)(lambda a: a.ndim)
-implements(np.size)(lambda a, axis=None: a.size if axis is None else a.shape[axis])
+
+
+@implements(np.size)
+def _size(a: Tensor, axis: Any = None) -> int | None:
+    if axis is None:
+        return a.size
+    lengths = [a.shape[i] for i in normalize_axis_tuple(axis, a.ndim)]
+    return None if None in lengths else math.prod(lengths)
 
 
 def _about_dtypes(function: Any, *args: Any, **kwargs: Any) -> Any:

@@ -12,7 +12,7 @@ from pdev_core.autodiff.rules import Joint
 from pdev_core.errors import GradientError
 from pdev_core.op import Op, define
 from pdev_core.ops import rules
-from pdev_core.ops.composing import conjugate, is_complex, nonzero
+from pdev_core.ops.composing import conjugate, is_complex, nonzero, promoted
 from pdev_core.ops.shapes import flattened_to_matrix, transposed
 from pdev_core.ops.ufuncs import UFUNC_OPS
 from pdev_core.placement import apply
@@ -21,21 +21,23 @@ from pdev_core.tensor import Tensor
 _LN2, _LN10, _DEGREE = math.log(2), math.log(10), math.pi / 180
 
 
-def _promoted(x: Any, g: Tensor) -> Any:
-    return x.astype(g.dtype, copy=False) if isinstance(x, Tensor) else g.dtype.type(x)
-
-
 def _power_base(g: Any, _r: Any, x: Any, y: Any, **_: Any) -> Any:
     if isinstance(y, Tensor):
-        y = _promoted(y, g)
+        y = promoted(y, g)
         return g * y * (x + ((x == 0) & (y == 0))) ** (y - 1)
     if y == 0:
         return np.zeros_like(g)
-    return g * (y * (x if y == 2 else _promoted(x, g) ** (y - 1)))
+    return g * (y * (x if y == 2 else promoted(x, g) ** (y - 1)))
 
 
 def _power_exponent(g: Any, r: Any, x: Any, _y: Any, **_: Any) -> Any:
-    return g * r * np.log(nonzero(_promoted(x, g)))
+    return g * r * np.log(nonzero(promoted(x, g)))
+
+
+def _over_squares(g: Any, x: Any, y: Any) -> Any:
+    """`g * x / (x**2 + y**2)`, with no square to overflow or vanish."""
+    length = nonzero(np.hypot(promoted(x, g), promoted(y, g)))
+    return g * (x / length / length)
 
 
 def floored(log_sum: Any) -> Any:
@@ -178,8 +180,8 @@ _GRADIENTS: dict[str, Any] = {
     "arccos": (lambda g, _r, x, **_: -g / np.sqrt((1 - x) * (1 + x)),),
     "arctan": (lambda g, _r, x, **_: g / (1 + x**2),),
     "arctan2": (
-        lambda g, _r, x, y, **_: g * y / nonzero(x * x + y * y),
-        lambda g, _r, x, y, **_: -g * x / nonzero(x * x + y * y),
+        lambda g, _r, x, y, **_: _over_squares(g, y, x),
+        lambda g, _r, x, y, **_: -_over_squares(g, x, y),
     ),
     "hypot": (
         lambda g, r, x, _y, **_: g * (x / nonzero(r)),

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from pdev_core.ops.composing import missing
+from pdev_core.ops.composing import missing, promoted
 
 _ERF, _NORMAL = 2 / math.sqrt(math.pi), 1 / math.sqrt(2 * math.pi)
 
@@ -30,12 +30,14 @@ def _of_last(name: str, parameters: int, slope: Any) -> Any:
     """For a function whose slope is known only in its last argument."""
     return (
         *[missing(f"a parameter of scipy.special.{name}")] * parameters,
-        lambda g, r, *inputs, **_: g * slope(r, *inputs),
+        lambda g, r, *inputs, **_: g * slope(r, *[promoted(x, g) for x in inputs]),
     )
 
 
 def _of_two(left: Any, right: Any) -> Any:
-    return tuple(lambda g, r, x, y, f=f, **_: g * f(r, x, y) for f in (left, right))
+    return tuple(
+        lambda g, r, x, y, f=f, **_: g * f(r, promoted(x, g), promoted(y, g)) for f in (left, right)
+    )
 
 
 def _gradients(s: Any) -> dict[str, Any]:

@@ -11,11 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from pdev_core.arrays import Array, as_array
+from pdev_core.arrays import Array
 from pdev_core.op import OPS, Op, define
 from pdev_core.ops import fallback, indexing, rules, special
-from pdev_core.ops.composing import through
-from pdev_core.placement import apply, as_operand
+from pdev_core.ops.composing import operand, through
+from pdev_core.ops.outputs import deliver, widened
+from pdev_core.placement import apply
 from pdev_core.runtime.member import WRITE
 from pdev_core.structure import find
 from pdev_core.tensor import Tensor
@@ -137,6 +138,12 @@ def in_place(ufunc: np.ufunc, target: Tensor, other: Any) -> Any:
     return _call_into(ufunc, (target, other), (target,), {})
 
 
+def _refuse_cast(ufunc: np.ufunc, inputs: Sequence[Any], outs: Sequence[Any], casting: Any) -> None:
+    """Have NumPy raise its own error, whose type is private."""
+    given = [type(x) if type(x) in (int, float, complex) else operand(x).dtype for x in inputs]
+    ufunc.resolve_dtypes((*given, *[getattr(x, "dtype", None) for x in outs]), casting=casting)
+
+
 def _call_into(ufunc: np.ufunc, inputs: Sequence[Any], outs: Sequence[Any], kwargs: Any) -> Any:
     elementwise = ufunc.nout == 1 and ufunc.signature is None
     if elementwise and isinstance(outs[0], Tensor):
@@ -149,6 +156,10 @@ def _call_into(ufunc: np.ufunc, inputs: Sequence[Any], outs: Sequence[Any], kwar
     results = _call(ufunc, inputs, kwargs)
     results = list(results) if ufunc.nout > 1 else [results]
     casting = kwargs.get("casting", "same_kind")
+    for result, out in zip(results, outs):
+        dtype = result._value.spec.dtype
+        if dtype is not None and not np.can_cast(dtype, getattr(out, "dtype", dtype), casting):
+            _refuse_cast(ufunc, inputs, outs, casting)
     for position, out in enumerate(outs):
         if out is not None:
             if "where" in kwargs:
@@ -236,7 +247,7 @@ def variants(ufunc: np.ufunc) -> list[Op]:
 
 
 def _outer_inputs(*inputs: Any) -> tuple[Any, Any]:
-    a, b = (x if isinstance(x, Tensor) else as_array(x) for x in map(as_operand, inputs))
+    a, b = map(operand, inputs)
     return a[(..., *[None] * b.ndim)], b
 
 
@@ -255,6 +266,8 @@ def call(ufunc: np.ufunc, method: str, inputs: Sequence[Any], kwargs: dict[str, 
     for keyword in ("array", "indices"):  # given by name, they are among the inputs as well
         kwargs.pop(keyword, None)
     kwargs.setdefault("axis", 0)
+    if outs:
+        kwargs = widened(name, inputs[0], outs[0], kwargs)
     if "where" in kwargs and name in _SAME_AS and kwargs.get("dtype") is None:
         kwargs.pop("dtype", None)
         result = getattr(np, _SAME_AS[name])(*inputs, **kwargs)
@@ -262,4 +275,4 @@ def call(ufunc: np.ufunc, method: str, inputs: Sequence[Any], kwargs: dict[str, 
         result = fallback.call_as(_method, name, "one array", [ufunc, method, *inputs], kwargs)
     else:
         result = apply(method_op(ufunc, method), *inputs, **kwargs)
-    return fallback.deliver(outs[0], result, "unsafe") if outs else result
+    return deliver(outs[0], result, "unsafe") if outs else result

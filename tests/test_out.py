@@ -1,0 +1,62 @@
+"""`out=` of another dtype than the result's: what NumPy casts, widens and refuses."""
+
+import numpy as np
+import pytest
+
+import parallel_device as pdev
+from helpers import assert_same
+
+ARRAYS = {
+    "x": np.array([[1.5, -2, 3], [4, 5.25, -6]]),
+    "big": np.float32([[1e8] * 3, [1, 2, 3], [-1e8] * 3]),  # its sums cancel in single precision
+    "ints": np.array([1, 2, 3]),
+    "floats": np.array([9.0, 8, 7]),
+    "mask": np.array([True, False, True]),
+}
+
+
+@pytest.fixture(params=["host", "cpu:0"])
+def tensors(request):
+    return {name: pdev.asarray(x, device=request.param) for name, x in ARRAYS.items()}
+
+
+def evaluate(source, arrays):
+    return eval(source, {"np": np, **{name: x.copy() for name, x in arrays.items()}})
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        *[f"np.{f}(x, 0, out=ints)" for f in ("mean", "sum", "prod", "max", "var", "median")],
+        "np.sum(x, 0, out=ints, where=mask)",
+        "np.sum(x > 2, 0, out=mask)",
+        "np.cumsum(x[0], out=ints)",
+        "np.cumulative_sum(x[0], out=ints)",
+        "np.mean(big, 0, out=floats)",
+        "np.sum(big, 0, out=floats, where=mask)",
+        "np.cumsum(big[:, 0], out=floats)",
+        "np.add.reduce(big, out=floats)",
+        "np.clip(x[0], 0, 2, out=floats, where=mask)",
+    ],
+)
+def test_out_gets_what_numpy_puts_there(tensors, source):
+    assert_same(evaluate(source, tensors), evaluate(source, ARRAYS))
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "np.exp(floats, out=ints)",
+        "np.add(floats, 1, out=np.zeros(3, int))",
+        "np.matmul(x, floats, out=ints[:2])",
+        "np.modf(x[0], out=(floats, ints))",
+    ],
+)
+def test_a_ufunc_refuses_a_cast_with_numpys_error_and_writes_nothing(tensors, source):
+    with pytest.raises(TypeError) as expected:
+        evaluate(source, ARRAYS)
+    with pytest.raises(expected.type) as caught:
+        eval(source, {"np": np, **tensors})
+    assert str(caught.value) == str(expected.value)
+    for name, array in ARRAYS.items():
+        assert_same(tensors[name], array)
