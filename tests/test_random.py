@@ -160,7 +160,7 @@ def test_shuffle_and_out_write_in_place(device):
         for judge, part in zip(judges, parts):
             call(judge, part)
         check(device, x, parts, exact=True)
-    with pytest.raises(ValueError, match="out has shapes"):
+    with pytest.raises(ValueError, match="out has shape "):
         rng.random(3, out=x)
     with pytest.raises(TypeError):
         rng.random(dtype=np.float32, out=x)
@@ -249,7 +249,7 @@ def test_split_draws_are_fresh_and_have_their_distributions(device):
     first, second = (device.gather(rng.normal(3, 2, 100_000, split=0)) for _ in "ab")
     other_seed = device.gather(make(device, 8).normal(3, 2, 100_000, split=0))
     assert len(np.unique([first, second, other_seed])) == 300_000
-    assert stats.kstest(first, "norm", (3, 2)).pvalue > 0.001
+    assert stats.kstest(first, stats.norm(3, 2).cdf).pvalue > 0.001
     correlations = np.corrcoef(first[: 6 << 14].reshape(6, -1)) - np.eye(6)
     assert abs(correlations).max() < 0.04
     lows = np.arange(6).reshape(2, 3) * 10

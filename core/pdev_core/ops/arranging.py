@@ -80,10 +80,8 @@ _arranging(np.triu, _triangle_rule, gradient=(lambda g, *_, k=0: np.triu(g, k),)
 
 
 def _roll_back(g: Any, *_: Any, shift: Any, axis: Any = None) -> Any:
-    shifts = [
-        (-np.asarray(localize(shift, rank), np.intp)).tolist() for rank in range(len(g.shapes))
-    ]
-    return np.roll(g, per_rank(shifts), axis)
+    shifts = [np.asarray(localize(shift, rank), np.intp) for rank in range(len(g.shapes))]
+    return np.roll(g, per_rank((-one).tolist() for one in shifts), axis)
 
 
 _arranging(np.roll, rules.same_shape, gradient=(_roll_back,))

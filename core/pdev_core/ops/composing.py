@@ -83,7 +83,7 @@ def conjugate(x: Any) -> Any:
 
 def promoted(x: Any, g: Tensor) -> Any:
     """An input in the result's dtype. In its own, a rule's arithmetic could wrap or round."""
-    return x.astype(g.dtype, copy=False) if isinstance(x, Tensor) else g.dtype.type(x)
+    return x.astype(g.dtype, copy=False) if isinstance(x, Tensor) else x * g.dtype.type(1)
 
 
 def nonzero(x: Any) -> Any:

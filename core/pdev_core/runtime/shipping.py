@@ -1,7 +1,9 @@
 """Pickling for what may hold functions and classes from a notebook."""
 
 import functools
+import importlib
 import io
+import sys
 from types import CodeType
 from typing import Any
 
@@ -17,6 +19,10 @@ def _cached(fn: Any, parameters: dict[str, Any]) -> Any:
     return functools.lru_cache(**parameters)(fn)
 
 
+def _imported(module: str, name: str) -> Any:
+    return getattr(importlib.import_module(module), name)
+
+
 _CACHED = type(functools.cache(id))
 
 
@@ -28,6 +34,11 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return x.__reduce__()
         if type(x) is _CACHED and (x.__module__ == "__main__" or "<locals>" in repr(x.__wrapped__)):
             return _cached, (x.__wrapped__, x.cache_parameters())  # no device could import it
+        if type(x) is np.ufunc and not hasattr(x, "__module__"):
+            # Pickle would ask every module for it, and lazy or deprecated ones import or warn.
+            for name, module in sys.modules.copy().items():
+                if name != "__main__" and getattr(module, "__dict__", {}).get(x.__name__) is x:
+                    return _imported, (name, x.__name__)
         return super().reducer_override(x)
 
 
