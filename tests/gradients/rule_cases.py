@@ -165,6 +165,8 @@ _REAL_OR_COMPLEX = """
     m @ t
     m[:, None] @ t
     np.vecdot(t, y)
+    np.matvec(t, u)
+    np.vecmat(w, t)
     np.vecdot(x, y, axis=0, keepdims=True)
     la.vecdot(t, x, axis=-2)
     la.matmul(a, x)
@@ -189,6 +191,7 @@ _REAL_OR_COMPLEX = """
     np.tensordot(t, x, ([2, 1], [1, 0]))
     la.tensordot(x, t, axes=(0, -2))
     la.multi_dot([w, a, x, u])
+    la.multi_dot([np.eye(4, dtype='u1') * 200] * 2 + [u / 1e4])
     np.einsum('ij,kj->ik', x, y)
     np.einsum('ij,j', x, u)
     np.einsum('...j,...j', t, x)
@@ -523,5 +526,3 @@ CASES = [
     *_cases([f"la.norm(x, {o})" for o in (1, -1, -2, "np.inf", "-np.inf")], also_complex=True),
     *_cases([f"special.{f}({args})" for args, names in _SPECIAL.items() for f in names.split()]),
 ]
-if hasattr(np, "matvec"):  # since NumPy 2.2
-    CASES += _cases(["np.matvec(t, u)", "np.vecmat(w, t)"], also_complex=True)

@@ -72,6 +72,11 @@ def _dot_right(g: Any, _r: Any, a: Any, _b: Any) -> Any:
     return _tensordot_right(g, _r, a, _b, (-1, -2))
 
 
+def _multi_dot(*arrays: Any) -> Any:
+    dtype = np.result_type(*arrays)  # in another order than NumPy's, integers could wrap
+    return functools.reduce(np.dot, [x.astype(dtype, copy=False) for x in arrays])
+
+
 numpy_op(
     np.tensordot,
     rules.miniature,
@@ -92,7 +97,7 @@ numpy_op(
     np.linalg.multi_dot,
     rules.miniature,
     inputs=None,
-    gradient=through(lambda *arrays: functools.reduce(np.dot, arrays)),
+    gradient=through(_multi_dot),
 )
 implements(np.linalg.matmul)(np.matmul)
 implements(np.linalg.vecdot)(np.vecdot)

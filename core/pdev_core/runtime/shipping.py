@@ -36,9 +36,10 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _cached, (x.__wrapped__, x.cache_parameters())  # no device could import it
         if type(x) is np.ufunc and not hasattr(x, "__module__"):
             # Pickle would ask every module for it, and lazy or deprecated ones import or warn.
-            for name, module in sys.modules.copy().items():
-                if name != "__main__" and getattr(module, "__dict__", {}).get(x.__name__) is x:
-                    return _imported, (name, x.__name__)
+            name = x.__name__
+            for path, module in sys.modules.copy().items():
+                if path != "__main__" and getattr(module, "__dict__", {}).get(name) is x:
+                    return _imported, (path, name)
         return super().reducer_override(x)
 
 
