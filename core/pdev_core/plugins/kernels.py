@@ -1,0 +1,54 @@
+"""How each sort of kernel runs on a plug-in worker, by itself or in a plan."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from pdev_core.plugins.array import DeviceArray, Function, on_device
+from pdev_core.plugins.library import library
+from pdev_core.plugins.translating import translated, translated_attrs
+from pdev_core.structure import substitute
+
+
+def to_host(x: Any) -> Any:
+    return substitute(x, DeviceArray, DeviceArray.to_host)
+
+
+def as_value(x: Any) -> Any:
+    return DeviceArray(x) if _is_native(x) else on_device(x)
+
+
+def _is_native(x: Any) -> bool:
+    return isinstance(x, library.array_type) and type(x) is not np.ndarray
+
+
+def on_host(kernel: Function) -> Function:
+    return lambda *inputs: kernel(*map(to_host, inputs))
+
+
+def _collective(kernel: Function, attrs: dict[str, Any], link: Any, *arrays: Any) -> Any:
+    direct = link.between_devices
+    if direct is None:
+        return kernel(link, *map(to_host, arrays), **attrs)
+    return translated(kernel)(direct, *arrays, **attrs)
+
+
+def _registered(*inputs: Any, kernel: Function, attrs: dict[str, Any], call: Function) -> Any:
+    """A user's kernel gets copies, since only NumPy's arrays can be made read-only."""
+    given = substitute(
+        inputs, DeviceArray, lambda x: x.copy().native if library.like_numpy else x.copy()
+    )
+    return as_value(call(*given, kernel=kernel, attrs=attrs)).copy()
+
+
+def device_kernel(name: str, kernel: Function, attrs: dict[str, Any], collective: bool) -> Function:
+    if collective:
+        return functools.partial(_collective, kernel, attrs)
+    if name.startswith("random."):  # the streams are NumPy's, on every type of device
+        return on_host(functools.partial(kernel, **attrs))
+    if getattr(kernel, "__name__", "") == "_on_read_only":
+        return functools.partial(_registered, call=kernel, **attrs)
+    return functools.partial(translated(kernel), **translated_attrs(attrs))

@@ -1,0 +1,88 @@
+"""The array library of this worker, and the way between its memory and the host's."""
+
+from __future__ import annotations
+
+import importlib
+from typing import Any
+
+import numpy as np
+
+from pdev_core.arrays import Array, DType
+from pdev_core.errors import PlacementError
+from pdev_core.plugins.registry import module_name
+
+_MOVE_IT = "Move the tensor to the host or to cpu devices first, with t.to_device."
+
+
+class Library:
+    def open(self, device: str, kind: Any) -> None:
+        self.device, self.kind, self.name = device, kind, module_name(kind)
+        # Then it has NumPy's names, dtypes and views, and its arrays can be written in place.
+        self.like_numpy: bool = getattr(kind, "like_numpy", False)
+        try:
+            self.xp = importlib.import_module(self.name)
+        except ImportError as error:
+            raise ImportError(
+                f"{device} cannot import {self.name}: {error}. Repair its installation."
+            ) from error
+        if not (self.like_numpy or hasattr(self.xp, "__array_namespace_info__")):
+            raise PlacementError(
+                f"{device} cannot use {self.name}, which is not an Array API namespace of version "
+                "2023.12 or later. Register the library's own, or array_api_compat's for it."
+            )
+        chosen = kind.select(index_of(device)) if hasattr(kind, "select") else None
+        self.where = {} if chosen is None else {"device": chosen}
+        sample = self.xp.zeros((), **self.where)
+        self.array_type = type(sample)
+        if self.like_numpy:
+            self._dtypes = {np.dtype(code): np.dtype(code) for code in "?bhilBHILefdFD"}
+        else:
+            self.where = {"device": sample.device}
+            listed = self.xp.__array_namespace_info__().dtypes(**self.where)
+            if hasattr(self.xp, "float16"):  # which the standard leaves out
+                listed = {**listed, "float16": self.xp.float16}
+            self._dtypes = {np.dtype(name): dtype for name, dtype in listed.items()}
+        self._numpy_dtypes = {theirs: ours for ours, theirs in self._dtypes.items()}
+
+    def lacks(self, what: str) -> NotImplementedError:
+        return NotImplementedError(f"{self.name}, on {self.device}, lacks {what}. {_MOVE_IT}")
+
+    def dtype(self, dtype: DType) -> Any:
+        if dtype not in self._dtypes:
+            raise TypeError(
+                f"{self.name}, on {self.device}, lacks the dtype {dtype}. Convert to one of "
+                f"{', '.join(map(str, self._dtypes))}, or keep this tensor on cpu devices."
+            )
+        return self._dtypes[dtype]
+
+    def numpy_dtype(self, native: Any) -> DType:
+        return native.dtype if self.like_numpy else self._numpy_dtypes[native.dtype]
+
+    def from_host(self, array: Array) -> Any:
+        """A copy in the library."""
+        self.dtype(array.dtype)
+        own = np.array(array, order="C")
+        if hasattr(self.kind, "from_host"):
+            return self.kind.from_host(own)
+        return self.xp.asarray(self.xp.from_dlpack(own), **self.where)
+
+    def to_host(self, native: Any) -> Array:
+        """A copy on the host."""
+        if hasattr(self.kind, "to_host"):
+            return np.array(self.kind.to_host(native))
+        return np.from_dlpack(native, device="cpu").copy()
+
+    def copy(self, native: Any) -> Any:
+        return native.copy() if self.like_numpy else self.xp.asarray(native, copy=True)
+
+    def synchronize(self) -> None:
+        if hasattr(self.kind, "synchronize"):
+            self.kind.synchronize()
+
+
+def index_of(device: str) -> int:
+    """`gpu:1.2` is a further worker on the device of index 1."""
+    return int(device.partition(":")[2].partition(".")[0])
+
+
+library = Library()
