@@ -60,6 +60,7 @@ from pdev_core.ops.creation import (
 )
 from pdev_core.ops.nn.layers import div_no_nan
 from pdev_core.ops.sizes import local_shape
+from pdev_core.plugins.registry import register_device_type
 from pdev_core.results import Handle
 from pdev_core.sites import ipython_shell as _ipython_shell
 from pdev_core.structure import tree_map
@@ -128,6 +129,7 @@ __all__ = [
     "prefix_reduce",
     "recv",
     "reduce_scatter",
+    "register_device_type",
     "register_op",
     "send",
     "shift",

@@ -210,7 +210,7 @@ _delivery: Delivery
 
 
 def _array(index: int) -> Any:
-    return read_only(_delivery.inputs[index])
+    return (here.plugin.lend if here.plugin else read_only)(_delivery.inputs[index])
 
 
 def _object(index: int) -> Any:
@@ -218,17 +218,21 @@ def _object(index: int) -> Any:
 
 
 def _writable(index: int) -> Any:
+    if here.plugin:
+        return here.plugin.lend_to_write(here.current_member().values, _delivery.written[index])
     return make_writable(here.current_member().values, _delivery.written[index]).view()
 
 
 def _generator(state: Any) -> Any:
-    _delivery.generators.append((state, streams.lent(state)))
+    on_host = here.plugin.lend_on_host(state) if here.plugin else state
+    _delivery.generators.append((on_host, streams.lent(on_host)))
     return _delivery.generators[-1][1]
 
 
 class Delivery:
     def __init__(self, setting: Any, payload: Any, written: Sequence[int], *inputs: Any) -> None:
-        self._setting, self._payload = setting, payload
+        self._setting = setting
+        self._payload = here.plugin.to_host(payload) if here.plugin else payload
         self.written, self.inputs = written, inputs
         self.generators: list[tuple[Any, Any]] = []  # each with the state that it came from
 
@@ -269,4 +273,6 @@ class Delivery:
         while self.generators:
             streams.take_back(*self.generators.pop())
         for id in self.written:
-            make_writable(here.current_member().values, id)
+            (here.plugin.take_back if here.plugin else make_writable)(
+                here.current_member().values, id
+            )

@@ -97,6 +97,8 @@ def on_tree(op: Op, tree: Any, attrs: dict[str, Any], check: Any = None) -> Any:
         if check is not None:
             check(tree, attrs)
         return apply(op, tree, **attrs)[0]
+    if here.plugin and here.plugin.holds_native(tree):
+        return here.plugin.through_host(lambda tree: on_tree(op, tree, attrs), tree)
     leaves, skeleton = flatten(tree)
     leaves = as_inputs(leaves)
     if here.link is None:

@@ -22,6 +22,7 @@ from pdev_collectives.declaring import (
 from pdev_collectives.transport import Letter, Transport
 from pdev_core.arrays import Array, same_values, split_lengths
 from pdev_core.errors import DivergenceError
+from pdev_core.runtime import here
 from pdev_core.structure import flatten, unflatten
 from pdev_core.values import Spec
 
@@ -155,6 +156,8 @@ def all_to_all(t: Any, split_axis: int = 0, concat_axis: int = 0, sizes: Any = N
     axes = {"split_axis": operator.index(split_axis), "concat_axis": operator.index(concat_axis)}
     if sizes is None:
         return on_tree(ALL_TO_ALL, t, axes)
+    if here.plugin and here.plugin.holds_native((t, sizes)):
+        return here.plugin.through_host(lambda x: all_to_all(x[0], **axes, sizes=x[1]), (t, sizes))
     leaves, skeleton = flatten(t)
     return unflatten(skeleton, on_leaves(ALL_TO_ALL_SIZED, as_inputs([sizes, *leaves]), **axes))
 

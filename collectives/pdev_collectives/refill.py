@@ -22,12 +22,16 @@ from pdev_core.values import is_replicated
 
 
 def _is_plain(value: Any) -> bool:
-    return type(value) is np.ndarray and value.dtype.kind not in "OV"
+    is_array = type(value) is here.current_member().array_type
+    return is_array and value.dtype.kind not in "OV"
 
 
 def _take_from(source: int) -> None:
     member = here.current_member()
     link, values = member.link, member.values
+
+    def on_host(id: int) -> Any:
+        return here.plugin.to_host(values[id]) if here.plugin else values[id]
 
     def shared(array: Any) -> Array:
         link.begin()
@@ -48,9 +52,9 @@ def _take_from(source: int) -> None:
     listing = np.frombuffer(pickle.dumps((arrays, objects, failed)), np.uint8)
     arrays, objects, failed = pickle.loads(shared(listing).data)
     for id in arrays:
-        array = shared(values[id] if member.rank == source else listing)
-        if id not in values or not same_values(values[id], array):
-            values[id] = array
+        array = shared(on_host(id) if member.rank == source else listing)
+        if id not in values or not same_values(on_host(id), array):
+            values[id] = member.as_array(array)
         values.failed.pop(id, None)
     for id in objects.keys() - values.keys():
         values[id] = pickle.loads(objects[id])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -109,6 +110,13 @@ class Link(Transport, ABC):
     @abstractmethod
     def share(self, signature: int, message: Any) -> list[Any]:
         """Every device's message, in a round that all are known to sign alike."""
+
+    @functools.cached_property
+    def between_devices(self) -> Transport | None:
+        """On a plug-in worker, in a collective: what carries arrays that stay on the devices."""
+        from pdev_collectives.direct import connect  # which cpu workers never load
+
+        return connect(self)
 
     def begin(self) -> None:
         """Before an op: the peers will wait for this device, whatever happens to it."""

@@ -12,9 +12,10 @@ from pdev_core.arrays import Array, check_dtype, make_writable, unpinned
 from pdev_core.devices import HOST, Device
 from pdev_core.op import Op
 from pdev_core.recording import recording
-from pdev_core.runtime.controller import PING, controller
-from pdev_core.runtime.member import COLLECTIVE, REPLACE
+from pdev_core.runtime.controller import controller
+from pdev_core.runtime.member import COLLECTIVE, REPLACE, REQUEST, plain_code
 from pdev_core.runtime.pool import pool
+from pdev_core.runtime.worker import finish_work
 from pdev_core.sites import user_site
 from pdev_core.steps import Step, error_modes, make_step, numpy_errstate
 from pdev_core.tracing.scalars import Scalar
@@ -26,6 +27,7 @@ SCALARS = frozenset(
     + [np.dtype(code).type for code in "?" + np.typecodes["AllInteger"] + np.typecodes["AllFloat"]]
 )
 
+_SYNCHRONIZE = plain_code("synchronize", REQUEST, finish_work)
 _new = object.__new__
 _recording = recording.get
 _queue = controller.commands.append
@@ -135,4 +137,4 @@ def ask(device: Device, code: bytes, references: Any = ()) -> list[Any]:
 
 def synchronize(device: Device) -> None:
     if device is not HOST:
-        ask(device, PING)
+        ask(device, _SYNCHRONIZE)

@@ -90,7 +90,8 @@ def as_result_array(leaf: Any) -> Array | None:
 
 
 def _outline_of(leaf: Any) -> tuple[DType, tuple[int, ...], bool] | None:
-    array = as_result_array(leaf)
+    array = here.plugin and here.plugin.as_result(leaf)
+    array = as_result_array(leaf) if array is None else array
     return None if array is None else (array.dtype, array.shape, type(leaf) is not np.ndarray)
 
 
@@ -113,6 +114,8 @@ def _take(box: Any, indices: tuple[int, ...], dtype: DType | None) -> Any:
     leaves, index = box[1], indices[here.current_member().rank]
     if dtype is None:
         return leaves[index]
+    if here.plugin:
+        return here.plugin.take(leaves[index], dtype)
     # An array that its maker can still change, such as a model's weights, must not be the tensor's.
     is_array = isinstance(leaves[index], np.ndarray)
     shared = is_array and leaves[index].flags.writeable and not is_sole_owner(leaves, index)

@@ -10,6 +10,7 @@ from pdev_core.devices import Device
 from pdev_core.errors import TraceError
 from pdev_core.recording import active_trace
 from pdev_core.results import fetch_objects, upload_objects
+from pdev_core.runtime import here
 
 
 def refuse_while_tracing(verb: str) -> None:
@@ -28,7 +29,7 @@ class _Answer:
 
 
 def _call(job: Any, method: str, *args: Any) -> Any:
-    return getattr(job, method)(*args)
+    return getattr(job, method)(*(here.plugin.natives_to_host(args) if here.plugin else args))
 
 
 def _answer(job: Any, method: str, *args: Any) -> _Answer:

@@ -73,6 +73,9 @@ class _Values(dict[Any, Any]):
 
 
 class Member:
+    array_type: type = np.ndarray
+    as_array: Callable[[Any], Any] = staticmethod(np.asarray)
+
     def __init__(self, send: Callable[[Any], None]) -> None:
         self.rank = 0
         self.names: tuple[str, ...] = ()
@@ -134,9 +137,8 @@ class Member:
 
     def _prepare(self, code: bytes) -> Instruction:
         name, role, shipped_kernel, attrs, errstate = pickle.loads(code)
-        kernel = _load_kernel(shipped_kernel)
-        if attrs is not None:
-            kernel = functools.partial(kernel, **localize(pickle.loads(attrs), self.rank))
+        attrs = {} if attrs is None else localize(pickle.loads(attrs), self.rank)
+        kernel = self._bind(name, role, _load_kernel(shipped_kernel), attrs)
         if errstate is not None:
             kernel = np.errstate(**dict(errstate))(kernel)
         instruction = self._instruction(role, kernel)
@@ -148,8 +150,11 @@ class Member:
             self._instructions[code] = instruction
         return instruction
 
+    def _bind(self, name: str, role: str, kernel: Any, attrs: dict[str, Any]) -> Any:
+        return functools.partial(kernel, **attrs) if attrs else kernel
+
     def _instruction(self, role: str, kernel: Callable[..., Any]) -> Instruction:
-        values, ndarray = self.values, np.ndarray
+        values, ndarray, as_array = self.values, self.array_type, self.as_array
 
         def inputs(operands: Any) -> list[Any]:
             return [values[x] if type(x) is int else x[0] for x in operands]
@@ -157,9 +162,9 @@ class Member:
         def store(out: Any, result: Any) -> None:
             if type(out) is tuple:
                 for id, array in zip(out, result, strict=True):
-                    values[id] = np.asarray(array)
+                    values[id] = as_array(array)
             else:
-                values[out] = np.asarray(result)
+                values[out] = as_array(result)
 
         def compute(out: Any, operands: Any) -> None:
             result = kernel(*[values[x] if type(x) is int else x[0] for x in operands])

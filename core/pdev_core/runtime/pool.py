@@ -17,7 +17,8 @@ from contextlib import suppress
 from typing import Any
 
 from pdev_core.errors import ClusterError, DeviceLostError, Error
-from pdev_core.names import is_task, task_name
+from pdev_core.names import is_plugin, is_task, task_name
+from pdev_core.plugins.registry import type_for
 from pdev_core.runtime import here, machine, watchers, worker
 from pdev_core.runtime.controller import check_alive, controller
 from pdev_core.runtime.groups import Group, group_of
@@ -35,6 +36,7 @@ _LINGER_SECONDS = 1.0  # a dropped device is often made again at once
 _FINISH_SECONDS = 2.0  # for what is queued, which is about a second of work
 _WORKER_BYTES = 25 << 20
 _WORKER_DESCRIPTORS = 16
+_CHECK_PLUGIN = plain_code("start", REQUEST, worker.check_plugin)
 
 
 class Claim:
@@ -80,6 +82,9 @@ class Pool:
             self._common_hub(names)
             check_alive(self.workers(names))
             return Claim(owner, ())
+        plugins = list(filter(is_plugin, names))
+        for name in plugins:
+            type_for(name)  # raises if its library is missing, before anything starts
         with shield, controller.lock:
             missing = [name for name in names if name not in self._workers]
             self._make_room(len(missing))
@@ -89,6 +94,13 @@ class Pool:
                 self._start(name, threads or machine.usable_cores())
             if threads is not None:
                 self.set_threads(names, threads)
+        try:
+            for name in [name for name in plugins if name in missing]:
+                group = self.open(group_of(name))
+                controller.check(group.workers, controller.ask(group, _CHECK_PLUGIN, (), None))
+        except BaseException:
+            claim.release()
+            raise
         return claim
 
     def set_threads(self, names: Iterable[str], threads: int | None) -> None:

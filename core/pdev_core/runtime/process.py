@@ -18,6 +18,8 @@ from multiprocess.connection import Pipe
 from multiprocess.context import SpawnProcess
 
 from pdev_core.errors import DeviceLostError, Error
+from pdev_core.names import is_plugin
+from pdev_core.plugins.registry import type_for
 from pdev_core.runtime import machine, worker
 from pdev_core.runtime.cancellation import TICKET_BYTES
 from pdev_core.runtime.channel import Channel
@@ -103,13 +105,14 @@ class LocalWorker(Worker):
 
     def __init__(self, name: str, threads: int) -> None:
         super().__init__(name, threads)
+        plugin = (name, type_for(name)) if is_plugin(name) else None
         connection, their_connection = Pipe()
         their_cancels, self._cancels = Pipe(duplex=False)
         their_lifeline, self._lifeline = Pipe(duplex=False)
         stdout, their_stdout = Pipe(duplex=False)
         stderr, their_stderr = Pipe(duplex=False)
         theirs = (their_connection, their_cancels, their_lifeline, their_stdout, their_stderr)
-        self._process = _Process(target=worker.main, args=theirs, name=name)
+        self._process = _Process(target=worker.main, args=(*theirs, plugin), name=name)
         with _launch_conditions(threads):
             self._process.start()
         self.pid = self.address = self._process.pid

@@ -43,6 +43,16 @@ def leave_group(number: int) -> None:
     del _members[number]
 
 
+def check_plugin() -> None:
+    here.plugin.check()
+
+
+def finish_work() -> None:
+    """A GPU has a queue of its own. The pings that pace the caller do not wait for it."""
+    if here.plugin:
+        here.plugin.synchronize()
+
+
 def set_threads(threads: int) -> None:
     import threadpoolctl  # rarely needed, and slow to import
 
@@ -145,7 +155,7 @@ class _Loop:
             self._channel.send(framed(b""))
 
     def _add_member(self, number: int) -> Member:
-        member = _members[number] = Member(self.send)
+        member = _members[number] = (here.plugin.member if here.plugin else Member)(self.send)
         return member
 
 
@@ -167,7 +177,13 @@ def serve(pipes: Any, address: int, after_caller: Callable[[], object] = bool) -
         loop.run()
 
 
-def main(connection: Any, cancels: Any, lifeline: Any, stdout: Any, stderr: Any) -> None:
+def main(
+    connection: Any, cancels: Any, lifeline: Any, stdout: Any, stderr: Any, plugin: Any = None
+) -> None:
     signal.signal(signal.SIGINT, lambda *_: None)
+    if plugin is not None:
+        from pdev_core.plugins.member import Plugin  # which cpu workers never load
+
+        here.plugin = Plugin(*plugin)
     serve((connection, cancels, lifeline, stdout, stderr), os.getpid())
     os._exit(0)

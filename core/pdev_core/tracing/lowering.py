@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from pdev_core.names import is_plugin
 from pdev_core.op import OPS, Op
 from pdev_core.ops import indexing
 from pdev_core.plans import recipe as kinds
@@ -100,6 +101,13 @@ def _shows_layout(node: Node) -> bool:
     return node.op.name in ("ravel", "reshape") and node.attrs.get("order") in ("K", "A")
 
 
+def _passes_for(program: Program) -> frozenset[str]:
+    """Workers of other types pack nothing, and their peers must make the same calls."""
+    groups = {node.device._group for node in program.nodes}
+    is_mixed = any(is_plugin(name) for group in groups for name in group.leaves)
+    return frozenset(passes.enabled - {"packing"} if is_mixed else passes.enabled)
+
+
 def lower(program: Program, held: Sequence[int], is_transaction: bool) -> Recipe:
     """The inputs at the positions `held` may be changed in place, and are replaced by the last
     outputs. In a transaction, they are left as they were if anything fails."""
@@ -119,5 +127,5 @@ def lower(program: Program, held: Sequence[int], is_transaction: bool) -> Recipe
         outputs=[x.id for x in names_in(program.outputs)],
         held=list(held),
         is_transaction=is_transaction,
-        passes=frozenset(passes.enabled),
+        passes=_passes_for(program),
     )

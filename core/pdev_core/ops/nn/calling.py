@@ -28,6 +28,8 @@ def call(op: Op, /, *inputs: Any, **attrs: Any) -> Any:
     """Run an op. Inside a user's function on a worker, plain arrays give plain arrays."""
     if here.member is None or find(inputs, Tensor):
         return apply(op, *inputs, **attrs)
+    if here.plugin and here.plugin.holds_native(inputs):
+        return here.plugin.call(op.name, op.kernel, inputs, attrs)
     result = op.kernel(*[x if type(x) in SCALARS else as_array(x) for x in inputs], **attrs)
     return result[()] if type(result) is np.ndarray and not result.ndim else result
 
