@@ -3,7 +3,7 @@ BIN := .venv/bin
 # As an installed wheel is. Where Python may not write bytecode, each new worker would compile it all.
 COMPILE := $(PYTHON) -m compileall -q core collectives parallel_device
 
-.PHONY: demo lab notebooks test test-cluster test-lab lint docs chaos bench
+.PHONY: demo lab notebooks test test-cluster test-device-types test-lab lint docs chaos bench
 
 demo: .venv/.demo
 	$(BIN)/python examples/digits.py
@@ -32,6 +32,13 @@ test-cluster: .venv/.dev
 # JupyterLab in a real browser. It needs chromium on the PATH.
 test-lab: .venv/.browser
 	$(BIN)/python -m pytest tests/jupyter/lab_in_browser.py
+
+# The files whose tests do not hand NumPy's arrays to a function in `run`.
+ON_ANY_TYPE := collectives global_reductions indexing nn ops random variables writes
+test-device-types: .venv/.dev
+	for types in strict cpu,strict; do $(BIN)/python -m pytest --device-types $$types \
+		$(ON_ANY_TYPE:%=tests/test_%.py) tests/gradients tests/tracing \
+		tests/checkpoints/test_round_trips.py || exit; done
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -23,6 +23,10 @@ def pytest_addoption(parser):
     parser.addoption(
         "--cluster", action="store_true", help="give ParallelDevice(n) the ranks of a cluster"
     )
+    parser.addoption(
+        "--device-types", help="give ParallelDevice(n) these types in turn, such as strict,cpu"
+    )
+    parser.addoption("--sample", type=int, help="with --device-types: only so many tests of a file")
     parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
 
 
@@ -30,6 +34,8 @@ def pytest_configure(config):
     import helpers  # only now are its assertions rewritten
 
     helpers.traces_everything = config.getoption("--slow")
+    if config.getoption("--device-types"):
+        config.pluginmanager.import_plugin("plugins.other_types")
 
 
 def pytest_collection_modifyitems(config, items):

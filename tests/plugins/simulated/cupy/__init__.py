@@ -1,0 +1,96 @@
+"""A stand-in for CuPy on NumPy, with five GPUs. It tests our side, and proves nothing of CuPy's.
+
+As in CuPy, arrays never mix with NumPy's or become them, 0-d results are arrays, and a view's
+`base` is the array that owns its memory.
+"""
+
+import functools
+import types
+
+import numpy as np
+
+from cupy import cuda
+
+MEMORY = 1 << 28  # the most that one array may take
+
+
+class ndarray:
+    def __init__(self, array, base=None):
+        if base is None and array.nbytes > MEMORY:
+            raise MemoryError(f"Out of memory allocating {array.nbytes:,} bytes")
+        self._array, self.base = array, base
+
+    def __getattr__(self, name):
+        if name in ("shape", "dtype", "flags", "strides", "size", "nbytes", "ndim"):
+            return getattr(self._array, name)
+        if name in ("astype", "copy", "view", "reshape", "sum"):
+            return functools.partial(_lifted(getattr(np.ndarray, name)), self)
+        raise AttributeError(name)
+
+    @property
+    def data(self):
+        return cuda.MemoryPointer(self._array.ctypes.data, self._array)
+
+    def __array__(self, *args, **kwargs):
+        raise TypeError("Implicit conversion to a NumPy array is not allowed.")
+
+    def __array_ufunc__(self, ufunc, method, *inputs, **kwargs):
+        return _lifted(getattr(ufunc, method))(*inputs, **kwargs)
+
+
+def _lifted(function):
+    @functools.wraps(function, updated=())
+    def call(*args, **kwargs):
+        given = []
+
+        def inward(x):
+            if isinstance(x, np.ndarray):
+                raise TypeError(f"Unsupported type {type(x)}")
+            if type(x) in (list, tuple):
+                return type(x)(map(inward, x))
+            if isinstance(x, ndarray):
+                given.append(x)
+                return x._array
+            return x
+
+        def outward(x):
+            if isinstance(x, (list, tuple)):
+                return tuple(map(outward, x))
+            if not isinstance(x, (np.ndarray, np.generic)):
+                return x
+            owners = [y.base or y for y in given if np.may_share_memory(x, y._array)]
+            return ndarray(np.asarray(x), *owners[:1])
+
+        return outward(function(*inward(args), **{k: inward(x) for k, x in kwargs.items()}))
+
+    if function is np.add:
+        call.at = _lifted(np.add.at)
+    return call
+
+
+for _name in ("getitem", "setitem", "add", "sub", "rsub", "isub", "mul", "rmul", "matmul", "lt"):
+    setattr(ndarray, f"__{_name}__", _lifted(getattr(np.ndarray, f"__{_name}__")))
+ndarray.T = property(_lifted(np.transpose))
+
+
+def asarray(array):
+    return ndarray(np.array(array))
+
+
+def asnumpy(array):
+    return array._array.copy()
+
+
+class _Namespace:
+    def __init__(self, module):
+        self._module = module
+
+    def __getattr__(self, name):
+        found = getattr(self._module, name)
+        return _Namespace(found) if isinstance(found, types.ModuleType) else _lifted(found)
+
+
+def __getattr__(name):
+    if name.startswith("_"):
+        raise AttributeError(name)
+    return getattr(_Namespace(np), name)
