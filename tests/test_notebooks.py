@@ -3,6 +3,7 @@
 Run this file as a script, with or without the paths of some notebooks, to refresh those outputs.
 """
 
+import asyncio
 import json
 import re
 import sys
@@ -22,20 +23,35 @@ ABSOLUTE_PATH = re.compile(r"(?<![\w/.<:])/(tmp|home|root|usr|opt|var|work|Users
 each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 
 
-def execute(path, **options):
+async def execute(path):
     """The notebook with new outputs, from a new kernel in an empty folder."""
     notebook = nbformat.read(path, as_version=4)
     with tempfile.TemporaryDirectory() as folder:
-        NotebookClient(
+        await NotebookClient(
             notebook,
             timeout=60,
             record_timing=False,
             coalesce_streams=True,
             resources={"metadata": {"path": folder}},
-            **options,
-        ).execute()
+        ).async_execute()
         assert not list(Path(folder).iterdir()), "the notebook leaves files behind"
     return notebook
+
+
+@pytest.fixture(scope="module")
+def outcome_of():
+    """Each notebook as executed, or its error. Much of a run is imports, so two go at a time."""
+
+    async def execute_all():
+        turns = asyncio.Semaphore(2)
+
+        async def in_turn(path):
+            async with turns:
+                return await execute(path)
+
+        return await asyncio.gather(*map(in_turn, NOTEBOOKS), return_exceptions=True)
+
+    return dict(zip(NOTEBOOKS, asyncio.run(execute_all())))
 
 
 def code_cells(notebook):
@@ -52,9 +68,12 @@ def check_outputs(notebook):
         assert not ABSOLUTE_PATH.search(json.dumps(text)), text
 
 
+@pytest.mark.timeout(300)  # the first waits for all
 @each_notebook
-def test_a_notebook_runs(path):
-    check_outputs(execute(path))
+def test_a_notebook_runs(outcome_of, path):
+    if isinstance(outcome_of[path], BaseException):
+        raise outcome_of[path]
+    check_outputs(outcome_of[path])
 
 
 @each_notebook
@@ -71,9 +90,9 @@ def test_a_failed_check_fails_its_notebook(tmp_path):
     cell = nbformat.v4.new_code_cell("assert 1 + 1 == 3, 'the sums differ'")
     nbformat.write(nbformat.v4.new_notebook(cells=[cell]), tmp_path / "wrong.ipynb")
     with pytest.raises(CellExecutionError, match="the sums differ"):
-        execute(tmp_path / "wrong.ipynb")
+        asyncio.run(execute(tmp_path / "wrong.ipynb"))
 
 
 if __name__ == "__main__":
     for path in sys.argv[1:] or NOTEBOOKS:
-        nbformat.write(execute(path), path)
+        nbformat.write(asyncio.run(execute(path)), path)
