@@ -37,6 +37,9 @@ class Transport:
     pays_for_each_copy = False  # of a letter that goes to several devices
     paths: tuple[str, ...] = ()  # of the running call's arrays, inside a user's function
 
+    def begin(self) -> None:
+        """Before an op. A group of one has nobody to keep in step with."""
+
     def call(self, name: str, arrays: Sequence[Array], leeway: Leeway, /, **options: Any) -> Call:
         outlines = tuple([(array.shape, array.dtype) for array in arrays])
         return describe(name, outlines, tuple(options.items()), leeway, self.paths)
