@@ -130,6 +130,7 @@ def test_what_the_library_lacks_never_runs_on_the_cpu(mixed, fn, error, text):
     "fn",
     [
         lambda x: np.cross(x[:, :3], x[:, 1:]),
+        lambda x: np.roll(x, (1, 2), (0, 1)),
         lambda x: np.argwhere(x > 0),
         lambda x: np.unique(np.round(x), True, True, True),
         lambda x: np.histogram(x, 3),

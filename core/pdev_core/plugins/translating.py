@@ -80,6 +80,13 @@ def _translation(function: FunctionType) -> Any:
     return copy
 
 
+def _broadcast(*arrays: Any) -> Any:
+    """`cross` wants the shape of the device's arrays, and `roll` the pairs of its attributes."""
+    if DeviceArray not in map(type, arrays):
+        return np.broadcast(*arrays)
+    return SimpleNamespace(shape=np.broadcast_shapes(*map(np.shape, arrays)))
+
+
 def translated(x: Any) -> Any:
     if isinstance(x, ModuleType):
         return _Module(x) if x.__name__.partition(".")[0] == "numpy" else x
@@ -89,8 +96,8 @@ def translated(x: Any) -> Any:
         return Op(x.name, translated(x.kernel))
     if x is np.ndarray:
         return _NDARRAY
-    if x is np.broadcast:  # of which `cross` wants the shape
-        return lambda *arrays: SimpleNamespace(shape=np.broadcast_shapes(*map(np.shape, arrays)))
+    if x is np.broadcast:
+        return _broadcast
     if inspect.isroutine(x) and x in MAKERS:
         return MAKERS[x]
     return _translation(x) if isinstance(x, FunctionType) else x
