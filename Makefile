@@ -18,7 +18,7 @@ notebooks: .venv/.dev
 
 test: .venv/.dev
 	$(COMPILE)
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
 # On a cluster, the files whose tests do not depend on local workers' names; and its slow tests.
 ON_BOTH := collectives copies global_reductions indexing map placement random run structures \

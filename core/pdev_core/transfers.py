@@ -218,6 +218,11 @@ def _outline(array: Array) -> tuple[DType, Shape]:
     return array.dtype, array.shape
 
 
+def _encode_apart(array: Array, callers_core: int) -> Any:
+    machine.leave_core(callers_core)
+    return encode(array)
+
+
 def _encode_on_first(array: Array) -> Any:
     return None if here.current_member().rank else encode(array)
 
@@ -248,6 +253,7 @@ _READ_CHUNK = plain_code("read", REQUEST, _read_chunk)
 _OUTLINE = plain_code("shape", REQUEST, _outline)
 _PROMOTE = plain_code("promote", COMPUTE, np.asarray)
 _READ_EACH = plain_code("read", REQUEST, encode)
+_READ_ALONE = plain_code("read", REQUEST, _encode_apart)
 _READ_FIRST = plain_code("read", REQUEST, _encode_on_first)
 _EXPOSE = plain_code("read", REQUEST, _expose)
 
@@ -321,7 +327,7 @@ def single_value(value: Value) -> Array:
     spec = value.spec
     is_small = spec.dtype is not None and _is_inline(spec.size, spec.dtype)
     if spec.replicated and is_small and not value.device._closed:
-        reply = controller.ask_first(spec.group, _READ_EACH, [value.id])
+        reply = controller.ask_first(spec.group, _READ_ALONE, [value.id, (machine.current_core(),)])
         if reply is not None:
             array = decode(reply)
             counts.bytes_fetched += array.nbytes

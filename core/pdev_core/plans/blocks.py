@@ -9,8 +9,7 @@ from pdev_core.plans import recipe as kinds
 from pdev_core.plans.draft import Draft, can_fail, copy_into, is_elementwise
 from pdev_core.plans.recipe import Instruction
 
-BLOCK_BYTES = 256 << 10
-_LEAST_BLOCKS = 2
+BLOCK_BYTES = 512 << 10
 
 
 class _Chain:
@@ -56,7 +55,7 @@ def _is_large(draft: Draft, step: Instruction) -> bool:
         return False
     shape = draft.shapes[step.outs[0]]
     fits = all(len(draft.shapes.get(x, ())) <= len(shape) for x in step.reads)
-    return fits and len(shape) > 0 and draft.nbytes(step.outs[0]) >= _LEAST_BLOCKS * BLOCK_BYTES
+    return fits and len(shape) > 0 and draft.nbytes(step.outs[0]) >= BLOCK_BYTES
 
 
 def _without_last_copies(steps: list[Instruction], uses: Counter[int]) -> list[Instruction]:

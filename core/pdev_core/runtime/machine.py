@@ -1,5 +1,6 @@
 """What this process may really use of the machine."""
 
+import ctypes
 import functools
 import math
 import operator
@@ -37,6 +38,17 @@ def cpu_quota(root: str = "/sys/fs/cgroup", membership: str = "/proc/self/cgroup
 
 def usable_cores() -> int:
     return max(1, int(min(len(os.sched_getaffinity(0)), cpu_quota())))
+
+
+current_core = ctypes.PyDLL(None).sched_getcpu
+
+
+def leave_core(core: int) -> None:
+    """Move off this core if we are on it. Linux wakes a process on its waker's core, and is slow to
+    part two that take turns there, which doubles the time of each answer."""
+    if current_core() == core and len(allowed := os.sched_getaffinity(0)) > 1:
+        os.sched_setaffinity(0, allowed - {core})
+        os.sched_setaffinity(0, allowed)
 
 
 def memory_figure(name: str, file: str = "/proc/meminfo") -> int:
