@@ -8,7 +8,6 @@ from pathlib import Path
 
 import parallel_device as pdev
 
-
 MADE_BY_THE_LIBRARY = {"Cluster", "Generator", "Graph", "Handle", "Profile", "Tensor"}
 
 
