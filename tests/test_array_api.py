@@ -127,7 +127,7 @@ def test_inspection(device):
         assert [str(info.devices()[0]), str(info.devices()[1])] == ["host", "cpu:0"]
         assert pdev.zeros(1).device in info.devices()
     with pytest.raises(ValueError, match="unknown device"):
-        info.dtypes(device="gpu:0")
+        info.dtypes(device="tpu:0")
 
 
 def test_names_can_be_listed_and_have_docs_and_signatures():
