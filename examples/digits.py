@@ -1,7 +1,7 @@
 """Classify handwritten digits, with the rows split over devices.
 
 First a softmax classifier with its gradient written by hand, beside the same program in serial
-NumPy. Then a two-layer network, whose gradient comes from the tape.
+NumPy. Then a two-layer network, whose gradient comes from the tape, in a traced step.
 """
 
 import argparse
@@ -45,8 +45,9 @@ def train_network(training: Rows, held_out: Rows, rng: np.random.Generator) -> f
             pdev.Variable(np.zeros(CLASSES)),
         ]
         velocities = [pdev.zeros_like(parameter) for parameter in parameters]
-        progress = trange(STEPS, desc="  two layers", unit="step")
-        for step in progress:
+
+        @pdev.function  # traced once; each step is then one command
+        def train_step() -> Any:
             with pdev.GradientTape() as tape:
                 losses = pdev.nn.sparse_softmax_cross_entropy(network(parameters, x), y)
                 loss = pdev.global_mean(losses)
@@ -54,6 +55,11 @@ def train_network(training: Rows, held_out: Rows, rng: np.random.Generator) -> f
             for parameter, velocity, gradient in zip(parameters, velocities, gradients):
                 velocity[...] = MOMENTUM * velocity + gradient
                 parameter -= LEARNING_RATE * velocity
+            return loss
+
+        progress = trange(STEPS, desc="  two layers", unit="step")
+        for step in progress:
+            loss = train_step()
             if (step + 1) % 50 == 0:  # reading a value waits for the devices, so do it seldom
                 progress.set_postfix(loss=f"{loss:.4f}")
         x, y = device.shard(held_out)
