@@ -50,6 +50,11 @@ def fold(op: str, parts: Sequence[Array], out: Array | None = None) -> Array:
     return out
 
 
+def fold_each(op: str, letters: Sequence[Sequence[Array]]) -> list[Array]:
+    """For each place in the devices' letters, the reduction of their arrays there."""
+    return [fold(op, parts) for parts in zip(*letters)]
+
+
 def bound_fold(op: str, parts: Sequence[Array]) -> Callable[[], Any]:
     """`fold` of buffers that are used again and again, with as little Python as it can have."""
     dtype = parts[0].dtype

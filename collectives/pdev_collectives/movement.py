@@ -93,7 +93,9 @@ def _as_replicated_rule(spec: Spec) -> Outline:
     return shapes, dtype
 
 
-AS_REPLICATED = declare("as_replicated", _as_replicated, _as_replicated_rule, True, scalar=False)
+AS_REPLICATED = declare(
+    "as_replicated", _as_replicated, _as_replicated_rule, True, scalar=False, is_check=True
+)
 
 
 def as_replicated(t: Any) -> Any:

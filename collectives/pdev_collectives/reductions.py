@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
 from typing import Any, Literal
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from pdev_collectives.declaring import Outline, agreed, declare, on_tree, with_length
-from pdev_collectives.folding import check_op, fold, identity, result_dtype
+from pdev_collectives.folding import check_op, fold_each, identity, result_dtype
 from pdev_collectives.transport import Letter, Transport
 from pdev_core.arrays import Array, split_lengths
 from pdev_core.recording import active_trace
@@ -50,15 +49,11 @@ def all_reduce(t: Any, op: Reduction = "sum") -> Any:
     return on_tree(ALL_REDUCE, t, {"op": op}, _warn_if_replicated)
 
 
-def _fold_each(op: str, letters: Sequence[Letter]) -> list[Array]:
-    return [fold(op, parts) for parts in zip(*letters)]
-
-
 def _reduce_scatter(link: Transport, *arrays: Array, op: str, axis: int) -> list[Array]:
     pieces = [np.array_split(x, link.size, normalize_axis_index(axis, x.ndim)) for x in arrays]
     letters = [[parts[rank] for parts in pieces] for rank in range(link.size)]
     call = link.call("reduce_scatter", arrays, None, op=op, axis=axis)
-    return link.exchange(call, letters, lambda letters: _fold_each(op, letters))
+    return link.exchange(call, letters, lambda letters: fold_each(op, letters))
 
 
 def _reduce_scatter_rule(spec: Spec, op: str, axis: int) -> Outline:
@@ -80,7 +75,7 @@ def _prefix_reduce(link: Transport, *arrays: Array, op: str, exclusive: bool) ->
     def read(letters: list[Letter]) -> list[Array]:
         if exclusive and link.rank == 0:
             return [identity(op, x.shape, x.dtype) for x in arrays]
-        return _fold_each(op, letters[: link.rank + 1 - exclusive])
+        return fold_each(op, letters[: link.rank + 1 - exclusive])
 
     letters = [arrays if rank >= link.rank + exclusive else () for rank in range(link.size)]
     call = link.call("prefix_reduce", arrays, None, op=op, exclusive=exclusive)

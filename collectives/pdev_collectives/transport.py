@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 
 from pdev_collectives.calls import Call, Leeway, describe, mismatch
-from pdev_collectives.folding import fold
+from pdev_collectives.folding import fold_each
 from pdev_core.arrays import Array
 from pdev_core.runtime import here
 from pdev_core.runtime.counts import counts
@@ -76,11 +76,8 @@ class Transport:
         return [self.join(call, [parts.pop()], 0)[0] for _ in lengths]
 
     def all_reduce(self, arrays: Sequence[Array], op: str) -> list[Array]:
-        def read(letters: list[Letter]) -> list[Array]:
-            return [fold(op, parts) for parts in zip(*letters)]
-
         call = self.call("all_reduce", arrays, None, op=op)
-        return self.exchange(call, [arrays] * self.size, read)
+        return self.exchange(call, [arrays] * self.size, lambda letters: fold_each(op, letters))
 
     def waiting_ranks(self) -> list[int]:
         return []

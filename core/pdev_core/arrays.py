@@ -77,6 +77,10 @@ def same_values(a: Array, b: Array) -> bool:
     return bool(np.array_equal(a, b, equal_nan=a.dtype.kind in "fcmM"))
 
 
+def broadcasts_to(given: Shape, shape: Shape) -> bool:
+    return len(given) <= len(shape) and all(m in (1, n) for m, n in zip(given[::-1], shape[::-1]))
+
+
 def split_lengths(length: int, parts: int) -> list[int]:
     """Those of `np.array_split`'s pieces."""
     return [length // parts + (part < length % parts) for part in range(parts)]

@@ -41,6 +41,7 @@ class Op:
     replicated: bool | None = None  # the result's kind, if it does not follow from the inputs'
     shares: Sharing = "never"  # whether NumPy's result is a view of the first input
     scalar: bool = True  # whether NumPy gives a scalar, and not an array, for a 0-d result
+    is_check: bool = False  # whether a traced function runs it even if its result is unused
     flops: Callable[..., float] | None = None  # where they outgrow the sizes; called as `rule` is
     prepare: Callable[[Group], None] | None = None  # readies a group for this op
     expand: Callable[..., Any] | None = None  # traces it again, if its attributes hold programs

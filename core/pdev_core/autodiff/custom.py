@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from pdev_core.arrays import Shape, read_only
+from pdev_core.arrays import Shape, broadcasts_to, read_only
 from pdev_core.autodiff.log import Log
 from pdev_core.autodiff.rules import Joint
 from pdev_core.autodiff.tape import conjugated, zeros_for
@@ -56,9 +56,7 @@ def _for_user(g: Tensor | None, result: Tensor) -> Tensor:
 
 def _fits(given: Shape, shape: Shape, results: Sequence[Shape]) -> bool:
     """As for built-in ops, an input that was broadcast may get the result's shape."""
-    pairs = zip(shape[::-1], given[::-1])
-    is_broadcast = len(shape) <= len(given) and all(n in (1, m) for n, m in pairs)
-    return given == shape or (is_broadcast and given in results)
+    return given == shape or (broadcasts_to(shape, given) and given in results)
 
 
 def _shapes(tensor: Tensor, count: int) -> Sequence[Shape]:

@@ -15,7 +15,7 @@ from pdev_core.values import Spec, Value, per_rank, spec_of
 
 
 @functools.lru_cache(1024)
-def _summed_axes(given: Shape, shape: Shape) -> tuple[int, ...]:
+def summed_axes(given: Shape, shape: Shape) -> tuple[int, ...]:
     extra = len(given) - len(shape)
     ones = [i for i, n in enumerate(shape, extra) if i >= 0 and n == 1 and given[i] != 1]
     return (*range(extra), *ones)
@@ -24,7 +24,7 @@ def _summed_axes(given: Shape, shape: Shape) -> tuple[int, ...]:
 def _fit(g: Array, *, shape: Shape, dtype: DType | str) -> Array:
     if g.dtype.kind == "c" and np.dtype(dtype).kind != "c":
         g = g.real
-    if axes := _summed_axes(g.shape, shape):
+    if axes := summed_axes(g.shape, shape):
         g = np.add.reduce(g, axes, keepdims=True)
         g = g.reshape(g.shape[max(0, g.ndim - len(shape)) :])
     if g.shape != shape:

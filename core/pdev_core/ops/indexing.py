@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from pdev_core.arrays import Array, Shape, as_array, is_masked, stand_in
+from pdev_core.arrays import Array, Shape, as_array, broadcasts_to, is_masked, stand_in
 from pdev_core.dispatch import SCALARS
 from pdev_core.op import Op, define
 from pdev_core.ops import rules
@@ -79,9 +79,7 @@ def _set_rule(x: Array, value: Any, *arrays: Array, pattern: Pattern) -> None:
     if shape is not None:
         while len(given) > len(shape) and given[0] == 1:
             given = given[1:]
-        if len(given) > len(shape) or any(
-            a not in (1, b) for a, b in zip(given[::-1], shape[::-1])
-        ):
+        if not broadcasts_to(given, shape):
             raise ValueError(
                 f"could not broadcast input array from shape {given} into shape {shape}"
             )

@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from pdev_core.arrays import Shape
+from pdev_core.arrays import Shape, broadcasts_to
+from pdev_core.autodiff.fitting import summed_axes
 from pdev_core.plans import recipe as kinds
 from pdev_core.plans.draft import Draft, copy_into, is_elementwise
 from pdev_core.plans.recipe import Instruction
@@ -23,10 +24,6 @@ def _sum_into(x: Any, *, out: Any, axes: tuple[int, ...], kept: Shape) -> None:
     np.add.reduce(x, axes, out=out.reshape(kept), keepdims=True)
 
 
-def _broadcasts(given: Shape, shape: Shape) -> bool:
-    return len(given) <= len(shape) and all(m in (1, n) for m, n in zip(given[::-1], shape[::-1]))
-
-
 def _become(step: Instruction, kind: str, function: Any, **attrs: Any) -> None:
     step.kind, step.function, step.attrs = kind, function, attrs
 
@@ -38,14 +35,13 @@ def _sum(draft: Draft, step: Instruction, given: Shape, shape: Shape) -> None:
 
 def _fit(draft: Draft, step: Instruction, given: Shape, shape: Shape) -> None:
     extra, (x,) = len(given) - len(shape), step.args
-    if _broadcasts(given, shape):
+    if broadcasts_to(given, shape):
         _become(step, kinds.VIEW, np.broadcast_to, shape=shape)
     elif given[1:] == shape and extra == len(shape) == 1 and draft.nbytes(x) < _SMALL_BYTES:
         step.args = [(np.ones(given[0], draft.dtypes[x]),), x]
         _become(step, kinds.INTO, np.ndarray.dot)
-    elif _broadcasts(shape, given):
-        kept = (1,) * extra + shape
-        axes = tuple(axis for axis, (n, m) in enumerate(zip(kept, given)) if n != m)
+    elif broadcasts_to(shape, given):
+        axes, kept = summed_axes(given, shape), (1,) * extra + shape
         _become(step, kinds.INTO, _sum_into, axes=axes, kept=kept)
 
 

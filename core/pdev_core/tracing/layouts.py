@@ -35,7 +35,9 @@ def _require_c_order(x: Array) -> bool:
     return True
 
 
-REQUIRE_C_ORDER = define("require_c_order", _require_c_order, lambda x: ((), np.dtype(bool)))
+REQUIRE_C_ORDER = define(
+    "require_c_order", _require_c_order, lambda x: ((), np.dtype(bool)), is_check=True
+)
 
 
 def _needs_order(trace: Trace, root: Value) -> list[Value]:

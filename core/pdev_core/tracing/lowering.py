@@ -74,13 +74,11 @@ def _instruction(node: Node) -> Instruction:
     inputs, attrs = node.inputs, node.attrs
     instruction = _as_store(node) if node.op.role == WRITE else None
     if instruction is None:
-        instruction = Instruction(_kind(node), node.op.kernel, [], [], attrs)
-        if node.op.role == REPLACE:
-            inputs = inputs[1:]
-            if len(inputs) == 1 and passes.gives_same_array(node):
-                instruction = Instruction(kinds.SAME, None, [], [], {})
-        elif passes.gives_same_array(node):
+        inputs = inputs[1:] if node.op.role == REPLACE else inputs
+        if passes.gives_same_array(node):
             instruction = Instruction(kinds.SAME, None, [], [], {})
+        else:
+            instruction = Instruction(_kind(node), node.op.kernel, [], [], attrs)
     if programs := subprograms(node):
         carried = attrs.get("carried", ())
         recipes = [

@@ -8,10 +8,8 @@ from typing import Any
 
 from pdev_core.op import OPS, TRANSFER
 from pdev_core.runtime.member import COLLECTIVE, REPLACE
-from pdev_core.tracing.layouts import REQUIRE_C_ORDER
 from pdev_core.tracing.program import NOTE, SCALAR, Name, Node, Program, names_in
 from pdev_core.tracing.replay import look_up
-from pdev_core.tracing.trace import GUARD
 
 # Each can be turned off, for tests and for finding a fault.
 enabled = {"dead", "repeated", "buckets", "constants", "in place", "buffers", "packing", "blocks"}
@@ -28,7 +26,7 @@ def drop_dead(program: Program) -> Program:
     live = {x.id for x in names_in(program.outputs)}
     kept = []
     for node in reversed(program.nodes):
-        is_check = node.assumed or node.op in (GUARD, REQUIRE_C_ORDER, OPS.get("as_replicated"))
+        is_check = node.assumed or node.op.is_check
         if is_check or not live.isdisjoint(x.id for x in node.outputs):
             live.update(x.id for x in names_in(node.inputs))
             kept.append(node)

@@ -29,7 +29,7 @@ from pdev_core.tracing.scalars import Scalar, check_guard, pinned
 from pdev_core.transfers import known_spec
 from pdev_core.values import Spec, Traced, Value, ids
 
-GUARD = Op("guard", check_guard, role=SCALAR)
+GUARD = Op("guard", check_guard, role=SCALAR, is_check=True)
 
 
 @functools.cache
