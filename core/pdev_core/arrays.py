@@ -17,6 +17,7 @@ Shape = tuple[int, ...]
 DType = np.dtype[Any]
 
 PYTHON_NUMBERS = (bool, int, float, complex)
+SMALL_PRODUCT = 256 << 10  # bytes. `dot` is quicker to call than `matmul`, but clears its result
 
 
 def check_dtype(dtype: DType) -> DType:
@@ -71,6 +72,11 @@ def common_dtype(dtypes: Sequence[Any]) -> DType:
     """The one dtype of values that are to share a tensor."""
     dtype: DType = np.result_type(*dtypes)
     return check_dtype(dtype)
+
+
+def suit_blas(*arrays: Array) -> bool:
+    """Whether these all have one dtype, and BLAS has it too."""
+    return arrays[0].dtype.char in "fdFD" and all(x.dtype == arrays[0].dtype for x in arrays)
 
 
 def same_values(a: Array, b: Array) -> bool:

@@ -26,6 +26,7 @@ _UNCHANGED: dict[str, Any] = {
     "rule": lambda x: (x.shape, x.dtype),
     "gradient": (lambda g, _result, _x: g,),
     "scalar": False,
+    "is_identity": "always",
 }
 IDENTITY = define("identity", np.asarray, **_UNCHANGED)
 PER_DEVICE = define("per_device", np.asarray, **_UNCHANGED, replicated=False)

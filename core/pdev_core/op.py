@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import functools
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from pdev_core.runtime.member import COMPUTE
 from pdev_core.runtime.shipping import ship
@@ -19,6 +19,26 @@ if TYPE_CHECKING:
 TRANSFER = "transfer"
 
 Sharing = Literal["never", "maybe", "always", "read-only"]
+
+
+class Shortcut(NamedTuple):
+    """A cheaper call that a plan makes in place of a kernel.
+
+    It is `function(*constants, *inputs, out=result)`, or `function(x)` if that gives a view.
+    """
+
+    function: Callable[..., Any]
+    attrs: dict[str, Any] | None = None  # the function's keyword arguments
+    constants: tuple[Any, ...] = ()
+    is_view: bool = False
+    pattern: tuple[Any, ...] | None = None  # the basic index that gives this view, if one does
+
+
+class Store(NamedTuple):
+    """A write in the form that a plan can fuse: `ufunc(view, *operands, out=view)`, or a copy."""
+
+    ufunc: Any = None
+    path: Sequence[tuple[Op, dict[str, Any]]] = ()  # the ops that lead from the target to the view
 
 
 @dataclass(eq=False)
@@ -36,16 +56,26 @@ class Op:
     rule: Callable[..., Any] | None = None
     gradient: Any = None  # see autodiff/rules.py
     role: str = COMPUTE
+    rule_reads_inputs: bool = True  # if not, it is also asked about unknown ones, and gets None
     # How many results, as a function of the number of inputs; None for a single one.
     results: Callable[[int], int] | None = None
     replicated: bool | None = None  # the result's kind, if it does not follow from the inputs'
     shares: Sharing = "never"  # whether NumPy's result is a view of the first input
     scalar: bool = True  # whether NumPy gives a scalar, and not an array, for a 0-d result
-    is_check: bool = False  # whether a traced function runs it even if its result is unused
     flops: Callable[..., float] | None = None  # where they outgrow the sizes; called as `rule` is
     prepare: Callable[[Group], None] | None = None  # readies a group for this op
-    expand: Callable[..., Any] | None = None  # traces it again, if its attributes hold programs
     pickle_attrs: Callable[[Any], bytes] = pickle.dumps
+
+    # The rest is for traced functions.
+    is_check: bool = False  # whether it runs even if its result is unused
+    expand: Callable[..., Any] | None = None  # traces it again, if its attributes hold programs
+    # When its last input can serve as its result: "if alike" in shape and dtype.
+    is_identity: Literal["never", "if alike", "always"] = "never"
+    # Whether its result lies in C order. Left out, it is "as inputs", but for a view "unsure".
+    c_order: Literal["always", "as inputs", "unsure"] | None = None
+    # `shortcut(result, *inputs, **attributes)`, with stand-ins, as a device builds its plan.
+    shortcut: Callable[..., Shortcut | None] | None = None
+    store: Callable[..., Store | None] | None = None  # for a write; takes its attributes
 
     @functools.cached_property
     def shipped(self) -> bytes:

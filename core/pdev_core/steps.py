@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from pdev_core.arrays import check_dtype, stand_in
+from pdev_core.arrays import Shape, check_dtype, stand_in
 from pdev_core.op import Op
 from pdev_core.runtime import machine
 from pdev_core.runtime.groups import Group
@@ -49,14 +49,15 @@ def error_modes() -> tuple[tuple[str, str], ...]:
     return tuple((kind, "warn" if mode in ("call", "log") else str(mode)) for kind, mode in modes)
 
 
-def _stand_ins(operands: Sequence[Any], rank: int) -> list[Any]:
-    # A step serves every scalar of a type, so its rule must not see the value.
-    return [
-        stand_in(x.spec.shapes[rank], x.spec.dtype)  # type: ignore[index]
-        if isinstance(x, Value)
-        else (None if x is None else type(x)(1))
-        for x in operands
-    ]
+def _shape_on(value: Value, rank: int) -> Shape | None:
+    return None if value.spec.shapes is None else value.spec.shapes[rank]
+
+
+def _stand_in(x: Any, rank: int) -> Any:
+    if not isinstance(x, Value):  # a step serves every scalar of a type, so hide its value
+        return None if x is None else type(x)(1)
+    shape = _shape_on(x, rank)
+    return None if shape is None else stand_in(shape, x.spec.dtype)
 
 
 def _infer_locally(
@@ -67,10 +68,10 @@ def _infer_locally(
     by_case: dict[Any, Any] = {}
     per_rank, flops = [], 0.0
     for rank in range(group.size):
-        shapes = [x.spec.shapes[rank] for x in operands if isinstance(x, Value)]  # type: ignore[index]
+        shapes = [_shape_on(x, rank) for x in operands if isinstance(x, Value)]
         case = rank if varies else tuple(shapes)
         if case not in by_case:
-            arguments, local = _stand_ins(operands, rank), localize(attrs, rank)
+            arguments, local = [_stand_in(x, rank) for x in operands], localize(attrs, rank)
             try:
                 with np.errstate(all="ignore"):
                     by_case[case] = op.rule(*arguments, **local)
@@ -106,7 +107,8 @@ def infer(
     if replicated is None:
         replicated = not varies and all(spec.replicated for spec in inputs)
     outlines, flops = None, 0.0
-    if op.rule is not None and all(spec.shapes is not None for spec in inputs):
+    are_known = all(spec.shapes is not None for spec in inputs)
+    if op.rule is not None and (are_known or not op.rule_reads_inputs):
         if op.role == COLLECTIVE:
             outlines = op.rule(*inputs, **attrs)
         else:

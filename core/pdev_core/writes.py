@@ -14,7 +14,7 @@ from pdev_core.devices import HOST
 from pdev_core.dispatch import find_step, host_arrays, host_value, new_value, submit, write_on_host
 from pdev_core.errors import DeviceLostError, DivergenceError
 from pdev_core.moves import identity
-from pdev_core.op import Op, define
+from pdev_core.op import Op, Store, define
 from pdev_core.placement import apply, as_operand, bring, read
 from pdev_core.recording import Recording, active_logs, active_trace, recording
 from pdev_core.runtime import here
@@ -99,7 +99,20 @@ def _through_gradient(
     return [outside, *[None] * (len(inputs) - 2), inside]
 
 
-_THROUGH = define("write_through_view", _through, role=WRITE, gradient=Joint(_through_gradient))
+def _through_store(*, path: Any, op: Op, attrs: dict[str, Any]) -> Store | None:
+    store = None if op.store is None else op.store(**attrs)
+    if store is None or any(count or step.shares != "always" for step, count, _ in path):
+        return None
+    return Store(store.ufunc, [*((step, step_attrs) for step, _, step_attrs in path), *store.path])
+
+
+_THROUGH = define(
+    "write_through_view",
+    _through,
+    role=WRITE,
+    gradient=Joint(_through_gradient),
+    store=_through_store,
+)
 
 
 def _converted(value: Any, *, shape: Shape, dtype: DType, casting: Any) -> Array:
@@ -121,6 +134,8 @@ _OVERWRITE = define(
     _overwrite_rule,
     role=REPLACE,
     gradient=(None, lambda g, *_, **attrs: g),
+    is_identity="if alike",
+    store=lambda **_: Store(),
 )
 
 

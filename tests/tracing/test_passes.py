@@ -7,6 +7,8 @@ from hypothesis import strategies as st
 
 import parallel_device as pdev
 from helpers import distinct
+from pdev_core.op import Op, Shortcut
+from pdev_core.placement import apply
 from pdev_core.tracing import passes
 
 PASSES = sorted(passes.enabled)
@@ -156,3 +158,14 @@ def test_an_order_that_follows_memory_is_numpys(device, order):
     x = distinct((2, 3))
     traced = pdev.function(lambda x: (x.T * 2).ravel(order))(device.replicate(x))
     assert traced.tolist() == (x.T * 2).ravel(order).tolist()
+
+
+def test_a_plan_takes_the_shortcut_that_an_op_declares(device):
+    """This one gives other values than its kernel, to show which of them ran."""
+
+    def shortcut(result, x):
+        return Shortcut(np.negative) if len(x) > 1 else None
+
+    op = Op("marked", lambda x: x + 0, lambda x: (x.shape, x.dtype), shortcut=shortcut)
+    traced = pdev.function(lambda x: apply(op, x))
+    assert device.gather(traced(device.shard(np.arange(1.0, 4)))).tolist() == [-1, -2, 3]

@@ -37,7 +37,14 @@ from pdev_core.writes import overwrite
 
 Function = Callable[..., Any]
 
-STOP = define("stop_gradient", np.asarray, rules.view(np.asarray), gradient=(None,), scalar=False)
+STOP = define(
+    "stop_gradient",
+    np.asarray,
+    rules.view(np.asarray),
+    gradient=(None,),
+    scalar=False,
+    is_identity="always",
+)
 
 
 def stop_gradient(t: Any) -> Any:

@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from pdev_core.arrays import Array, DType, Shape
+from pdev_core.arrays import SMALL_PRODUCT, Array, DType, Shape, broadcasts_to, suit_blas
 from pdev_core.dispatch import execute
-from pdev_core.op import define
+from pdev_core.op import Shortcut, define
 from pdev_core.placement import apply
-from pdev_core.values import Spec, Value, per_rank, spec_of
+from pdev_core.values import Spec, Value, per_rank
 
 
 @functools.lru_cache(1024)
-def summed_axes(given: Shape, shape: Shape) -> tuple[int, ...]:
+def _summed_axes(given: Shape, shape: Shape) -> tuple[int, ...]:
     extra = len(given) - len(shape)
     ones = [i for i, n in enumerate(shape, extra) if i >= 0 and n == 1 and given[i] != 1]
     return (*range(extra), *ones)
@@ -24,12 +24,29 @@ def summed_axes(given: Shape, shape: Shape) -> tuple[int, ...]:
 def _fit(g: Array, *, shape: Shape, dtype: DType | str) -> Array:
     if g.dtype.kind == "c" and np.dtype(dtype).kind != "c":
         g = g.real
-    if axes := summed_axes(g.shape, shape):
+    if axes := _summed_axes(g.shape, shape):
         g = np.add.reduce(g, axes, keepdims=True)
         g = g.reshape(g.shape[max(0, g.ndim - len(shape)) :])
     if g.shape != shape:
         g = np.broadcast_to(g, shape)
     return g.astype(dtype, copy=False)
+
+
+def _sum_into(g: Array, *, out: Array, axes: tuple[int, ...], kept: Shape) -> None:
+    np.add.reduce(g, axes, out=out.reshape(kept), keepdims=True)
+
+
+def _fit_shortcut(result: Array, g: Array, **_: Any) -> Shortcut | None:
+    if not suit_blas(result, g):
+        return None
+    if broadcasts_to(g.shape, result.shape):
+        return Shortcut(np.broadcast_to, {"shape": result.shape}, is_view=True)
+    if g.ndim == 2 and g.shape[1:] == result.shape and g.nbytes < SMALL_PRODUCT:
+        return Shortcut(np.ndarray.dot, constants=(np.ones(len(g), g.dtype),))
+    if broadcasts_to(result.shape, g.shape):
+        kept = (1,) * (g.ndim - result.ndim) + result.shape
+        return Shortcut(_sum_into, {"axes": _summed_axes(g.shape, result.shape), "kept": kept})
+    return None
 
 
 def _fit_like(g: Array, like: Array) -> Array:
@@ -46,7 +63,14 @@ def _unless_integer(g: Any, _result: Any, _g: Any, like: Any) -> Any:
     return apply(FIT_LIKE, g, like)
 
 
-FIT = define("fit", _fit, lambda g, shape, dtype: (shape, dtype), gradient=(_as_it_is,))
+FIT = define(
+    "fit",
+    _fit,
+    lambda g, shape, dtype: (shape, dtype),
+    gradient=(_as_it_is,),
+    rule_reads_inputs=False,
+    shortcut=_fit_shortcut,
+)
 FIT_LIKE = define("fit_like", _fit_like, gradient=(_unless_integer, None))
 
 
@@ -58,11 +82,9 @@ def outline_attrs(spec: Spec) -> dict[str, Any]:
 
 def fit(g: Value, like: Any) -> Value:
     """`g` summed or broadcast to the shapes of a value or outline, and cast to its dtype."""
-    spec, fitted = like.spec, g
+    spec = like.spec
     if spec.shapes is None:
-        fitted = execute(FIT_LIKE, like.device, [g, like], {})
+        g = execute(FIT_LIKE, like.device, [g, like], {})
     elif g.spec.shapes != spec.shapes or g.spec.dtype != spec.dtype:
-        fitted = execute(FIT, like.device, [g], outline_attrs(spec))
-        if fitted.spec.shapes is None:  # no rule is asked about an unknown input, such as this `g`
-            fitted.spec = spec_of(spec.group, fitted.spec.replicated, spec.dtype, spec.shapes, True)
-    return fitted
+        g = execute(FIT, like.device, [g], outline_attrs(spec))
+    return g

@@ -11,7 +11,7 @@ import numpy as np
 
 from pdev_core.arrays import Array, Shape, as_array, broadcasts_to, is_masked, stand_in
 from pdev_core.dispatch import SCALARS
-from pdev_core.op import Op, define
+from pdev_core.op import Op, Shortcut, Store, define
 from pdev_core.ops import rules
 from pdev_core.ops.sizes import static_shape, with_static_sizes
 from pdev_core.placement import apply, as_operand
@@ -134,12 +134,35 @@ def _value_gradient(
     return np.where(apply(LAST_WRITES, *arrays, pattern=pattern, shape=static_shape(g)), taken, 0)
 
 
-_GET: dict[str, Any] = {"rule": _get_rule, "gradient": (_get_gradient,)}
-TAKE = define("getitem", _get, **_GET)
-SLICE = define("slice", _get, **_GET, shares="always")
+def _slice_shortcut(result: Array, x: Array, *arrays: Array, pattern: Pattern) -> Shortcut | None:
+    if arrays or not result.ndim:
+        return None
+    return Shortcut(operator.itemgetter(pattern), is_view=True, pattern=pattern)
+
+
+def _set_store(*, pattern: Pattern) -> Store | None:
+    if not {bool, str}.isdisjoint(map(type, pattern)):  # it is not basic, or has inputs
+        return None
+    pattern = pattern if any(item is ... for item in pattern) else (*pattern, ...)
+    return Store(path=[(ELLIPSIS_SLICE, {"pattern": pattern})])
+
+
+_indexing = functools.partial(define, kernel=_get, rule=_get_rule, gradient=(_get_gradient,))
+_slicing = functools.partial(
+    _indexing, shares="always", c_order="as inputs", shortcut=_slice_shortcut
+)
+TAKE = _indexing("getitem", c_order="unsure")
+SLICE = _slicing("slice")
 # With an ellipsis, NumPy gives a 0-d view where it would otherwise give a scalar.
-ELLIPSIS_SLICE = define("slice_with_ellipsis", _get, **_GET, shares="always", scalar=False)
-SET = define("setitem", _set, _set_rule, gradient=(_target_gradient, _value_gradient), role=WRITE)
+ELLIPSIS_SLICE = _slicing("slice_with_ellipsis", scalar=False)
+SET = define(
+    "setitem",
+    _set,
+    _set_rule,
+    gradient=(_target_gradient, _value_gradient),
+    role=WRITE,
+    store=_set_store,
+)
 SCATTER = define(
     "scatter_add",
     _scatter,

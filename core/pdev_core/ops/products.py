@@ -197,6 +197,7 @@ _EINSUM_PROPERTIES: dict[str, Any] = {
     "rule": rules.miniature(_einsum),
     "gradient": Joint(_einsum_back),
     "flops": _einsum_flops,
+    "c_order": "unsure",
 }
 _EINSUM: Op = define("einsum", _einsum, **_EINSUM_PROPERTIES)
 _EINSUM_OF_ONE = define("einsum_of_one", _einsum, **_EINSUM_PROPERTIES, shares="maybe")

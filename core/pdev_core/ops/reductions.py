@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
+from pdev_core.arrays import Array, suit_blas
 from pdev_core.autodiff.rules import Joint
-from pdev_core.op import Op, define
+from pdev_core.op import Shortcut, define
 from pdev_core.ops import fallback, rules
 from pdev_core.ops.composing import composed, conjugate, nonzero, operand
 from pdev_core.ops.creation import full
@@ -48,6 +49,12 @@ def _one_in_count(x: Any, axis: Any, ddof: float = 0) -> Any:
 
 def _sum(g: Any, *_: Any, **attrs: Any) -> Any:
     return restored(g, **attrs)
+
+
+def _sum_shortcut(result: Array, x: Array, **attrs: Any) -> Shortcut | None:
+    if x.ndim and suit_blas(result, x) and attrs.keys() <= {"axis", "keepdims", "dtype"}:
+        return Shortcut(np.add.reduce, {"axis": None, **attrs})
+    return None
 
 
 def _mean(g: Any, _r: Any, _x: Any, **attrs: Any) -> Any:
@@ -143,13 +150,15 @@ def _where_rule(kernel: rules.Kernel) -> rules.Rule:
     return rule
 
 
-def _declare(function: Function, rule: Any, masked_rule: Any, *aliases: Function) -> None:
+def _declare(
+    function: Function, rule: Any, masked_rule: Any, *aliases: Function, **properties: Any
+) -> None:
     """A reduction's op, and a second one that has `where=` as an input."""
     name = function.__name__
     masked_rule = masked_rule and _within_mask(masked_rule, name.startswith("nan"))
-    numpy_op(function, rules.reducing, gradient=(rule or masked_rule,))
+    numpy_op(function, rules.reducing, gradient=(rule or masked_rule,), **properties)
     kernel = functools.partial(_reduce_where, function)
-    op: Op = define(f"{name}_where", kernel, _where_rule(kernel), gradient=(masked_rule, None))
+    op = define(f"{name}_where", kernel, _where_rule(kernel), gradient=(masked_rule, None))
     unmasked = HANDLERS[function]
 
     @implements(function, *aliases)
@@ -164,7 +173,7 @@ def _declare(function: Function, rule: Any, masked_rule: Any, *aliases: Function
         return result if out is None else deliver(out, result, casting_of(name, attrs))
 
 
-_declare(np.sum, _sum, _masked_sum)
+_declare(np.sum, _sum, _masked_sum, shortcut=_sum_shortcut)
 _declare(np.prod, _prod, _masked_prod)
 _declare(np.mean, _mean, _masked_mean)
 _declare(np.var, _var, _masked_var)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +14,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from pdev_core.arrays import Array, Shape, as_array, stand_in
 from pdev_core.autodiff.rules import Joint
 from pdev_core.errors import GradientError
-from pdev_core.op import define
+from pdev_core.op import Shortcut, define
 from pdev_core.ops import rules
 from pdev_core.ops.functions import implements, numpy_op
 from pdev_core.ops.sizes import static_shape, with_static_sizes
@@ -22,8 +23,6 @@ from pdev_core.structure import substitute
 from pdev_core.tensor import Tensor, wrap
 from pdev_core.values import localize, per_rank
 from pdev_core.views import path_to
-
-_ALWAYS: dict[str, Any] = {"shares": "always", "scalar": False}
 
 
 def _ravel_rule(kernel: rules.Kernel) -> rules.Rule:
@@ -107,34 +106,34 @@ def _own_inverse(function: Any) -> tuple[Any]:
     return (lambda g, *_, **attrs: function(g, **attrs),)
 
 
-_RESHAPED = (_reshape_back,)
-numpy_op(np.reshape, _reshape_rule, shares="maybe", scalar=False, gradient=_RESHAPED)
-numpy_op(np.ravel, _ravel_rule, shares="maybe", gradient=_RESHAPED)
-numpy_op(np.squeeze, rules.view, **_ALWAYS, gradient=_RESHAPED)
-numpy_op(np.expand_dims, rules.view, **_ALWAYS, gradient=(lambda g, *_, axis: np.squeeze(g, axis),))
-numpy_op(np.transpose, rules.view, **_ALWAYS, gradient=(_transpose_back,))
-_MATRIX_TRANSPOSE = numpy_op(
-    np.matrix_transpose, rules.view, **_ALWAYS, gradient=_own_inverse(np.matrix_transpose)
+def _matrix_transpose_shortcut(result: Array, x: Array) -> Shortcut:
+    return Shortcut(operator.attrgetter("mT"), is_view=True)
+
+
+_reshaping = functools.partial(numpy_op, c_order="as inputs", gradient=(_reshape_back,))
+_viewing = functools.partial(numpy_op, rule=rules.view, shares="always", scalar=False)
+
+_reshaping(np.reshape, _reshape_rule, shares="maybe", scalar=False)
+_reshaping(np.ravel, _ravel_rule, shares="maybe")
+_viewing(np.squeeze, c_order="as inputs", gradient=(_reshape_back,))
+_viewing(np.expand_dims, c_order="as inputs", gradient=(lambda g, *_, axis: np.squeeze(g, axis),))
+_viewing(np.transpose, gradient=(_transpose_back,))
+_MATRIX_TRANSPOSE = _viewing(
+    np.matrix_transpose,
+    gradient=_own_inverse(np.matrix_transpose),
+    shortcut=_matrix_transpose_shortcut,
 )
-numpy_op(np.swapaxes, rules.view, **_ALWAYS, gradient=_own_inverse(np.swapaxes))
-numpy_op(
-    np.moveaxis,
-    rules.view,
-    **_ALWAYS,
-    gradient=(lambda g, *_, source, destination: np.moveaxis(g, destination, source),),
+_viewing(np.swapaxes, gradient=_own_inverse(np.swapaxes))
+_viewing(
+    np.moveaxis, gradient=(lambda g, *_, source, destination: np.moveaxis(g, destination, source),)
 )
-numpy_op(np.flip, rules.view, shares="always", gradient=_own_inverse(np.flip))
-numpy_op(np.broadcast_to, rules.view, shares="read-only", scalar=False, gradient=(rules.unchanged,))
+_viewing(np.rollaxis, gradient=(_rollaxis_back,))
+_viewing(np.flip, scalar=True, gradient=_own_inverse(np.flip))
+_viewing(np.fliplr, gradient=_own_inverse(np.fliplr))
+_viewing(np.flipud, gradient=_own_inverse(np.flipud))
+_viewing(np.rot90, gradient=(lambda g, *_, k=1, axes=(0, 1): np.rot90(g, k, axes[::-1]),))
+_viewing(np.broadcast_to, shares="read-only", gradient=(rules.unchanged,))
 numpy_op(np.copy, rules.same_shape, scalar=False, gradient=(rules.unchanged,))
-numpy_op(np.fliplr, rules.view, **_ALWAYS, gradient=_own_inverse(np.fliplr))
-numpy_op(np.flipud, rules.view, **_ALWAYS, gradient=_own_inverse(np.flipud))
-numpy_op(
-    np.rot90,
-    rules.view,
-    **_ALWAYS,
-    gradient=(lambda g, *_, k=1, axes=(0, 1): np.rot90(g, k, axes[::-1]),),
-)
-numpy_op(np.rollaxis, rules.view, **_ALWAYS, gradient=(_rollaxis_back,))
 implements(np.linalg.matrix_transpose)(np.matrix_transpose)
 numpy_op(
     np.concatenate,
@@ -182,6 +181,7 @@ ASTYPE = define(
     rules.broadcasting(_astype),
     gradient=(rules.unchanged,),
     scalar=False,
+    is_identity="if alike",
 )
 
 

@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from pdev_core.arrays import Array
-from pdev_core.op import OPS, Op, define
+from pdev_core.arrays import SMALL_PRODUCT, Array, suit_blas
+from pdev_core.op import OPS, Op, Shortcut, Store, define
 from pdev_core.ops import fallback, indexing, rules, special
 from pdev_core.ops.composing import operand, through
 from pdev_core.ops.outputs import deliver, widened
@@ -65,12 +65,19 @@ def product_flops(a: Any, b: Any, **attrs: Any) -> float:
     return 2 * np.size(a) * np.size(b) / max(inner * shared_batch, 1)
 
 
+def _matmul_shortcut(result: Array, a: Array, b: Array, **attrs: Any) -> Shortcut | None:
+    is_plain = a.ndim == b.ndim == 2 and not attrs and suit_blas(result, a, b)
+    return Shortcut(np.ndarray.dot) if is_plain and result.nbytes < SMALL_PRODUCT else None
+
+
 def _properties(ufunc: np.ufunc) -> dict[str, Any]:
-    properties: dict[str, Any] = {"results": (lambda _: ufunc.nout) if ufunc.nout > 1 else None}
-    if ufunc.signature is None:
-        return {**properties, "rule": rules.broadcasting(ufunc)}
-    flops = product_flops if ufunc is np.matmul else None
-    return {**properties, "rule": _core_rule(ufunc), "flops": flops}
+    properties: dict[str, Any] = {
+        "rule": rules.broadcasting(ufunc) if ufunc.signature is None else _core_rule(ufunc),
+        "results": (lambda _: ufunc.nout) if ufunc.nout > 1 else None,
+    }
+    if ufunc is np.matmul:
+        properties.update(flops=product_flops, c_order="always", shortcut=_matmul_shortcut)
+    return properties
 
 
 class _UfuncOps(dict[np.ufunc, Op]):
@@ -111,7 +118,8 @@ def _writing_rule(kernel: rules.Kernel) -> rules.Rule:
 @functools.cache
 def _in_place_op(ufunc: np.ufunc) -> Op:
     kernel = functools.partial(_update, ufunc)
-    return Op(ufunc.__name__, kernel, _writing_rule(kernel), UFUNC_OPS[ufunc].gradient, WRITE)
+    rule, gradient = _writing_rule(kernel), UFUNC_OPS[ufunc].gradient
+    return Op(ufunc.__name__, kernel, rule, gradient, WRITE, store=lambda: Store(ufunc))
 
 
 def _update_where(ufunc: np.ufunc, target: Array, where: Any, *inputs: Any, **kwargs: Any) -> None:

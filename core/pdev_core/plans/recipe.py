@@ -42,6 +42,7 @@ class Instruction:
     name: str = ""
     site: Site = ("", 0)
     modes: Any = None
+    shortcut: Any = None  # its op's
     is_built_in: bool = False
     assumed: bool = False
     is_broadcast: bool = False

@@ -24,8 +24,6 @@ _UNSURE = (
     "in a traced function it is not certain whether this write shows in a reshape of the same "
     "array, since that may not lie in C order. Call .copy() on the array, or on its reshape."
 )
-_KEEP_ORDER = {"reshape", "ravel", "slice", "slice_with_ellipsis", "squeeze", "expand_dims"}
-_MAY_CHANGE_ORDER = {"getitem", "einsum"}
 
 
 def _require_c_order(x: Array) -> bool:
@@ -40,6 +38,12 @@ REQUIRE_C_ORDER = define(
 )
 
 
+def _c_order(node: Node) -> str:
+    if (order := node.attrs.get("order")) in ("C", "F"):
+        return "always" if order == "C" else "unsure"
+    return node.op.c_order or ("as inputs" if node.op.shares == "never" else "unsure")
+
+
 def _needs_order(trace: Trace, root: Value) -> list[Value]:
     """The inputs whose order decides `root`'s."""
     pending, seen, inputs = [root], set(), []
@@ -51,15 +55,9 @@ def _needs_order(trace: Trace, root: Value) -> list[Value]:
         seen.add(value.id)
         if node is None:
             inputs.append(value)
-        elif node.op.name == "matmul" or node.attrs.get("order") == "C":
-            continue
-        elif (
-            node.attrs.get("order") == "F"
-            or node.op.name in _MAY_CHANGE_ORDER
-            or (node.op.shares != "never" and node.op.name not in _KEEP_ORDER)
-        ):
+        elif (c_order := _c_order(node)) == "unsure":
             raise ValueError(_UNSURE)
-        else:
+        elif c_order == "as inputs":
             sources = node.inputs if node.op.role in (COMPUTE, TRANSFER) else node.inputs[:1]
             pending += [x for x in sources if isinstance(x, Value)]
     return inputs

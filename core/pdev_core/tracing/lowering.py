@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from pdev_core.names import is_plugin
-from pdev_core.op import OPS, Op
-from pdev_core.ops import indexing
 from pdev_core.plans import recipe as kinds
 from pdev_core.plans.recipe import Instruction, Recipe
 from pdev_core.runtime.member import COLLECTIVE, REPLACE, WRITE
@@ -29,34 +28,19 @@ def _operand(x: Any) -> Any:
 
 def _as_store(node: Node) -> Instruction | None:
     """A write that is a ufunc or a copy into a basic view of its target."""
-    op, attrs, path = node.op, node.attrs, []
-    if op.name == "write_through_view":
-        if any(count or step.shares != "always" for step, count, _ in attrs["path"]):
-            return None
-        path = [(step.kernel, step_attrs) for step, _, step_attrs in attrs["path"]]
-        op, attrs = attrs["op"], attrs["attrs"]
-    target, *operands = node.inputs
-    function = None
-    if op is indexing.SET and len(operands) == 1 and bool not in map(type, attrs["pattern"]):
-        pattern = attrs["pattern"]
-        pattern = pattern if any(item is ... for item in pattern) else (*pattern, ...)
-        path.append((indexing.SLICE.kernel, {"pattern": pattern}))
-    elif op.role == WRITE and isinstance(getattr(OPS.get(op.name), "kernel", None), np.ufunc):
-        function = OPS[op.name].kernel
-    elif op.role != REPLACE:
+    store = None if node.op.store is None else node.op.store(**node.attrs)
+    if store is None or any(x.spec.shapes is None for x in node.inputs if isinstance(x, Value)):
         return None
-    if not all(x.spec.shapes is not None for x in node.inputs if isinstance(x, Value)):
-        return None
-    if (
-        function is None
-        and getattr(getattr(operands[0], "spec", 0), "dtype", 0) != target.spec.dtype
-    ):
-        return None  # a conversion has rules and errors of its own
-    return Instruction(kinds.STORE, function, [], [], {}, path=path)
+    if store.ufunc is None:
+        target, source = node.inputs
+        if not isinstance(source, Value) or source.spec.dtype != target.spec.dtype:
+            return None  # a conversion has rules and errors of its own
+    path = [(op.kernel, attrs) for op, attrs in store.path]
+    return Instruction(kinds.STORE, store.ufunc, [], [], {}, path=path)
 
 
 def _kind(node: Node) -> str:
-    op: Op = node.op
+    op = node.op
     shapes = [x.spec.shapes for x in (*node.inputs, *node.outputs) if isinstance(x, Value)]
     if op.role == COLLECTIVE:
         return kinds.COLLECTIVE
@@ -70,33 +54,46 @@ def _kind(node: Node) -> str:
     return kinds.INTO if isinstance(op.kernel, np.ufunc) and not node.attrs else kinds.CALL
 
 
+def _control(node: Node) -> Instruction:
+    """Only a loop has `carried` state, which its body, the second program, may change in place."""
+    carried = node.attrs.get("carried", ())
+    recipes = [
+        lower(passes.optimise(program), held, is_transaction=False)
+        for program, held in zip(subprograms(node), ((), carried))
+    ]
+    return Instruction(kinds.CONTROL, node.op.kernel, [], [], {"carried": carried}, recipes=recipes)
+
+
+def _action(node: Node) -> Instruction:
+    """What the node does, without its registers and its origin."""
+    if subprograms(node):
+        return _control(node)
+    if node.op.role == WRITE and (store := _as_store(node)):
+        return store
+    if passes.gives_same_array(node):
+        return Instruction(kinds.SAME, None, [], [], {})
+    shortcut = None if node.assumed else node.op.shortcut
+    return Instruction(_kind(node), node.op.kernel, [], [], node.attrs, shortcut=shortcut)
+
+
 def _instruction(node: Node) -> Instruction:
-    inputs, attrs = node.inputs, node.attrs
-    instruction = _as_store(node) if node.op.role == WRITE else None
-    if instruction is None:
-        inputs = inputs[1:] if node.op.role == REPLACE else inputs
-        if passes.gives_same_array(node):
-            instruction = Instruction(kinds.SAME, None, [], [], {})
-        else:
-            instruction = Instruction(_kind(node), node.op.kernel, [], [], attrs)
-    if programs := subprograms(node):
-        carried = attrs.get("carried", ())
-        recipes = [
-            lower(program, held=carried if last else (), is_transaction=False)
-            for program, last in zip(map(passes.optimise, programs), (False, True))
-        ]
-        instruction = Instruction(kinds.CONTROL, node.op.kernel, [], [], {}, recipes=recipes)
-        instruction.attrs = {"carried": carried}
-    instruction.args = list(map(_operand, inputs))
-    instruction.outs = [x.id for x in node.outputs]
-    instruction.several = node.op.results is not None
-    instruction.name, instruction.site, instruction.modes = node.op.name, node.site, node.modes
-    instruction.is_built_in, instruction.assumed = passes.is_built_in(node), node.assumed
-    return instruction
+    inputs = node.inputs[1:] if node.op.role == REPLACE else node.inputs
+    return dataclasses.replace(
+        _action(node),
+        args=list(map(_operand, inputs)),
+        outs=[x.id for x in node.outputs],
+        several=node.op.results is not None,
+        name=node.op.name,
+        site=node.site,
+        modes=node.modes,
+        is_built_in=passes.is_built_in(node),
+        assumed=node.assumed,
+    )
 
 
 def _shows_layout(node: Node) -> bool:
-    return node.op.name in ("ravel", "reshape") and node.attrs.get("order") in ("K", "A")
+    """Whether it reads its input in memory order, as `ravel` and `reshape` can."""
+    return node.op.shares == "maybe" and node.attrs.get("order") in ("K", "A")
 
 
 def _passes_for(program: Program) -> frozenset[str]:

@@ -7,14 +7,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from pdev_core.op import OPS, TRANSFER
-from pdev_core.runtime.member import COLLECTIVE, REPLACE
+from pdev_core.runtime.member import COLLECTIVE
 from pdev_core.tracing.program import NOTE, SCALAR, Name, Node, Program, names_in
 from pdev_core.tracing.replay import look_up
 
 # Each can be turned off, for tests and for finding a fault.
 enabled = {"dead", "repeated", "buckets", "constants", "in place", "buffers", "packing", "blocks"}
-
-_SAME_ARRAY = {"identity", "per_device", "stop_gradient"}
 
 
 def is_built_in(node: Node) -> bool:
@@ -39,10 +37,9 @@ def _passes_through(node: Node) -> Any:
     if not (is_built_in(node) and isinstance(source, Name) and hasattr(source, "spec")):
         return None
     given, wanted = source.spec, node.outputs[0].spec if node.outputs else None
-    if node.op.name in _SAME_ARRAY:
+    if node.op.is_identity == "always":
         return source
-    converts = node.op.name == "astype" or node.op.role == REPLACE
-    if converts and wanted and given.shapes is not None:
+    if node.op.is_identity == "if alike" and wanted and given.shapes is not None:
         same = (given.shapes, given.dtype) == (wanted.shapes, wanted.dtype)
         return source if same and node.attrs.get("order", "K") == "K" else None
     return None
