@@ -1,0 +1,11 @@
+"""`cond` and `while_loop`: choices that the devices make by themselves.
+
+Each callable is traced as a *branch*, and becomes a program in the attributes of one node. What a
+branch uses from outside is an input of that node, and each outer tensor that it writes is one more
+result. A predicate is *uniform* if it is replicated, so that all devices go the same way.
+"""
+
+from pdev_core.tracing.control.conditional import cond
+from pdev_core.tracing.control.loop import while_loop
+
+__all__ = ["cond", "while_loop"]

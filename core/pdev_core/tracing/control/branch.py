@@ -1,0 +1,121 @@
+"""A callable of `cond` or `while_loop`, traced on one device."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+from pdev_core.arrays import PYTHON_NUMBERS, is_array_like
+from pdev_core.devices import HOST, Device, Scope, scope
+from pdev_core.errors import TraceError
+from pdev_core.op import TRANSFER
+from pdev_core.ops.creation import asarray
+from pdev_core.placement import bring, choose_device, read
+from pdev_core.recording import active_trace
+from pdev_core.runtime.member import COLLECTIVE
+from pdev_core.tensor import Tensor, wrap
+from pdev_core.tracing.control.matching import describe, take_apart
+from pdev_core.tracing.program import NOTE, all_nodes
+from pdev_core.tracing.scalars import Scalar
+from pdev_core.tracing.trace import Trace, stored_value
+from pdev_core.values import Value
+
+
+class Write(NamedTuple):
+    """What a branch does to a tensor from outside it."""
+
+    tensor: Tensor
+    before: Value
+    after: Value
+
+
+class Branch:
+    """`fn` gets a tensor for each of the `parameters`, which have the specs of those in `like`.
+
+    `results` are the leaves of what it returned: values on `device`, and Python's numbers.
+    """
+
+    def __init__(
+        self, name: str, device: Device, fn: Callable[..., Any], like: Sequence[Value] = ()
+    ) -> None:
+        self.trace: Trace = active_trace().inner(name)
+        self.device = device
+        self.parameters = [self.trace.new_value(x.device, x.spec) for x in like]
+        token = scope.set(scope.get() if device is HOST else Scope(device, None, scope.get()))
+        try:
+            with self.trace.recording():
+                leaves, self.skeleton = take_apart(fn(*map(wrap, self.parameters)))
+                self.results = [
+                    x if type(x) in PYTHON_NUMBERS else as_value(x, device) for x in leaves
+                ]
+        finally:
+            scope.reset(token)
+        self.writes: dict[int, Write] = {}  # by the outer tensor's identity
+        for key, (tensor, stand_in, before) in self.trace.captures.items():
+            if (after := stored_value(stand_in)) is not before:
+                self.writes[key] = Write(tensor, before, after)
+            read(tensor)  # so that tapes watch the variables among them
+
+    def devices(self) -> list[Device]:
+        used = [node.device for node in self.trace.nodes if node.op.role != NOTE]
+        return [*used, *[x.device for x in self.results if isinstance(x, Value)]]
+
+    def check(self, is_uniform: bool) -> None:
+        """Raises if the devices could not run this by themselves, under such a predicate."""
+        name, nodes = self.trace.name, self.trace.nodes
+        if any(node.op.role == TRANSFER for node in nodes) or set(self.devices()) - {self.device}:
+            raise TraceError(
+                f"{name} must keep to one device, {self.device}. Move values between devices "
+                "outside it."
+            )
+        if is_uniform:
+            return
+        fix = "Make the predicate one value first, as with pdev.all_reduce(pred, 'any')"
+        for node in all_nodes(nodes):
+            if node.op.role == COLLECTIVE:
+                raise TraceError(
+                    f"{name} calls {node.op.name} (at {node.site[0]}:{node.site[1]}) under a "
+                    f"per-device predicate, so some devices might wait for ever. {fix}, or move "
+                    "the collective out."
+                )
+        if any(write.before.spec.replicated for write in self.writes.values()):
+            raise TraceError(
+                f"{name} writes to a replicated tensor under a per-device predicate, so its copies "
+                f"would differ. {fix}, or write to a per-device tensor."
+            )
+
+
+def device_of(leaves: Iterable[Any]) -> Device:
+    return choose_device([x for x in leaves if isinstance(x, Tensor)])
+
+
+def device_used_by(branches: Iterable[Branch]) -> Device:
+    """Where the operands say only `host`, what the branches capture may lie on workers."""
+    return next((used for one in branches for used in one.devices() if used is not HOST), HOST)
+
+
+def as_value(x: Any, device: Device) -> Value:
+    if not (isinstance(x, (Tensor, Scalar)) or is_array_like(x)):
+        raise TraceError(f"cond and while_loop carry tensors and numbers, not a {type(x).__name__}")
+    tensor = x if isinstance(x, Tensor) else asarray(x, device=device)
+    value: Value = read(tensor) if device is HOST else bring(tensor, device)
+    return value
+
+
+def as_predicate(x: Any, device: Device, what: str) -> Value:
+    value = as_value(x, device)
+    if value.spec.shapes is not None and set(value.spec.shapes) != {()}:
+        raise TraceError(
+            f"{what} must be a scalar on each device, not {describe(value.spec)}. Use .any() or "
+            ".all(), or np.where to choose element by element."
+        )
+    return value
+
+
+def check_callable(**functions: Any) -> None:
+    for name, fn in functions.items():
+        if not callable(fn):
+            raise TypeError(
+                f"{name} must be a function, such as a lambda, not a {type(fn).__name__}. To "
+                "choose between tensors that exist, use np.where."
+            )

@@ -1,0 +1,126 @@
+"""`cond`. Its node takes the predicate, and then the inputs that its two programs share."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from pdev_core.autodiff.rules import Joint
+from pdev_core.autodiff.tape import pullback
+from pdev_core.devices import HOST, Device
+from pdev_core.moves import PER_DEVICE, only_on
+from pdev_core.placement import apply_where_it_lies, read
+from pdev_core.plans import running
+from pdev_core.tensor import Tensor, wrap
+from pdev_core.tracing.control.branch import (
+    Branch,
+    as_predicate,
+    check_callable,
+    device_of,
+    device_used_by,
+)
+from pdev_core.tracing.control.matching import (
+    check_alike,
+    either,
+    in_order_of,
+    put_together,
+    take_apart,
+    typed_beside,
+)
+from pdev_core.tracing.control.nodes import add_node, always_traced, as_programs, declare
+from pdev_core.tracing.program import Node, Program, subprograms
+from pdev_core.tracing.replay import replay
+from pdev_core.values import Value
+from pdev_core.writes import overwrite
+
+_BOTH = "the branches of cond"
+
+
+@always_traced
+def cond(
+    pred: Any, true_fn: Callable[..., Any], false_fn: Callable[..., Any], *operands: Any
+) -> Any:
+    """`true_fn(*operands)` on each device where `pred` holds, and `false_fn(*operands)` elsewhere.
+
+    Both are traced, and must give the same structure, shapes and dtypes.
+    """
+    check_callable(true_fn=true_fn, false_fn=false_fn)
+
+    def traced_on(device: Device) -> list[Branch]:
+        return [
+            Branch("the true branch of cond", device, lambda: true_fn(*operands)),
+            Branch("the false branch of cond", device, lambda: false_fn(*operands)),
+        ]
+
+    device = device_of([pred, *take_apart(operands)[0]])
+    branches = traced_on(device)
+    if device is HOST and (device := device_used_by(branches)) is not HOST:
+        branches = traced_on(device)
+    return _add_cond(as_predicate(pred, device, "cond's predicate"), *branches)
+
+
+def _add_cond(test: Value, yes: Branch, no: Branch) -> Any:
+    device, is_uniform = yes.device, test.spec.replicated
+    yes.check(is_uniform)
+    no.check(is_uniform)
+    if_yes, if_no = [], []
+    for a, b in zip(yes.results, in_order_of(yes.skeleton, no.skeleton, no.results, _BOTH)):
+        if_yes.append(typed_beside(a, b, device))
+        if_no.append(typed_beside(b, a, device))
+    writes = {**yes.writes, **no.writes}
+    for key, write in writes.items():  # a branch that leaves the tensor alone gives it as it was
+        for outputs, branch in (if_yes, yes), (if_no, no):
+            outputs.append(branch.writes[key].after if key in branch.writes else write.before)
+    specs = []
+    for a, b in zip(if_yes, if_no):
+        check_alike(a.spec, b.spec, _BOTH)
+        specs.append(either(a.spec, b.spec, is_uniform))
+    programs, outer = as_programs([yes, no], [if_yes, if_no])
+    results = add_node(COND, device, [test, *outer], specs, programs=programs)
+    for write, after in zip(writes.values(), results[len(yes.results) :]):
+        overwrite(write.tensor, after)
+    return put_together(yes.skeleton, results)
+
+
+def _retrace(node: Node, operands: Sequence[Any], device: Device | None) -> list[Any]:
+    test, *inputs = operands
+
+    def run(program: Program) -> list[Tensor]:
+        return list(map(wrap, replay(program, inputs, device)))
+
+    calls = [functools.partial(run, program) for program in subprograms(node)]
+    return [read(x) for x in cond(wrap(test), *calls)]
+
+
+def _gradient(gs: Any, results: Any, inputs: Any, wanted: Any, *, programs: Any) -> list[Any]:
+    """The branch that was taken is computed again, and differentiated."""
+    test, *inputs = inputs
+    places = [i for i, want in enumerate(wanted[1:]) if want and inputs[i].dtype.kind in "fc"]
+    sources = [inputs[i] for i in places]
+    if not all(result.replicated for result in results):
+        # Each device then keeps its own part, and no branch has to sum.
+        sources = [apply_where_it_lies(PER_DEVICE, x) for x in sources]
+        gs = [
+            only_on(g, [0], g.shapes) if g is not None and result.replicated else g
+            for g, result in zip(gs, results)
+        ]
+
+    def forward(program: Program, *varying: Tensor) -> list[Tensor]:
+        varied = dict(zip(places, varying))
+        given = [varied.get(place, x) for place, x in enumerate(inputs)]
+        values = [read(x) if isinstance(x, Tensor) else x for x in given]
+        return list(map(wrap, replay(program, values)))
+
+    def backward(program: Program) -> list[Any]:
+        found = pullback(functools.partial(forward, program), sources, gs)
+        return [np.zeros_like(x) if g is None else g for x, g in zip(sources, found)]
+
+    found = cond(test, *[functools.partial(backward, program) for program in programs])
+    gradients = dict(zip(places, found))
+    return [None, *[gradients.get(place) for place in range(len(inputs))]]
+
+
+COND = declare("cond", running.cond, _retrace, Joint(_gradient, exact=True))

@@ -1,0 +1,79 @@
+"""Two results that must agree: those of `cond`'s branches, or a loop's state and the next one."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from pdev_core.devices import Device
+from pdev_core.errors import TraceError
+from pdev_core.ops.creation import asarray
+from pdev_core.structure import Slot
+from pdev_core.tracing.signature import items_of
+from pdev_core.tracing.templates import map_result
+from pdev_core.values import Spec, Value, spec_of
+
+
+def take_apart(tree: Any) -> tuple[list[Any], Any]:
+    """The leaves and their skeleton. Unlike in `flatten`, a list of numbers is a container."""
+    leaves: list[Any] = []
+
+    def take(leaf: Any) -> Slot:
+        leaves.append(leaf)
+        return Slot(len(leaves) - 1)
+
+    return leaves, map_result(take, tree)
+
+
+def put_together(skeleton: Any, leaves: Sequence[Any]) -> Any:
+    return map_result(lambda slot: leaves[slot.index], skeleton)
+
+
+def _outline(part: Any) -> str:
+    if type(part) is Slot or part is None:
+        return "None" if part is None else "one tensor"
+    return f"a {type(part).__name__} with the items {list(items_of(part) or ())}"
+
+
+def in_order_of(wanted: Any, skeleton: Any, leaves: Sequence[Any], what: str) -> list[Any]:
+    """The leaves of `skeleton`, as `wanted` orders its own: two dicts may differ in that."""
+    ours, theirs = items_of(wanted) or {}, items_of(skeleton) or {}
+    if type(wanted) is not type(skeleton) or ours.keys() != theirs.keys():
+        raise TraceError(
+            f"{what} disagree: one has {_outline(wanted)}, and the other {_outline(skeleton)}. "
+            "Return the same structure."
+        )
+    if type(wanted) is Slot:
+        return [leaves[skeleton.index]]
+    return [x for key, part in ours.items() for x in in_order_of(part, theirs[key], leaves, what)]
+
+
+def typed_beside(x: Any, other: Any, device: Device) -> Value:
+    """`x` as a value. A Python number takes the dtype that it would have beside `other`."""
+    if isinstance(x, Value):
+        return x
+    dtype = other.spec.dtype if isinstance(other, Value) else np.asarray(other).dtype
+    return asarray(x, dtype and np.result_type(dtype, x), device=device)._value
+
+
+def describe(spec: Spec) -> str:
+    shapes = spec.shapes or ("of a shape that depends on data",)
+    return f"{spec.dtype} {shapes[0] if len(set(shapes)) == 1 else shapes}"
+
+
+def check_alike(a: Spec, b: Spec, what: str) -> None:
+    if None not in (a.shapes, b.shapes) and (a.dtype, a.shapes) != (b.dtype, b.shapes):
+        raise TraceError(
+            f"{what} disagree: one has {describe(a)}, and the other {describe(b)}. Give them the "
+            "same shapes and dtypes, with astype or np.zeros_like."
+        )
+
+
+def either(a: Spec, b: Spec, is_uniform: bool) -> Spec:
+    """The spec of a value that a predicate chooses from two alike."""
+    replicated = is_uniform and a.replicated and b.replicated
+    if a.shapes is None or b.shapes is None:
+        return spec_of(a.group, replicated, size=max(a.size, b.size))
+    return spec_of(a.group, replicated, a.dtype, a.shapes, a.scalar and b.scalar)
