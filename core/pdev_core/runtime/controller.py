@@ -40,6 +40,9 @@ Replies = dict[Worker, Any]
 _FIRST_BATCH, _LARGEST_BATCH = 0.001, 0.032
 _MOST_HELD = 1000  # commands
 _MARK_EVERY, _MOST_QUEUED = 0.25, 0.75
+# Bytes that wait here for room in a worker's connection. A second of small ops is megabytes, which
+# malloc would keep after the worker had caught up.
+_MOST_UNSENT = 256 << 10
 
 PING = plain_code("synchronize", REQUEST, bool)
 _route_of = operator.itemgetter(0)
@@ -48,7 +51,9 @@ _route_of = operator.itemgetter(0)
 class Controller:
     def __init__(self) -> None:
         self.commands: deque[tuple[Any, ...]] = deque()
-        self.work = 0.0  # queued since the last flush; ops add to it, and call `pace` past `limit`
+        # Ops add to `work`, and call `pace` past `limit`. A flush leaves it alone, or the thread
+        # that flushes for the caller would keep a steady caller from ever being held back.
+        self.work = 0.0
         self.limit = 0.0
         self.lock = threading.RLock()
         self.groups: dict[int, Group] = {}  # the open ones
@@ -74,9 +79,11 @@ class Controller:
         with shield, self.lock:
             self._flush()
 
-    def _take_commands(self) -> list[tuple[Any, ...]]:
+    def _count_work(self) -> None:
         self._unmarked += self.work
         self.work = 0.0
+
+    def _take_commands(self) -> list[tuple[Any, ...]]:
         take = self.commands.popleft
         return [take() for _ in range(len(self.commands))]
 
@@ -133,7 +140,7 @@ class Controller:
         return ticket
 
     def pace(self, timeout: float | None) -> None:
-        """Send a full batch, and wait if the workers are about a second behind."""
+        """Send a full batch, and wait if the workers are a second, or many bytes, behind."""
         if not self.limit:  # the first op after a quiet spell
             self.limit = _FIRST_BATCH
             with shield, self.lock:
@@ -143,16 +150,20 @@ class Controller:
                 return
         self.limit = min(2 * self.limit, _LARGEST_BATCH)
         with shield, self.lock:
+            self._count_work()
             self._flush()
-            if self._unmarked < _MARK_EVERY:
-                return
             groups = [self.groups[number] for number in self._touched if number in self.groups]
             workers = list({worker for group in groups for worker in group.workers})
+            is_backed_up = any(map(_is_backed_up, workers))
+            if self._unmarked < _MARK_EVERY and not is_backed_up:
+                return
             self._marks.append((self.ping(workers), workers, self._unmarked))
             self._unmarked = 0.0
             self._touched.clear()
             due = []
             while sum(work for _, _, work in list(self._marks)[:-1]) > _MOST_QUEUED:
+                due.append(self._marks.popleft())
+            while is_backed_up and self._marks:
                 due.append(self._marks.popleft())
         if due:
             self.wait_for_marks(due, timeout)
@@ -305,6 +316,7 @@ class Controller:
             return None
         number, first, ticket = group.number, group.workers[0], next(ids)
         with shield, self.lock:
+            self._count_work()
             commands = self._take_commands()
             for command in commands:
                 if command[0] != number or (len(command) > 2 and not _is_replicated(command[2])):
@@ -404,6 +416,7 @@ class Controller:
             self.waiters.append(None)
             try:
                 with self.lock:
+                    self._count_work()
                     self._flush()
                 self.limit = min(self.limit, _FIRST_BATCH)
                 started = time.monotonic()
@@ -485,6 +498,12 @@ class Controller:
 
 def _is_replicated(out: Any) -> bool:
     return type(out) is int and is_replicated(out)
+
+
+def _is_backed_up(worker: Worker) -> bool:
+    if type(worker) is not LocalWorker or worker.fate is not None:
+        return False
+    return sum(map(len, worker.channel.unsent)) > _MOST_UNSENT
 
 
 def _is_starting(worker: Worker) -> bool:
