@@ -16,7 +16,6 @@ from pdev_core.autodiff.tape import pullback
 from pdev_core.moves import only_on, own_rows, per_device
 from pdev_core.op import Op
 from pdev_core.ops.creation import full, zeros
-from pdev_core.ops.indexing import ARRAY, SCATTER
 from pdev_core.ops.rules import reduced_shape
 from pdev_core.placement import apply
 from pdev_core.tensor import Tensor, wrap
@@ -148,20 +147,13 @@ movement.ALL_TO_ALL_SIZED.gradient = Joint(_all_to_all_sized, exact=True)
 def _halo(g: Any, _x: Any, width: int, axis: int, mode: str, fill: Any) -> Any:
     if not width:
         return g
-    g = g.swapaxes(0, axis)
-    bounds = [0, *itertools.accumulate(shape[axis] for shape in _x.shapes)]
-    spans, total = list(itertools.pairwise(bounds)), bounds[-1]
-    # The whole array's row for each row of each device's margins.
-    origins = np.array([[*range(a - width, a), *range(b, b + width)] for a, b in spans]).ravel()
-    if mode != "constant":
-        origins = origins % total if mode == "wrap" else origins.clip(0, total - 1)
-    mine = [np.flatnonzero((a <= origins) & (origins < b)) for a, b in spans]
-    margins = movement.all_gather(np.concatenate([g[:width], g[-width:]]), 0)
-    rows_hit = _integers(g, [origins[some] - a for some, (a, _) in zip(mine, spans)])
-    inner = g[width:-width]
-    owed = margins[_integers(g, mine)]
-    returned = apply(SCATTER, owed, rows_hit, pattern=(ARRAY,), shape=per_rank(inner.shapes))
-    return (inner + returned).swapaxes(0, axis)
+    lengths = tuple(shape[axis] for shape in _x.shapes)
+    return apply(rows.HALO_TRANSPOSE, g, width=width, axis=axis, mode=mode, lengths=lengths)[0]
+
+
+@_gradient_of(rows.HALO_TRANSPOSE)
+def _halo_transpose(g: Any, _x: Any, lengths: Any, **options: Any) -> Any:
+    return rows.halo(g, **options)
 
 
 def _extreme(gs: Any, results: Any, inputs: Any, wanted: Any, **attrs: Any) -> list[Any]:

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Sequence
-from typing import Any, Literal
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
+from pdev_collectives.calls import Call
 from pdev_collectives.declaring import Outline, agreed, declare, on_tree, with_length
 from pdev_collectives.transport import Letter, Transport
+from pdev_core.arguments import integer
 from pdev_core.arrays import Array
 from pdev_core.structure import tree_map
 from pdev_core.tensor import Tensor
 from pdev_core.values import Spec
+
+T = TypeVar("T")
 
 _MODES = ("constant", "wrap", "edge")
 
@@ -39,9 +42,29 @@ def _margin(near: Sequence[Array], far: Sequence[Array], width: int, mode: str, 
     return np.concatenate([rows, known[[-1] * missing]])
 
 
+def _from_neighbours(
+    link: Transport, call: Call, ends: Letter, width: int, read: Callable[[list[Letter]], T]
+) -> T | None:
+    """An exchange of `ends` among neighbours only. None, on all devices, if a shard is too short
+    for that to do: its device writes to all, and so all know."""
+
+    def is_short(letter: Letter) -> bool:
+        return any(len(end) < width for end in letter)
+
+    def read_if_enough(letters: list[Letter]) -> T | None:
+        no_rows = [end[:0] for end in ends]
+        return None if any(map(is_short, letters)) else read([x or no_rows for x in letters])
+
+    letters: list[Letter] = [ends if is_short(ends) else ()] * link.size
+    for offset in (-1, 0, 1):
+        letters[(link.rank + offset) % link.size] = ends
+    return link.exchange(call, letters, read_if_enough)
+
+
 def _halo(
     link: Transport, *arrays: Array, width: int, axis: int, mode: str, fill: Any
 ) -> list[Array]:
+    """A device's letter has each shard's *head* and *tail*: `width` rows, counted from that end."""
     call = link.call("halo", arrays, axis, width=width, axis=axis, mode=mode, fill=fill)
     shards, rank = [x.swapaxes(0, axis) for x in arrays], link.rank
 
@@ -59,25 +82,11 @@ def _halo(
         return results
 
     ends = [end for shard in shards for end in (shard[:width], shard[::-1][:width])]
+    results = None
+    # Strings go to all, since all must end with the dtype of the longest.
     if link.pays_for_each_copy and link.size > 3 and all(x.dtype.kind not in "SU" for x in arrays):
-        # Neighbours suffice, unless a shard is short or strings may differ in length. A device with
-        # a short shard writes to all, and so all know to try again.
-        def is_short(letter: Letter) -> bool:
-            return any(len(end) < width for end in letter)
-
-        def read_neighbours(letters: list[Letter]) -> list[Array] | None:
-            if any(map(is_short, letters)):
-                return None
-            no_rows = [end[:0] for end in ends]
-            return read([letter or no_rows for letter in letters])
-
-        letters: list[Letter] = [ends if is_short(ends) else ()] * link.size
-        for offset in (-1, 0, 1):
-            letters[(rank + offset) % link.size] = ends
-        results = link.exchange(call, letters, read_neighbours)
-        if results is not None:
-            return results
-    return link.exchange(call, [ends] * link.size, read)
+        results = _from_neighbours(link, call, ends, width, read)
+    return results or link.exchange(call, [ends] * link.size, read)
 
 
 def _halo_rule(spec: Spec, width: int, axis: int, **rest: Any) -> Outline:
@@ -86,6 +95,45 @@ def _halo_rule(spec: Spec, width: int, axis: int, **rest: Any) -> Outline:
 
 
 HALO = declare("halo", _halo, _halo_rule, False)
+
+
+def _halo_transpose(
+    link: Transport, *arrays: Array, width: int, axis: int, mode: str, lengths: tuple[int, ...]
+) -> list[Array]:
+    """The transpose of `halo`, for shards of these lengths: each row of a margin goes back to the
+    device that it came from, and is added to its original. No other device is written to."""
+    bounds = np.cumsum([0, *lengths])
+    start, stop, total = bounds[link.rank], bounds[link.rank + 1], bounds[-1]
+    origins: Array = np.r_[start - width : start, stop : stop + width]  # in the whole array
+    if mode != "constant":
+        origins = origins % total if mode == "wrap" else origins.clip(0, total - 1)
+    owners: Array = (
+        np.searchsorted(bounds, origins, "right") - 1
+    )  # beyond the ends, no device's rank
+    padded = [x.swapaxes(0, axis) for x in arrays]
+    margins = [np.concatenate([x[:width], x[-width:]]) for x in padded]
+    letters: list[Letter] = [()] * link.size
+    for owner in set(owners.tolist()) - {-1, link.size}:
+        its = owners == owner
+        letters[owner] = [origins[its] - bounds[owner], *[margin[its] for margin in margins]]
+
+    def read(letters: list[Letter]) -> list[Array]:
+        shards = [x[width:-width].copy("K") for x in padded]
+        for places, *returned in filter(None, letters):
+            for shard, rows in zip(shards, returned):
+                np.add.at(shard, places, rows)
+        return [shard.swapaxes(0, axis) for shard in shards]
+
+    call = link.call("halo_transpose", arrays, axis, width=width, axis=axis, mode=mode)
+    return link.exchange(call, letters, read)
+
+
+def _halo_transpose_rule(spec: Spec, axis: int, lengths: tuple[int, ...], **rest: Any) -> Outline:
+    shapes, dtype = agreed("halo_transpose", spec, axis)
+    return tuple(with_length(shape, axis, n) for shape, n in zip(shapes, lengths)), dtype
+
+
+HALO_TRANSPOSE = declare("halo_transpose", _halo_transpose, _halo_transpose_rule, False)
 
 
 def _all_false(x: Any) -> Any:
@@ -102,11 +150,11 @@ def halo(
     """Each device's rows and `width` more on each side, from the whole array, padded."""
     if mode not in _MODES:
         raise ValueError(f"mode must be one of {', '.join(map(repr, _MODES))}, not {mode!r}")
-    if operator.index(width) < 0:
+    if integer("width", width) < 0:
         raise ValueError(f"width must not be negative, and is {width}")
     if np.ndim(fill):
         raise ValueError(f"fill must be one value, not an array of shape {np.shape(fill)}")
-    options = {"width": int(width), "axis": operator.index(axis), "mode": mode}
+    options = {"width": int(width), "axis": integer("axis", axis), "mode": mode}
     if isinstance(fill, Tensor):  # an operand, so that it is never read here and has a gradient
         padded = on_tree(HALO, t, {**options, "fill": 0})
         outside = on_tree(HALO, tree_map(_all_false, t), {**options, "fill": True})
@@ -136,4 +184,4 @@ GLOBAL_INDEX = declare("global_index", _global_index, _global_index_rule, False)
 
 def global_index(t: Any, axis: int = 0) -> Any:
     """The position of each of a device's rows in the whole array."""
-    return on_tree(GLOBAL_INDEX, t, {"axis": operator.index(axis)})
+    return on_tree(GLOBAL_INDEX, t, {"axis": integer("axis", axis)})

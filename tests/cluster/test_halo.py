@@ -1,4 +1,4 @@
-"""What a halo sends, on the five ranks of `pytest --cluster`."""
+"""What a halo and its gradient send. `pytest --cluster` has five ranks for that."""
 
 import numpy as np
 import pytest
@@ -33,3 +33,35 @@ def test_edges_go_to_the_neighbours_unless_a_shard_is_short(request, devices, le
     expected = np.pad(whole, [(2, 2), (0, 0)], mode)
     check(device, padded, [expected[a : a + n + 4] for a, n in zip(bounds, lengths)], exact=True)
     assert int(pdev.all_reduce(targets, "max")) == (2 if min(lengths) >= 2 else 4)
+
+
+@pytest.mark.parametrize("mode", ["constant", "wrap", "edge"])
+@pytest.mark.parametrize("lengths", [(2, 3, 2, 4, 2), (0, 3, 1, 0, 4)])
+def test_the_gradient_goes_only_to_the_devices_whose_rows_were_read(devices, lengths, mode):
+    def note_targets():
+        link = here.link
+        link.targets = set()
+
+        def exchange(call, letters, read):
+            link.targets.update(rank for rank, letter in enumerate(letters) if letter)
+            return type(link).exchange(link, call, letters, read)
+
+        link.exchange = exchange
+
+    def targets():
+        del here.link.exchange
+        return vars(here.link).pop("targets")
+
+    device, bounds = devices(5), np.cumsum([0, *lengths])
+    x = pdev.Variable(device.pack([np.zeros((n, 3)) for n in lengths]))
+    with pdev.GradientTape() as tape:
+        padded = pdev.halo(x, 2, mode=mode)
+    device.run(note_targets)
+    gradient = tape.gradient(padded, x)
+    found = device.unpack(device.run(targets))
+    rows = np.pad(np.arange(1, bounds[-1] + 1), 2, mode)  # counted from 1, and 0 for the fill
+    read = [rows[a : a + n + 4] for a, n in zip(bounds, lengths)]
+    uses = np.bincount(np.concatenate(read))[1:, None] * np.ones(3)
+    check(device, gradient, np.split(uses, bounds[1:-1]))
+    owner = [None, *np.repeat(range(5), lengths)]
+    assert found == [{owner[row] for row in (*some[:2], *some[-2:])} - {None} for some in read]
