@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import operator
 import os
 import socket
 import threading
@@ -16,6 +15,7 @@ from parallel_device._cluster import handshake
 from parallel_device._cluster.contact import Contact, versions
 from parallel_device._cluster.launcher import Launcher
 from pdev_collectives.wiring import free_earlier_links
+from pdev_core.arguments import integer, seconds
 from pdev_core.errors import ClusterError
 from pdev_core.names import MAX_DEVICES
 from pdev_core.runtime import here
@@ -30,22 +30,32 @@ _WELCOME_SECONDS = 30.0  # the hub turns a caller away sooner than this
 
 
 class _Attachment:
-    def __init__(self, connection: socket.socket, ranks: Any, launcher: Launcher | None) -> None:
+    def __init__(self, connection: socket.socket, welcome: Any, launcher: Launcher | None) -> None:
+        if welcome["versions"] != versions():
+            connection.close()
+            raise ClusterError(
+                f"the server runs {welcome['versions']}, and this process {versions()}. Install "
+                "the same versions on both sides."
+            )
         self.launcher = launcher
         self.holders: weakref.WeakSet[Cluster] = weakref.WeakSet()
-        self.hub = pool.attach(connection, ranks, launcher.how_a_rank_ended if launcher else str)
+        how_a_rank_ended = launcher.how_a_rank_ended if launcher else str
+        self.hub = pool.attach(connection, welcome["ranks"], how_a_rank_ended)
         if launcher is None:
             free_earlier_links(group_of(tuple(worker.name for worker in self.hub.workers)))
-
-    def lives(self) -> bool:
-        with shield:
-            controller.poll(0)
-        return not self.hub.ended
 
 
 # By the server's contact, or by `launch`'s arguments, so that re-running a cell starts nothing.
 _attachments: dict[Any, _Attachment] = {}
 _lock = threading.RLock()
+
+
+def _is_attached(key: Any) -> bool:
+    if key not in _attachments:
+        return False
+    with shield:
+        controller.poll(0)  # for news of its end
+    return not _attachments[key].hub.ended
 
 
 class Cluster:
@@ -93,9 +103,8 @@ def _check_caller() -> None:
         )
 
 
-def _attach(contact: Contact, launcher: Launcher | None) -> _Attachment:
-    """Raises OSError or Refused if no server with this key answers."""
-    patience = _DIAL_SECONDS if launcher is None else _LAUNCHED_DIAL_SECONDS
+def _dial(contact: Contact, patience: float) -> tuple[socket.socket, Any]:
+    """A connection, and the server's welcome. Raises OSError or Refused if it does not answer."""
     connection = handshake.dial(contact.host, contact.port, contact.key, b"", patience)
     try:
         connection.settimeout(_WELCOME_SECONDS)
@@ -103,38 +112,29 @@ def _attach(contact: Contact, launcher: Launcher | None) -> _Attachment:
         welcome = json.loads(handshake.read_exactly(connection, length))
         if "busy" in welcome:
             raise ClusterError(
-                f"the server at {contact.host}:{contact.port} takes one caller at a time, and "
+                f"the server at {contact.address} takes one caller at a time, and "
                 f"{welcome['busy']}. Close that caller's cluster, wait, or start another server."
-            )
-        if welcome["versions"] != versions():
-            raise ClusterError(
-                f"the server runs {welcome['versions']}, and this process {versions()}. Install "
-                "the same versions on both sides."
             )
         connection.setblocking(False)
     except BaseException:
         connection.close()
         raise
-    return _Attachment(connection, welcome["ranks"], launcher)
+    return connection, welcome
 
 
-def _connect(path: str) -> Cluster:
-    contact = Contact.read(path)
-    if contact not in _attachments or not _attachments[contact].lives():
-        where = f"{contact.host}:{contact.port}"
-        try:
-            _attachments[contact] = _attach(contact, None)
-        except (handshake.Refused, ConnectionResetError):
-            raise ClusterError(
-                f"what answers at {where} does not take the key in {path}, so the file is stale, "
-                "or a tunnel leads nowhere. Use the file that the running server wrote."
-            ) from None
-        except OSError as error:
-            raise ClusterError(
-                f"no server answers at {where} ({error}), so {path} is stale, or is from another "
-                "machine. Start the server again, or open an SSH tunnel to that port."
-            ) from None
-    return Cluster(_attachments[contact])
+def _dial_from_file(contact: Contact, path: str) -> tuple[socket.socket, Any]:
+    try:
+        return _dial(contact, _DIAL_SECONDS)
+    except (handshake.Refused, ConnectionResetError):
+        raise ClusterError(
+            f"what answers at {contact.address} does not take the key in {path}, so the file is "
+            "stale, or a tunnel leads nowhere. Use the file that the running server wrote."
+        ) from None
+    except OSError as error:
+        raise ClusterError(
+            f"no server answers at {contact.address} ({error}), so {path} is stale, or is from "
+            "another machine. Start the server again, or open an SSH tunnel to that port."
+        ) from None
 
 
 def connect(connection_file: str | os.PathLike[str], *, wait: float = 0) -> Cluster:
@@ -143,26 +143,39 @@ def connect(connection_file: str | os.PathLike[str], *, wait: float = 0) -> Clus
     With `wait`, keep trying for that many seconds, as for a job that has yet to start.
     """
     _check_caller()
-    path, deadline = os.path.expanduser(connection_file), time.monotonic() + wait
+    path, deadline = os.path.expanduser(connection_file), time.monotonic() + seconds("wait", wait)
     while True:
-        try:
-            with _lock:
-                return _connect(path)
-        except ClusterError:
-            if time.monotonic() >= deadline:
-                raise
+        with _lock:
+            try:
+                if _is_attached(contact := Contact.read(path)):
+                    return Cluster(_attachments[contact])
+                connection, welcome = _dial_from_file(contact, path)
+            except ClusterError:
+                if time.monotonic() >= deadline:
+                    raise
+            else:  # the server has answered, so waiting would mend nothing from here on
+                _attachments[contact] = _Attachment(connection, welcome, None)
+                return Cluster(_attachments[contact])
         time.sleep(0.1)
 
 
 def _launch(count: int, hosts: tuple[str, ...]) -> _Attachment:
     launcher = Launcher(count, hosts)
     try:
-        return _attach(launcher.contact(), launcher)
+        return _Attachment(*_dial(launcher.contact(), _LAUNCHED_DIAL_SECONDS), launcher)
     except (OSError, handshake.Refused) as error:
         raise launcher.failure(f"started a server that cannot be reached ({error!r})") from None
     except BaseException:
         launcher.end(0)
         raise
+
+
+def _host_names(hosts: Any) -> tuple[str, ...]:
+    names = hosts.split(",") if isinstance(hosts, str) else hosts or ()
+    names = tuple(names) if isinstance(names, Iterable) else (names,)
+    if not all(isinstance(name, str) and name.strip()[:1].isalnum() for name in names):
+        raise ValueError(f"hosts must be names such as ['node1', 'node2'], not {hosts!r}")
+    return tuple(name.strip() for name in names)
 
 
 def launch(n: int, hosts: Iterable[str] | str | None = None) -> Cluster:
@@ -171,14 +184,11 @@ def launch(n: int, hosts: Iterable[str] | str | None = None) -> Cluster:
     They end with `close()`, or with this process. While they run, the same call returns them again.
     """
     _check_caller()
-    if not 1 <= operator.index(n) <= MAX_DEVICES:
+    if not 1 <= (count := integer("n", n)) <= MAX_DEVICES:
         raise ValueError(f"the number of ranks must be 1 to {MAX_DEVICES}, not {n}")
-    names = tuple(hosts.split(",") if isinstance(hosts, str) else hosts or ())
-    if not all(isinstance(name, str) and name.strip()[:1].isalnum() for name in names):
-        raise ValueError(f"hosts must be names such as ['node1', 'node2'], not {hosts!r}")
-    key = operator.index(n), tuple(name.strip() for name in names)
+    key = count, _host_names(hosts)
     with _lock:
-        if key not in _attachments or not _attachments[key].lives():
+        if not _is_attached(key):
             _attachments[key] = _launch(*key)
         return Cluster(_attachments[key])
 

@@ -1,13 +1,19 @@
-"""What a caller needs to reach a server, and the connection file that holds it."""
+"""What a caller needs to reach a server, and the connection file that holds it.
+
+A server keeps a lock on its file, which ends with it. So the next one can tell a live file from a
+stale one, even on another machine, from which it could not reach the first.
+"""
 
 from __future__ import annotations
 
+import fcntl
 import json
 import os
 import sys
 import tempfile
 from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import IO
 
 import parallel_device
 from pdev_core.errors import ClusterError
@@ -27,6 +33,10 @@ class Contact:
     host: str
     port: int
     key: bytes = field(repr=False)
+
+    @property
+    def address(self) -> str:
+        return f"{self.host}:{self.port}"
 
     def to_json(self) -> str:
         return json.dumps({"host": self.host, "port": self.port, "key": self.key.hex()})
@@ -55,19 +65,17 @@ class Contact:
                 "serve --connection-file` writes."
             ) from None
 
-    def write(self, path: str) -> None:
-        """The file appears whole, and nobody else can ever read it."""
+    def publish(self, path: str) -> IO[str]:
+        """The file appears whole, and nobody else can ever read it. It is live while it is open."""
         try:
-            if os.path.exists(path) and (not os.path.isfile(path) or os.path.getsize(path)):
-                Contact.read(path)  # to replace an earlier server's file, and nobody's work
+            _check_replaceable(path)
             fd, draft = tempfile.mkstemp(dir=os.path.dirname(path))
-            with open(fd, "w") as file:
-                file.write(self.to_json() + "\n")
+            file = os.fdopen(fd, "w")
+            print(self.to_json(), file=file, flush=True)
+            with suppress(OSError):  # some network filesystems have no locks
+                fcntl.flock(file, fcntl.LOCK_SH)
             os.replace(draft, path)
-        except ClusterError:
-            raise ClusterError(
-                f"{path} exists, and is not a connection file. Remove it, or name another."
-            ) from None
+            return file
         except OSError as error:
             raise ClusterError(
                 f"cannot write the connection file {path}: {error.strerror}. Name a file in a "
@@ -78,3 +86,23 @@ class Contact:
         with suppress(ClusterError, OSError):
             if Contact.read(path) == self:  # else a newer server has taken the name
                 os.unlink(path)
+
+
+def _check_replaceable(path: str) -> None:
+    """Only an empty file and a dead server's may be."""
+    if not os.path.exists(path) or (os.path.isfile(path) and not os.path.getsize(path)):
+        return
+    try:
+        earlier = Contact.read(path)
+    except ClusterError:
+        raise ClusterError(
+            f"{path} exists, and is not a connection file. Remove it, or name another."
+        ) from None
+    with suppress(OSError), open(path, "r+b") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise ClusterError(
+                f"{path} belongs to a server that is still running, at {earlier.address}. Connect "
+                "to that one, end it, or name another file."
+            ) from None

@@ -43,6 +43,11 @@ class _RankLost(Exception):
     pass
 
 
+def _remove_connection_file(plan: dict[str, Any]) -> None:
+    if plan["file"] is not None:
+        Contact.from_json(plan["contact"]).remove(plan["file"])
+
+
 class _Hub:
     def __init__(self, plan: dict[str, Any]) -> None:
         self._plan, self._size = plan, len(plan["welcome"]["ranks"])
@@ -182,6 +187,7 @@ class _Hub:
 
     def _lose(self, rank: int) -> None:
         """MPI cannot go on without a rank. Tell the caller which one went first, and end."""
+        _remove_connection_file(self._plan)  # at once, since the next server may be starting
         self._drain_outputs(rank)
         self._tell(envelope(remote.LOST, rank))
         if self._caller is not None:
@@ -279,8 +285,7 @@ def main() -> None:
     except _RankLost:
         sys.exit(1)
     finally:
-        if plan["file"] is not None:
-            Contact.from_json(plan["contact"]).remove(plan["file"])
+        _remove_connection_file(plan)
 
 
 if __name__ == "__main__":

@@ -124,12 +124,13 @@ def _start_hub(
     address, port = door.getsockname()[:2]
     host = name if address in (_EVERYWHERE, "::") else address
     contact, path = Contact(host, port, handshake.new_secret()), None
+    handed_over: list[Any] = [door, ranks_door]
     if arguments.launched:
         print(f"\n{ANNOUNCEMENT}{contact.to_json()}", flush=True)
     else:
         path = os.path.abspath(os.path.expanduser(arguments.connection_file))
-        contact.write(path)
-        print(f"Serving {len(ranks)} ranks from {name}, at {host}:{port}.")
+        handed_over.append(contact.publish(path))
+        print(f"Serving {len(ranks)} ranks from {name}, at {contact.address}.")
         print(f"Attach with pdev.connect({path!r}).", flush=True)
     plan = {
         "contact": contact.to_json(),
@@ -148,14 +149,17 @@ def _start_hub(
         [sys.executable, "-m", hub.__name__],
         stdin=subprocess.PIPE,
         stdout=subprocess.DEVNULL,
-        pass_fds=(door.fileno(), ranks_door.fileno()),
+        pass_fds=[one.fileno() for one in handed_over],
         env=os.environ | dict.fromkeys(worker.THREAD_VARIABLES, "1"),
         start_new_session=True,
     )
     assert process.stdin is not None
-    with door, ranks_door, process.stdin:
+    with process.stdin:
         process.stdin.write(json.dumps(plan).encode())
-        return _LOOPBACK if together else name, ranks_door.getsockname()[1], ranks_key
+    ranks_port = ranks_door.getsockname()[1]
+    for one in handed_over:
+        one.close()
+    return _LOOPBACK if together else name, ranks_port, ranks_key
 
 
 def _dial_hub(rank: int, host: str, port: int, key: bytes) -> list[socket.socket]:

@@ -311,7 +311,7 @@ def test_a_stale_file(tmp_path):
 def test_other_versions(server, monkeypatch, owner, name, value, words):
     with monkeypatch.context() as patch, pytest.raises(pdev.ClusterError) as caught:
         patch.setattr(owner, name, value)
-        pdev.connect(server.file)
+        pdev.connect(server.file, wait=3600)  # which cannot help, so it is not spent
     assert words in str(caught.value)
     assert "Install the same versions" in str(caught.value)
     assert_serves(server)
@@ -324,6 +324,28 @@ def test_serve_overwrites_no_other_file(tmp_path):
     assert "is not a connection file" in refused.log.read_text()
     assert "Traceback" not in refused.log.read_text()
     assert refused.file.read_text() == "my work"
+
+
+def test_serve_leaves_a_live_servers_file_alone(server, tmp_path):
+    before = server.contact()
+    with Server(tmp_path, 2, "--connection-file", str(server.file)) as second:
+        assert second.job.wait(30) != 0
+    assert f"still running, at 127.0.0.1:{before['port']}" in second.log.read_text()
+    assert server.contact() == before
+    assert_serves(server)
+
+
+def test_serve_replaces_the_file_of_a_server_that_was_killed(tmp_path):
+    with Server(tmp_path, 1) as first:
+        pdev.connect(first.file, wait=30).close()
+        (hub,) = [one for one in first.processes() if one.cmdline()[-1].endswith(".hub")]
+        hub.kill()
+        first.job.wait(30)
+    stale = first.contact()
+    with Server(tmp_path, 1) as second:
+        wait_until(lambda: second.contact() != stale)
+        with pdev.connect(second.file) as cluster:
+            assert total_of_ids(cluster) == 0
 
 
 def test_ending_the_job_ends_all_and_removes_the_file(tmp_path):
