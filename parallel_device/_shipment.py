@@ -29,6 +29,7 @@ from pdev_core.random import Generator
 from pdev_core.recording import active_logs, active_trace
 from pdev_core.results import Handle
 from pdev_core.runtime import here
+from pdev_core.runtime.machine import working_directory
 from pdev_core.runtime.shipping import Pickler
 from pdev_core.sites import warn
 from pdev_core.steps import error_modes
@@ -79,7 +80,7 @@ class Shipment:
             array = np.frombuffer(payload[0], np.uint8)
             self._payload = upload(device, [array], array.dtype, True)
             payload = self._payload.id
-        self._head = [((sys.path[:], os.getcwd(), error_modes()),), payload]
+        self._head = [((sys.path[:], working_directory(), error_modes()),), payload]
 
     def operands(self) -> list[Any]:
         self._ids_before = {key: variable._value.id for key, variable in self._variables.items()}
@@ -229,6 +230,14 @@ def _generator(state: Any) -> Any:
     return _delivery.generators[-1][1]
 
 
+def _change_directory(directory: str | None) -> None:
+    if not here.own_path:
+        # Follow the caller into a deleted one too, or relative paths would lead somewhere else.
+        os.chdir(directory or f"/proc/{os.getppid()}/cwd")
+    elif directory and os.access(directory, os.X_OK):  # a cluster may not have it
+        os.chdir(directory)
+
+
 class Delivery:
     def __init__(self, setting: Any, payload: Any, written: Sequence[int], *inputs: Any) -> None:
         self._setting = setting
@@ -241,8 +250,7 @@ class Delivery:
         """The caller's path, working directory and floating-point modes."""
         path, directory, modes = self._setting
         sys.path[:] = path + [entry for entry in here.own_path if entry not in path]
-        if not here.own_path or os.access(directory, os.X_OK):  # a cluster may not have it
-            os.chdir(directory)
+        _change_directory(directory)
         try:
             with np.errstate(**dict(modes)):
                 yield

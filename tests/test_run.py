@@ -344,6 +344,26 @@ def test_the_working_directory_is_the_callers_present_one(device, tmp_path, monk
         assert device.unpack(device.run(os.getcwd)) == [os.getcwd()] * 2
 
 
+def test_a_deleted_working_directory(device, tmp_path, monkeypatch, request):
+    x, gone = device.shard(np.arange(4)), tmp_path / "gone"
+    monkeypatch.chdir(tmp_path)
+    device.run(bool)
+    gone.mkdir()
+    monkeypatch.chdir(gone)
+    gone.rmdir()
+    assert device.unpack(device.run(np.sum, x)) == [1, 5]
+    assert device.map(abs, [-1, -2]) == [1, 2]
+    pdev.save(tmp_path / "saved", x)
+    assert device.gather(pdev.load(tmp_path / "saved", device)).tolist() == [0, 1, 2, 3]
+    if not request.config.getoption("--cluster"):  # whose ranks stay where they were
+        with pytest.raises(FileNotFoundError, match="stray"):
+            device.run(lambda: open("stray", "w").close())
+    with pytest.raises(pdev.DeviceLostError, match=r"directory has been deleted.*os\.chdir"):
+        pdev.ParallelDevice(["cpu:77"]).synchronize()
+    os.chdir(tmp_path)
+    assert int(pdev.ParallelDevice(["cpu:77"]).run(lambda: 5)) == 5
+
+
 # Output and warnings
 
 

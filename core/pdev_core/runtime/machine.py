@@ -3,10 +3,11 @@
 import ctypes
 import functools
 import math
-import operator
 import os
 from collections.abc import Iterator
 from contextlib import suppress
+
+from pdev_core.arguments import integer
 
 
 def _read(path: str) -> list[str]:
@@ -83,8 +84,16 @@ def check_allocation(nbytes: int, what: str, memory: int | None = None) -> None:
 
 
 def check_threads(threads: int | None) -> None:
-    if threads is not None and operator.index(threads) < 1:
+    if threads is not None and integer("threads", threads) < 1:
         raise ValueError(f"threads must be at least 1, or None, not {threads}")
+
+
+def working_directory() -> str | None:
+    """None if it has been deleted."""
+    try:
+        return os.getcwd()
+    except FileNotFoundError:
+        return None
 
 
 def process_state(pid: int) -> str:

@@ -37,6 +37,11 @@ class _Process(SpawnProcess):  # type: ignore[misc]
 @contextmanager
 def _launch_conditions(threads: int) -> Iterator[None]:
     """What a new process inherits: its settings, a held Ctrl-C, and no script to run again."""
+    if machine.working_directory() is None:
+        raise DeviceLostError(
+            "the working directory has been deleted, and a worker cannot start without one. "
+            "Change to another with os.chdir."
+        )
     settings = dict.fromkeys(worker.THREAD_VARIABLES, threads)
     resource_tracker.ensure_running()  # now, since starting it resets the signal mask
     main = sys.modules["__main__"]
