@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import operator
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Self, SupportsIndex
@@ -13,6 +12,8 @@ import numpy as np
 from parallel_device import _mapping, _packing, _running
 from pdev_collectives.refill import refill
 from pdev_core import dispatch
+from pdev_core.arguments import integer
+from pdev_core.arrays import DType
 from pdev_core.devices import Device, Executor, Options, Placement, enter_scope, leave_scope
 from pdev_core.names import HOST_NAME, MAX_DEVICES, canonical
 from pdev_core.runtime import here, machine
@@ -24,33 +25,56 @@ from pdev_core.structure import tree_map
 from pdev_core.tensor import Tensor
 
 
+def _is_list(x: Any) -> bool:
+    """Whether this is several things, and not one that can also be iterated over."""
+    is_one = isinstance(x, (str, bytes, Tensor)) or getattr(x, "ndim", None) == 0
+    return isinstance(x, Iterable) and not is_one
+
+
+def _first_cpus(count: Any) -> tuple[str, ...]:
+    if isinstance(count, bool) or not isinstance(count, SupportsIndex):
+        raise TypeError(
+            "components must be a count or a list, such as ['cpu:0'] or cluster.devices, not "
+            f"{count!r}"
+        )
+    if not 1 <= integer("components", count) <= MAX_DEVICES:
+        raise ValueError(
+            f"the number of devices must be 1 to {MAX_DEVICES}, not {count}. This process may use "
+            f"{machine.usable_cores()} cores."
+        )
+    return tuple(f"cpu:{i}" for i in range(count))
+
+
+def _part(component: Any) -> str | Device:
+    if isinstance(component, ParallelDevice):
+        component._check_open()
+        return component
+    if not isinstance(component, (str, Device)):
+        raise TypeError(
+            f"components must be devices, or names such as 'cpu:0', and one is {component!r:.60}"
+        )
+    if (name := canonical(str(component))) == HOST_NAME:
+        raise ValueError("'host' cannot be a component: name workers, such as 'cpu:0'")
+    return name
+
+
 def _parts(components: Any) -> tuple[str | Device, ...]:
     if components is None:
         components = min(machine.usable_cores(), MAX_DEVICES)
-    is_count_or_list = isinstance(components, (SupportsIndex, Iterable))
-    if isinstance(components, (str, Device, bool)) or not is_count_or_list:
-        raise TypeError(
-            "components must be a count or a list, such as ['cpu:0'] or cluster.devices, not "
-            f"{components!r}"
-        )
-    if not isinstance(components, Iterable):
-        if not 1 <= operator.index(components) <= MAX_DEVICES:
-            raise ValueError(
-                f"the number of devices must be 1 to {MAX_DEVICES}, not {components}. This process "
-                f"may use {machine.usable_cores()} cores."
-            )
-        return tuple(f"cpu:{i}" for i in range(components))
-    parts = tuple(
-        part
-        if isinstance(part, ParallelDevice)
-        else canonical(str(part) if isinstance(part, Device) else part)
-        for part in components
-    )
+    parts = tuple(map(_part, components)) if _is_list(components) else _first_cpus(components)
     if not parts:
         raise ValueError("components is empty: name at least one device, such as 'cpu:0'")
-    if HOST_NAME in parts:
-        raise ValueError("'host' cannot be a component: name workers, such as 'cpu:0'")
     return parts
+
+
+def _as_dtype(dtype: Any) -> DType | None:
+    try:
+        return None if dtype is None else np.dtype(dtype)
+    except TypeError:
+        raise TypeError(
+            f"dtype must be one of NumPy's, such as 'float32', not {dtype!r:.60}. pack takes all "
+            "its values in one list."
+        ) from None
 
 
 class ParallelDevice(Device):
@@ -79,9 +103,6 @@ class ParallelDevice(Device):
             )
         options, parts = Options(executor, placement, timeout), _parts(components)
         machine.check_threads(threads)
-        for part in parts:
-            if isinstance(part, Device):
-                part._check_open()
         group = group_of(tuple(p if isinstance(p, str) else p._group.layout for p in parts))
         name, count = Counter(group.names).most_common(1)[0]
         if count > 1:
@@ -140,7 +161,7 @@ class ParallelDevice(Device):
 
     def pack(self, values: Sequence[Any], dtype: Any = None) -> Any:
         """A per-device tensor from one value for each component."""
-        if isinstance(values, (Tensor, dict, str)) or not isinstance(values, Iterable):
+        if isinstance(values, dict) or not _is_list(values):
             raise TypeError(
                 f"pack takes a list of one value for each component, not a {type(values).__name__}."
                 " Use shard to split one array, or replicate to give it to every device."
@@ -152,7 +173,7 @@ class ParallelDevice(Device):
                 "use shard to split one array."
             )
         self._check_open()
-        return tree_map(functools.partial(_packing.pack, self, dtype), *values)
+        return tree_map(functools.partial(_packing.pack, self, _as_dtype(dtype)), *values)
 
     def unpack(self, t: Any) -> list[Any]:
         """A list with each component's value, on the host."""
@@ -162,12 +183,13 @@ class ParallelDevice(Device):
     def shard(self, a: Any, axis: int = 0) -> Any:
         """Split an array over the devices, as `np.array_split` does."""
         self._check_open()
-        return tree_map(functools.partial(_packing.shard, self, axis), a)
+        return tree_map(functools.partial(_packing.shard, self, integer("axis", axis)), a)
 
     def gather(self, t: Any, axis: int = 0) -> Any:
         """The devices' arrays concatenated on the host, or a replicated tensor's one value."""
         self._check_open()
-        return tree_map(functools.partial(_packing.gather, self, axis), t)
+        along = None if axis is None else integer("axis", axis)  # None flattens, as in NumPy
+        return tree_map(functools.partial(_packing.gather, self, along), t)
 
     def replicate(self, a: Any) -> Any:
         """One value, held by every device."""

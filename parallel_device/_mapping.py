@@ -49,9 +49,13 @@ def map_items(
 ) -> list[Any]:
     if not callable(fn):
         raise TypeError(f"map takes a function first, not a {type(fn).__name__}")
+    try:
+        pending = enumerate(items)
+    except TypeError as error:
+        raise TypeError(f"map's items must be a list, or another iterable: {error}") from None
     device._check_open()
     group, box, site = pool.open(device._group), new_box(device), user_site()
-    workers, total, pending = group.workers, operator.length_hint(items), enumerate(items)
+    workers, total = group.workers, operator.length_hint(items)
     shipment = Shipment(device, fn, (args, {}), False)
     ask(device, _LOAD, [(box.id,), *shipment.operands()])
     results: dict[int, Any] = {}

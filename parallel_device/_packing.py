@@ -10,7 +10,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from pdev_core import moves
-from pdev_core.arrays import PYTHON_NUMBERS, Array, as_array, common_dtype, is_array_like
+from pdev_core.arrays import PYTHON_NUMBERS, Array, DType, as_array, common_dtype, is_array_like
 from pdev_core.devices import Device, as_device
 from pdev_core.errors import PlacementError
 from pdev_core.results import Handle, fetch_objects, upload_objects
@@ -30,29 +30,35 @@ def _for_each_worker(device: Device, values: Sequence[Any]) -> list[Any]:
     return [value for value, size in zip(values, sizes) for _ in range(size)]
 
 
-def pack(device: Device, dtype: Any, *values: Any) -> Any:
+def _shared_dtype(values: Sequence[Any], arrays: Sequence[Any]) -> DType:
+    """Python's numbers promote weakly, and an empty list has no dtype of its own."""
+    voters = [
+        value if type(value) in PYTHON_NUMBERS else array.dtype
+        for value, array in zip(values, arrays)
+        if not (type(value) is list and not array.size)
+    ]
+    if all(type(voter) in PYTHON_NUMBERS for voter in voters):
+        voters = [array.dtype for array in arrays]
+    return common_dtype(voters)
+
+
+def pack(device: Device, dtype: DType | None, *values: Any) -> Any:
     if not all(map(is_array_like, values)):
         return upload_objects(device, _for_each_worker(device, values), False)
     arrays: list[Any] = [x if isinstance(x, Tensor) else as_array(x, dtype) for x in values]
-    if dtype is None or np.dtype(dtype).itemsize == 0:
-        # Python's numbers promote weakly, and an empty list has no dtype of its own.
-        voters = [
-            value if type(value) in PYTHON_NUMBERS else array.dtype
-            for value, array in zip(values, arrays)
-            if not (type(value) is list and not array.size)
-        ]
-        if all(type(voter) in PYTHON_NUMBERS for voter in voters) or dtype is not None:
-            voters = [array.dtype for array in arrays]
-        dtype = common_dtype(voters)
+    if dtype is None:
+        dtype = _shared_dtype(values, arrays)
         arrays = [
             as_array(v, dtype) if type(v) in PYTHON_NUMBERS else a for v, a in zip(values, arrays)
         ]
+    elif not dtype.itemsize:  # strings, of a length that the longest decides
+        dtype = common_dtype([array.dtype for array in arrays])
     if not any(isinstance(array, Tensor) for array in arrays):
-        return from_arrays(device, _for_each_worker(device, arrays), np.dtype(dtype))
+        return from_arrays(device, _for_each_worker(device, arrays), dtype)
     tensors = [
         x.astype(dtype, copy=False)
         if isinstance(x, Tensor)
-        else wrap(upload(as_device(part), [x], np.dtype(dtype), True))
+        else wrap(upload(as_device(part), [x], dtype, True))
         for x, part in zip(arrays, device._parts)
     ]
     return moves.from_components(device, tensors)
@@ -93,7 +99,7 @@ def _check_owner(device: Device, value: Tensor | Handle) -> None:
         )
 
 
-def gather(device: Device, axis: int, value: Any) -> Array:
+def gather(device: Device, axis: int | None, value: Any) -> Array:
     if isinstance(value, Handle):
         raise TypeError("gather joins arrays: use unpack for a handle's objects")
     if not isinstance(value, Tensor):
@@ -102,7 +108,7 @@ def gather(device: Device, axis: int, value: Any) -> Array:
     if value.replicated:
         return value.numpy()
     if set(value.shapes) == {()}:
-        normalize_axis_index(axis, 1)
+        normalize_axis_index(axis or 0, 1)
         return np.stack(fetch(value._value))
     whole: Array = fetch(value._value, functools.partial(np.concatenate, axis=axis))
     return whole

@@ -20,6 +20,7 @@ from pdev_collectives.declaring import (
     with_length,
 )
 from pdev_collectives.transport import Letter, Transport
+from pdev_core.arguments import integer
 from pdev_core.arrays import Array, same_values, split_lengths
 from pdev_core.errors import DivergenceError
 from pdev_core.runtime import here
@@ -46,7 +47,7 @@ ALL_GATHER = declare("all_gather", _all_gather, _all_gather_rule, True)
 
 def all_gather(t: Any, axis: int | None = None) -> Any:
     """Every device's value, stacked on a new first axis or concatenated along `axis`."""
-    return on_tree(ALL_GATHER, t, {"axis": None if axis is None else operator.index(axis)})
+    return on_tree(ALL_GATHER, t, {"axis": None if axis is None else integer("axis", axis)})
 
 
 def _broadcast(link: Transport, *arrays: Array, root: int) -> list[Array]:
@@ -65,7 +66,7 @@ BROADCAST = declare("broadcast", _broadcast, _broadcast_rule, True, scalar=False
 
 def broadcast(t: Any, root: int = 0) -> Any:
     """The value of device `root`, replicated."""
-    return on_tree(BROADCAST, t, {"root": operator.index(root)})
+    return on_tree(BROADCAST, t, {"root": integer("root", root)})
 
 
 def _as_replicated(link: Transport, *arrays: Array) -> list[Array]:
@@ -155,7 +156,8 @@ def all_to_all(t: Any, split_axis: int = 0, concat_axis: int = 0, sizes: Any = N
 
     Parts are as `np.array_split` cuts them, or have the lengths in each sender's `sizes`.
     """
-    axes = {"split_axis": operator.index(split_axis), "concat_axis": operator.index(concat_axis)}
+    axes = {"split_axis": split_axis, "concat_axis": concat_axis}
+    axes = {name: integer(name, axis) for name, axis in axes.items()}
     if sizes is None:
         return on_tree(ALL_TO_ALL, t, axes)
     if here.plugin and here.plugin.holds_native((t, sizes)):
@@ -209,10 +211,15 @@ SHIFT = declare("shift", _shift, _permute_rule, False, scalar=False)
 
 def permute_devices(t: Any, pairs: Iterable[Sequence[int]]) -> Any:
     """Send by `(source, target)` pairs. A device that gets nothing has zeros of its own shape."""
-    routes = sorted((operator.index(source), operator.index(target)) for source, target in pairs)
+    try:
+        routes = sorted((operator.index(source), operator.index(to)) for source, to in pairs)
+    except (TypeError, ValueError) as error:
+        raise type(error)(
+            f"pairs must be a list of devices' numbers such as [(0, 1), (1, 0)], not {pairs!r:.60}"
+        ) from None
     return on_tree(PERMUTE, t, {"pairs": tuple(routes)})
 
 
 def shift(t: Any, offset: int = 1, wrap: bool = True) -> Any:
     """On device i, the value of device i - offset; without `wrap`, zeros if there is none."""
-    return on_tree(SHIFT, t, {"offset": operator.index(offset), "wrap": bool(wrap)})
+    return on_tree(SHIFT, t, {"offset": integer("offset", offset), "wrap": bool(wrap)})

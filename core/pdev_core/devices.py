@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, Literal, NamedTuple
 
+from pdev_core.arguments import seconds
 from pdev_core.errors import PlacementError
 from pdev_core.names import HOST_NAME, canonical
 from pdev_core.runtime import machine
@@ -30,8 +31,8 @@ class Options:
             raise ValueError(f"executor must be 'async' or 'sync', not {executor!r}")
         if placement not in ("silent", "warn", "explicit"):
             raise ValueError(f"placement must be 'silent', 'warn' or 'explicit', not {placement!r}")
-        if timeout is not None and not timeout > 0:
-            raise ValueError(f"timeout must be a positive number of seconds or None, not {timeout}")
+        if timeout is not None and (timeout := seconds("timeout", timeout)) <= 0:
+            raise ValueError(f"timeout must be more than 0 seconds, or None, not {timeout:g}")
         self.sync = executor == "sync"
         self.placement = placement
         self.timeout = timeout

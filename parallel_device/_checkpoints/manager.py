@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from typing import Any
 
 from parallel_device._checkpoints import manifest
@@ -11,14 +10,15 @@ from parallel_device._checkpoints.folder import Folder, PathLike
 from parallel_device._checkpoints.jobs import refuse_while_tracing
 from parallel_device._checkpoints.loading import restore_from
 from parallel_device._checkpoints.saving import save_in
+from pdev_core.arguments import integer
 from pdev_core.errors import CheckpointError
 from pdev_core.sites import warn
 
 
 def _whole_number(name: str, value: Any, least: int) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"{name} must be an integer, not a {type(value).__name__}")
-    if (number := operator.index(value)) < least:
+    if isinstance(value, bool):
+        raise TypeError(f"{name} must be an integer, not {value}")
+    if (number := integer(name, value)) < least:
         raise ValueError(f"{name} must be at least {least}, not {number}")
     return number
 

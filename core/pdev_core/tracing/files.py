@@ -326,10 +326,10 @@ def _contents(archive: zipfile.ZipFile, device: Device, path: Path) -> Contents:
 
 
 def load_graph(path: Path) -> Callable[..., Any]:
-    device = default_device()
+    device, name = default_device(), os.fspath(path)
     try:
-        with fsspec.open(os.fspath(path), "rb") as file, recorded_by((), None):
-            return callable_for(_contents(zipfile.ZipFile(file), device, path), os.fspath(path))
+        with fsspec.open(name, "rb") as file, recorded_by((), None):
+            return callable_for(_contents(zipfile.ZipFile(file), device, path), name)
     except (FileNotFoundError, IsADirectoryError, PermissionError) as error:
         raise CheckpointError(f"cannot open the saved graph {path}: {error}") from error
     except (zipfile.BadZipFile, *_MALFORMED) as error:

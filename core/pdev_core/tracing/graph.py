@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-import operator
 import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
+from pdev_core.arguments import integer
 from pdev_core.arrays import check_dtype
 from pdev_core.devices import HOST, Device
 from pdev_core.errors import TraceError
@@ -38,7 +38,9 @@ class TensorSpec:
     def __init__(self, shape: Sequence[int | None] | None, dtype: Any = float) -> None:
         self.shape = shape
         if shape is not None:
-            self.shape = tuple(n if n is None else operator.index(n) for n in shape)
+            if not np.iterable(shape):
+                raise TypeError(f"shape must be a tuple, such as (3, None), or None, not {shape!r}")
+            self.shape = tuple(n if n is None else integer("a length in shape", n) for n in shape)
             if any(n is not None and n < 0 for n in self.shape):
                 raise ValueError(f"an unknown dimension is None, and none is negative: not {shape}")
         self.dtype = None if dtype is None else check_dtype(np.dtype(dtype))
