@@ -1,6 +1,7 @@
 """The command line."""
 
 import argparse
+import importlib
 import importlib.metadata
 import importlib.util
 import platform
@@ -8,33 +9,37 @@ import sys
 from fnmatch import fnmatch
 from typing import TypeVar
 
-from benchmarks import checkpoints, memory, timing
+from benchmarks import studies, timing
 from benchmarks.rows import ROWS, Row
 from benchmarks.workloads import DEVICES
 
-IMPLEMENTATIONS = ["ours", "jax", "mpi4py", "tensorflow", "torch", "joblib", "numpy", "serial"]
+PEERS = ["jax", "mpi4py", "tensorflow", "torch", "joblib"]
+IMPLEMENTATIONS = ["ours", *PEERS, "numpy", "serial", "limit"]
 OPTIONAL = ["tensorflow", "torch"]
+SUITES = ["memory", "growth", "checkpoints"]
 
-Named = TypeVar("Named", Row, memory.Check, checkpoints.Case)
+Named = TypeVar("Named", Row, studies.Study)
 
 
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="python -m benchmarks",
         description="Times parallel-device beside its peers, on one device for each core "
-        "(or BENCH_DEVICES). With `memory` as the first name, reports memory and growth instead; "
-        "`checkpoints` times saving and loading. "
+        f"(or BENCH_DEVICES). If the first name is one of {', '.join(SUITES)}, runs those "
+        "studies instead. "
         "Exits with 1 if anything fails or gives a wrong answer.",
     )
-    parser.add_argument("names", nargs="*", help="rows, by prefix or glob (default: all)")
+    parser.add_argument(
+        "names", nargs="*", help="rows or studies, by prefix or glob (default: all)"
+    )
     parser.add_argument(
         "--only",
         type=lambda text: text.split(","),
         metavar="A,B",
         help=f"implementations, of {', '.join(IMPLEMENTATIONS)} (default: all that are installed)",
     )
-    parser.add_argument("--rounds", type=int, default=9, help="timed rounds (default: 9)")
-    parser.add_argument("--list", action="store_true", help="print the rows' names")
+    parser.add_argument("--rounds", type=int, default=9, help="a row's timed rounds (default: 9)")
+    parser.add_argument("--list", action="store_true", help="print the names, and time nothing")
     return parser
 
 
@@ -44,8 +49,14 @@ def select(entries: list[Named], patterns: list[str]) -> list[Named]:
 
     for pattern in patterns:
         if not any(matches(entry, pattern) for entry in entries):
-            sys.exit(f"no row matches {pattern!r}; choose from {' '.join(e.name for e in entries)}")
+            sys.exit(
+                f"nothing matches {pattern!r}; choose from {' '.join(e.name for e in entries)}"
+            )
     return [entry for entry in entries if any(matches(entry, p) for p in patterns or [""])]
+
+
+def studies_of(suite: str) -> list[studies.Study]:
+    return list(importlib.import_module(f"benchmarks.studies.{suite}").STUDIES)
 
 
 def print_setting(implementations: list[str]) -> None:
@@ -66,19 +77,13 @@ def main() -> int:
         parser.error(f"unknown implementations {sorted(unknown)}; choose from {IMPLEMENTATIONS}")
     if options.list:
         print(*(row.name for row in ROWS), sep="\n")
-        print(*(f"memory {check.name}" for check in memory.CHECKS), sep="\n")
-        print(*(f"checkpoints {case.name}" for case in checkpoints.CASES), sep="\n")
+        print(*(f"{suite} {one.name}" for suite in SUITES for one in studies_of(suite)), sep="\n")
         return 0
 
-    if options.names[:1] == ["memory"]:
-        checks = select(memory.CHECKS, options.names[1:])
+    if options.names and options.names[0] in SUITES:
+        chosen = select(studies_of(options.names[0]), options.names[1:])
         print_setting([])
-        return 0 if memory.report(checks) else 1
-
-    if options.names[:1] == ["checkpoints"]:
-        cases = select(checkpoints.CASES, options.names[1:])
-        print_setting([])
-        return 0 if checkpoints.report(cases, options.rounds) else 1
+        return 0 if studies.report(chosen) else 1
 
     rows = select(ROWS, options.names)
     absent = [name for name in OPTIONAL if importlib.util.find_spec(name) is None]

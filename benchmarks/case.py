@@ -15,6 +15,8 @@ class Case:
     read: Callable[[Any, int], Sequence[Any]]
     # Called off the clock, before and after each round: a barrier, for example.
     settle: Callable[[], object] = lambda: None
+    # In place of the row's answer, for a case that does other work.
+    answer: Callable[..., Sequence[Any]] | None = None
 
 
 def cold_start_case(script: str) -> Case:

@@ -2,15 +2,23 @@
 
 import textwrap
 
+Line = tuple[str, ...]  # a name, and cells
+
 
 def print_line(name: str, *cells: str) -> None:
-    print(f"{name:<26}{''.join(f'{cell:>11}' for cell in cells)}".rstrip(), flush=True)
+    print(f"{name:<28}{''.join(f'{cell:>11}' for cell in cells)}".rstrip(), flush=True)
 
 
-def verdict(value: float, bound: float | None) -> str:
+def figure(value: float) -> str:
+    return f"{value:,.{0 if value >= 100 or isinstance(value, int) else 2}f}"
+
+
+def judged(value: float, bound: float | None) -> Line:
+    """The cells for a value, its bound and the verdict."""
+    shown = str(value) if isinstance(value, int) else f"{value:.3f}"
     if bound is None:
-        return ""
-    return "met" if value <= bound else "MISSED"
+        return shown, "-", ""
+    return shown, f"{bound:g}", "met" if value <= bound else "MISSED"
 
 
 def print_failures(failures: dict[str, str]) -> None:

@@ -2,9 +2,16 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from benchmarks import applications, workloads
+
+
+class Goal(NamedTuple):
+    """What a row aims at beyond its bound: our time over one implementation's."""
+
+    over: str
+    bound: float
 
 
 @dataclass(frozen=True)
@@ -17,10 +24,11 @@ class Row:
     bound: float | None = None
     arguments: dict[str, Any] = field(default_factory=dict)  # for the workload and the answer
     calls: int | None = None  # in a round; by default as many as fill it
+    goal: Goal | None = None
 
     @property
     def implementations(self) -> tuple[str, ...]:
-        return ("ours", *self.against, *self.beside)
+        return ("ours", *self.against, *self.beside, *([self.goal.over] if self.goal else []))
 
 
 SIZES = {"4B": 4, "4KiB": 2**12, "1MiB": 2**20, "64MiB": 2**26}
@@ -30,39 +38,51 @@ LARGE_MLP: dict[str, Any] = {"widths": (784, 1024, 1024, 10), "rows": 256}
 JAX, MPI, TF, TORCH = ("jax",), ("mpi4py",), ("tensorflow",), ("torch",)
 
 
-def _all_reduce(
-    workload: str,
-    size: str,
-    against: tuple[str, ...],
-    beside: tuple[str, ...] = (),
-    bound: float | None = None,
-) -> Row:
-    name = f"{workload.replace('_', '-')}-{size}"
-    answer = workloads.all_reduce_answer
-    return Row(name, workload, answer, against, beside, bound, {"size": SIZES[size]})
+def _all_reduce(workload: str, size: str, against: tuple[str, ...], **rest: Any) -> Row:
+    name, arguments = f"{workload.replace('_', '-')}-{size}", {"size": SIZES[size]}
+    return Row(name, workload, workloads.all_reduce_answer, against, arguments=arguments, **rest)
+
+
+def _mlp(name: str, workload: str, against: tuple[str, ...], **rest: Any) -> Row:
+    arguments = SMALL_MLP if "small" in name else LARGE_MLP
+    return Row(name, workload, workloads.mlp_answer, against, arguments=arguments, **rest)
+
+
+def _row(name: str, against: tuple[str, ...], **rest: Any) -> Row:
+    workload = name.replace("-", "_")
+    return Row(name, workload, getattr(workloads, f"{workload}_answer"), against, **rest)
 
 
 ROWS = [
-    Row("cold-start", "cold_start", workloads.cold_start_answer, JAX, TF + TORCH, 0.5, calls=1),
-    Row("tiny-op", "tiny_op", workloads.tiny_op_answer, JAX, TF, 0.25, calls=10_000),
-    Row("op-and-fetch", "op_and_fetch", workloads.op_and_fetch_answer, JAX, TF, 0.7),
-    _all_reduce("all_reduce", "4B", JAX, TF, 0.4),
-    _all_reduce("all_reduce", "4KiB", JAX, TF),
-    _all_reduce("all_reduce", "1MiB", JAX + MPI, TF + TORCH, 0.8),
-    _all_reduce("all_reduce", "64MiB", JAX + MPI, TF + TORCH, 0.4),
+    _row("cold-start", JAX, bound=0.5, beside=TF + TORCH, calls=1),
+    _row("tiny-op", JAX, bound=0.25, beside=TF, calls=10_000, goal=Goal("jax", 0.1)),
+    _row("op-and-fetch", JAX, bound=0.7, beside=TF),
+    _all_reduce("all_reduce", "4B", JAX, bound=0.4, beside=TF),
+    _all_reduce("all_reduce", "4KiB", JAX, beside=TF),
+    _all_reduce("all_reduce", "1MiB", JAX + MPI, bound=0.8, beside=TF + TORCH),
+    _all_reduce(
+        "all_reduce", "64MiB", JAX + MPI, bound=0.4, beside=TF + TORCH, goal=Goal("limit", 1.2)
+    ),
     _all_reduce("computed_all_reduce", "1MiB", JAX + MPI),
     _all_reduce("computed_all_reduce", "64MiB", JAX + MPI),
-    _all_reduce("run_all_reduce", "4B", MPI, TORCH, 3),
-    _all_reduce("run_all_reduce", "4KiB", MPI, TORCH),
+    _all_reduce("run_all_reduce", "4B", MPI, bound=3, beside=TORCH),
+    _all_reduce("run_all_reduce", "4KiB", MPI, beside=TORCH),
     _all_reduce("run_all_reduce", "1MiB", MPI),
     _all_reduce("run_all_reduce", "64MiB", MPI),
-    Row("empty-run", "empty_run", workloads.empty_run_answer, ("joblib",), (), 0.25),
-    Row("eager-small-mlp", "eager_mlp", workloads.mlp_answer, MPI, TF + TORCH, 10, SMALL_MLP),
-    Row("eager-large-mlp", "eager_mlp", workloads.mlp_answer, MPI, TF + TORCH, None, LARGE_MLP),
-    Row("traced-small-mlp", "traced_mlp", workloads.mlp_answer, JAX + MPI, (), 1.0, SMALL_MLP),
-    Row("traced-large-mlp", "traced_mlp", workloads.mlp_answer, JAX + MPI, (), 0.9, LARGE_MLP),
-    Row("stencil", "stencil", workloads.stencil_answer, JAX + MPI, (), 0.5),
-    Row("tracing-1000-ops", "tracing", workloads.tracing_answer, JAX, (), 0.2, calls=1),
+    _row("empty-run", ("joblib",), bound=0.25),
+    _mlp("eager-small-mlp", "eager_mlp", MPI, bound=10, beside=TF + TORCH),
+    _mlp("eager-large-mlp", "eager_mlp", MPI, beside=TF + TORCH),
+    _mlp("traced-small-mlp", "traced_mlp", JAX + MPI, bound=1, beside=TF, goal=Goal("limit", 1.5)),
+    _mlp(
+        "traced-large-mlp",
+        "traced_mlp",
+        JAX + MPI,
+        bound=0.9,
+        beside=TF + TORCH,
+        goal=Goal("limit", 1.1),
+    ),
+    _row("stencil", JAX + MPI, bound=0.5),
+    Row("tracing-1000-ops", "tracing", workloads.tracing_answer, JAX, bound=0.2, calls=1),
     *(
         Row(f"heavy-{op}", "heavy_op", workloads.heavy_op_answer, ("numpy",), (), 1.1, {"name": op})
         for op in workloads.HEAVY_OPS
@@ -75,5 +95,6 @@ ROWS = [
     _all_reduce("cluster_run_all_reduce", "4B", MPI),
     _all_reduce("cluster_all_reduce", "1MiB", MPI),
     _all_reduce("cluster_all_reduce", "64MiB", MPI, bound=1.15),
-    Row("cluster-traced-large-mlp", "cluster_mlp", workloads.mlp_answer, MPI, (), 1.05, LARGE_MLP),
+    _mlp("cluster-traced-large-mlp", "cluster_mlp", MPI, bound=1.05),
 ]
+ROWS_BY_NAME = {row.name: row for row in ROWS}

@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any, Self
@@ -14,8 +15,8 @@ import psutil
 
 from benchmarks.workloads import DEVICES
 
-TIMEOUT = 300
-ONE_PROCESS_PER_DEVICE = {"mpi4py", "torch", "numpy"}
+TIMEOUT = 600
+ONE_PROCESS_PER_DEVICE = {"mpi4py", "torch", "numpy", "limit"}
 
 # The first two make OpenBLAS pick slower kernels. Without the third, the warm-up leaves bytecode
 # for a library that runs from its checkout, as pip does for the peers when it installs them.
@@ -29,19 +30,19 @@ class Failure(Exception):
 class Team:
     """Starts at its first call, and again after a failure, which may leave ranks out of step."""
 
-    def __init__(self, implementation: str) -> None:
-        self.implementation = implementation
+    def __init__(self, implementation: str, devices: int = DEVICES) -> None:
+        self.implementation, self.devices = implementation, devices
         self._launched: list[psutil.Popen] = []
         self._connections: list[Connection] = []
         self._resources = contextlib.ExitStack()
 
-    def call(self, name: str, *arguments: object) -> list[Any]:
-        """Has every process serve one request (see `runner.serve`), and returns their replies."""
+    def call(self, function: Callable[..., Any], *arguments: object) -> list[Any]:
+        """Has every process call `function`, and returns their results."""
         try:
             if not self._launched:
                 self._start()
             for connection in self._connections:
-                connection.send((name, arguments))
+                connection.send((function, arguments))
             return self._replies()
         except (Failure, OSError, EOFError) as error:
             reason = str(error) if isinstance(error, Failure) else f"lost a process: {error!r}"
@@ -77,10 +78,10 @@ class Team:
         scratch = Path(self._resources.enter_context(tempfile.TemporaryDirectory()))
         self._log = scratch / "log"
         address = str(scratch / "socket")
-        size = DEVICES if self.implementation in ONE_PROCESS_PER_DEVICE else 1
+        size = self.devices if self.implementation in ONE_PROCESS_PER_DEVICE else 1
 
         environment = {key: value for key, value in os.environ.items() if key not in UNSET}
-        environment["BENCH_SCRATCH"] = str(scratch)
+        environment |= {"BENCH_SCRATCH": str(scratch), "BENCH_DEVICES": str(self.devices)}
         if self.implementation in ONE_PROCESS_PER_DEVICE:
             environment |= {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
         commands = [[sys.executable, "-m", "benchmarks.runner", address]] * size

@@ -5,7 +5,8 @@ import statistics
 import time
 from dataclasses import dataclass, field
 
-from benchmarks.report import print_failures, print_line, verdict
+from benchmarks import trial
+from benchmarks.report import Line, figure, judged, print_failures, print_line
 from benchmarks.rows import Row
 from benchmarks.team import Failure, Team
 
@@ -27,20 +28,17 @@ class Measurement:
         return statistics.median(self.rounds) / self.calls
 
     def __str__(self) -> str:
-        if self.failure:
-            return "FAILED"
-        microseconds = self.seconds * 1e6
-        return f"{microseconds:,.{0 if microseconds >= 100 else 2}f}"
+        return "FAILED" if self.failure else figure(self.seconds * 1e6)
 
 
 def time_round(team: Team, calls: int) -> float:
     time.sleep(PAUSE_SECONDS)
-    return float(max(team.call("time", calls)))
+    return float(max(team.call(trial.time_calls, calls)))
 
 
 def warm_up(team: Team, row: Row) -> int:
     """Loads the row and checks its result. Returns the number of calls that fill a round."""
-    team.call("load", team.implementation, row)
+    team.call(trial.load, team.implementation, row)
     calls = row.calls or 1
     time_round(team, calls)
     if row.calls is None:
@@ -48,7 +46,7 @@ def warm_up(team: Team, row: Row) -> int:
             calls *= 4
         calls = max(2, round(calls * ROUND_SECONDS / seconds))
         time_round(team, calls)
-    team.call("check")
+    team.call(trial.check)
     return calls
 
 
@@ -72,29 +70,31 @@ def measure(row: Row, teams: list[Team], rounds: int) -> dict[str, Measurement]:
     return measurements
 
 
-def comparison(row: Row, measurements: dict[str, Measurement]) -> list[str]:
-    """The cells for the ratio, its peer, its bound and the verdict."""
-    bound = "-" if row.bound is None else f"{row.bound:g}"
-    needed = [measurements.get(name) for name in ("ours", *row.against)]
+def comparison(
+    against: tuple[str, ...], bound: float | None, measurements: dict[str, Measurement]
+) -> Line:
+    """The cells for the fastest of `against`, our time over its, the bound and the verdict."""
+    needed = [measurements.get(name) for name in ("ours", *against)]
     if any(found is None or found.failure for found in needed):
-        return ["-", "-", bound, ""]
-    fastest = min(row.against, key=lambda name: measurements[name].seconds)
-    ratio = measurements["ours"].seconds / measurements[fastest].seconds
-    return [f"{ratio:.3f}", fastest, bound, verdict(ratio, row.bound)]
+        return ()
+    fastest = min(against, key=lambda name: measurements[name].seconds)
+    return fastest, *judged(measurements["ours"].seconds / measurements[fastest].seconds, bound)
 
 
 def report(rows: list[Row], implementations: list[str], rounds: int) -> bool:
     """Prints each row as it finishes. Returns whether everything ran and was right."""
     names = [name for name in implementations if any(name in r.implementations for r in rows)]
     failures = {}
-    print_line("microseconds per call", *names, "ratio", "over", "at most")
+    print_line("microseconds per call", *names, "over", "ratio", "at most")
     with contextlib.ExitStack() as stack:
         teams = [stack.enter_context(Team(name)) for name in names]
         for row in rows:
             playing = [team for team in teams if team.implementation in row.implementations]
             measurements = measure(row, playing, rounds)
             times = [str(measurements.get(name, "-")) for name in names]
-            print_line(row.name, *times, *comparison(row, measurements))
+            print_line(row.name, *times, *comparison(row.against, row.bound, measurements))
+            if row.goal and (cells := comparison((row.goal.over,), row.goal.bound, measurements)):
+                print_line("  and its goal", *[""] * len(names), *cells)
             for name, found in measurements.items():
                 if found.failure:
                     failures[f"{row.name}, {name}"] = found.failure

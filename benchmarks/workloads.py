@@ -3,6 +3,7 @@
 An answer is the list of arrays that `device` must hold after `calls` calls.
 """
 
+import functools
 import operator
 import os
 from collections.abc import Callable
@@ -47,6 +48,13 @@ def mlp_parameters(widths: tuple[int, ...]) -> list[Array]:
         weights /= inputs**0.5
         parameters += [weights, np.zeros(outputs, np.float32)]
     return parameters
+
+
+def in_one_bucket(arrays: list[Array]) -> tuple[Array, list[Array]]:
+    """A flat copy of all the arrays, and a view of it in the place of each."""
+    bucket = np.concatenate(arrays, axis=None)
+    parts = np.split(bucket, np.cumsum([array.size for array in arrays[:-1]]))
+    return bucket, [part.reshape(array.shape) for part, array in zip(parts, arrays)]
 
 
 def mlp_batch(device: int, widths: tuple[int, ...], rows: int) -> tuple[Array, Array]:
@@ -105,8 +113,13 @@ def op_and_fetch_answer(device: int, calls: int) -> list[Array]:
     return [x + y]
 
 
+@functools.lru_cache(1)  # it is the same for every device, and slow to make
+def _total(size: int) -> Array:
+    return np.sum([summand(i, size) for i in range(DEVICES)], axis=0)
+
+
 def all_reduce_answer(device: int, calls: int, size: int) -> list[Array]:
-    return [np.sum([summand(i, size) for i in range(DEVICES)], axis=0)]
+    return [_total(size)]
 
 
 def empty_run_answer(device: int, calls: int) -> list[Array]:
@@ -114,10 +127,14 @@ def empty_run_answer(device: int, calls: int) -> list[Array]:
 
 
 def mlp_answer(device: int, calls: int, widths: tuple[int, ...], rows: int) -> list[Array]:
+    x, y = map(np.concatenate, zip(*(mlp_batch(i, widths, rows) for i in range(DEVICES))))
+    return trained_mlp(widths, x, y, calls)
+
+
+def trained_mlp(widths: tuple[int, ...], x: Array, y: Array, steps: int) -> list[Array]:
     parameters = mlp_parameters(widths)
     weights, biases = parameters[::2], parameters[1::2]
-    x, y = map(np.concatenate, zip(*(mlp_batch(i, widths, rows) for i in range(DEVICES))))
-    for _ in range(calls):
+    for _ in range(steps):
         inputs = [x]
         for w, b in zip(weights[:-1], biases):
             inputs.append(np.tanh(inputs[-1] @ w + b))

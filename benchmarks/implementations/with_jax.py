@@ -144,7 +144,7 @@ def tracing() -> Case:
 
     def run(calls: int) -> jax.Array:
         for _ in range(calls):
-            jax.clear_caches()
+            # A new function each time, so JAX traces and compiles again.
             result = jax.jit(lambda x, y: workloads.long_chain(x, y, jnp.tanh))(x, y)
         return result.block_until_ready()
 

@@ -11,11 +11,6 @@ world = MPI.COMM_WORLD
 RANK = world.rank
 
 
-def _views(bucket: Array, shapes: list[tuple[int, ...]]) -> list[Array]:
-    ends = np.cumsum([np.prod(shape) for shape in shapes])
-    return [part.reshape(shape) for part, shape in zip(np.split(bucket, ends[:-1]), shapes)]
-
-
 def all_reduce(size: int) -> Case:
     x = workloads.summand(RANK, size)
     total = np.empty_like(x)
@@ -34,11 +29,8 @@ computed_all_reduce = run_all_reduce = cluster_all_reduce = cluster_run_all_redu
 def eager_mlp(widths: tuple[int, ...], rows: int) -> Case:
     x, y = workloads.mlp_batch(RANK, widths, rows)
     # All parameters lie in one bucket and all updates in another: a step has one all-reduce.
-    initial = workloads.mlp_parameters(widths)
-    shapes = [value.shape for value in initial]
-    bucket = np.concatenate(initial, axis=None)
-    update = np.empty_like(bucket)
-    parameters, updates = _views(bucket, shapes), _views(update, shapes)
+    bucket, parameters = workloads.in_one_bucket(workloads.mlp_parameters(widths))
+    update, updates = workloads.in_one_bucket(parameters)
     weights, biases = parameters[::2], parameters[1::2]
     scale = 2 * LEARNING_RATE / (y.size * DEVICES)
 

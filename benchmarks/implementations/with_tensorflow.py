@@ -92,7 +92,7 @@ def all_reduce(size: int) -> Case:
     return Case(run, _read)
 
 
-def eager_mlp(widths: tuple[int, ...], rows: int) -> Case:
+def eager_mlp(widths: tuple[int, ...], rows: int, decorator: Any = lambda fn: fn) -> Case:
     x, y = map(_pack, zip(*(workloads.mlp_batch(i, widths, rows) for i in range(DEVICES))))
     initial = [_pack([value] * DEVICES) for value in workloads.mlp_parameters(widths)]
     keys = [next(instance_keys) for _ in initial]
@@ -100,15 +100,21 @@ def eager_mlp(widths: tuple[int, ...], rows: int) -> Case:
         parameters = [tf.Variable(value) for value in initial]
         rate = tf.constant(LEARNING_RATE / DEVICES)
 
+    @decorator
+    def step() -> None:
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean(tf.square(workloads.mlp_forward(parameters, x, tf.tanh) - y))
+        for parameter, gradient, key in zip(parameters, tape.gradient(loss, parameters), keys):
+            parameter.assign_sub(rate * _sum(gradient, key), read_value=False)
+
     def run(calls: int) -> None:
         with device:
             for _ in range(calls):
-                with tf.GradientTape() as tape:
-                    error = workloads.mlp_forward(parameters, x, tf.tanh) - y
-                    loss = tf.reduce_mean(tf.square(error))
-                gradients = tape.gradient(loss, parameters)
-                for parameter, gradient, key in zip(parameters, gradients, keys):
-                    parameter.assign_sub(rate * _sum(gradient, key), read_value=False)
+                step()
         context.async_wait()
 
     return Case(run, lambda _, i: [device.unpack(parameter)[i] for parameter in parameters])
+
+
+def traced_mlp(widths: tuple[int, ...], rows: int) -> Case:
+    return eager_mlp(widths, rows, tf.function)

@@ -69,3 +69,7 @@ def eager_mlp(widths: tuple[int, ...], rows: int) -> Case:
         return [parameter.detach().numpy() for parameter in parameters]
 
     return Case(run, read, dist.barrier)
+
+
+# torch.compile needs a C++ compiler at run time, and leaves the matrix products as they are.
+traced_mlp = eager_mlp

@@ -4,28 +4,34 @@ Files go in the temporary directory (TMPDIR), and are read back from the page ca
 """
 
 import os
-import re
 import shutil
 import statistics
 import time
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import fsspec
 import numpy as np
+import psutil
+from fsspec.implementations.local import LocalFileSystem
 
-from benchmarks.report import print_failures, print_line, verdict
-from benchmarks.team import Failure, Team
+import parallel_device as pdev
+from benchmarks.report import Line, figure, judged
+from benchmarks.studies import Study
+from benchmarks.studies.processes import peak_resident, resident
 from benchmarks.workloads import DEVICES
 
 ROWS, COLUMNS = 250_000, 1000  # of float32
 MOST_MB = 50
+ROUNDS = 5
 
 
 @dataclass(frozen=True)
-class Case:
+class Layout:
     name: str
     arrays: int = 1
     axis: int | None = 0  # None for replicated
@@ -34,12 +40,12 @@ class Case:
     bound: float | None = 1.0
 
 
-CASES = [
-    Case("sharded"),
-    Case("replicated", axis=None),
-    Case("layers", arrays=250, axis=None),
-    Case("resharded", axis=1, load_on=DEVICES + 1, bound=None),
-    Case("relayed", load_on=DEVICES + 1, relayed=True, bound=None),
+LAYOUTS = [
+    Layout("sharded"),
+    Layout("replicated", axis=None),
+    Layout("layers", arrays=250, axis=None),
+    Layout("resharded", axis=1, load_on=DEVICES + 1, bound=None),
+    Layout("relayed", load_on=DEVICES + 1, relayed=True, bound=None),
 ]
 
 
@@ -47,39 +53,29 @@ def _whole(index: int, rows: int) -> Any:
     return np.arange(index, index + rows, dtype="f4")[:, None] + np.arange(COLUMNS, dtype="f4") / 4
 
 
-def _resident(field: str) -> int:
-    return int(re.findall(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())[0]) * 1024
-
-
 def _measured(work: Callable[[], Any]) -> tuple[Any, float, float]:
     """The result, the seconds, and the MB by which this process's memory peaked."""
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    before, start = _resident("VmRSS"), time.perf_counter()
+    before, start = resident(psutil.Process()), time.perf_counter()
     result = work()
-    return result, time.perf_counter() - start, (_resident("VmHWM") - before) / 1e6
+    return result, time.perf_counter() - start, peak_resident(psutil.Process()) - before
 
 
 def _register_relayed() -> None:
-    import fsspec
-    from fsspec.implementations.local import LocalFileSystem
-
     class Relayed(LocalFileSystem):  # local to this function, so workers cannot have it
         protocol = "relayed"
 
     fsspec.register_implementation("relayed", Relayed, clobber=True)
 
 
-def measure(case: Case, rounds: int) -> dict[str, tuple[float, float, float]]:
-    """For `save` and `load`: our median seconds, NumPy's, and our most MB."""
-    import parallel_device as pdev
-
+def measure(layout: Layout) -> list[Line]:
     _register_relayed()
     folder = Path(os.environ["BENCH_SCRATCH"])
-    path = f"relayed://{folder}/ours" if case.relayed else f"{folder}/ours"
-    device, target = pdev.ParallelDevice(DEVICES), pdev.ParallelDevice(case.load_on)
-    arrays = [_whole(i, ROWS // case.arrays) for i in range(case.arrays)]
-    tree = device.replicate(arrays) if case.axis is None else device.shard(arrays, case.axis)
-    reshard = None if target == device else case.axis
+    path = f"relayed://{folder}/ours" if layout.relayed else f"{folder}/ours"
+    device, target = pdev.ParallelDevice(DEVICES), pdev.ParallelDevice(layout.load_on)
+    arrays = [_whole(i, ROWS // layout.arrays) for i in range(layout.arrays)]
+    tree = device.replicate(arrays) if layout.axis is None else device.shard(arrays, layout.axis)
+    reshard = None if target == device else layout.axis
     pdev.save(path, device.device_ids)  # so that imports are not timed
     target.run(lambda: pdev.load and None)
 
@@ -98,7 +94,7 @@ def measure(case: Case, rounds: int) -> dict[str, tuple[float, float, float]]:
         "load": {"ours": lambda: pdev.load(path, target, reshard), "numpy": numpy_load},
     }
     seconds, megabytes = defaultdict(list), defaultdict(float)
-    for turn in range(rounds):
+    for turn in range(ROUNDS):
         shutil.rmtree(folder / "ours")
         (folder / "numpy.npz").unlink(missing_ok=True)
         for verb, calls in work.items():
@@ -109,27 +105,15 @@ def measure(case: Case, rounds: int) -> dict[str, tuple[float, float, float]]:
                 del result
                 target.synchronize()  # by which the devices have freed it
     for loaded, array in zip(work["load"]["ours"](), arrays, strict=True):
-        if not np.array_equal(target.gather(loaded, case.axis or 0), array):
+        if not np.array_equal(target.gather(loaded, layout.axis or 0), array):
             raise ValueError("what was loaded is not what was saved")
-    median = {key: statistics.median(values) for key, values in seconds.items()}
-    return {v: (median[v, "ours"], median[v, "numpy"], megabytes[v, "ours"]) for v in work}
+    lines = []
+    for verb in work:
+        ours, numpy = (statistics.median(seconds[verb, who]) for who in ("ours", "numpy"))
+        speed = figure(ours), figure(numpy), *judged(ours / numpy, layout.bound)
+        lines.append((f"{verb}-{layout.name}", *speed, *judged(megabytes[verb, "ours"], MOST_MB)))
+    return lines
 
 
-def report(cases: list[Case], rounds: int) -> bool:
-    """Prints each case as it finishes. Returns whether all ran and were right."""
-    failures = {}
-    print_line("seconds for 1 GB", "ours", "numpy", "ratio", "at most", "", "caller MB", "at most")
-    for case in cases:
-        try:
-            with Team("ours") as team:
-                (found,) = team.call("benchmarks.checkpoints:measure", case, rounds)
-        except Failure as failure:
-            failures[case.name] = str(failure)
-            continue
-        for verb, (ours, numpy, grown) in found.items():
-            ratio, bound = ours / numpy, "-" if case.bound is None else f"{case.bound:g}"
-            speed = f"{ours:.2f}", f"{numpy:.2f}", f"{ratio:.2f}", bound, verdict(ratio, case.bound)
-            memory = f"{grown:.1f}", str(MOST_MB), verdict(grown, MOST_MB)
-            print_line(f"{verb}-{case.name}", *speed, *memory)
-    print_failures(failures)
-    return not failures
+HEADING = "seconds for 1 GB", "ours", "numpy", "ratio", "at most", "", "caller MB", "at most"
+STUDIES = [Study(layout.name, HEADING, partial(measure, layout)) for layout in LAYOUTS]
