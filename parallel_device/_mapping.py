@@ -14,7 +14,8 @@ from pdev_core.devices import Device
 from pdev_core.dispatch import ask
 from pdev_core.results import new_box
 from pdev_core.runtime import here
-from pdev_core.runtime.controller import Replies, controller
+from pdev_core.runtime.connections import Replies
+from pdev_core.runtime.controller import controller
 from pdev_core.runtime.interrupts import shield
 from pdev_core.runtime.member import REQUEST, plain_code
 from pdev_core.runtime.pool import pool

@@ -14,7 +14,8 @@ from pdev_collectives.wiring import connect
 from pdev_core.devices import Device
 from pdev_core.results import new_box, note_without_gradient, open_box, put_in_box
 from pdev_core.runtime import cancellation, here
-from pdev_core.runtime.controller import Replies, controller
+from pdev_core.runtime.connections import Replies
+from pdev_core.runtime.controller import controller
 from pdev_core.runtime.failures import Failure
 from pdev_core.runtime.interrupts import shield
 from pdev_core.runtime.member import REQUEST, plain_code

@@ -69,12 +69,16 @@ def find_step(
     return group.steps.get(key) or make_step(op, group, operands, attrs, key), references
 
 
-def submit(device: Device, code: bytes, out: Any, references: Any, seconds: float) -> None:
-    _queue((device._group.number, code, out, references, user_site(3)))
+def submit(
+    device: Device, code: bytes, out: Any, references: Any, seconds: float, depth: int = 1
+) -> None:
+    """The nearest `depth` callers are the library's. Looking at each costs a tenth of an op."""
+    _queue((device._group.number, code, out, references, user_site(2 + depth)))
+    options = device._options
     controller.work += seconds
     if controller.work > controller.limit:
-        controller.pace(device._options.timeout)
-    if device._options.sync:
+        controller.pace(options.timeout)
+    if options.sync:
         synchronize(device)
 
 
@@ -96,10 +100,10 @@ def execute(
     step, references = find_step(op, device, operands, attrs)
     if step.spec is not None:
         result = new_value(device, step.spec)
-        submit(device, step.code, result.id, references, step.seconds)
+        submit(device, step.code, result.id, references, step.seconds, 2)
         return result
     results = [new_value(device, spec) for spec in step.specs]
-    submit(device, step.code, tuple([value.id for value in results]), references, step.seconds)
+    submit(device, step.code, tuple([value.id for value in results]), references, step.seconds, 2)
     return results
 
 

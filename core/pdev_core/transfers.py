@@ -23,7 +23,7 @@ from pdev_core.devices import HOST, Device
 from pdev_core.dispatch import ask, find_step, host_value, new_value, submit, synchronize
 from pdev_core.errors import DivergenceError
 from pdev_core.op import OPS
-from pdev_core.runtime import here, machine, watchers
+from pdev_core.runtime import cores, here, machine, watchers
 from pdev_core.runtime.controller import controller
 from pdev_core.runtime.counts import counts
 from pdev_core.runtime.heap import Address, Block, OwnerGoneError, heap
@@ -218,9 +218,8 @@ def _outline(array: Array) -> tuple[DType, Shape]:
     return array.dtype, array.shape
 
 
-def _encode_apart(array: Array, callers_core: int) -> Any:
-    machine.leave_core(callers_core)
-    return encode(array)
+def _bytes_and_core(array: Array) -> tuple[bytes, int]:
+    return array.tobytes(), cores.current_core()
 
 
 def _encode_on_first(array: Array) -> Any:
@@ -253,7 +252,7 @@ _READ_CHUNK = plain_code("read", REQUEST, _read_chunk)
 _OUTLINE = plain_code("shape", REQUEST, _outline)
 _PROMOTE = plain_code("promote", COMPUTE, np.asarray)
 _READ_EACH = plain_code("read", REQUEST, encode)
-_READ_ALONE = plain_code("read", REQUEST, _encode_apart)
+_READ_ALONE = plain_code("read", REQUEST, _bytes_and_core)
 _READ_FIRST = plain_code("read", REQUEST, _encode_on_first)
 _EXPOSE = plain_code("read", REQUEST, _expose)
 
@@ -325,13 +324,15 @@ def single_value(value: Value) -> Array:
     """The one array that a value stands for, if there is one."""
     need_data(value)
     spec = value.spec
-    is_small = spec.dtype is not None and _is_inline(spec.size, spec.dtype)
-    if spec.replicated and is_small and not value.device._closed:
-        reply = controller.ask_first(spec.group, _READ_ALONE, [value.id, (machine.current_core(),)])
+    dtype, shapes = spec.dtype, spec.shapes
+    is_small = dtype is not None and dtype.kind in "biufc" and _is_inline(spec.size, dtype)
+    if spec.replicated and is_small and shapes and not value.device._closed:
+        reply = controller.ask_first(spec.group, _READ_ALONE, [value.id])
         if reply is not None:
-            array = decode(reply)
-            counts.bytes_fetched += array.nbytes
-            return array
+            data, core = reply
+            cores.leave_core(core)  # taking turns with the worker doubles each answer's time
+            counts.bytes_fetched += len(data)
+            return np.ndarray(shapes[0], dtype, bytearray(data))
     if not value.spec.replicated and set(resolve(value)[1]) != {()}:
         ask(value.device, _OUTLINE, [value.id])  # a failure says more than a divergence
         raise divergence(f"one array on each device, of shapes {value.spec.shapes}")

@@ -12,7 +12,8 @@ from typing import Any
 
 from pdev_core.names import HOST_NAME
 from pdev_core.runtime import observing, spans, watchers
-from pdev_core.runtime.controller import PING, Replies, controller
+from pdev_core.runtime.connections import Replies
+from pdev_core.runtime.controller import PING, controller
 from pdev_core.runtime.groups import Group
 from pdev_core.runtime.interrupts import shield
 from pdev_core.runtime.pool import pool

@@ -17,12 +17,13 @@ import cloudpickle
 import numpy as np
 
 from pdev_collectives.mail import Mail
-from pdev_collectives.shm.board import IN_RECV, IN_ROUND, post, try_wait
+from pdev_collectives.shm.board import IN_RECV, IN_ROUND
 from pdev_collectives.shm.rounds import Rounds
 from pdev_core.arrays import Array, DType, Shape, decode, encode
 from pdev_core.runtime import cancellation
 from pdev_core.runtime.counts import counts
 from pdev_core.runtime.heap import Address, Block, heap
+from pdev_core.runtime.semaphores import post, try_wait
 
 _PAGE_BYTES = 60 << 10
 _INLINE_BYTES = _PAGE_BYTES // 4

@@ -16,12 +16,13 @@ from typing import Any
 import numpy as np
 
 from pdev_collectives.shm import board as boards
-from pdev_collectives.shm.board import SLOT_BYTES, Board, post, try_wait
+from pdev_collectives.shm.board import SLOT_BYTES, Board
 from pdev_collectives.transport import Link
 from pdev_core.arrays import Array
 from pdev_core.errors import DeviceLostError
 from pdev_core.runtime import machine
 from pdev_core.runtime.heap import OwnerGoneError, heap
+from pdev_core.runtime.semaphores import post, try_wait, wait_for
 
 _SPIN_SECONDS = 1e-3
 _NAP_SECONDS = 0.05  # between looks at whether the peers live
@@ -73,7 +74,7 @@ class Rounds(Link):
             return True
         self._state[1:], self._state[0] = state[1:], state[0]
         try:
-            while boards.wait_for(semaphore, _NAP_SECONDS):
+            while wait_for(semaphore, _NAP_SECONDS):
                 for rank, pid in enumerate(self.pids):
                     if not machine.is_alive(pid):
                         self.lost = rank

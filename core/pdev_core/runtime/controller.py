@@ -1,142 +1,97 @@
-"""The caller's side of the workers: one queue of commands going out, and their answers.
+"""The caller's one queue of commands, and its waits for the workers' answers.
 
 Every thread appends to the one queue, which is atomic, so a command reaches all of its workers or
-none, and all workers see one order. A command's *route* is its group's number, or `(number, rank)`
-for one worker of the group.
+none, and all workers see one order. A request has a *ticket*, under which its replies gather.
 """
 
 from __future__ import annotations
 
-import itertools
-import operator
 import os
 import pickle
-import select
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from pdev_core.runtime import watchers
-from pdev_core.runtime.channel import Channel, framed
-from pdev_core.runtime.counts import counts
+from pdev_core.runtime import cores
+from pdev_core.runtime.channel import framed
+from pdev_core.runtime.connections import Command, Connections, Replies
 from pdev_core.runtime.failures import Failure
 from pdev_core.runtime.groups import Group
 from pdev_core.runtime.interrupts import shield
+from pdev_core.runtime.lone_reads import LoneReads
 from pdev_core.runtime.member import REQUEST, plain_code
-from pdev_core.runtime.output import PipedOutput
 from pdev_core.runtime.process import LocalWorker, Worker
-from pdev_core.runtime.remote import COMMANDS, Hub, audience_of, envelope
-from pdev_core.runtime.reports import Reports
 from pdev_core.runtime.worker import SPIN_SECONDS
 from pdev_core.sites import user_site
-from pdev_core.values import ids, is_replicated
-
-Replies = dict[Worker, Any]
+from pdev_core.values import ids
 
 # In estimated seconds of work. Batches grow while the caller runs ahead, and start small again
 # after each wait, so that workers start soon and are then interrupted seldom.
 _FIRST_BATCH, _LARGEST_BATCH = 0.001, 0.032
-_MOST_HELD = 1000  # commands
 _MARK_EVERY, _MOST_QUEUED = 0.25, 0.75
 # Bytes that wait here for room in a worker's connection. A second of small ops is megabytes, which
 # malloc would keep after the worker had caught up.
 _MOST_UNSENT = 256 << 10
+_SPREAD_EVERY = 0.002  # seconds for each worker, which is a hundred times what a look costs
 
 PING = plain_code("synchronize", REQUEST, bool)
-_route_of = operator.itemgetter(0)
 
 
-class Controller:
+class Controller(Connections):
     def __init__(self) -> None:
-        self.commands: deque[tuple[Any, ...]] = deque()
+        super().__init__()
+        self.commands: deque[Command] = deque()
         # Ops add to `work`, and call `pace` past `limit`. A flush leaves it alone, or the thread
         # that flushes for the caller would keep a steady caller from ever being held back.
         self.work = 0.0
         self.limit = 0.0
-        self.lock = threading.RLock()
-        self.groups: dict[int, Group] = {}  # the open ones
-        self.reports = Reports()
         self.activity = threading.Lock()  # released to wake the thread that flushes for the caller
         self.waiters: list[None] = []
-        self._poller = select.epoll()
-        self._sources: dict[int, tuple[LocalWorker, PipedOutput | None]] = {}
-        self._hubs: dict[int, Hub] = {}
-        self._replies: dict[int, Replies] = {}
+        self._lone = LoneReads(self)
         self._cancelled: dict[int, Sequence[Worker]] = {}
-        self._unmarked = 0.0
+        # A mark is a ping behind so much work, whose answer says that the work is done.
         self._marks: deque[tuple[int, Sequence[Worker], float]] = deque()
-        self._touched: set[int] = set()
-        # A group whose workers have all answered, and have since had only replicated work.
-        self._in_step: Group | None = None
-        self._is_reading = False
-        self._held: tuple[Group, list[tuple[Any, ...]]] | None = None  # owed to all but its first
+        self._unmarked = 0.0
+        self._next_spread = 0.0
 
-    # Going out
+    # The queue
 
     def flush(self) -> None:
         with shield, self.lock:
             self._flush()
 
+    def flush_if_quiet(self) -> None:
+        was_reading, self._lone.is_busy = self._lone.is_busy, False
+        if self.has_unsent and not was_reading:
+            self.flush()
+
+    @property
+    def has_unsent(self) -> bool:
+        return bool(self.commands or self._lone.owed)
+
     def _count_work(self) -> None:
         self._unmarked += self.work
         self.work = 0.0
 
-    def _take_commands(self) -> list[tuple[Any, ...]]:
+    def _take_commands(self) -> list[Command]:
         take = self.commands.popleft
         return [take() for _ in range(len(self.commands))]
 
     def _flush(self) -> None:
-        if self._held is not None:
-            self._send_held()
-        self._send_commands(self._take_commands())
-
-    def _send_commands(self, commands: list[tuple[Any, ...]]) -> None:
-        for route, batch in itertools.groupby(commands, _route_of):
-            number = route if type(route) is int else route[0]
-            group = self.groups.get(number)
-            if group is not None:
-                self._touched.add(number)
-                frame = framed(pickle.dumps((number, list(batch)), 5))
-                if route is not number:
-                    self._send([group.workers[route[1]]], frame)
-                elif group.hub is None:
-                    self._send(group.workers, frame)
-                else:
-                    self._send_through(group.hub, group.audience, frame)
-
-    def _send(self, workers: Sequence[Worker], frame: bytes) -> None:
-        remote: dict[Hub, list[Worker]] = {}
-        for worker in workers:
-            if worker.fate is not None:
-                continue
-            if type(worker) is LocalWorker:
-                self._write(worker.channel, frame)
-            elif worker.hub is not None:
-                remote.setdefault(worker.hub, []).append(worker)
-        for hub, members in remote.items():
-            self._send_through(hub, audience_of(members), frame)
-
-    def _send_through(self, hub: Hub, audience: bytes, frame: bytes) -> None:
-        if not hub.ended:
-            self._write(hub.channel, envelope(COMMANDS, len(audience), audience, frame))
-
-    def _write(self, channel: Channel, frame: bytes) -> None:
-        self._in_step = None
-        channel.send(frame)
-        if channel.unsent:
-            self._poller.modify(channel.fd, select.EPOLLIN | select.EPOLLOUT)
+        self._lone.pay()
+        self.send_commands(self._take_commands())
 
     def ping(self, workers: Sequence[Worker], code: bytes = PING, constants: Any = ()) -> int:
         """Ask workers to answer once they have done all that is queued. Returns the ticket."""
         with shield, self.lock:
             self._flush()
             ticket = next(ids)
-            self._replies[ticket] = {}
+            self.replies[ticket] = {}
             operands = [(constant,) for constant in constants]
             frame = framed(pickle.dumps((-1, [(-1, code, ticket, operands, ("", 0))])))
-            self._send(workers, frame)
+            self.send(workers, frame)
         return ticket
 
     def pace(self, timeout: float | None) -> None:
@@ -152,14 +107,14 @@ class Controller:
         with shield, self.lock:
             self._count_work()
             self._flush()
-            groups = [self.groups[number] for number in self._touched if number in self.groups]
+            groups = [self.groups[number] for number in self.touched if number in self.groups]
             workers = list({worker for group in groups for worker in group.workers})
             is_backed_up = any(map(_is_backed_up, workers))
             if self._unmarked < _MARK_EVERY and not is_backed_up:
                 return
             self._marks.append((self.ping(workers), workers, self._unmarked))
             self._unmarked = 0.0
-            self._touched.clear()
+            self.touched.clear()
             due = []
             while sum(work for _, _, work in list(self._marks)[:-1]) > _MOST_QUEUED:
                 due.append(self._marks.popleft())
@@ -176,192 +131,33 @@ class Controller:
             for ticket, _, _ in due:
                 self.forget(ticket)
 
-    # Coming in
-
-    def watch(self, worker: LocalWorker) -> None:
-        for fd, output in [(worker.channel.fd, None), *[(o.fd, o) for o in worker.outputs]]:
-            self._sources[fd] = worker, output
-            self._poller.register(fd, select.EPOLLIN)
-
-    def watch_hub(self, hub: Hub) -> None:
-        self._hubs[hub.channel.fd] = hub
-        self._poller.register(hub.channel.fd, select.EPOLLIN)
-
-    def bury(self, worker: Worker) -> None:
-        """Take in the end of a worker that has ended, or is about to. A cluster's end together."""
-        with shield, self.lock:
-            if worker.fate is not None:
-                return
-            if type(worker) is LocalWorker:
-                for fd in (worker.channel.fd, *[output.fd for output in worker.outputs]):
-                    self._unwatch(fd)
-                worker.reap()
-            elif worker.hub is not None:
-                del self._hubs[worker.hub.channel.fd]
-                self._poller.unregister(worker.hub.channel.fd)
-                worker.hub.end()
-            self._in_step = None
-            for group in self.groups.values():
-                if any(member.fate is not None for member in group.workers):
-                    group.steps.clear()  # so that its next collective is refused
-
-    def tend_hubs(self) -> None:
-        """Show each hub that we live, and give up on one that has not shown the same."""
-        with self.lock:
-            for fd, hub in list(self._hubs.items()):
-                self._push(hub.channel)
-                hub.beat()
-                if hub.is_silent and fd not in dict(self._poller.poll(0)):
-                    self.bury(hub.workers[0])
-
-    def _unwatch(self, fd: int) -> None:
-        if self._sources.pop(fd, None):
-            self._poller.unregister(fd)
-
-    def poll(self, seconds: float) -> bool:
-        """Take in what workers have sent, waiting this long for it. Call it under `shield`."""
-        events = self._poller.poll(seconds, 64)
-        if events:
-            with self.lock:
-                for fd, event in events:
-                    if fd in self._sources:
-                        self._serve(fd, event)
-                    elif fd in self._hubs:
-                        self._serve_hub(self._hubs[fd], event)
-        return bool(events)
-
-    def _serve(self, fd: int, event: int) -> None:
-        worker, output = self._sources[fd]
-        if output is not None:
-            if not output.forward():
-                self._unwatch(fd)
-            return
-        if event & select.EPOLLOUT:
-            self._push(worker.channel)
-        try:
-            messages = worker.channel.receive()
-        except EOFError:
-            self.bury(worker)
-            return
-        for message in messages:
-            self._take(worker, pickle.loads(message))
-
-    def _serve_hub(self, hub: Hub, event: int) -> None:
-        if event & select.EPOLLOUT:
-            self._push(hub.channel)
-        try:
-            for worker, message in hub.receive():
-                self._take(worker, pickle.loads(message))
-        except EOFError:
-            self.bury(hub.workers[0])
-
-    def _push(self, channel: Channel) -> None:
-        channel.push()
-        if not channel.unsent:
-            self._poller.modify(channel.fd, select.EPOLLIN)
-
-    def _take(self, worker: Worker, message: tuple[Any, ...]) -> None:
-        if message[0] == "reply":
-            if message[1] in self._replies:  # else its wait was interrupted
-                self._replies[message[1]][worker] = message[2]
-        elif message[0] == "failure":
-            self.reports.add_failure(worker, message[1])
-        elif message[0] == "warning":
-            self.reports.add_warning(worker, message[1])
-        elif message[0] == "waiting":
-            worker.waiting = message[1]
-        elif message[0] == "observed":
-            counts.merge(worker.name, message[1])
-            for profile in watchers.profiles if message[2] else ():
-                profile.take_record(worker.name, message[2])
-        else:
-            worker.ready = True
-
-    def show_output(self, workers: Sequence[Worker]) -> None:
-        """After a user's function. Its reply can overtake what it printed, unless through a hub."""
-        with shield, self.lock:
-            for worker in workers:
-                for output in worker.outputs:
-                    if type(output) is PipedOutput and worker.fate is None:
-                        output.forward()
-                    output.end_line()
-
     # Requests
 
     def expect(self, ticket: int) -> Replies:
-        return self._replies.setdefault(ticket, {})
+        return self.replies.setdefault(ticket, {})
 
     def forget(self, ticket: int) -> None:
-        self._replies.pop(ticket, None)
+        self.replies.pop(ticket, None)
 
     def ask(self, group: Group, code: bytes, operands: Any, timeout: float | None) -> list[Any]:
         """Run a request on each worker of a group. Returns their replies, failures among them."""
         ticket, workers = next(ids), group.workers
         try:
-            replies = self._replies[ticket] = {}
+            replies = self.replies[ticket] = {}
             self.commands.append((group.number, code, ticket, operands, user_site(2)))
             self.wait(workers, replies, lambda: len(replies) == len(workers), timeout)
         finally:
-            self._replies.pop(ticket, None)
-        self._in_step = group
+            self.replies.pop(ticket, None)
+        self.in_step = group
         return [replies[worker] for worker in workers]
 
     def ask_first(self, group: Group, code: bytes, operands: Any) -> Any:
-        """The first worker's reply alone, if it comes at once and speaks for all; else None.
-
-        Replicated work fails on every worker or none. So while a group has had nothing else, a
-        read need not wait for the other workers, and they get that work later, in one batch.
-        """
-        if self._in_step is not group:
+        """The first worker's reply alone, if it comes at once and speaks for all; else None."""
+        if self.in_step is not group:
             return None
-        number, first, ticket = group.number, group.workers[0], next(ids)
         with shield, self.lock:
             self._count_work()
-            commands = self._take_commands()
-            for command in commands:
-                if command[0] != number or (len(command) > 2 and not _is_replicated(command[2])):
-                    self._in_step = None
-            if self._in_step is not group or first.fate is not None:
-                self._send_held()
-                self._send_commands(commands)
-                return None
-            if self._held is None or self._held[0] is not group:
-                self._send_held()  # what another thread's read left for another group
-                self._held = group, []
-            self._held[1].extend(commands)
-            self._is_reading = len(self._held[1]) < _MOST_HELD
-            commands.append((number, code, ticket, operands, ("", 0)))
-            replies = self._replies[ticket] = {}
-            self._send([first], framed(pickle.dumps((number, commands), 5)))
-            deadline = time.monotonic() + SPIN_SECONDS
-            while not replies and time.monotonic() < deadline:
-                if not self.poll(0):
-                    os.sched_yield()
-            del self._replies[ticket]
-            reply = replies.get(first)
-            if reply is None or type(reply) is Failure or self.reports.pending:
-                return None
-            self._in_step = group
-            return reply
-
-    def _send_held(self) -> None:
-        held, self._held, in_step = self._held, None, self._in_step
-        if held is not None:
-            group, commands = held
-            self._touched.add(group.number)
-            frame = framed(pickle.dumps((group.number, commands), 5))
-            self._send(group.workers[1:], frame)
-            self._in_step = in_step
-
-    def flush_if_quiet(self) -> None:
-        """A caller that is reading value after value will take the queue along itself."""
-        was_reading, self._is_reading = self._is_reading, False
-        if self.has_unsent and not was_reading:
-            self.flush()
-
-    @property
-    def has_unsent(self) -> bool:
-        return bool(self.commands) or self._held is not None
+            return self._lone.read(group, self._take_commands(), code, operands)
 
     def check(self, workers: Sequence[Worker], replies: Sequence[Any] = ()) -> None:
         """Raise what a wait for these workers should: a death, or else the first failure."""
@@ -447,6 +243,10 @@ class Controller:
             if timeout is not None and now - counted_from > timeout:
                 late = [worker for worker in workers if worker not in replies] or list(workers)
                 raise self._timeout_error(late, timeout)
+            if now > self._next_spread:
+                self._next_spread = now + _SPREAD_EVERY * len(workers)
+                with self.lock:
+                    cores.spread([w.pid for w in workers if w.is_on_this_machine and w.ready])
             # Short naps at first, since another thread may take in the reply that we wait for.
             if not self.poll(min(0.001 + (now - began) / 4, 0.02)):
                 with self.lock:
@@ -477,27 +277,6 @@ class Controller:
             f"waited {timeout:g} s, and these devices are behind: {', '.join(names)}. Wait again, "
             f"raise `timeout`, or {last_resort}."
         )
-
-    def renew_poller(self) -> None:
-        """A fork shares it, and would wake for the workers of its parent and siblings."""
-        self._poller = select.epoll()
-
-    def abandon(self) -> None:
-        """In a forked child: let go of the parent's workers without touching them."""
-        for worker, _ in self._sources.values():
-            worker.close_pipes()
-        for hub in self._hubs.values():
-            hub.end()
-        self._poller.close()
-        self._in_step = None
-        self.lock = threading.RLock()
-        for group in self.groups.values():
-            group.steps.clear()
-        self.groups.clear()
-
-
-def _is_replicated(out: Any) -> bool:
-    return type(out) is int and is_replicated(out)
 
 
 def _is_backed_up(worker: Worker) -> bool:

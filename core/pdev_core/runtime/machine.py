@@ -1,6 +1,5 @@
 """What this process may really use of the machine."""
 
-import ctypes
 import functools
 import math
 import os
@@ -39,17 +38,6 @@ def cpu_quota(root: str = "/sys/fs/cgroup", membership: str = "/proc/self/cgroup
 
 def usable_cores() -> int:
     return max(1, int(min(len(os.sched_getaffinity(0)), cpu_quota())))
-
-
-current_core = ctypes.PyDLL(None).sched_getcpu
-
-
-def leave_core(core: int) -> None:
-    """Move off this core if we are on it. Linux wakes a process on its waker's core, and is slow to
-    part two that take turns there, which doubles the time of each answer."""
-    if current_core() == core and len(allowed := os.sched_getaffinity(0)) > 1:
-        os.sched_setaffinity(0, allowed - {core})
-        os.sched_setaffinity(0, allowed)
 
 
 def memory_figure(name: str, file: str = "/proc/meminfo") -> int:
@@ -96,13 +84,24 @@ def working_directory() -> str | None:
         return None
 
 
+def _process_status(pid: int) -> list[bytes]:
+    """The fields of /proc/PID/stat, from the third."""
+    try:
+        with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
+            return file.read().rpartition(b")")[2].split()
+    except OSError:
+        return [b"Z"]
+
+
 def process_state(pid: int) -> str:
     """The kernel's letter for a process: T if it is stopped, Z if it has ended."""
-    try:
-        with open(f"/proc/{pid}/stat", "rb") as file:
-            return file.read().rpartition(b")")[2].split()[0].decode()
-    except OSError:
-        return "Z"
+    return _process_status(pid)[0].decode()
+
+
+def running_on(pid: int) -> int | None:
+    """The core that a process runs on or queues for, unless it is asleep."""
+    status = _process_status(pid)
+    return int(status[36]) if status[0] == b"R" else None
 
 
 def resident_bytes(pid: int) -> tuple[int, int]:

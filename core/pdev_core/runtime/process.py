@@ -23,6 +23,7 @@ from pdev_core.plugins.registry import type_for
 from pdev_core.runtime import machine, worker
 from pdev_core.runtime.cancellation import TICKET_BYTES
 from pdev_core.runtime.channel import Channel
+from pdev_core.runtime.hatch import Hatch
 from pdev_core.runtime.output import Output, PipedOutput
 
 if TYPE_CHECKING:
@@ -78,6 +79,8 @@ class Worker(ABC):
     address: int  # by which its peers know it: its pid, or its rank in a cluster
     outputs: tuple[Output, Output]
     hub: Hub | None = None
+    hatch: Hatch | None = None
+    is_on_this_machine = False
     usual_threads: int | None = None  # if its machine, and not the caller's, decides
 
     def __init__(self, name: str, threads: int) -> None:
@@ -107,6 +110,7 @@ class Worker(ABC):
 
 class LocalWorker(Worker):
     outputs: tuple[PipedOutput, PipedOutput]
+    is_on_this_machine = True
 
     def __init__(self, name: str, threads: int) -> None:
         super().__init__(name, threads)
@@ -116,12 +120,13 @@ class LocalWorker(Worker):
         their_lifeline, self._lifeline = Pipe(duplex=False)
         stdout, their_stdout = Pipe(duplex=False)
         stderr, their_stderr = Pipe(duplex=False)
+        self.hatch, their_hatch = Hatch.create()
         theirs = (their_connection, their_cancels, their_lifeline, their_stdout, their_stderr)
-        self._process = _Process(target=worker.main, args=(*theirs, plugin), name=name)
+        self._process = _Process(target=worker.main, args=(theirs, their_hatch, plugin), name=name)
         with _launch_conditions(threads):
             self._process.start()
         self.pid = self.address = self._process.pid
-        for pipe in theirs:
+        for pipe in (*theirs, their_hatch):
             pipe.close()
         for pipe in (connection, self._cancels):
             os.set_blocking(pipe.fileno(), False)
@@ -164,6 +169,7 @@ class LocalWorker(Worker):
         outputs = [output.pipe for output in self.outputs]
         for pipe in (self.channel.connection, self._cancels, self._lifeline, *outputs):
             pipe.close()
+        self.hatch = None
 
     def lost_error(self) -> Error:
         return self.with_crash_report(

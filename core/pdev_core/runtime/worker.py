@@ -16,6 +16,7 @@ from typing import Any
 
 from pdev_core.runtime import cancellation, here, observing
 from pdev_core.runtime.channel import Channel, framed
+from pdev_core.runtime.hatch import PATIENCE, Hatch
 from pdev_core.runtime.heap import TRIM_SECONDS, Block, heap
 from pdev_core.runtime.member import REQUEST, Member
 from pdev_core.runtime.shipping import ship
@@ -83,7 +84,11 @@ def _detach(lifeline: Any, stdout: Any, stderr: Any) -> None:
 
 
 class _Loop:
-    def __init__(self, connection: Any, after_caller: Callable[[], object]) -> None:
+    def __init__(
+        self, connection: Any, hatch: Hatch | None, after_caller: Callable[[], object]
+    ) -> None:
+        self._hatch = hatch
+        self._reply_hatch: Hatch | None = None  # while a reply would be the batch's first message
         self._after_caller = after_caller
         self._channel = Channel(connection)
         self._poller = select.poll()
@@ -93,11 +98,14 @@ class _Loop:
         self._trim_malloc = getattr(ctypes.CDLL(None), "malloc_trim", None)
 
     def send(self, message: tuple[Any, ...]) -> None:
-        if self._warned and message[0] == "reply":
+        pickled = pickle.dumps(message)
+        hatch, self._reply_hatch = self._reply_hatch, None
+        if message[0] == "reply":
             self._warned.clear()
-        frame = framed(pickle.dumps(message))
+            if hatch is not None and hatch.put(pickled):
+                return
         with self._sending:  # a user's threads may warn
-            self._channel.send(frame)
+            self._channel.send(framed(pickled))
 
     def show_warning(self, message: Any, category: type, filename: str, line: int, *_: Any) -> None:
         if not here.command or Block.forked:
@@ -114,6 +122,8 @@ class _Loop:
         poll = self._poller.poll
         deadline = time.monotonic() + SPIN_SECONDS
         while not poll(0):
+            if self._serve_hatch():
+                deadline = time.monotonic() + SPIN_SECONDS
             os.sched_yield()
             if time.monotonic() > deadline:
                 heap.trim()
@@ -130,17 +140,32 @@ class _Loop:
         self.send(("ready",))
         while True:
             self._wait()
-            for message in self._channel.receive():
-                if not message:
-                    self._forget_caller()
-                    continue
-                number, commands = pickle.loads(message)
-                member = here.member = _members.get(number) or self._add_member(number)
-                if observing.observer is None:
-                    member.execute(commands)
+            messages = self._channel.receive()
+            self._serve_hatch()  # the caller may have used it just as we went to sleep
+            for message in messages:
+                if message:
+                    self._execute(*pickle.loads(message))
                 else:
-                    observing.observer.execute(member, commands)
+                    self._forget_caller()
             heap.trim()
+
+    def _serve_hatch(self) -> bool:
+        """Run the batch that is there, if any, and those that follow it at once."""
+        hatch = self._hatch
+        if hatch is None or (batch := hatch.take()) is None:
+            return False
+        while batch is not None:
+            self._reply_hatch = hatch
+            self._execute(*batch)
+            batch = hatch.take(PATIENCE)
+        return True
+
+    def _execute(self, number: int, commands: list[Any]) -> None:
+        member = here.member = _members.get(number) or self._add_member(number)
+        if observing.observer is None:
+            member.execute(commands)
+        else:
+            observing.observer.execute(member, commands)
 
     def _forget_caller(self) -> None:
         """A cluster's caller has gone. An empty message says so, and is the answer too."""
@@ -159,8 +184,10 @@ class _Loop:
         return member
 
 
-def serve(pipes: Any, address: int, after_caller: Callable[[], object] = bool) -> None:
-    """Run commands until they end. `pipes` are those of `main`, or sockets in their place."""
+def serve(
+    pipes: Any, address: int, after_caller: Callable[[], object] = bool, hatch: Hatch | None = None
+) -> None:
+    """Run commands until they end. A cluster's worker has sockets for `pipes`."""
     connection, cancels, lifeline, stdout, stderr = pipes
     here.address = address
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):  # only glibc has it
@@ -170,20 +197,20 @@ def serve(pipes: Any, address: int, after_caller: Callable[[], object] = bool) -
     for pipe in (connection, cancels, lifeline):
         os.set_inheritable(pipe.fileno(), False)
     cancellation.listen(cancels.fileno())
-    loop = _Loop(connection, after_caller)
+    loop = _Loop(connection, hatch, after_caller)
     warnings.simplefilter("always")  # the caller's filters decide
     warnings.showwarning = loop.show_warning  # type: ignore[assignment]
     with suppress(EOFError):
         loop.run()
 
 
-def main(
-    connection: Any, cancels: Any, lifeline: Any, stdout: Any, stderr: Any, plugin: Any = None
-) -> None:
+def main(pipes: Any, hatch_file: Any, plugin: Any) -> None:
     signal.signal(signal.SIGINT, lambda *_: None)
     if plugin is not None:
         from pdev_core.plugins.member import Plugin  # which cpu workers never load
 
         here.plugin = Plugin(*plugin)
-    serve((connection, cancels, lifeline, stdout, stderr), os.getpid())
+    with hatch_file:
+        hatch = Hatch(hatch_file.fileno(), False)
+    serve(pipes, os.getpid(), hatch=hatch)
     os._exit(0)

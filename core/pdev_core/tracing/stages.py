@@ -140,7 +140,7 @@ class _OnWorkers:
         if self._loops:
             self._run_and_wait(out[0], tuple(out), operands)
         else:
-            submit(device, _RUN, tuple(out), operands, self._seconds)
+            submit(device, _RUN, tuple(out), operands, self._seconds, 4)
 
     def _run_and_wait(self, ticket: int, out: Any, references: Any) -> None:
         """A loop may never end, so the caller stays to cancel it."""
