@@ -11,6 +11,7 @@ from pdev_core.arrays import SMALL_PRODUCT, Array, DType, Shape, broadcasts_to, 
 from pdev_core.dispatch import execute
 from pdev_core.op import Shortcut, define
 from pdev_core.placement import apply
+from pdev_core.plans.sums import sum_as_product
 from pdev_core.values import Spec, Value, per_rank
 
 
@@ -45,7 +46,8 @@ def _fit_shortcut(result: Array, g: Array, **_: Any) -> Shortcut | None:
         return Shortcut(np.ndarray.dot, constants=(np.ones(len(g), g.dtype),))
     if broadcasts_to(result.shape, g.shape):
         kept = (1,) * (g.ndim - result.ndim) + result.shape
-        return Shortcut(_sum_into, {"axes": _summed_axes(g.shape, result.shape), "kept": kept})
+        axes = _summed_axes(g.shape, result.shape)
+        return sum_as_product(g, axes) or Shortcut(_sum_into, {"axes": axes, "kept": kept})
     return None
 
 

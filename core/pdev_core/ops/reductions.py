@@ -20,7 +20,10 @@ from pdev_core.ops.outputs import casting_of, deliver, widened
 from pdev_core.ops.shapes import shapes_of
 from pdev_core.ops.sizes import with_static_sizes
 from pdev_core.placement import apply
+from pdev_core.plans.sums import sum_as_product
 from pdev_core.values import PerDevice, per_rank
+
+_PLAIN_OPTIONS = {"axis", "keepdims", "dtype"}
 
 
 def restored(reduced: Any, axis: Any = None, keepdims: bool = False, **_: Any) -> Any:
@@ -51,9 +54,16 @@ def _sum(g: Any, *_: Any, **attrs: Any) -> Any:
     return restored(g, **attrs)
 
 
+def _as_product(result: Array, x: Array, is_mean: bool, **attrs: Any) -> Shortcut | None:
+    if x.dtype == result.dtype and attrs.keys() <= _PLAIN_OPTIONS:
+        return sum_as_product(x, reduced_axes(attrs.get("axis"), x.ndim), is_mean)
+    return None
+
+
 def _sum_shortcut(result: Array, x: Array, **attrs: Any) -> Shortcut | None:
-    if x.ndim and suit_blas(result, x) and attrs.keys() <= {"axis", "keepdims", "dtype"}:
-        return Shortcut(np.add.reduce, {"axis": None, **attrs})
+    if x.ndim and suit_blas(result, x) and attrs.keys() <= _PLAIN_OPTIONS:
+        plain = Shortcut(np.add.reduce, {"axis": None, **attrs})
+        return _as_product(result, x, False, **attrs) or plain
     return None
 
 
@@ -175,7 +185,7 @@ def _declare(
 
 _declare(np.sum, _sum, _masked_sum, shortcut=_sum_shortcut)
 _declare(np.prod, _prod, _masked_prod)
-_declare(np.mean, _mean, _masked_mean)
+_declare(np.mean, _mean, _masked_mean, shortcut=functools.partial(_as_product, is_mean=True))
 _declare(np.var, _var, _masked_var)
 _declare(np.std, _std, _masked_std)
 _declare(np.max, _extreme, _masked_extreme, np.amax)

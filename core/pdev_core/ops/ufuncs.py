@@ -65,9 +65,19 @@ def product_flops(a: Any, b: Any, **attrs: Any) -> float:
     return 2 * np.size(a) * np.size(b) / max(inner * shared_batch, 1)
 
 
+def _stacked_product(a: Array, b: Array, *, out: Array) -> None:
+    """NumPy would call BLAS for each matrix of `a`, and each call would rearrange `b` anew."""
+    if a.flags.c_contiguous:
+        a, out = a.reshape(-1, a.shape[-1]), out.reshape(-1, out.shape[-1])
+    np.matmul(a, b, out)
+
+
 def _matmul_shortcut(result: Array, a: Array, b: Array, **attrs: Any) -> Shortcut | None:
-    is_plain = a.ndim == b.ndim == 2 and not attrs and suit_blas(result, a, b)
-    return Shortcut(np.ndarray.dot) if is_plain and result.nbytes < SMALL_PRODUCT else None
+    if attrs or b.ndim != 2 or not suit_blas(result, a, b):
+        return None
+    if a.ndim > 2 and b.size:
+        return Shortcut(_stacked_product)
+    return Shortcut(np.ndarray.dot) if a.ndim == 2 and result.nbytes < SMALL_PRODUCT else None
 
 
 def _properties(ufunc: np.ufunc) -> dict[str, Any]:
