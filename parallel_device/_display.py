@@ -12,6 +12,7 @@ from pdev_core.runtime.interrupts import shield
 from pdev_core.runtime.observing import MEMORY
 from pdev_core.runtime.pool import pool
 from pdev_core.runtime.process import Worker
+from pdev_core.texts import counted, size_text
 
 _PATIENCE = 0.3  # seconds. A device that is stuck is the one that most needs to be seen.
 _MOST_ROWS = 32
@@ -31,13 +32,13 @@ def _from_outside(worker: Worker) -> list[str]:
     """What Linux tells of the memory of a worker that does not answer."""
     if worker.hub is None and worker.fate is None:
         with suppress(OSError, ValueError):  # it has just ended
-            return ["", *map(markup.size_text, machine.resident_bytes(worker.pid))]
+            return ["", *map(size_text, machine.resident_bytes(worker.pid))]
     return [""] * 3
 
 
 def device_html(device: Device) -> str:
     group, options = device._group, device._options
-    count = f"{group.size} device{'s' * (group.size > 1)}"
+    count = counted(group.size, "device")
     if device._closed:
         closed = markup.badge("closed", markup.GREY)
         return markup.page(markup.heading("ParallelDevice", count, closed), ", ".join(group.names))
@@ -52,7 +53,7 @@ def device_html(device: Device) -> str:
             worker.name,
             worker.pid,
             worker.threads,
-            *(map(markup.size_text, memory[worker]) if worker in memory else _from_outside(worker)),
+            *(map(size_text, memory[worker]) if worker in memory else _from_outside(worker)),
             _state(worker, worker in memory),
         ]
         for worker in workers

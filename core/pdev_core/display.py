@@ -17,6 +17,7 @@ from pdev_core.runtime.controller import check_alive, controller
 from pdev_core.runtime.failures import Failure
 from pdev_core.runtime.member import REQUEST, plain_code
 from pdev_core.runtime.pool import pool
+from pdev_core.texts import size_text
 from pdev_core.values import HostValue, Traced, Value
 
 _MOST_CARDS = 8
@@ -140,7 +141,7 @@ def _card(name: str, part: _Part | Failure) -> markup.Html:
     if isinstance(part, Failure):
         failed = markup.badge("failed", markup.RED)
         return markup.card([title, " ", failed], _message(_error_text(part.exception())))
-    size = markup.muted(markup.size_text(part.nbytes))
+    size = markup.muted(size_text(part.nbytes))
     return markup.card([title, f" {part.shape} ", size], markup.preformatted(part.text))
 
 

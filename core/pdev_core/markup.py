@@ -75,17 +75,3 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]], right: Sequen
     head = element("thead", "", line("th", header))
     body = element("tbody", "", *[line("td", row) for row in rows])
     return element("table", "margin:4px 0;border-collapse:collapse;table-layout:auto", head, body)
-
-
-def size_text(nbytes: float) -> str:
-    for unit in ("B", "kB", "MB", "GB"):
-        if nbytes < 999.5:
-            return f"{nbytes:.3g} {unit}"
-        nbytes /= 1000
-    return f"{nbytes:,.1f} TB"
-
-
-def time_text(seconds: float) -> str:
-    if seconds >= 0.9995:
-        return f"{seconds:,.2f} s"
-    return f"{seconds * 1e3:.3g} ms" if seconds >= 1e-5 else f"{seconds * 1e3:.3f} ms"

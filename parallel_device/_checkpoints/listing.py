@@ -4,6 +4,7 @@ import argparse
 
 from parallel_device._checkpoints.reader import CheckpointReader
 from pdev_core.arrays import Shape
+from pdev_core.texts import table_text
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,6 +28,4 @@ def main(arguments: argparse.Namespace) -> None:
     for key, entry in CheckpointReader(arguments.path)._entries.items():
         shapes = _shapes_text(entry.shapes, entry.kind.startswith("per-device"))
         rows.append((_key_text(key), shapes, entry.dtype_name, entry.kind))
-    widths = [max(map(len, column)) for column in zip(*rows)]
-    for row in rows:
-        print("  ".join(map(str.ljust, row, widths)).rstrip())
+    print(table_text(rows))

@@ -6,16 +6,16 @@ import statistics
 from collections.abc import Iterator
 
 from parallel_device._profiling.recorded import Recorded, Total
-from pdev_core.markup import size_text, time_text
 from pdev_core.runtime import spans
 from pdev_core.runtime.spans import Activity
+from pdev_core.texts import size_text, time_text
 from pdev_core.watching import READS
 
 Finding = tuple[float, str]
 
 _REPEATS = 5  # at one line, which is then taken to be in a loop
 _SLOWER = 1.5
-_NOTABLE = 0.1  # of the profile's time
+_NEGLIGIBLE, _NOTABLE, _DOMINANT = 0.01, 0.1, 0.3  # of the profile's time
 _LEAST_SECONDS = 0.005  # below which devices differ by chance
 _SMALL_OP_SECONDS, _MANY_OPS = 50e-6, 200
 _MOST_OF_A_KIND = 3
@@ -23,6 +23,10 @@ _MOST_OF_A_KIND = 3
 
 def _is_work(what: Activity) -> bool:
     return what[0] not in (spans.WAIT, spans.SETUP) and bool(what[2][1])
+
+
+def _least_notable(recorded: Recorded) -> float:
+    return max(_LEAST_SECONDS, _NOTABLE * recorded.seconds)
 
 
 def _gap(seconds: dict[str, float]) -> tuple[float, str, float]:
@@ -44,13 +48,16 @@ def _slow_device(recorded: Recorded) -> Iterator[Finding]:
     }
     overall = _gap({name: lane.busy for name, lane in devices.items()})
     for (lost, name, usual), extent in [(overall, "in all"), (max(gaps.values()), "at one line")]:
-        if lost > max(_LEAST_SECONDS, _NOTABLE * recorded.seconds, (_SLOWER - 1) * usual):
+        if lost > max(_least_notable(recorded), (_SLOWER - 1) * usual):
             _, op, site = max(gaps, key=lambda what: (gaps[what][1] == name, gaps[what][0]))
+            fix = "Give the devices equal shares, and a core each"
+            if op == "map":  # which shares the items out by itself
+                fix = "Put the longest items first, or split them"
             yield (
                 lost,
                 f"{name} is a slow device: it worked for {time_text(usual + lost)} {extent}, "
                 f"against {time_text(usual)} for the others. The largest gap is in {op} at "
-                f"{recorded.places[site].where}. Give the devices equal shares, and a core each.",
+                f"{recorded.places[site].where}. {fix}.",
             )
             return
 
@@ -126,27 +133,52 @@ def _retracing(recorded: Recorded) -> Iterator[Finding]:
             )
 
 
-def _small_ops(recorded: Recorded) -> Iterator[Finding]:
-    lane = max(recorded.devices.values(), key=lambda lane: lane.busy, default=None)
-    totals = lane.totals.items() if lane else ()
-    calls = sum(total.calls for (kind, _, _), total in totals if kind == spans.OP)
-    is_traced = any(name == "function" for (_, name, _), _ in totals)
-    if lane is None or is_traced or calls < _MANY_OPS:
-        return
-    each = lane.seconds(spans.OP) / calls
+def _slow_caller(recorded: Recorded) -> Iterator[Finding]:
+    """The devices wait for Python: for it to send many small ops, or for work of its own."""
     in_python = recorded.seconds - recorded.host.busy - recorded.host.seconds(spans.WAIT)
-    lost = min(in_python, _idle(recorded), calls * _SMALL_OP_SECONDS)
-    if each < _SMALL_OP_SECONDS and lost > 3 * _NOTABLE * recorded.seconds:
+    idle = _idle(recorded)
+    lost, least = min(in_python, idle), _DOMINANT * recorded.seconds
+    if not recorded.devices or lost <= least:
+        return
+    lane = max(recorded.devices.values(), key=lambda lane: lane.busy)
+    calls = sum(total.calls for (kind, _, _), total in lane.totals.items() if kind == spans.OP)
+    each, on_sending = lane.seconds(spans.OP) / max(1, calls), calls * _SMALL_OP_SECONDS
+    is_traced = any(name == "function" for _, name, _ in lane.totals)
+    if calls >= _MANY_OPS and each < _SMALL_OP_SECONDS and on_sending > least and not is_traced:
+        yield (
+            min(lost, on_sending),
+            f"The ops are small ({calls:,} of {each * 1e6:.0f} µs on average), so the devices sat "
+            f"idle for {time_text(idle)}. @pdev.function sends a step as one command.",
+        )
+    elif lost > _LEAST_SECONDS:
         yield (
             lost,
-            f"The ops are small ({calls:,} of {each * 1e6:.0f} µs on average), so the devices sat "
-            f"idle for {time_text(_idle(recorded))}. @pdev.function sends a step as one command.",
+            f"The devices sat idle for {time_text(lost)} while the caller ran Python, or ops on "
+            "the host. Move that work to the devices, or queue theirs first so that the two "
+            "overlap.",
+        )
+
+
+def _late_start(recorded: Recorded) -> Iterator[Finding]:
+    """A new worker records nothing until it is up, and the caller waits for it meanwhile."""
+    delays = [
+        (min(start for _, start, _, _ in lane.spans) - lane.offset - recorded.start, name)
+        for name, lane in recorded.devices.items()
+        if lane.spans and name not in recorded.running_before
+    ]
+    delay, name = max(delays, default=(0.0, ""))
+    lost = min(delay, recorded.host.seconds(spans.WAIT))
+    if lost > _least_notable(recorded):
+        yield (
+            lost,
+            f"{name} started inside the profile, and did its first work after {time_text(delay)}. "
+            "Make the device before the profile to leave that out.",
         )
 
 
 def _setup(recorded: Recorded) -> Iterator[Finding]:
     seconds = max([lane.seconds(spans.SETUP) for lane in recorded.devices.values()], default=0.0)
-    if seconds > max(_LEAST_SECONDS, _NOTABLE * recorded.seconds):
+    if seconds > _least_notable(recorded):
         yield (
             seconds,
             f"Setup took {time_text(seconds)}: connecting the devices, and building plans. It is "
@@ -173,9 +205,10 @@ def _largest(recorded: Recorded) -> Iterator[Finding]:
 def findings(recorded: Recorded) -> list[str]:
     """The costliest first."""
     found: list[Finding] = []
-    for look in (_slow_device, _uploads, _reads, _retracing, _small_ops, _setup):
+    for look in (_slow_device, _uploads, _reads, _retracing, _slow_caller, _setup, _late_start):
         found += sorted(look(recorded), reverse=True)[:_MOST_OF_A_KIND]
     if not any(_slow_device(recorded)):  # which names the largest cost itself
-        found += _largest(recorded)
+        least = _NEGLIGIBLE * recorded.seconds if found else 0.0
+        found += [finding for finding in _largest(recorded) if finding[0] >= least]
     texts = [text for _, text in sorted(found, reverse=True)]
     return texts or ["No worker did anything. Ops on the host are not recorded."]

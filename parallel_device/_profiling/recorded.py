@@ -5,7 +5,7 @@ from __future__ import annotations
 import linecache
 import zlib
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -67,7 +67,8 @@ def _fingerprint(array: Array) -> tuple[Any, ...]:
 
 
 class Recorded:
-    def __init__(self) -> None:
+    def __init__(self, running_before: Iterable[str] = ()) -> None:
+        self.running_before = set(running_before)  # the workers' names
         self.start = self.end = 0.0
         self.lanes: dict[str, Lane] = defaultdict(Lane, {HOST_NAME: Lane()})
         self.uploads: defaultdict[Site, Counter[Any]] = defaultdict(Counter)  # by fingerprints

@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 from parallel_device._profiling.findings import findings
 from parallel_device._profiling.recorded import Recorded, Total
-from pdev_core.markup import size_text, time_text
 from pdev_core.names import HOST_NAME
 from pdev_core.runtime import spans
 from pdev_core.runtime.spans import Activity
+from pdev_core.texts import counted, size_text, table_text, time_text
 
 _MOST_ROWS = 20
 _SOURCE_WIDTH = 44
@@ -35,8 +35,7 @@ class Table(NamedTuple):
 
 
 def title(recorded: Recorded) -> str:
-    count = len(recorded.devices)
-    return f"{time_text(recorded.seconds)} on {count} device{'s' * (count != 1)}"
+    return f"{time_text(recorded.seconds)} on {counted(len(recorded.devices), 'device')}"
 
 
 def by_device(recorded: Recorded) -> Table:
@@ -77,16 +76,7 @@ def by_line(recorded: Recorded) -> Table:
 
 
 def _table_text(table: Table) -> str:
-    lines = [table.header, *table.rows]
-    widths = [max(map(len, column)) for column in zip(*lines)]
-    texts = [
-        "  ".join(
-            cell.rjust(width) if column in table.right else cell.ljust(width)
-            for column, (cell, width) in enumerate(zip(line, widths))
-        ).rstrip()
-        for line in lines
-    ]
-    return "\n".join([*texts, table.note]).rstrip()
+    return f"{table_text([table.header, *table.rows], table.right)}\n{table.note}".rstrip()
 
 
 def as_text(recorded: Recorded) -> str:

@@ -16,6 +16,7 @@ from pdev_core.names import HOST_NAME
 from pdev_core.runtime import here, watchers
 from pdev_core.runtime.interrupts import shield
 from pdev_core.runtime.observing import REPORT
+from pdev_core.runtime.pool import pool
 
 _PATIENCE_AFTER_ERROR = 1.0  # seconds
 
@@ -45,7 +46,8 @@ class Profile:
         watching.wait_for_all(watching.shortest_timeout())
         _collect(watching.shortest_timeout())
         with shield:
-            self._recorded = Recorded()
+            workers = (*watching.living_workers(), *pool.local_workers)
+            self._recorded = Recorded(worker.name for worker in workers)
             watchers.profiles.append(self._recorded)
             self._recorded.start = time.monotonic()
             watching.apply_settings()

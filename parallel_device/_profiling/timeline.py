@@ -10,10 +10,11 @@ from parallel_device._profiling import report
 from parallel_device._profiling.findings import findings
 from parallel_device._profiling.recorded import Lane, Recorded
 from pdev_core import markup
-from pdev_core.markup import Html, element, time_text
+from pdev_core.markup import Html, element
 from pdev_core.names import HOST_NAME
 from pdev_core.runtime import spans
 from pdev_core.runtime.spans import Activity
+from pdev_core.texts import time_text
 
 _COLUMNS = 200
 _MOST_LANES = 16

@@ -127,6 +127,26 @@ def test_uploads_reads_and_retracing_are_named_and_a_clean_loop_is_not_blamed(de
     assert not re.search("upload|stalls|Retracing", " ".join(findings(clean)))
 
 
+def test_time_that_no_device_spent_is_explained_first(device, devices):
+    x = device.pack([1.0, 2.0])
+    with pdev.profile() as busy_caller:
+        np.sin(x)
+        time.sleep(0.3)
+    assert "idle for" in findings(busy_caller)[0] and "ran Python" in findings(busy_caller)[0]
+    with pdev.profile() as busy_devices:
+        device.run(time.sleep, 0.3)
+    assert not re.search("ran Python|started inside", " ".join(findings(busy_devices)))
+    with pdev.profile() as starting:
+        devices(["cpu:21"]).synchronize()
+    assert findings(starting)[0].startswith("cpu:21 started inside the profile")
+
+
+def test_a_map_with_one_long_item_gets_advice_that_it_can_follow(device):
+    with pdev.profile() as profile:
+        device.map(time.sleep, [0, 0, 0, 0.3])
+    assert "Put the longest items first" in findings(profile)[0]
+
+
 def test_one_structure_of_many_leaves_is_no_loop(device):
     with pdev.profile() as profile:
         device.gather(device.shard([np.full(4, leaf) for leaf in range(8)]))

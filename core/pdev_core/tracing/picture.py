@@ -7,6 +7,7 @@ import re
 from pdev_core import markup
 from pdev_core.markup import element
 from pdev_core.runtime.member import COLLECTIVE
+from pdev_core.texts import counted
 from pdev_core.tracing.program import NOTE, Program, all_nodes
 
 _OPEN_LINES, _MOST_LINES = 30, 2000
@@ -28,10 +29,9 @@ def graph_html(name: str, program: Program, listing: str) -> str:
     collectives = [node.op.name for node in nodes if node.op.role == COLLECTIVE]
     texts, marked = listing.split("\n"), set(collectives)
     lines = [_line(text, marked) for text in texts[:_MOST_LINES]]
-    details: list[object] = [name, markup.muted(f"{len(nodes):,} op{'s' * (len(nodes) != 1)}")]
+    details: list[object] = [name, markup.muted(counted(len(nodes), "op"))]
     if collectives:
-        count = f"{len(collectives)} collective{'s' * (len(collectives) > 1)}"
-        details.append(markup.badge(count, markup.GREEN))
+        details.append(markup.badge(counted(len(collectives), "collective"), markup.GREEN))
     body = [markup.preformatted(*lines[:_OPEN_LINES])]
     if len(texts) > _OPEN_LINES:
         more = element("summary", "padding:0 8px", f"{len(texts) - _OPEN_LINES:,} more lines")
