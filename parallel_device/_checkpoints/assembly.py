@@ -11,57 +11,12 @@ import numpy as np
 from parallel_device._checkpoints.checksums import CheckedReader, DataFile
 from parallel_device._checkpoints.dtypes import is_strings, join_strings
 from parallel_device._checkpoints.folder import PIECE_BYTES, Folder, damaged
-from parallel_device._checkpoints.jobs import Jobs
-from parallel_device._checkpoints.manifest import Part
-from pdev_core.arrays import Array, DType, Shape, split_lengths
-from pdev_core.copies import assemble
-from pdev_core.devices import HOST, Device
-from pdev_core.dispatch import host_value
+from parallel_device._checkpoints.shares import Cut, Share
+from pdev_core.arrays import Array, DType, Shape
 from pdev_core.runtime import here
-from pdev_core.tensor import Tensor, wrap
-from pdev_core.transfers import upload
 
 
-class Cut(NamedTuple):
-    """Positions `start` to `stop` of a part, along an axis."""
-
-    part: Part
-    start: int
-    stop: int
-
-
-class Share(NamedTuple):
-    """One device's array: these cuts, joined along `axis`."""
-
-    dtype: DType
-    shape: Shape
-    axis: int
-    cuts: Sequence[Cut]
-
-
-def whole(dtype: DType, part: Part) -> Share:
-    return Share(dtype, part.shape, 0, [Cut(part, 0, part.shape[0] if part.shape else 1)])
-
-
-def split(dtype: DType, parts: Sequence[Part], axis: int, lengths: Sequence[int]) -> list[Share]:
-    """The parts joined along `axis`, and cut again into these lengths."""
-    shares, shape = [], parts[0].shape
-    remaining, taken = list(reversed(parts)), 0
-    for length in lengths:
-        cuts, wanted = [], length
-        while wanted:
-            count = min(wanted, remaining[-1].shape[axis] - taken)
-            if count:
-                cuts.append(Cut(remaining[-1], taken, taken + count))
-                wanted, taken = wanted - count, taken + count
-            else:
-                remaining.pop()
-                taken = 0
-        shares.append(Share(dtype, (*shape[:axis], length, *shape[axis + 1 :]), axis, cuts))
-    return shares
-
-
-class _Copy(NamedTuple):
+class Copy(NamedTuple):
     """`rows` runs of `width` bytes, from a file into a buffer. A pitch is from one to the next."""
 
     file: str
@@ -73,7 +28,7 @@ class _Copy(NamedTuple):
     at: int
     buffer_pitch: int
 
-    def pieces(self) -> Iterator[_Copy]:
+    def pieces(self) -> Iterator[Copy]:
         """The same, as copies that each span at most `PIECE_BYTES` of the file."""
         step = max(1, PIECE_BYTES // max(1, self.pitch))
         for row in range(0, self.rows if self.width else 0, step):
@@ -101,7 +56,7 @@ class Assembly:
     def __init__(self, folder: Folder, shares: Sequence[Share]) -> None:
         self._url, self._shares = folder.url(), shares
         self._layouts: list[tuple[Shape, DType]] = []
-        self._copies: list[_Copy] = []
+        self._copies: list[Copy] = []
         self.reader: CheckedReader | None = None
         self.files = {cut.part.file.name: cut.part.file for share in shares for cut in share.cuts}
         for share in shares:
@@ -119,7 +74,7 @@ class Assembly:
         for part, first, last in share.cuts:
             start, width = part.members[0].offset + first * unit, (last - first) * unit
             pitch = (part.shape or (1,))[axis] * unit
-            copy = _Copy(part.file.name, start, pitch, rows, width, buffer, at, shape[axis] * unit)
+            copy = Copy(part.file.name, start, pitch, rows, width, buffer, at, shape[axis] * unit)
             self._copies.append(copy)
             at += width
 
@@ -127,16 +82,16 @@ class Assembly:
         for part, _, _ in share.cuts:
             for _, start, size in part.members:
                 buffer = len(self._layouts)
-                self._copies.append(_Copy(part.file.name, start, size, 1, size, buffer, 0, size))
+                self._copies.append(Copy(part.file.name, start, size, 1, size, buffer, 0, size))
                 self._layouts.append(((size,), np.dtype(np.uint8)))
 
-    def pieces(self) -> Iterator[_Copy]:
+    def pieces(self) -> Iterator[Copy]:
         return (piece for copy in self._copies for piece in copy.pieces())
 
     def _new_buffers(self) -> list[Array]:
         return [np.empty(shape, dtype) for shape, dtype in self._layouts]
 
-    def _target(self, copy: _Copy) -> Array:
+    def _target(self, copy: Copy) -> Array:
         memory = self._buffers[copy.buffer].reshape(-1).view(np.uint8)
         shape, strides = (copy.rows, copy.width), (copy.buffer_pitch, 1)
         return np.ndarray(shape, np.uint8, memory, copy.at, strides)
@@ -156,7 +111,7 @@ class Assembly:
             self._buffers = self._new_buffers()
         return folder is not None
 
-    def receive(self, copies: Sequence[_Copy], data: Array) -> None:
+    def receive(self, copies: Sequence[Copy], data: Array) -> None:
         """`data` is empty on the devices that it is not meant for."""
         for copy in copies if len(data) else ():
             target = self._target(copy)
@@ -187,7 +142,7 @@ class Assembly:
         return result.reshape(share.shape)
 
 
-class _JointAssembly(Assembly):
+class JointAssembly(Assembly):
     """One device's bytes of arrays that all devices get whole, and that a machine stores once."""
 
     def __init__(
@@ -213,79 +168,3 @@ class _JointAssembly(Assembly):
     def finish(self) -> tuple[Array, ...]:
         joined = here.link.join_filled(here.link.call("load", (), None), self._lengths, self._fill)
         return tuple(np.ndarray(*outline, data) for outline, data in zip(self._outlines, joined))
-
-
-def _divide(parts: Sequence[Part], count: int) -> list[list[int]]:
-    """How many of each part's bytes each device reads. It gets one stretch of the files, so that
-    few blocks are read by two."""
-    members = [part.members[0] for part in parts]
-    quotas, rank = list(split_lengths(sum(member.size for member in members), count)), 0
-    lengths = [[0] * count for _ in parts]
-    for i in sorted(range(len(parts)), key=lambda i: (parts[i].file.name, members[i].offset)):
-        left = members[i].size
-        while left:
-            taken = lengths[i][rank] = min(left, quotas[rank])
-            left, quotas[rank] = left - taken, quotas[rank] - taken
-            rank += not quotas[rank]
-    return lengths
-
-
-def _batches(copies: Iterator[_Copy]) -> Iterator[list[_Copy]]:
-    batch: list[_Copy] = []
-    size = 0
-    for copy in copies:
-        batch.append(copy)
-        size += copy.rows * copy.width
-        if size >= PIECE_BYTES:
-            yield batch
-            batch, size = [], 0
-    if batch:
-        yield batch
-
-
-def _relay(reader: CheckedReader, assembly: Assembly, jobs: Jobs, rank: int) -> None:
-    for batch in _batches(assembly.pieces()):
-        data = rest = np.empty(sum(copy.rows * copy.width for copy in batch), np.uint8)
-        for copy in batch:
-            target, rest = np.split(rest, [copy.rows * copy.width])
-            copy.fill(target.reshape(copy.rows, copy.width), reader, assembly.files[copy.file])
-        arrays = [data if r == rank else data[:0] for r in range(jobs.device._group.size)]
-        jobs.call("receive", batch, wrap(upload(jobs.device, arrays, data.dtype, False)))
-
-
-def read_on_host(reader: CheckedReader, shares: Sequence[Share]) -> list[Array]:
-    assembly = Assembly(reader.folder, shares)
-    assembly.reader = reader
-    return list(assembly.finish())
-
-
-def read_on(device: Device, reader: CheckedReader, rows: Sequence[Sequence[Share]]) -> list[Tensor]:
-    """A per-device tensor for each row, which has a share for each worker."""
-    if device is HOST or not rows:
-        arrays = read_on_host(reader, [share for (share,) in rows])
-        native = [a if a.dtype.isnative else a.astype(a.dtype.newbyteorder()) for a in arrays]
-        return [wrap(host_value(array)) for array in native]
-    return _run(device, reader, [Assembly(reader.folder, shares) for shares in zip(*rows)])
-
-
-def read_once_on(device: Device, reader: CheckedReader, wholes: Sequence[Share]) -> list[Tensor]:
-    """A replicated tensor for each whole part, whose dtype has a fixed width."""
-    if not wholes:
-        return []
-    ranks = range(device._group.size)
-    lengths = _divide([share.cuts[0].part for share in wholes], len(ranks))
-    assemblies = [_JointAssembly(reader.folder, wholes, lengths, rank) for rank in ranks]
-    return [as_one_value(tensor) for tensor in _run(device, reader, assemblies)]
-
-
-def as_one_value(tensor: Tensor) -> Tensor:
-    """For a per-device tensor whose parts are known to be equal."""
-    return wrap(assemble(tensor.device, [tensor._value] * tensor.device._group.size, True))
-
-
-def _run(device: Device, reader: CheckedReader, assemblies: Sequence[Assembly]) -> list[Tensor]:
-    jobs = Jobs(device, assemblies)
-    for rank, reached in enumerate(jobs.ask("reaches", reader.folder.packed())):
-        if not reached:
-            _relay(reader, assemblies[rank], jobs, rank)
-    return list(jobs.call("finish"))

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from parallel_device._checkpoints import assembly
-from parallel_device._checkpoints.assembly import Share
+from parallel_device._checkpoints import reading
 from parallel_device._checkpoints.checksums import CheckedReader
 from parallel_device._checkpoints.dtypes import is_strings
 from parallel_device._checkpoints.manifest import Stored
+from parallel_device._checkpoints.shares import Share, split, whole
 from pdev_collectives.movement import all_gather
 from pdev_core.arrays import Shape, split_lengths
 from pdev_core.devices import Device
@@ -59,10 +59,10 @@ class Wanted:
                 self._one_shape = parts[0].shape
                 self.is_read_once = count > 1 and not is_strings(dtype)
             if as_one or into is None or axis is None or set(into.shapes) == {parts[0].shape}:
-                return [assembly.whole(dtype, parts[0])] * count
+                return [whole(dtype, parts[0])] * count
         elif axis is None or set(stored.shapes) == {()}:
             self._check_one_each(as_one)
-            return [assembly.whole(dtype, part) for part in parts]
+            return [whole(dtype, part) for part in parts]
         axis, shape = self._joined(axis)
         lengths = split_lengths(shape[axis], count)
         if as_one:
@@ -70,7 +70,7 @@ class Wanted:
         elif into is not None and all(len(own) == len(shape) for own in into.shapes):
             own_lengths = [own[axis] for own in into.shapes]
             lengths = own_lengths if sum(own_lengths) == shape[axis] else lengths
-        return assembly.split(dtype, parts, axis, lengths)
+        return split(dtype, parts, axis, lengths)
 
     def _check_one_each(self, as_one: bool) -> None:
         saved = len(self.stored.parts)
@@ -102,7 +102,7 @@ class Wanted:
         if self._gather_axis is not None:
             tensor = wrap(all_gather(tensor, self._gather_axis)._value)
         elif self._one_shape is not None and not self.is_read_once:
-            tensor = assembly.as_one_value(tensor)
+            tensor = reading.as_one_value(tensor)
         self.result = tensor
         if self._into is None and self.stored.type == "variable":
             self.result = _as_variable(tensor, self.stored.trainable)
@@ -112,8 +112,8 @@ def read_all(device: Device, reader: CheckedReader, wanted: list[Wanted]) -> Non
     """Give each its `result`."""
     apart = [leaf for leaf in wanted if not leaf.is_read_once]
     once = [leaf for leaf in wanted if leaf.is_read_once]
-    tensors = assembly.read_on(device, reader, [leaf.shares for leaf in apart])
-    tensors += assembly.read_once_on(device, reader, [leaf.shares[0] for leaf in once])
+    tensors = reading.read_on(device, reader, [leaf.shares for leaf in apart])
+    tensors += reading.read_once_on(device, reader, [leaf.shares[0] for leaf in once])
     for leaf in reversed(apart + once):
         leaf.take(tensors.pop())  # so that the shares of a gathered one are freed at once
 

@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 import errno
-import fcntl
 import os
 import pickle
-import threading
-import weakref
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import fsspec
@@ -23,10 +20,6 @@ Bytes = bytes | bytearray | memoryview
 
 PIECE_BYTES = 4 << 20  # the most that is read, written or passed on at once
 _LEAST_UPLOAD, _MOST_UPLOADS = 8 << 20, 9000  # S3 takes a file in at most 10,000 parts
-
-_thread_locks: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
-_thread_locks_guard = threading.RLock()
-_held: set[str] = set()
 
 
 def damaged(url: str, how: str) -> CheckpointError:
@@ -176,7 +169,7 @@ class Folder:
     def sync(self) -> None:
         """Put the folder's list of names on the disk."""
         if self.is_local:
-            with self._trying("write"), self._descriptor() as descriptor:
+            with self._trying("write"), self.descriptor() as descriptor:
                 try:
                     os.fsync(descriptor)
                 except OSError as error:
@@ -198,34 +191,13 @@ class Folder:
                 self._fs.rmdir(self._path)
 
     @contextmanager
-    def _descriptor(self) -> Iterator[int]:
+    def descriptor(self) -> Iterator[int]:
+        """Of a local folder."""
         descriptor = os.open(self._path, os.O_RDONLY)
         try:
             yield descriptor
         finally:
             os.close(descriptor)
-
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        """Keep out other threads, and on a local disk other processes. It ends with its holder."""
-        key = os.path.realpath(self._path) if self.is_local else self.url()
-        with _thread_locks_guard:
-            lock = _thread_locks.setdefault(key, threading.RLock())
-        with lock, ExitStack() as stack:
-            if key in _held:
-                raise CheckpointError(
-                    f"cannot save to {self.url()} inside another save to it, as from a signal "
-                    "handler. Set a flag there, and save when the running save has returned."
-                )
-            stack.callback(_held.discard, key)
-            _held.add(key)
-            if self.is_local:
-                with suppress(OSError):  # some network filesystems have no locks
-                    descriptor = stack.enter_context(self._descriptor())
-                    fcntl.flock(descriptor, fcntl.LOCK_EX)
-                    # Closing is not enough if a forked child has the descriptor too.
-                    stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)
-            yield
 
 
 def _start_writing_back(file: Any, count: int) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import operator
 from collections import defaultdict
 from collections.abc import Callable
@@ -10,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from parallel_device._checkpoints import assembly, finding, manifest
+from parallel_device._checkpoints import finding, manifest, reading
 from parallel_device._checkpoints.checksums import CheckedReader, check_sizes
 from parallel_device._checkpoints.fitting import Mismatch, Wanted, read_all
 from parallel_device._checkpoints.folder import Folder, PathLike
@@ -23,7 +22,7 @@ from pdev_core.dispatch import synchronize
 from pdev_core.errors import CheckpointError
 from pdev_core.random import Generator
 from pdev_core.runtime.interrupts import shield
-from pdev_core.structure import is_array_list
+from pdev_core.structure import is_array_list, rebuild
 from pdev_core.tensor import Tensor, wrap
 from pdev_core.transfers import upload
 from pdev_core.variable import Variable
@@ -49,18 +48,6 @@ def _axes_for(saved: dict[Any, Any], reshard: Any) -> dict[Any, Any]:
     if unknown := [key for key in axes if key not in saved]:
         raise Mismatch(f"reshard names {_keys(unknown)}, and the keys are {_keys(list(saved))}")
     return {key: axes.get(key) for key in saved}
-
-
-def _rebuild(like: Any, items: dict[Any, Any]) -> Any:
-    if isinstance(like, (list, tuple)):
-        return getattr(like, "_make", type(like))(items.values())
-    rebuilt = copy.copy(like)  # which keeps a default factory, and skips a dataclass's validation
-    for key, item in items.items():
-        if isinstance(like, dict):
-            rebuilt[key] = item
-        else:
-            object.__setattr__(rebuilt, key, item)
-    return rebuilt
 
 
 def _is_stateful(leaf: Any) -> bool:
@@ -95,8 +82,7 @@ class _Load:
 
     def run(self, template: Any, reshard: Any) -> Any:
         result = self._plan(self._manifest.tree, template, reshard, ())
-        shares = [assembly.whole(stored.dtype, stored.parts[0]) for stored in self._arrays]
-        arrays = assembly.read_on_host(self._reader, shares)
+        arrays = reading.read_parts(self._reader, self._arrays)  # each has one part
         self._arrays.update(zip(list(self._arrays), arrays))
         for device, wanted in self._wanted.items():
             read_all(device, self._reader, wanted)
@@ -125,7 +111,7 @@ class _Load:
             key: self._plan(items[key], child, axes[key], (*path, key))
             for key, child in templates.items()
         }
-        return lambda: _rebuild(like, {key: plan() for key, plan in plans.items()})
+        return lambda: rebuild(like, {key: plan() for key, plan in plans.items()})
 
     def _plan_leaf(self, saved: Any, template: Any, reshard: Any) -> Later:
         if children(template) is not None:
@@ -200,8 +186,7 @@ class _Load:
                 f"{device}. With reshard=0, each device goes on with the stream of its number, or "
                 "starts a new one"
             )
-        shares = [assembly.whole(saved.dtype, part) for part in saved.parts]
-        states = streams.for_devices(assembly.read_on_host(self._reader, shares), count)
+        states = streams.for_devices(reading.read_parts(self._reader, [saved]), count)
         state = wrap(upload(device, states, saved.dtype, not per_device))
         self._wanted.setdefault(device, [])  # so that it has arrived before any assignment
         if target is None:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
-from parallel_device._checkpoints import manifest
+from parallel_device._checkpoints import commits, manifest
 from parallel_device._checkpoints.finding import step_folder, step_numbers
 from parallel_device._checkpoints.folder import Folder, PathLike
 from parallel_device._checkpoints.jobs import refuse_while_tracing
 from parallel_device._checkpoints.loading import restore_from
+from parallel_device._checkpoints.locking import locked
 from parallel_device._checkpoints.saving import save_in
 from pdev_core.arguments import integer
 from pdev_core.errors import CheckpointError
@@ -49,7 +50,7 @@ class CheckpointManager:
         step = _whole_number("step", step, 0)
         refuse_while_tracing("saved")
         self._folder.create()
-        with self._folder.locked():
+        with locked(self._folder):
             steps = self.steps
             self._remove(set(step_numbers(self._folder)) - set(steps), whole=False)
             save_in(step_folder(self._folder, step), tree)
@@ -66,12 +67,12 @@ class CheckpointManager:
         """Unless `whole`, only what a crash left: `pdev.save` may have been filling one."""
         for step in sorted(steps):
             folder = step_folder(self._folder, step)
-            with manifest.tidying():
+            with commits.tidying():
                 if folder.is_link() or folder.size("") is not None:
                     continue  # a checkpoint that lies elsewhere, or someone's file of that name
-                with folder.locked():
+                with locked(folder):
                     if whole or not manifest.exists(folder):
-                        manifest.remove(folder)
+                        commits.remove(folder)
                         folder.remove_if_empty()
 
     def restore(self, tree: Any, step: int | None = None, reshard: Any = None) -> Any:

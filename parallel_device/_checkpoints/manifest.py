@@ -1,8 +1,4 @@
-"""The manifest: the one file that says which data files are the checkpoint, and what they hold.
-
-Each save has a random id, which is in the names of all its files, so it never touches an earlier
-save's. It takes effect when its draft of the manifest becomes the manifest.
-"""
+"""The manifest: the one file that says which data files are the checkpoint, and what they hold."""
 
 from __future__ import annotations
 
@@ -11,8 +7,8 @@ import math
 import re
 import zlib
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from parallel_device._checkpoints import trees
@@ -21,7 +17,6 @@ from parallel_device._checkpoints.dtypes import dtype_from_json, is_strings
 from parallel_device._checkpoints.folder import Folder, damaged
 from pdev_core.arrays import DType, Shape, stand_in
 from pdev_core.errors import CheckpointError
-from pdev_core.sites import warn
 from pdev_core.streams import WORDS
 
 MANIFEST = "pdev-manifest.json"
@@ -104,7 +99,7 @@ class Manifest:
         self.files: dict[str, DataFile] = {}
         for entry in content["files"]:
             file = DataFile(entry["name"], _count(entry["size"]), list(entry["crc32"]))
-            _require(_save_id(file.name) == self.id, "a file name that no save gives")
+            _require(save_id_of(file.name) == self.id, "a file name that no save gives")
             _require(len(file.crc32) == -(-file.size // BLOCK_BYTES), "too few or many checksums")
             self.files[file.name] = file
         stored = [Stored(entry, self.files) for entry in content["stored"]]
@@ -116,13 +111,13 @@ class Manifest:
         self.leaves = dict(trees.leaves(self.tree))
 
 
-def _save_id(name: str) -> str | None:
+def save_id_of(name: str) -> str | None:
     match = _OWN_FILE.fullmatch(name)
     return match[1] if match else None
 
 
-def _is_draft(name: str) -> bool:
-    return name == draft_name(_save_id(name) or "")
+def is_draft(name: str) -> bool:
+    return name == draft_name(save_id_of(name) or "")
 
 
 # The text
@@ -172,14 +167,11 @@ def _current(folder: Folder) -> Any:
     except CheckpointError:
         # Where a file is not replaced in one step, a crash can cut the manifest short. Its draft
         # is whole until then.
-        for name in filter(_is_draft, folder.names()):
+        for name in filter(is_draft, folder.names()):
             if (whole := folder.read_whole(name)).startswith(text):
                 with suppress(CheckpointError):
                     return _from_text(whole, folder.url(name))
         raise
-
-
-# The folder
 
 
 def exists(folder: Folder) -> bool:
@@ -188,6 +180,10 @@ def exists(folder: Folder) -> bool:
 
 def read(folder: Folder) -> Manifest:
     return _checked(_current(folder), folder.url(MANIFEST))
+
+
+def parse(text: bytes, url: str) -> Manifest:
+    return _checked(_from_text(text, url), url)
 
 
 def _checked(content: Any, url: str) -> Manifest:
@@ -203,83 +199,3 @@ def _checked(content: Any, url: str) -> Manifest:
     ) as error:
         how = f"is not a valid manifest ({type(error).__name__}: {error})"
         raise damaged(url, how) from None
-
-
-def write_draft(folder: Folder, content: dict[str, Any]) -> bytes:
-    """For a save whose data files are written. Only one that can be read may replace another."""
-    text, draft = to_text(content), draft_name(content["id"])
-    url = folder.url(draft)
-    for file in _checked(_from_text(text, url), url).files.values():
-        if folder.size(file.name) != file.size:
-            raise CheckpointError(
-                f"cannot write {folder.url(file.name)}: it was removed or changed during the save. "
-                "Let one process save to a folder at a time."
-            )
-    folder.sync()
-    folder.write(draft, [text])
-    return text
-
-
-def commit(folder: Folder, save_id: str, text: bytes) -> None:
-    """Make a draft the manifest. If this raises, either may be the folder's checkpoint."""
-    if folder.is_local:
-        folder.rename(draft_name(save_id), MANIFEST)
-    else:
-        folder.write(MANIFEST, [text])
-
-
-@contextmanager
-def tidying() -> Iterator[None]:
-    """Around the removal of what no checkpoint needs, which is no reason for a save to fail."""
-    try:
-        yield
-    except CheckpointError as error:
-        warn(f"old checkpoint files are left, for the next save to remove: {error}")
-
-
-def clear_leftovers(folder: Folder) -> None:
-    """Remove the files of saves that did not finish, or that were replaced."""
-    names = _own_files(folder)
-    try:
-        current = read(folder) if exists(folder) else None
-    except CheckpointError:
-        return  # there is no telling which files it needs
-    if current and not current.files.keys() <= set(names):
-        return  # a cache may have given an earlier manifest, and then the others are the checkpoint
-    save_id = current.id if current else None
-    if others := [name for name in names if _save_id(name) != save_id]:
-        folder.sync()  # the save that replaced them may have ended before its rename was synced
-        _remove_files(folder, others)
-
-
-def clear_replaced(folder: Folder, save_id: str, before: Sequence[str]) -> None:
-    """After a commit. Files that have come since `before` was listed are another saver's."""
-    draft = [] if folder.is_local else [draft_name(save_id)]
-    _remove_files(folder, [*draft, *filter(_save_id, before)])
-
-
-def discard(folder: Folder, save_id: str) -> None:
-    """Remove a save that was never committed."""
-    _remove_files(folder, [name for name in folder.names() if _save_id(name) == save_id])
-
-
-def remove(folder: Folder) -> None:
-    folder.remove(MANIFEST)  # first, so that what a crash leaves is not taken for a checkpoint
-    folder.sync()
-    _remove_files(folder, _own_files(folder))
-
-
-def _own_files(folder: Folder) -> list[str]:
-    return list(filter(_save_id, folder.names()))
-
-
-def _remove_files(folder: Folder, names: Sequence[str]) -> None:
-    """As many as can be. Drafts go first, so that a crash leaves none whose data is gone."""
-    errors = []
-    for name in sorted(names, key=_is_draft, reverse=True):
-        try:
-            folder.remove(name)
-        except CheckpointError as error:
-            errors.append(error)
-    if errors:
-        raise errors[0]

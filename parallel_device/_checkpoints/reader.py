@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from parallel_device._checkpoints import assembly, finding, manifest
+from parallel_device._checkpoints import finding, manifest, reading
 from parallel_device._checkpoints.checksums import CheckedReader, check_sizes
 from parallel_device._checkpoints.folder import Folder, PathLike
 from parallel_device._checkpoints.manifest import Stored
@@ -43,8 +43,7 @@ class _StoredEntry:
     def read(self) -> Any:
         stored = self._stored
         check_sizes(self._reader.folder, [part.file for part in stored.parts])
-        shares = [assembly.whole(stored.dtype, part) for part in stored.parts]
-        arrays = assembly.read_on_host(self._reader, shares)
+        arrays = reading.read_parts(self._reader, [stored])
         return arrays if stored.per_device else arrays[0]
 
 

@@ -5,12 +5,11 @@ from __future__ import annotations
 import math
 import secrets
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
-from parallel_device._checkpoints import manifest, trees
+from parallel_device._checkpoints import commits, manifest, trees
 from parallel_device._checkpoints.archives import Archive
 from parallel_device._checkpoints.checksums import DataFile, write_file
 from parallel_device._checkpoints.dtypes import dtype_to_json
@@ -171,26 +170,7 @@ def _relayed(jobs: Jobs, rank: int, name: str) -> Iterator[Bytes]:
 def save_in(folder: Folder, tree: Any) -> None:
     refuse_while_tracing("saved")
     plan = _Save(tree)
-    folder.create()
-    with folder.locked():
-        with manifest.tidying():
-            manifest.clear_leftovers(folder)  # first, since they may be what fills the disk
-        before = folder.names()
-        try:
-            text = manifest.write_draft(folder, plan.write(folder))
-        except BaseException:
-            with suppress(CheckpointError):
-                manifest.discard(folder, plan.id)
-            raise
-        try:
-            manifest.commit(folder, plan.id, text)
-            with manifest.tidying():
-                manifest.clear_replaced(folder, plan.id, before)
-        except BaseException:
-            if folder.is_local:  # elsewhere, a write that seemed to fail may yet take effect
-                with suppress(CheckpointError):
-                    manifest.clear_leftovers(folder)
-            raise
+    commits.replace(folder, plan.id, plan.write)
 
 
 def save(path: PathLike, tree: Any) -> None:
