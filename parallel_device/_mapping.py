@@ -8,8 +8,9 @@ from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from typing import Any
 
+from parallel_device._delivery import Delivery
 from parallel_device._running import call_users_function
-from parallel_device._shipment import Delivery, Shipment
+from parallel_device._shipment import Shipment
 from pdev_core.devices import Device
 from pdev_core.dispatch import ask
 from pdev_core.results import new_box
@@ -57,14 +58,14 @@ def map_items(
     device._check_open()
     group, box, site = pool.open(device._group), new_box(device), user_site()
     workers, total = group.workers, operator.length_hint(items)
-    shipment = Shipment(device, fn, (args, {}), False)
+    shipment = Shipment(device, fn, (args, {}), on_every_device=False)
     ask(device, _LOAD, [(box.id,), *shipment.operands()])
     results: dict[int, Any] = {}
     running: dict[int, tuple[int, int, Replies]] = {}  # by rank: the item, its ticket, its reply
 
     def start_next(rank: int) -> None:
         for index, item in pending:
-            parcel = Shipment(device, None, ((item,), {}), False)
+            parcel = Shipment(device, None, ((item,), {}), on_every_device=False)
             with shield:
                 ticket = next(ids)
                 running[rank] = index, ticket, controller.expect(ticket)

@@ -9,7 +9,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from parallel_device._shipment import Delivery, Shipment
+from parallel_device._delivery import Delivery
+from parallel_device._shipment import Shipment
 from pdev_collectives.wiring import connect
 from pdev_core.devices import Device
 from pdev_core.results import new_box, note_without_gradient, open_box, put_in_box
@@ -79,7 +80,7 @@ def run(device: Device, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     device._check_open()
     group = pool.open(device._group)
     connect(group)
-    shipment = Shipment(device, fn, (args, kwargs), True)
+    shipment = Shipment(device, fn, (args, kwargs), on_every_device=True)
     workers, box, site = group.workers, new_box(device), user_site()
     ticket, last_ticket = next(ids), next(ids)
     replies, endings = controller.expect(ticket), controller.expect(last_ticket)

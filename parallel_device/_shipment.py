@@ -6,21 +6,16 @@ them by their place among the command's operands.
 
 from __future__ import annotations
 
-import importlib
 import inspect
 import io
-import os
 import pickle
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
 from typing import Any
 
 import cloudpickle
 import numpy as np
 
-from pdev_core import streams
-from pdev_core.arrays import make_writable, read_only
+from parallel_device import _delivery
 from pdev_core.autodiff.log import Outline
 from pdev_core.devices import Device
 from pdev_core.errors import DivergenceError, PlacementError, TraceError
@@ -28,7 +23,6 @@ from pdev_core.placement import bring
 from pdev_core.random import Generator
 from pdev_core.recording import active_logs, active_trace
 from pdev_core.results import Handle
-from pdev_core.runtime import here
 from pdev_core.runtime.machine import working_directory
 from pdev_core.runtime.shipping import Pickler
 from pdev_core.sites import warn
@@ -46,7 +40,7 @@ _INLINE_BYTES = 32 << 10
 class Shipment:
     """`operands` are those of a command whose kernel hands them to `Delivery`."""
 
-    def __init__(self, device: Device, fn: Any, arguments: Any, on_every_device: bool) -> None:
+    def __init__(self, device: Device, fn: Any, arguments: Any, *, on_every_device: bool) -> None:
         if active_trace() is not None:
             raise TraceError(
                 "device.run and device.map cannot be part of a traced function. Call them outside "
@@ -56,7 +50,8 @@ class Shipment:
         self._has_function = fn is not None  # else it is one item of a map, for one device
         self.values: list[Value] = []
         self.read_variables: list[Outline] = []  # for tapes; a value would keep its array shared
-        self._variables: dict[int, Variable] = {}
+        self._variables: dict[int, Variable] = {}  # those that arrive writable, by identity
+        self._ids_before: dict[int, int] = {}  # of their values
         self._copied_states: list[tuple[Generator, Variable]] = []
         self._warnings: set[str] = set()
         file = io.BytesIO()
@@ -126,7 +121,7 @@ class Shipment:
                 )
             state = Variable(wrap(bring(state, self._device)), trainable=False, replicated=False)
             self._copied_states.append((generator, state))
-        return _generator, (state,)
+        return _delivery.lent_generator, (state,)
 
     def reduce(self, x: Any) -> Any:
         if isinstance(x, Generator):
@@ -134,19 +129,19 @@ class Shipment:
         if isinstance(x, Variable) and not x.replicated and self._on_every_device:
             self.read_variables.append(Outline((v := bring(x, self._device)).id, v.spec, v.device))
             self._variables[id(x)] = x
-            return _writable, (len(self._variables) - 1,)
+            return _delivery.writable_array, (len(self._variables) - 1,)
         if isinstance(x, Tensor):
             self.values.append(bring(x, self._device))
             need_data(self.values[-1])
             if not (x.replicated or self._on_every_device):
                 raise divergence("one for each device, and map may run an item on any of them")
-            return _array, (len(self.values) - 1,)
+            return _delivery.lent_array, (len(self.values) - 1,)
         if isinstance(x, Handle):
             x.device._check_open()
             if x.device != self._device:
                 raise PlacementError(f"a handle of {x.device} cannot be used on {self._device}")
             self.values.append(x._value)
-            return _object, (len(self.values) - 1,)
+            return _delivery.kept_object, (len(self.values) - 1,)
         if self._has_function and _is_numpy_generator(x):
             self._warnings.add(
                 "every device gets a copy of this NumPy generator, and will draw the same numbers. "
@@ -203,84 +198,3 @@ def _unpicklable(fn: Any, arguments: Any, error: Exception) -> TypeError:
         f"cannot send the function to the devices because of {_culprit(named, set())}: {error}. "
         "Make that object inside the function; one that run returns stays there as a handle."
     )
-
-
-# On a worker
-
-_delivery: Delivery
-
-
-def _array(index: int) -> Any:
-    return (here.plugin.lend if here.plugin else read_only)(_delivery.inputs[index])
-
-
-def _object(index: int) -> Any:
-    return _delivery.inputs[index]
-
-
-def _writable(index: int) -> Any:
-    if here.plugin:
-        return here.plugin.lend_to_write(here.current_member().values, _delivery.written[index])
-    return make_writable(here.current_member().values, _delivery.written[index]).view()
-
-
-def _generator(state: Any) -> Any:
-    on_host = here.plugin.lend_on_host(state) if here.plugin else state
-    _delivery.generators.append((on_host, streams.lent(on_host)))
-    return _delivery.generators[-1][1]
-
-
-def _change_directory(directory: str | None) -> None:
-    if not here.own_path:
-        # Follow the caller into a deleted one too, or relative paths would lead somewhere else.
-        os.chdir(directory or f"/proc/{os.getppid()}/cwd")
-    elif directory and os.access(directory, os.X_OK):  # a cluster may not have it
-        os.chdir(directory)
-
-
-class Delivery:
-    def __init__(self, setting: Any, payload: Any, written: Sequence[int], *inputs: Any) -> None:
-        self._setting = setting
-        self._payload = here.plugin.to_host(payload) if here.plugin else payload
-        self.written, self.inputs = written, inputs
-        self.generators: list[tuple[Any, Any]] = []  # each with the state that it came from
-
-    @contextmanager
-    def setting(self) -> Iterator[None]:
-        """The caller's path, working directory and floating-point modes."""
-        path, directory, modes = self._setting
-        sys.path[:] = path + [entry for entry in here.own_path if entry not in path]
-        _change_directory(directory)
-        try:
-            with np.errstate(**dict(modes)):
-                yield
-        finally:
-            for stream in (sys.stdout, sys.stderr):
-                with suppress(OSError, ValueError):
-                    stream.flush()
-
-    def open(self) -> tuple[Any, Any]:
-        """The function, and its arguments."""
-        try:
-            return self._load()
-        except ModuleNotFoundError:
-            importlib.invalidate_caches()  # it may have been written since this worker last looked
-            return self._load()
-
-    def _load(self) -> tuple[Any, Any]:
-        global _delivery
-        _delivery, self.generators = self, []
-        try:
-            unpickler = pickle.Unpickler(io.BytesIO(self._payload))
-            return unpickler.load(), unpickler.load()
-        finally:
-            del _delivery
-
-    def take_back_variables(self) -> None:
-        """If the function kept a variable's array, the variable goes on with a copy."""
-        while self.generators:
-            streams.take_back(*self.generators.pop())
-        for id in self.written:
-            (here.plugin.take_back if here.plugin else make_writable)(
-                here.current_member().values, id
-            )

@@ -1,0 +1,96 @@
+"""A `Shipment`, as a worker opens it."""
+
+from __future__ import annotations
+
+import importlib
+import io
+import os
+import pickle
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import numpy as np
+
+from pdev_core import streams
+from pdev_core.arrays import make_writable, read_only
+from pdev_core.runtime import here
+
+_opening: Delivery  # for the four functions below, which its pickle calls
+
+
+def lent_array(index: int) -> Any:
+    return (here.plugin.lend if here.plugin else read_only)(_opening.inputs[index])
+
+
+def kept_object(index: int) -> Any:
+    return _opening.inputs[index]
+
+
+def writable_array(index: int) -> Any:
+    if here.plugin:
+        return here.plugin.lend_to_write(here.current_member().values, _opening.written[index])
+    return make_writable(here.current_member().values, _opening.written[index]).view()
+
+
+def lent_generator(state: Any) -> Any:
+    on_host = here.plugin.lend_on_host(state) if here.plugin else state
+    _opening.generators.append((on_host, streams.lent(on_host)))
+    return _opening.generators[-1][1]
+
+
+def _change_directory(directory: str | None) -> None:
+    if not here.own_path:
+        # Follow the caller into a deleted one too, or relative paths would lead somewhere else.
+        os.chdir(directory or f"/proc/{os.getppid()}/cwd")
+    elif directory and os.access(directory, os.X_OK):  # a cluster may not have it
+        os.chdir(directory)
+
+
+class Delivery:
+    def __init__(self, setting: Any, payload: Any, written: Sequence[int], *inputs: Any) -> None:
+        self._setting = setting
+        self._payload = here.plugin.to_host(payload) if here.plugin else payload
+        self.written, self.inputs = written, inputs
+        self.generators: list[tuple[Any, Any]] = []  # each with the state that it came from
+
+    @contextmanager
+    def setting(self) -> Iterator[None]:
+        """The caller's path, working directory and floating-point modes."""
+        path, directory, modes = self._setting
+        sys.path[:] = path + [entry for entry in here.own_path if entry not in path]
+        _change_directory(directory)
+        try:
+            with np.errstate(**dict(modes)):
+                yield
+        finally:
+            for stream in (sys.stdout, sys.stderr):
+                with suppress(OSError, ValueError):
+                    stream.flush()
+
+    def open(self) -> tuple[Any, Any]:
+        """The function, and its arguments."""
+        try:
+            return self._load()
+        except ModuleNotFoundError:
+            importlib.invalidate_caches()  # it may have been written since this worker last looked
+            return self._load()
+
+    def _load(self) -> tuple[Any, Any]:
+        global _opening
+        _opening, self.generators = self, []
+        try:
+            unpickler = pickle.Unpickler(io.BytesIO(self._payload))
+            return unpickler.load(), unpickler.load()
+        finally:
+            del _opening
+
+    def take_back_variables(self) -> None:
+        """If the function kept a variable's array, the variable goes on with a copy."""
+        while self.generators:
+            streams.take_back(*self.generators.pop())
+        for id in self.written:
+            (here.plugin.take_back if here.plugin else make_writable)(
+                here.current_member().values, id
+            )
