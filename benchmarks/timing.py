@@ -4,6 +4,7 @@ import contextlib
 import statistics
 import time
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from benchmarks import trial
 from benchmarks.report import Line, figure, judged, print_failures, print_line
@@ -11,8 +12,7 @@ from benchmarks.rows import Row
 from benchmarks.team import Failure, Team
 
 ROUND_SECONDS = 0.06
-# Thread pools and workers spin for a moment after their last call.
-PAUSE_SECONDS = 0.01
+PAUSE_SECONDS, MOST_PAUSES = 0.01, 30
 # A slow peer that no ratio depends on leaves a row early, so that a whole run stays short.
 BYSTANDER_SECONDS = 2
 
@@ -31,8 +31,17 @@ class Measurement:
         return "FAILED" if self.failure else figure(self.seconds * 1e6)
 
 
+def wait_for_quiet() -> None:
+    """Thread pools spin after their last call, OpenBLAS's for longer than a round."""
+    for _ in range(MOST_PAUSES):
+        time.sleep(PAUSE_SECONDS)
+        running, _ = Path("/proc/loadavg").read_text().split()[3].split("/")
+        if running == "1":
+            return
+
+
 def time_round(team: Team, calls: int) -> float:
-    time.sleep(PAUSE_SECONDS)
+    wait_for_quiet()
     return float(max(team.call(trial.time_calls, calls)))
 
 
