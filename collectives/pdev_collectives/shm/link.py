@@ -189,8 +189,8 @@ class SharedMemoryLink(Rounds):
             result_dtype(op, array.dtype)  # raises for a dtype that cannot be reduced
             offsets.append(offsets[-1] + -(-array.nbytes // 16) * 16)
         sides = []
-        fits = offsets[-1] <= min(SLOT_BYTES, max(_INLINE_BYTES, 2 * SLOT_BYTES // self.size))
-        if fits and not any(array.dtype.hasobject for array in arrays):
+        # On any number of devices: adding a peer's whole slot costs less than reading its message.
+        if offsets[-1] <= SLOT_BYTES and not any(array.dtype.hasobject for array in arrays):
             for slots in self.slots:
                 columns = [
                     [np.ndarray(array.shape, array.dtype, slot, offset) for slot in slots]
