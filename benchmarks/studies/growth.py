@@ -160,7 +160,7 @@ def crossover() -> list[Line]:
 
 STUDIES = [
     Study("devices", ("devices", *map(str, COUNTS), "16 over 2", "at most"), more_devices),
-    _tenfold_study("mebibytes", jobs.large_tensor, 64),
+    _tenfold_study("mebibytes", jobs.large_tensor, 64, rounds=5),
     _tenfold_study("ops-eager", jobs.eager_ops, 10_000),
     _tenfold_study("ops-taped", jobs.taped_ops, 10_000, rounds=2),
     _tenfold_study("ops-traced", jobs.traced_ops, 1_000),
