@@ -24,14 +24,14 @@ def _attach(address: Address) -> None:
 
 
 def _attach_by_mpi() -> None:
-    from pdev_collectives.mpi.link import link_among  # importing it starts MPI
+    from pdev_collectives.mpi.communicators import link_among  # importing it starts MPI
 
     member = here.current_member()
     member.link = link_among(member.addresses, member.names)
 
 
 def _free_mpi_links() -> None:
-    from pdev_collectives.mpi.link import free_links
+    from pdev_collectives.mpi.communicators import free_links
 
     free_links()
 
