@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import select
 import socket
 import time
 from collections.abc import Callable
@@ -10,31 +9,9 @@ from dataclasses import dataclass
 from functools import partial
 
 from parallel_device._cluster import handshake
+from parallel_device._cluster.events import Events
 
 _PATIENCE_SECONDS = 5.0
-
-
-class Events:
-    """Calls a function for each descriptor that is ready."""
-
-    def __init__(self) -> None:
-        self.poller = select.epoll()
-        self._handlers: dict[int, Callable[[], object]] = {}
-
-    def watch(self, fd: int, handler: Callable[[], object]) -> None:
-        self._handlers[fd] = handler
-        self.poller.register(fd, select.EPOLLIN)
-
-    def unwatch(self, fd: int) -> None:
-        if self._handlers.pop(fd, None):
-            self.poller.unregister(fd)
-
-    def serve(self, seconds: float) -> bool:
-        ready = self.poller.poll(seconds)
-        for fd, _ in ready:
-            if fd in self._handlers:
-                self._handlers[fd]()
-        return bool(ready)
 
 
 @dataclass

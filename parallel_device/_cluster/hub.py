@@ -18,11 +18,13 @@ import sys
 import time
 from contextlib import suppress
 from functools import lru_cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from parallel_device._cluster.contact import Contact
-from parallel_device._cluster.door import Door, Events
+from parallel_device._cluster.door import Door
+from parallel_device._cluster.events import Events
 from parallel_device._cluster.handshake import keep_alive
+from parallel_device._cluster.printing import Printing
 from pdev_core.runtime import remote
 from pdev_core.runtime.cancellation import TICKET_BYTES
 from pdev_core.runtime.channel import Channel, framed
@@ -43,33 +45,45 @@ class _RankLost(Exception):
     pass
 
 
-def _remove_connection_file(plan: dict[str, Any]) -> None:
-    if plan["file"] is not None:
-        Contact.from_json(plan["contact"]).remove(plan["file"])
+class Plan(NamedTuple):
+    """What rank 0 tells the hub. It goes as JSON by a pipe, since arguments would show the keys."""
+
+    contact: str
+    file: str | None  # None for a server that `launch` started
+    door: int  # the descriptors of two listening sockets
+    ranks_door: int
+    ranks_key: str
+    parent: int  # rank 0's process
+    welcome: dict[str, Any]  # what each caller is told
+
+    def remove_file(self) -> None:
+        if self.file is not None:
+            Contact.from_json(self.contact).remove(self.file)
 
 
 class _Hub:
-    def __init__(self, plan: dict[str, Any]) -> None:
-        self._plan, self._size = plan, len(plan["welcome"]["ranks"])
-        self._events, self._outputs = Events(), Events()
+    def __init__(self, plan: Plan) -> None:
+        self._plan, self._size = plan, len(plan.welcome["ranks"])
+        self._events, self._printing = Events(), Printing(self._show)
         self._streams: dict[tuple[int, int], socket.socket] = {}
         self._ranks: list[Channel] = []
         self._caller: Channel | None = None
         self._newcomers: dict[socket.socket, float] = {}  # who hold the key, and when they came
         self._callers = 0
         self._forgetting: set[int] = set()  # ranks that are not yet done with the last caller
-        self._heard = self._told = self._started = time.monotonic()
-        self._open_lines: dict[tuple[int, int], tuple[bytes, float]] = {}  # and when to show them
+        self._started = time.monotonic()  # of the wait for the ranks, and then for a caller
+        self._heard = self._told = self._started  # when the caller last was
         self._muted = False
 
     def run(self) -> None:
         self._gather_ranks()
-        key = Contact.from_json(self._plan["contact"]).key
-        door = Door(self._events, socket.socket(fileno=self._plan["door"]), key, self._queue)
+        key = Contact.from_json(self._plan.contact).key
+        door = Door(self._events, socket.socket(fileno=self._plan.door), key, self._queue)
         tick = 0.0
         while not self._has_served_its_launcher():
             self._events.serve(_TICK_SECONDS)
             self._choose_caller()
+            self._pace_printing()
             if time.monotonic() > tick:
                 tick = time.monotonic() + _TICK_SECONDS
                 door.drop_the_slow()
@@ -77,16 +91,18 @@ class _Hub:
         self._end_ranks()
 
     def _has_served_its_launcher(self) -> bool:
-        if self._plan["file"] is not None or self._caller is not None:
+        if self._plan.file is not None or self._caller is not None:
             return False
-        return bool(self._callers) or time.monotonic() > self._started + _START_SECONDS
+        return bool(self._callers) or self._is_late()
+
+    def _is_late(self) -> bool:
+        return time.monotonic() > self._started + _START_SECONDS
 
     def _tick(self) -> None:
         if time.monotonic() > self._told + remote.HEARTBEAT_SECONDS:
             self._tell(envelope(remote.HEARTBEAT))
-        for (rank, _), (_, due) in list(self._open_lines.items()):
-            if time.monotonic() > due and not self._muted:
-                self._show_open_lines(rank)
+        if not self._muted:
+            self._printing.show_overdue()
         for rank in self._forgetting:
             self._cancel(rank, (-self._callers).to_bytes(TICKET_BYTES, sys.byteorder, signed=True))
 
@@ -111,13 +127,10 @@ class _Hub:
         def admit(connection: socket.socket, label: bytes) -> None:
             self._streams[LABEL.unpack(label)] = connection
 
-        listener, key = socket.socket(fileno=self._plan["ranks_door"]), self._plan["ranks_key"]
+        listener, key = socket.socket(fileno=self._plan.ranks_door), self._plan.ranks_key
         door = Door(self._events, listener, bytes.fromhex(key), admit, LABEL.size, self._size + 256)
         while len(self._streams) < self._size * len(STREAMS):
-            if (
-                os.getppid() != self._plan["parent"]
-                or self._started + _START_SECONDS < time.monotonic()
-            ):
+            if os.getppid() != self._plan.parent or self._is_late():
                 sys.exit(1)
             self._events.serve(_TICK_SECONDS)
             door.drop_the_slow()
@@ -129,9 +142,9 @@ class _Hub:
             keep_alive(self._streams[rank, LIFELINE])
             self._events.watch(self._streams[rank, LIFELINE].fileno(), partial(self._lose, rank))
             for stream, kind in (_STDOUT, remote.STDOUT), (_STDERR, remote.STDERR):
-                fd = self._streams[rank, stream].fileno()
-                self._outputs.watch(fd, partial(self._pass_output, rank, fd, kind))
-        self._events.watch(self._outputs.poller.fileno(), partial(self._outputs.serve, 0))
+                self._printing.watch(rank, kind, self._streams[rank, stream].fileno())
+        printed = self._printing.events
+        self._events.watch(printed.poller.fileno(), partial(printed.serve, 0))
 
     def _hear_rank(self, rank: int) -> None:
         try:
@@ -139,40 +152,12 @@ class _Hub:
         except EOFError:
             self._lose(rank)
         if messages:
-            self._drain_outputs(rank)  # what was printed before a reply is shown before it
+            self._printing.drain(rank)  # what was printed before a reply is shown before it
         for message in messages:
             if message:
                 self._tell(envelope(remote.MESSAGE, rank, message))
             else:
                 self._forgetting.discard(rank)
-
-    def _drain_outputs(self, rank: int) -> None:
-        for _ in range(16):  # another rank may print for ever
-            if not self._outputs.serve(0):
-                break
-        self._show_open_lines(rank)
-
-    def _pass_output(self, rank: int, fd: int, kind: int) -> None:
-        try:
-            data = os.read(fd, 1 << 20)
-        except OSError:
-            data = b""
-        if not data:
-            self._outputs.unwatch(fd)
-        # TCP may cut a line anywhere. Its rest gets a moment to come, before another rank's does.
-        held, due = self._open_lines.pop((rank, kind), (b"", 0.0))
-        data = held + data
-        end = data.rfind(b"\n") + 1
-        if data[end:]:
-            due = due if held and not end else time.monotonic() + _TICK_SECONDS
-            self._open_lines[rank, kind] = data[end:], due
-        if end:
-            self._show(rank, kind, data[:end])
-
-    def _show_open_lines(self, rank: int) -> None:
-        for kind in (remote.STDOUT, remote.STDERR):
-            if (rank, kind) in self._open_lines:
-                self._show(rank, kind, self._open_lines.pop((rank, kind))[0])
 
     def _show(self, rank: int, kind: int, data: bytes) -> None:
         if self._caller is not None:
@@ -187,8 +172,8 @@ class _Hub:
 
     def _lose(self, rank: int) -> None:
         """MPI cannot go on without a rank. Tell the caller which one went first, and end."""
-        _remove_connection_file(self._plan)  # at once, since the next server may be starting
-        self._drain_outputs(rank)
+        self._plan.remove_file()  # at once, since the next server may be starting
+        self._printing.drain(rank)
         self._tell(envelope(remote.LOST, rank))
         if self._caller is not None:
             caller, connection = self._caller, self._caller.connection
@@ -234,11 +219,13 @@ class _Hub:
                 self._caller, self._heard = Channel(connection), time.monotonic()
                 self._callers += 1
                 self._events.watch(self._caller.fd, self._hear_caller)
-                self._tell(framed(json.dumps(self._plan["welcome"]).encode()))
+                self._tell(framed(json.dumps(self._plan.welcome).encode()))
+
+    def _pace_printing(self) -> None:
         muted = self._caller is not None and len(self._caller.unsent) > _MOST_UNSENT
         if muted != self._muted:
             self._muted = muted
-            self._events.poller.modify(self._outputs.poller, 0 if muted else select.EPOLLIN)
+            self._events.poller.modify(self._printing.events.poller, 0 if muted else select.EPOLLIN)
 
     def _turn_away(self, connection: socket.socket, reason: str) -> None:
         del self._newcomers[connection]
@@ -276,7 +263,7 @@ class _Hub:
 
 
 def main() -> None:
-    plan = json.load(sys.stdin)  # it holds the keys, which arguments would show to everyone
+    plan = Plan(*json.load(sys.stdin))
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
@@ -285,7 +272,7 @@ def main() -> None:
     except _RankLost:
         sys.exit(1)
     finally:
-        _remove_connection_file(plan)
+        plan.remove_file()
 
 
 if __name__ == "__main__":

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import gc
 import json
 import os
 import re
@@ -11,13 +10,13 @@ import signal
 import socket
 import subprocess
 import sys
-import sysconfig
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 from parallel_device._cluster import handshake, hub
 from parallel_device._cluster.contact import ANNOUNCEMENT, Contact, versions
 from parallel_device._cluster.launcher import START_SECONDS
+from parallel_device._cluster.slate import Slate
 from pdev_core.errors import ClusterError
 from pdev_core.runtime import here, machine, worker
 
@@ -105,6 +104,21 @@ def _listen(host: str, port: int) -> socket.socket:
         ) from None
 
 
+def _spawn_hub(plan: hub.Plan, descriptors: list[int]) -> None:
+    # In a session of its own, it outlives the launcher's killing of the ranks, and can report it.
+    process = subprocess.Popen(
+        [sys.executable, "-m", hub.__name__],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        pass_fds=descriptors,
+        env=os.environ | dict.fromkeys(worker.THREAD_VARIABLES, "1"),
+        start_new_session=True,
+    )
+    assert process.stdin is not None
+    with process.stdin:
+        process.stdin.write(json.dumps(plan).encode())
+
+
 def _start_hub(
     arguments: argparse.Namespace, ranks: list[_Rank], threads: list[int]
 ) -> tuple[str, int, bytes]:
@@ -132,30 +146,17 @@ def _start_hub(
         handed_over.append(contact.publish(path))
         print(f"Serving {len(ranks)} ranks from {name}, at {contact.address}.")
         print(f"Attach with pdev.connect({path!r}).", flush=True)
-    plan = {
-        "contact": contact.to_json(),
-        "file": path,
-        "door": door.fileno(),
-        "ranks_door": ranks_door.fileno(),
-        "ranks_key": ranks_key.hex(),
-        "parent": os.getpid(),
-        "welcome": {
-            "versions": versions(),
-            "ranks": [(rank.pid, count, rank.memory) for rank, count in zip(ranks, threads)],
-        },
-    }
-    # In a session of its own, it outlives the launcher's killing of the ranks, and can report it.
-    process = subprocess.Popen(
-        [sys.executable, "-m", hub.__name__],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.DEVNULL,
-        pass_fds=[one.fileno() for one in handed_over],
-        env=os.environ | dict.fromkeys(worker.THREAD_VARIABLES, "1"),
-        start_new_session=True,
+    outlines = [(rank.pid, count, rank.memory) for rank, count in zip(ranks, threads)]
+    plan = hub.Plan(
+        contact=contact.to_json(),
+        file=path,
+        door=door.fileno(),
+        ranks_door=ranks_door.fileno(),
+        ranks_key=ranks_key.hex(),
+        parent=os.getpid(),
+        welcome={"versions": versions(), "ranks": outlines},
     )
-    assert process.stdin is not None
-    with process.stdin:
-        process.stdin.write(json.dumps(plan).encode())
+    _spawn_hub(plan, [one.fileno() for one in handed_over])
     ranks_port = ranks_door.getsockname()[1]
     for one in handed_over:
         one.close()
@@ -177,39 +178,6 @@ def _dial_hub(rank: int, host: str, port: int, key: bytes) -> list[socket.socket
         stream.settimeout(None)
     handshake.keep_alive(streams[hub.LIFELINE])
     return streams
-
-
-def _is_installed(module: object) -> bool:
-    """Compiled modules count, since they cannot be loaded twice."""
-    path = getattr(module, "__dict__", {}).get("__file__")
-    if not isinstance(path, str):
-        return False
-    in_python = path.startswith(os.path.join(sysconfig.get_path("stdlib"), ""))
-    return in_python or "-packages/" in path or not path.endswith(".py")
-
-
-class _Slate:
-    """What a rank was like before its first caller, and is again before each later one."""
-
-    def __init__(self, threads: int) -> None:
-        self._threads = threads
-        self._directory = os.getcwd()
-        self._packages = {name.partition(".")[0] for name in sys.modules}
-
-    def wipe(self) -> None:
-        # The user may edit their own modules before they connect again.
-        kept = self._packages | {
-            name.partition(".")[0]
-            for name, module in list(sys.modules.items())
-            if _is_installed(module)
-        }
-        for name in [name for name in sys.modules if name.partition(".")[0] not in kept]:
-            del sys.modules[name]
-        sys.path[:] = here.own_path
-        if os.access(self._directory, os.X_OK):
-            os.chdir(self._directory)
-        worker.set_threads(self._threads)
-        gc.collect()
 
 
 def main(arguments: argparse.Namespace) -> None:
@@ -243,6 +211,6 @@ def main(arguments: argparse.Namespace) -> None:
     os.register_at_fork(after_in_child=streams[hub.COMMANDS].close)
     here.own_path = sys.path[:]
     worker.set_threads(threads)
-    worker.serve(streams, world.rank, _Slate(threads).wipe)
+    worker.serve(streams, world.rank, Slate(threads).wipe)
     mpi.Finalize()
     os._exit(0)
