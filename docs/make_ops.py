@@ -5,7 +5,7 @@ import textwrap
 
 import parallel_device as pdev
 from pdev_core.op import OPS, Op
-from pdev_core.ops import fallback, functions
+from pdev_core.ops.functions import handled_names
 
 PAGE = """\
 # Ops
@@ -48,8 +48,7 @@ def page() -> str:
         f"| `{name}` | {'yes' if op.rule else 'no'} | {gradient_of(op)} |"
         for name, op in sorted(OPS.items())
     ]
-    handled = {key if isinstance(key, str) else fallback.name_of(key) for key in functions.HANDLERS}
-    composed = ", ".join(f"`{name}`" for name in sorted(handled - OPS.keys()))
+    composed = ", ".join(f"`{name}`" for name in sorted(handled_names() - OPS.keys()))
     return PAGE.format(rows="\n".join(rows), composed=textwrap.fill(composed, 100))
 
 

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from parallel_device._lifting import as_tensor, on_tensors, several
+from pdev_core.ops.factorizations import complex_eig, complex_eigvals
 from pdev_core.tensor import Tensor
 
 __all__ = [
@@ -39,17 +40,12 @@ slogdet = several(np.linalg.slogdet)
 svd = several(np.linalg.svd)
 
 
-def _complex(result: Any) -> Tensor:
-    converted: Tensor = result.astype(np.result_type(result.dtype, np.complex64), copy=False)
-    return converted
-
-
 def eig(x: Any, /) -> Any:
     """Eigenvalues and eigenvectors. They are always complex, where NumPy's depend on the data."""
-    result: Any = np.linalg.eig(as_tensor(x))
-    return result._make(map(_complex, result))
+    return complex_eig(as_tensor(x))
 
 
 def eigvals(x: Any, /) -> Tensor:
     """Eigenvalues. They are always complex, where NumPy's depend on the data."""
-    return _complex(np.linalg.eigvals(as_tensor(x)))
+    eigenvalues: Tensor = complex_eigvals(as_tensor(x))
+    return eigenvalues

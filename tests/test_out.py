@@ -37,6 +37,13 @@ def evaluate(source, arrays):
         "np.cumsum(big[:, 0], out=floats)",
         "np.add.reduce(big, out=floats)",
         "np.clip(x[0], 0, 2, out=floats, where=mask)",
+        "np.sum(big, 0, None, floats)",
+        "np.hypot.reduce(big * 1e30, out=floats)",
+        "np.nanmean(ints[None], 0, out=ints)",
+        "np.nanquantile(x, 0.3, 0, out=ints)",
+        "np.choose([0, 1, 0], x, out=ints)",
+        "np.take(x[0], [2, 0, 1], out=big[1])",
+        "np.concatenate([x[0, :1], x[1, :2]], out=ints, casting='unsafe')",
     ],
 )
 def test_out_gets_what_numpy_puts_there(tensors, source):
@@ -50,10 +57,19 @@ def test_out_gets_what_numpy_puts_there(tensors, source):
         "np.add(floats, 1, out=np.zeros(3, int))",
         "np.matmul(x, floats, out=ints[:2])",
         "np.modf(x[0], out=(floats, ints))",
+        "np.add(ints, 1, out=ints, dtype='f4')",
+        "np.std(x, 0, out=ints)",
+        "np.argmax(x, 0, floats)",
+        "np.clip(floats, 1, 2, out=ints)",
+        "np.take(ints, [2, 0, 1], out=floats)",
+        "np.quantile(x, 0.3, 0, out=ints)",
+        "np.fft.fft(floats, out=floats)",
+        "np.dot(floats, big, out=big[1])",
+        "np.concatenate([x[0, :1], x[1, :2]], out=ints)",
     ],
 )
-def test_a_ufunc_refuses_a_cast_with_numpys_error_and_writes_nothing(tensors, source):
-    with pytest.raises(TypeError) as expected:
+def test_a_cast_is_refused_with_numpys_error_and_writes_nothing(tensors, source):
+    with pytest.raises((TypeError, ValueError)) as expected:
         evaluate(source, ARRAYS)
     with pytest.raises(expected.type) as caught:
         eval(source, {"np": np, **tensors})

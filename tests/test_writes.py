@@ -237,3 +237,23 @@ def test_programs_of_views_and_writes(device, shape, kind, data):
             verify(value)
     for value in live + frozen:
         verify(value)
+
+
+@pytest.mark.parametrize("staged", [lambda fn: fn, pdev.function], ids=["eager", "traced"])
+@pytest.mark.parametrize(
+    ("source", "error"),
+    [
+        ("np.imag(x)[0] = 1", ValueError),
+        ("x.imag[1:] += 1", ValueError),
+        ("x[x > 0].imag[...] = 1", ValueError),
+        ("x.imag = 1", TypeError),
+    ],
+)
+def test_a_real_tensors_imaginary_part_is_read_only(device, staged, source, error):
+    def statement(x):
+        exec(source, {"np": np, "x": x})
+
+    with pytest.raises(error):
+        statement(np.ones(3))
+    with pytest.raises(error):
+        staged(statement)(device.replicate(np.ones(3)))

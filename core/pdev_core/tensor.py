@@ -81,6 +81,12 @@ def _method(function: Callable[..., Any]) -> Callable[..., Any]:
     return method
 
 
+def _set_imag(self: Tensor, value: Any) -> None:
+    if self.dtype.kind != "c":
+        raise TypeError(f"a tensor of {self.dtype} has no imaginary part to set")
+    self.imag[...] = value
+
+
 def _on_the_value(name: str) -> Callable[..., Any]:
     def method(self: Tensor, *args: Any, **kwargs: Any) -> Any:
         return getattr(self.numpy(), name)(*args, **kwargs)
@@ -424,7 +430,7 @@ class Tensor:
     T = property(_method(np.transpose))
     mT = property(_method(np.matrix_transpose))
     real = property(_method(np.real), lambda self, value: self.real.__setitem__(..., value))
-    imag = property(_method(np.imag), lambda self, value: self.imag.__setitem__(..., value))
+    imag = property(_method(np.imag), _set_imag)
 
     base = ctypes = data = flags = getfield = setfield = setflags = strides = _absent(
         "a tensor does not show how its devices lay out their memory. Read it with np.asarray(t), "

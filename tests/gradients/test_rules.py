@@ -93,6 +93,17 @@ def test_an_empty_shard_has_an_empty_gradient(device, case):
         np.testing.assert_allclose(second, np.asarray(expected), atol=1e-9)
 
 
+@pdev.function
+def traced_eig(a):
+    """In a trace, an op of its own decides whether the results are real."""
+    return tuple(map(abs, np.linalg.eig(a)))
+
+
+@pytest.mark.parametrize("a", [[[2.0, 1], [3, 5]], [[1.0, -2], [3, 1]]], ids=["real", "complex"])
+def test_eig_in_a_traced_function(device, a):
+    pdev.check_gradients(traced_eig, device.replicate(a))
+
+
 def rules_of(op):
     return [op.gradient.rule] if isinstance(op.gradient, Joint) else list(op.gradient or ())
 
@@ -115,6 +126,7 @@ def test_every_gradient_in_the_table_has_a_case(device, monkeypatch):
         # On the host all shapes are known, so some rules run only on workers.
         place = pdev.asarray if case.has_static_shape else device.replicate
         gradients_of(gradients_of(case.function))(*map(place, case.arguments()))
+    gradients_of(traced_eig)(device.replicate(np.diag([1.0, 2])))
     with_rules = [op for op in OPS.values() if any(rules_of(op)) and not is_tested_elsewhere(op)]
     assert len(with_rules) > 200
     assert [op.name for op in with_rules if op.name not in visited] == []

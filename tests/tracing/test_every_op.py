@@ -52,8 +52,8 @@ for source in lines(test_writes.STATEMENTS):
         parts = [parts_of([(rows, 4), (rows - 1, 4)], seed=s) for s in (0, 1)]
         CASES[f"{source}, {rows} rows"] = statement(source), parts
 for case in rule_cases.CASES:
-    if "real_if_close" in case.name or re.search(r"la\.eig(vals)?\(", case.name):
-        continue  # the data decides their dtype, so a trace refuses their gradient
+    if "real_if_close" in case.name:
+        continue  # the data decides its dtype, and it has no op
     parts = [list(some) for some in zip(*map(case.arguments, (5, 3)))]
     CASES[f"gradient of {case.name}"] = with_gradients(case.function), parts
 for name, (fn, _) in test_nn.CASES.items():

@@ -586,3 +586,11 @@ def test_a_new_device_object_or_a_closed_one(devices):
         f(x)
     second = devices(2)
     check(second, f(second.pack([1, 2])), arrays(2, 3))
+
+
+@pytest.mark.parametrize("eigvals", [np.linalg.eigvals, pdev.linalg.eigvals])
+def test_one_trace_gives_the_gradient_of_real_and_of_complex_eigenvalues(device, eigvals):
+    """The sum of their squares is the trace of `a @ a`."""
+    gradient = pdev.function(pdev.grad(lambda a: np.sum(eigvals(a) ** 2).real))
+    for a in np.array([[[2.0, 1], [3, 5]], [[1, -2], [3, 1]]]):
+        np.testing.assert_allclose(gradient(device.replicate(a)), 2 * a.T)

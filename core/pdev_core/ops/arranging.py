@@ -15,9 +15,10 @@ from pdev_core.op import OPS, Op, define
 from pdev_core.ops import rules
 from pdev_core.ops.composing import along, composed, no_gradient, operand
 from pdev_core.ops.creation import arange, asarray, zeros
-from pdev_core.ops.functions import HANDLERS, Function, implements, numpy_op
+from pdev_core.ops.functions import HANDLERS, implements, numpy_op
 from pdev_core.ops.indexing import ARRAY, SCATTER
 from pdev_core.ops.shapes import reshaped
+from pdev_core.ops.signatures import Function
 from pdev_core.ops.sizes import static_shape, with_static_sizes
 from pdev_core.placement import apply, as_operand, choose_device
 from pdev_core.runtime.shipping import ship
@@ -103,9 +104,7 @@ def _linalg_diagonal(x: Any, /, *, offset: int = 0) -> Any:
 
 
 @composed(np.trace)
-def _trace(
-    a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: Any = None, out: Any = None
-) -> Any:
+def _trace(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: Any = None) -> Any:
     return np.sum(np.diagonal(a, offset, axis1, axis2), -1, dtype)
 
 
@@ -196,7 +195,7 @@ def _take(a: Any, indices: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 @composed(np.compress)
-def _compress(condition: Any, a: Any, axis: int | None = None, out: Any = None) -> Any:
+def _compress(condition: Any, a: Any, axis: int | None = None) -> Any:
     if (condition := operand(condition)).ndim != 1:
         return NotImplemented
     return apply(OPS["take"], a, np.flatnonzero(condition), axis=axis)
@@ -223,7 +222,7 @@ _CHOOSE: Op = define("choose", _choose, rules.broadcasting(_choose), gradient=Jo
 
 
 @composed(np.choose)
-def _choose_call(a: Any, choices: Any, out: Any = None, mode: str = "raise") -> Any:
+def _choose_call(a: Any, choices: Any, mode: str = "raise") -> Any:
     if isinstance(choices, Tensor) and not (choices.ndim and choices.shape[0]):
         return NotImplemented
     return apply(_CHOOSE, a, *choices, mode=mode)

@@ -12,9 +12,8 @@ import numpy as np
 from pdev_core.arrays import as_array
 from pdev_core.autodiff.rules import Joint
 from pdev_core.errors import GradientError
-from pdev_core.ops.fallback import name_of
-from pdev_core.ops.functions import HANDLERS, F, Function
-from pdev_core.ops.outputs import casting_of, deliver
+from pdev_core.ops.functions import HANDLERS, F
+from pdev_core.ops.signatures import Function
 from pdev_core.placement import as_operand
 from pdev_core.structure import find
 from pdev_core.tensor import Tensor
@@ -29,31 +28,28 @@ def _has_rank(tensor: Tensor) -> bool:
     return len(set(map(len, tensor.shapes))) == 1
 
 
+def _covers(recipe: Function, args: Any, kwargs: Any) -> bool:
+    try:
+        _signature(recipe).bind(*args, **kwargs)
+    except TypeError:
+        return False
+    return all(map(_has_rank, find((args, kwargs), Tensor)))
+
+
 def composed(*functions: Any) -> Callable[[F], F]:
     """Like `implements`, for a recipe that covers only some calls, and may ask for `ndim`.
 
     The rest go where they would have gone without it: those that do not fit its signature, those
-    with tensors of no one rank, and those for which it returns NotImplemented. `out=` is done here.
+    with tensors of no one rank, and those for which it returns NotImplemented.
     """
 
-    def handle(name: str, recipe: Function, other: Any, /, *args: Any, **kwargs: Any) -> Any:
-        result, named = NotImplemented, dict(kwargs)
-        out = named.pop("out", None)
-        try:
-            out = _signature(recipe).bind(*args, **named).arguments.get("out", out)
-        except TypeError:
-            pass
-        else:
-            if all(map(_has_rank, find((args, named), Tensor))):
-                result = recipe(*args, **named)
-        if result is NotImplemented:
-            return result if other is None else other(*args, **kwargs)
-        return result if out is None else deliver(out, result, casting_of(name, named))
+    def handle(recipe: Function, other: Any, /, *args: Any, **kwargs: Any) -> Any:
+        result = recipe(*args, **kwargs) if _covers(recipe, args, kwargs) else NotImplemented
+        return other(*args, **kwargs) if result is NotImplemented and other else result
 
     def register(recipe: F) -> F:
         for function in functions:
-            name = function if isinstance(function, str) else name_of(function)
-            HANDLERS[function] = functools.partial(handle, name, recipe, HANDLERS.get(function))
+            HANDLERS[function] = functools.partial(handle, recipe, HANDLERS.get(function))
         return recipe
 
     return register
@@ -76,9 +72,17 @@ def is_complex(x: Any) -> bool:
     return x.dtype.kind == "c" if isinstance(x, Tensor) else bool(np.iscomplexobj(x))
 
 
+def may_be_complex(x: Any) -> bool:
+    """Also where data decides the dtype, which a trace cannot look at."""
+    is_open = isinstance(x, Tensor) and type(x._value) is Traced and x._value.spec.dtype is None
+    return is_open or is_complex(x)
+
+
 def conjugate(x: Any) -> Any:
     """`np.conjugate`, without the copy that it makes of real values."""
-    return x.conjugate() if is_complex(x) else x
+    if not may_be_complex(x):
+        return x
+    return np.conjugate(x) if isinstance(x, Tensor) else x.conjugate()
 
 
 def promoted(x: Any, g: Tensor) -> Any:

@@ -8,12 +8,14 @@ import numpy as np
 from pdev_core.arrays import Array
 from pdev_core.op import Op, define
 from pdev_core.ops import fallback, rules
-from pdev_core.ops.composing import composed, is_complex, nonzero, operand
-from pdev_core.ops.functions import HANDLERS, implements, numpy_op
+from pdev_core.ops.composing import composed, is_complex, may_be_complex, nonzero, operand
+from pdev_core.ops.functions import implements, numpy_op
+from pdev_core.ops.outputs import deliver_as
 from pdev_core.placement import apply
 from pdev_core.structure import find
 from pdev_core.tensor import Tensor
 from pdev_core.values import Traced
+from pdev_core.views import derive
 from pdev_core.writes import overwrite
 
 numpy_op(
@@ -30,14 +32,22 @@ numpy_op(
 )
 numpy_op(np.round, rules.broadcasting, aliases=[np.around], gradient=(None,))
 numpy_op(np.real, rules.view, shares="always", gradient=(rules.unchanged,))
-numpy_op(np.imag, rules.view, shares="maybe", gradient=(lambda g, *_: g * -1j,))
+_IMAG = numpy_op(np.imag, rules.view, shares="maybe", gradient=(lambda g, *_: g * -1j,))
+_IMAG_OF_REAL = define(
+    "imag_of_real", np.imag, _IMAG.rule, gradient=_IMAG.gradient, shares="read-only"
+)
+
+
+@implements(np.imag)
+def _imag(val: Tensor) -> Any:
+    return derive(_IMAG if may_be_complex(val) else _IMAG_OF_REAL, val)
 
 
 def _clip_low(g: Any, r: Any, x: Any, _low: Any, high: Any, **_: Any) -> Any:
     return np.where(r != x if high is None else (r != x) & (r != high), g, 0)
 
 
-numpy_op(
+_CLIP = numpy_op(
     np.clip,
     rules.broadcasting,
     inputs=3,
@@ -49,6 +59,19 @@ numpy_op(
 )
 
 
+@implements(np.clip, takes_out=True)
+def _clip(a: Any, a_min: Any = None, a_max: Any = None, out: Any = None, **kwargs: Any) -> Any:
+    inputs = a, kwargs.pop("min", a_min), kwargs.pop("max", a_max)
+    where = kwargs.pop("where", True)
+    clipped = apply(_CLIP, *inputs, **kwargs)
+    if where is True:
+        return clipped if out is None else deliver_as(np.clip, inputs, kwargs, out, clipped)
+    if out is None:
+        return np.where(where, clipped, np.zeros_like(clipped))
+    np.copyto(out, clipped, kwargs.get("casting", "same_kind"), where)
+    return out
+
+
 def _where_finite(g: Any, _r: Any, x: Any, **_: Any) -> Any:
     if not is_complex(x):
         return np.where(np.isfinite(x), g, 0)
@@ -56,20 +79,6 @@ def _where_finite(g: Any, _r: Any, x: Any, **_: Any) -> Any:
 
 
 _NAN_TO_NUM = numpy_op(np.nan_to_num, rules.broadcasting, gradient=(_where_finite,))
-_clip_with_both_bounds = HANDLERS[np.clip]
-
-
-@implements(np.clip)
-def _clip(a: Any, a_min: Any = None, a_max: Any = None, out: Any = None, **kwargs: Any) -> Any:
-    low, high = kwargs.pop("min", a_min), kwargs.pop("max", a_max)
-    if "where" not in kwargs:
-        return _clip_with_both_bounds(a, low, high, out, **kwargs)
-    where = kwargs.pop("where")
-    clipped = np.clip(a, low, high, **kwargs)
-    if out is None:
-        return np.where(where, clipped, np.zeros_like(clipped))
-    np.copyto(out, clipped, kwargs.get("casting", "same_kind"), where)
-    return out
 
 
 @implements(np.nan_to_num)

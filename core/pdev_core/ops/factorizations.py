@@ -18,8 +18,9 @@ from pdev_core.op import Op, define
 from pdev_core.ops import rules
 from pdev_core.ops.composing import conjugate, is_complex, nonzero
 from pdev_core.ops.creation import eye
-from pdev_core.ops.functions import Function, implements, numpy_op
+from pdev_core.ops.functions import implements, numpy_op
 from pdev_core.ops.shapes import transposed
+from pdev_core.ops.signatures import Function
 from pdev_core.placement import apply
 from pdev_core.transfers import fetch
 from pdev_core.values import Traced, per_rank
@@ -168,12 +169,12 @@ def _svd(gs: Any, results: Any, a: Any, hermitian: bool = False, **_: Any) -> An
     return from_triangle(found) if hermitian else found
 
 
-def _complex_eig(a: Any) -> Any:
+def _eig_kernel(a: Any) -> Any:
     w, v = np.linalg.eig(a)
     return tuple(x.astype(np.promote_types(x.dtype, np.complex64), copy=False) for x in (w, v))
 
 
-def _complex_eigvals(a: Any) -> Any:
+def _eigvals_kernel(a: Any) -> Any:
     w = np.linalg.eigvals(a)
     return w.astype(np.promote_types(w.dtype, np.complex64), copy=False)
 
@@ -181,7 +182,7 @@ def _complex_eigvals(a: Any) -> Any:
 _QR = matrix_op("linalg.qr", np.linalg.qr, 2, gradient=_conjugating(_qr))
 _SVD = matrix_op("linalg.svd", np.linalg.svd, 3, gradient=_conjugating(_svd))
 _EIGH = matrix_op("linalg.eigh", np.linalg.eigh, 2, gradient=_conjugating(_eigh))
-_EIG = matrix_op("linalg.eig", _complex_eig, 2, gradient=_conjugating(_eig))
+_EIG = matrix_op("linalg.eig", _eig_kernel, 2, gradient=_conjugating(_eig))
 
 # Those that give one factor work out the others only if a gradient is wanted.
 
@@ -211,7 +212,7 @@ _SVDVALS = matrix_op(
     functools.partial(np.linalg.svd, compute_uv=False),
     gradient=_conjugating(_svdvals),
 )
-_EIGVALS = matrix_op("linalg.eigvals", _complex_eigvals, gradient=_conjugating(_eigvals))
+_EIGVALS = matrix_op("linalg.eigvals", _eigvals_kernel, gradient=_conjugating(_eigvals))
 numpy_op(np.linalg.eigvalsh, rules.miniature, flops=cubic_flops, gradient=_conjugating(_eigvalsh))
 numpy_op(np.linalg.cholesky, rules.miniature, flops=cubic_flops, gradient=_conjugating(_cholesky))
 implements(np.linalg.svdvals)(lambda x: apply(_SVDVALS, x, hermitian=False))
@@ -234,16 +235,30 @@ def _svd_call(
     return named(np.linalg.svd, apply(_SVD, a, full_matrices=full_matrices, hermitian=hermitian))
 
 
-def _eigen(op: Op, a: Any) -> Any:
+def _real_if_all_are(x: Any, eigenvalues: Any) -> Any:
+    return x if eigenvalues.imag.any() else x.real.copy()
+
+
+_REAL_IF_ALL_ARE = define("linalg.real_eigen", _real_if_all_are, gradient=(rules.unchanged, None))
+
+
+def complex_eig(a: Any) -> Any:
+    return named(np.linalg.eig, apply(_EIG, a))
+
+
+def complex_eigvals(a: Any) -> Any:
+    return apply(_EIGVALS, a)
+
+
+def _as_numpy_gives(a: Any, eigenvalues: Any, *vectors: Any) -> list[Any]:
     """NumPy may give real results for a real matrix, if all of its eigenvalues are real."""
-    may_be_real = not is_complex(_sample(np.linalg.eigvals)) and not is_complex(a)
-    results = apply(op, a) if op.results else (apply(op, a),)
-    if may_be_real and type(results[0]._value) is Traced:
-        return NotImplemented  # a trace cannot look
-    if may_be_real and not any(fetch(results[0].imag.any()._value)):
-        results = [x.real for x in results]
-    return named(np.linalg.eig, results) if op.results else results[0]
+    results = [eigenvalues, *vectors]
+    if is_complex(_sample(np.linalg.eigvals)) or is_complex(a):
+        return results
+    if type(eigenvalues._value) is Traced:  # a trace cannot look, so the devices decide
+        return [apply(_REAL_IF_ALL_ARE, x, eigenvalues) for x in results]
+    return results if any(fetch(eigenvalues.imag.any()._value)) else [x.real for x in results]
 
 
-implements(np.linalg.eig)(lambda a: _eigen(_EIG, a))
-implements(np.linalg.eigvals)(lambda a: _eigen(_EIGVALS, a))
+implements(np.linalg.eig)(lambda a: named(np.linalg.eig, _as_numpy_gives(a, *complex_eig(a))))
+implements(np.linalg.eigvals)(lambda a: _as_numpy_gives(a, complex_eigvals(a))[0])

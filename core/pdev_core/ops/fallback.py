@@ -6,7 +6,7 @@ import functools
 import inspect
 import operator
 import pickle
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from pdev_core.devices import HOST, Device
 from pdev_core.dispatch import ask, host_arrays, host_value
 from pdev_core.errors import DivergenceError
 from pdev_core.op import Op
-from pdev_core.ops.outputs import casting_of, deliver
+from pdev_core.ops.signatures import Function, name_of, positional_names
 from pdev_core.placement import apply, bring, choose_device
 from pdev_core.recording import recording
 from pdev_core.results import (
@@ -37,8 +37,6 @@ from pdev_core.tracing.scalars import Scalar
 from pdev_core.values import need_data
 from pdev_core.views import derive
 from pdev_core.writes import write
-
-Function = Callable[..., Any]
 
 # These give one array whose dtype follows from their inputs', so the caller need not wait for them.
 # For any other function it waits, to learn the result's structure and settle on one dtype.
@@ -73,21 +71,6 @@ _TRAITS = {
     **dict.fromkeys(_WRITE_TO_FIRST.split(), "writes"),
     **dict.fromkeys(_ON_HOST.split(), "on host"),
 }
-
-
-def name_of(function: Function) -> str:
-    """A function's name below `numpy`."""
-    module = getattr(function, "__module__", None) or "numpy"
-    return f"{module}.{function.__name__}".removeprefix("numpy.")
-
-
-@functools.cache
-def positional_names(function: Function) -> list[str]:
-    try:
-        parameters = inspect.signature(function).parameters.values()
-    except ValueError:  # older NumPy has none for functions written in C
-        return []
-    return [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
 
 
 def _run(function: Function, *arrays: Any, args: Any, kwargs: Any) -> Any:
@@ -130,16 +113,10 @@ def call(function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Any
         function = inspect.unwrap(function)
     names = positional_names(function)
     args, kwargs = list(args), dict(kwargs)
-    for forbidden in {"out", "overwrite_input"} & set(names[: len(args)]):
-        position = names.index(forbidden)
-        kwargs.update(zip(names[position:], args[position:]))
-        del args[position:]
     if not args and names and names[0] in kwargs:
         args = [kwargs.pop(names[0])]
-    out = kwargs.pop("out", None)
     kwargs.pop("overwrite_input", None)  # only a permission
-    result = call_as(function, name, _TRAITS.get(name), args, kwargs)
-    return result if out is None else deliver(out, result, casting_of(name, kwargs))
+    return call_as(function, name, _TRAITS.get(name), args, kwargs)
 
 
 def call_as(function: Function, name: str, trait: str | None, args: Any, kwargs: Any) -> Any:

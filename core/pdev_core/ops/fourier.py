@@ -10,7 +10,7 @@ import numpy as np
 from pdev_core.op import OPS, define
 from pdev_core.ops import rules
 from pdev_core.ops.composing import along, composed
-from pdev_core.ops.functions import Function
+from pdev_core.ops.signatures import Function
 from pdev_core.ops.sizes import with_static_sizes
 from pdev_core.placement import apply
 from pdev_core.values import per_rank
@@ -69,7 +69,7 @@ def _gradient(name: str) -> Function:
 
 
 def _along_one_axis(name: str) -> Function:
-    def recipe(a: Any, n: Any = None, axis: int = -1, norm: Any = None, out: Any = None) -> Any:
+    def recipe(a: Any, n: Any = None, axis: int = -1, norm: Any = None) -> Any:
         return _apply(name, a, n=n, axis=axis, norm=norm)
 
     return recipe
@@ -90,9 +90,7 @@ def _along_axes(last: str, default_axes: Any) -> Function:
     """A transform along several axes is one along each. The real one is along the last."""
     others = "ifft" if last.startswith("i") else "fft"
 
-    def recipe(
-        a: Any, s: Any = None, axes: Any = default_axes, norm: Any = None, out: Any = None
-    ) -> Any:
+    def recipe(a: Any, s: Any = None, axes: Any = default_axes, norm: Any = None) -> Any:
         if axes is None:
             axes = range(-(a.ndim if s is None else len(s)), 0)
         lengths = [None] * len(axes) if s is None else list(s)

@@ -8,23 +8,30 @@ from typing import Any, TypeVar
 
 from pdev_core.devices import on_device
 from pdev_core.op import Op, define
-from pdev_core.ops import fallback
-from pdev_core.ops.outputs import casting_of, deliver, widened
+from pdev_core.ops import fallback, outputs, signatures
+from pdev_core.ops.signatures import Function, name_of, positional_names
 from pdev_core.ops.sizes import with_static_sizes
 from pdev_core.recording import active_trace
 from pdev_core.structure import find
 from pdev_core.tensor import Tensor
 from pdev_core.views import derive
 
-Function = Callable[..., Any]
 F = TypeVar("F", bound=Function)
 
 HANDLERS: dict[Function | str, Function] = {}  # by name for modules that NumPy loads late
+_TAKE_OUT: set[Function] = set()  # those whose handlers get `out`. All others are spared it.
+
+
+def handled_names() -> set[str]:
+    return {key if isinstance(key, str) else name_of(key) for key in HANDLERS}
 
 
 def call(function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """`function(*args, **kwargs)` on the devices: by its op, or else by the general fallback."""
-    handler = HANDLERS.get(function) or HANDLERS.get(fallback.name_of(function))
+    may_have_out = "out" in kwargs or len(args) > outputs.out_position(function)
+    if may_have_out and function not in _TAKE_OUT:
+        return _call_into(function, args, kwargs)
+    handler = HANDLERS.get(function) or HANDLERS.get(name_of(function))
     try:
         result = NotImplemented if handler is None else handler(*args, **kwargs)
         return fallback.call(function, args, kwargs) if result is NotImplemented else result
@@ -36,6 +43,12 @@ def call(function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Any
         return whole
 
 
+def _call_into(function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    out, args, kwargs = outputs.take_out(function, args, kwargs)
+    result = call(function, args, kwargs)
+    return result if out is None else outputs.deliver_as(function, args, kwargs, out, result)
+
+
 def call_like(like: Tensor, function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
     """`call`, also for `np.zeros(3, like=t)`, where no argument is a tensor."""
     if (args and isinstance(args[0], Tensor)) or find((args, kwargs), Tensor):
@@ -44,11 +57,12 @@ def call_like(like: Tensor, function: Function, args: Any, kwargs: dict[str, Any
         return call(function, args, kwargs)
 
 
-def implements(*functions: Function) -> Callable[[F], F]:
+def implements(*functions: Function, takes_out: bool = False) -> Callable[[F], F]:
     """Handle NumPy functions in terms of others. A handler may return NotImplemented."""
 
     def register(handler: F) -> F:
         HANDLERS.update(dict.fromkeys(functions, handler))
+        _TAKE_OUT.update(functions if takes_out else ())
         return handler
 
     return register
@@ -75,10 +89,12 @@ def numpy_op(
     """
     if kernel is None:
         kernel = function if inputs else functools.partial(_call_with_sequence, function)
-    op = define(fallback.name_of(function), kernel, rule and rule(kernel), **properties)
+    op = define(name_of(function), kernel, rule and rule(kernel), **properties)
+    if parameters is not None:
+        signatures.DECLARED[function] = parameters.split()
 
     def handler(*args: Any, **kwargs: Any) -> Any:
-        names = parameters.split() if parameters else fallback.positional_names(function)
+        names = positional_names(function)
         attrs = dict(zip(names, args), **kwargs)
         leading = names[: inputs or 1]
         if len(attrs) != len(args) + len(kwargs) or not attrs.keys() >= set(leading):
@@ -86,14 +102,8 @@ def numpy_op(
         arrays = [attrs.pop(name) for name in leading]
         if inputs is None:
             arrays = list(arrays[0])
-        out = attrs.pop("out", None)
         static = with_static_sizes(attrs)
-        if static is None or not arrays:
-            return NotImplemented
-        if out is None:
-            return derive(op, *arrays, **static)
-        result = derive(op, *arrays, **widened(op.name, arrays[0], out, static))
-        return deliver(out, result, casting_of(op.name, attrs))
+        return derive(op, *arrays, **static) if arrays and static is not None else NotImplemented
 
     implements(function, *aliases)(handler)
     return op

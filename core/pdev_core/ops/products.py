@@ -19,7 +19,6 @@ from pdev_core.ops.arranging import sent_back
 from pdev_core.ops.composing import composed, conjugate, operand, through
 from pdev_core.ops.creation import arange
 from pdev_core.ops.functions import implements, numpy_op
-from pdev_core.ops.outputs import deliver
 from pdev_core.ops.shapes import reshaped, shapes_by_device
 from pdev_core.ops.slopes import matmul_left, matmul_right
 from pdev_core.ops.ufuncs import product_flops
@@ -116,7 +115,7 @@ def _vdot(a: Any, b: Any, /) -> Any:
 
 
 @composed(np.outer)
-def _outer(a: Any, b: Any, out: Any = None) -> Any:
+def _outer(a: Any, b: Any) -> Any:
     return operand(a).ravel()[:, None] * operand(b).ravel()
 
 
@@ -210,15 +209,14 @@ def _as_term(sublist: Any) -> str:
 
 
 @implements(np.einsum)
-def _einsum_call(*args: Any, out: Any = None, **attrs: Any) -> Any:
+def _einsum_call(*args: Any, **attrs: Any) -> Any:
     if isinstance(args[0], str):
         subscripts, *operands = args
     else:
         operands, subscripts = list(args[:-1:2]), ",".join(map(_as_term, args[1::2]))
         subscripts += f"->{_as_term(args[-1])}" if len(args) % 2 else ""
     op = _EINSUM if len(operands) > 1 else _EINSUM_OF_ONE
-    result = derive(op, *operands, subscripts=subscripts, **attrs)
-    return result if out is None else deliver(out, result, attrs.get("casting", "safe"))
+    return derive(op, *operands, subscripts=subscripts, **attrs)
 
 
 # Cross products, convolutions and powers

@@ -11,7 +11,7 @@ from pdev_core.op import OPS, define
 from pdev_core.ops.arranging import sent_back
 from pdev_core.ops.composing import composed
 from pdev_core.ops.creation import zeros
-from pdev_core.ops.functions import Function
+from pdev_core.ops.signatures import Function
 from pdev_core.ops.sizes import static_shape
 from pdev_core.runtime.member import WRITE
 from pdev_core.structure import find

@@ -12,12 +12,12 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from pdev_core.arrays import Array, suit_blas
 from pdev_core.autodiff.rules import Joint
 from pdev_core.op import Shortcut, define
-from pdev_core.ops import fallback, rules
+from pdev_core.ops import rules
 from pdev_core.ops.composing import composed, conjugate, nonzero, operand
 from pdev_core.ops.creation import full
-from pdev_core.ops.functions import HANDLERS, Function, implements, numpy_op
-from pdev_core.ops.outputs import casting_of, deliver, widened
+from pdev_core.ops.functions import HANDLERS, implements, numpy_op
 from pdev_core.ops.shapes import shapes_of
+from pdev_core.ops.signatures import Function, positional_names
 from pdev_core.ops.sizes import with_static_sizes
 from pdev_core.placement import apply
 from pdev_core.plans.sums import sum_as_product
@@ -173,14 +173,11 @@ def _declare(
 
     @implements(function, *aliases)
     def handler(*args: Any, **kwargs: Any) -> Any:
-        if "where" not in kwargs and len(args) < 6:
+        if "where" not in kwargs:
             return unmasked(*args, **kwargs)
-        attrs = dict(zip(fallback.positional_names(function), args), **kwargs)
-        x, mask, out = attrs.pop("a"), attrs.pop("where", True), attrs.pop("out", None)
-        if (static := with_static_sizes(attrs)) is None:
-            return NotImplemented
-        result = apply(op, x, mask, **widened(name, x, out, static))
-        return result if out is None else deliver(out, result, casting_of(name, attrs))
+        attrs = dict(zip(positional_names(function), args), **kwargs)
+        x, mask, static = attrs.pop("a"), attrs.pop("where"), with_static_sizes(attrs)
+        return NotImplemented if static is None else apply(op, x, mask, **static)
 
 
 _declare(np.sum, _sum, _masked_sum, shortcut=_sum_shortcut)
@@ -204,7 +201,7 @@ for _function in (np.argmax, np.argmin, np.nanargmax, np.nanargmin, np.count_non
 
 
 @composed(np.ptp)
-def _ptp(a: Any, axis: Any = None, out: Any = None, keepdims: bool = False) -> Any:
+def _ptp(a: Any, axis: Any = None, keepdims: bool = False) -> Any:
     return np.max(a, axis, keepdims=keepdims) - np.min(a, axis, keepdims=keepdims)
 
 

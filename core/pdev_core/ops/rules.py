@@ -38,15 +38,14 @@ def emptied(x: Any) -> Any:
     return np.empty(0, x.dtype) if isinstance(x, np.ndarray) else x
 
 
-def _quietly(kernel: Kernel, /, *inputs: Any, **attrs: Any) -> Any:
-    with _probing, warnings.catch_warnings():
-        warnings.simplefilter("ignore")
+def quietly(kernel: Kernel, /, *inputs: Any, **attrs: Any) -> Any:
+    with _probing, warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
         return kernel(*inputs, **attrs)
 
 
 def probe(kernel: Kernel, /, *inputs: Any, **attrs: Any) -> Any:
     """The kernel's result for tiny inputs. Its warnings are left to the real run."""
-    return _quietly(kernel, *map(shrunk, inputs), **attrs)
+    return quietly(kernel, *map(shrunk, inputs), **attrs)
 
 
 def dtype_of(result: Any) -> DType:
@@ -97,11 +96,11 @@ def miniature(kernel: Kernel, fill: Callable[[Shape], Any] = _identities) -> Rul
             for x in inputs
         ]
         try:
-            result = _quietly(kernel, *models, **attrs)
+            result = quietly(kernel, *models, **attrs)
         except ValueError:
             result = None
         if result is None:  # raise it again, with the real lengths in the message
-            result, real = _quietly(kernel, *inputs, **attrs), {}
+            result, real = quietly(kernel, *inputs, **attrs), {}
         outlines = [
             (tuple(real.get(n, n) for n in np.shape(one)), dtype_of(one))
             for one in (result if isinstance(result, tuple) else [result])

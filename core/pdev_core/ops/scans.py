@@ -12,9 +12,10 @@ from pdev_core.autodiff.rules import Joint
 from pdev_core.op import OPS, Op, define
 from pdev_core.ops import rules
 from pdev_core.ops.composing import along, composed, nonzero, operand, through
-from pdev_core.ops.functions import Function, numpy_op
+from pdev_core.ops.functions import numpy_op
 from pdev_core.ops.reductions import reduced_axes, restored
 from pdev_core.ops.shapes import shapes_of
+from pdev_core.ops.signatures import Function
 from pdev_core.ops.sizes import static_shape
 from pdev_core.ops.slopes import floored
 from pdev_core.ops.ufuncs import UFUNC_OPS, method_op

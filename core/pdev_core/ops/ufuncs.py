@@ -156,10 +156,12 @@ def in_place(ufunc: np.ufunc, target: Tensor, other: Any) -> Any:
     return _call_into(ufunc, (target, other), (target,), {})
 
 
-def _refuse_cast(ufunc: np.ufunc, inputs: Sequence[Any], outs: Sequence[Any], casting: Any) -> None:
+def _refuse_cast(ufunc: Any, inputs: Sequence[Any], outs: Sequence[Any], kwargs: Any) -> None:
     """Have NumPy raise its own error, whose type is private."""
     given = [type(x) if type(x) in (int, float, complex) else operand(x).dtype for x in inputs]
-    ufunc.resolve_dtypes((*given, *[getattr(x, "dtype", None) for x in outs]), casting=casting)
+    signature = kwargs.get("signature") or (None,) * ufunc.nin + (kwargs.get("dtype"),) * ufunc.nout
+    dtypes = (*given, *[getattr(x, "dtype", None) for x in outs])
+    ufunc.resolve_dtypes(dtypes, signature=signature, casting=kwargs.get("casting", "same_kind"))
 
 
 def _call_into(ufunc: np.ufunc, inputs: Sequence[Any], outs: Sequence[Any], kwargs: Any) -> Any:
@@ -177,7 +179,7 @@ def _call_into(ufunc: np.ufunc, inputs: Sequence[Any], outs: Sequence[Any], kwar
     for result, out in zip(results, outs):
         dtype = result._value.spec.dtype
         if dtype is not None and not np.can_cast(dtype, getattr(out, "dtype", dtype), casting):
-            _refuse_cast(ufunc, inputs, outs, casting)
+            _refuse_cast(ufunc, inputs, outs, kwargs)
     for position, out in enumerate(outs):
         if out is not None:
             if "where" in kwargs:
@@ -284,8 +286,8 @@ def call(ufunc: np.ufunc, method: str, inputs: Sequence[Any], kwargs: dict[str, 
     for keyword in ("array", "indices"):  # given by name, they are among the inputs as well
         kwargs.pop(keyword, None)
     kwargs.setdefault("axis", 0)
-    if outs:
-        kwargs = widened(name, inputs[0], outs[0], kwargs)
+    if outs and "dd->d" in ufunc.types:
+        kwargs = widened(inputs[0], outs[0], kwargs)
     if "where" in kwargs and name in _SAME_AS and kwargs.get("dtype") is None:
         kwargs.pop("dtype", None)
         result = getattr(np, _SAME_AS[name])(*inputs, **kwargs)

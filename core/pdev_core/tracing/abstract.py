@@ -24,7 +24,8 @@ from pdev_core.errors import TraceError
 from pdev_core.moves import identity
 from pdev_core.op import Op
 from pdev_core.ops import fallback
-from pdev_core.ops.functions import HANDLERS
+from pdev_core.ops.functions import handled_names
+from pdev_core.ops.signatures import name_of
 from pdev_core.placement import bring, choose_device, read
 from pdev_core.recording import recording
 from pdev_core.runtime.groups import Group
@@ -165,7 +166,7 @@ class AbstractTrace(Trace):
 
     def add_function(self, function: Any, args: Any, kwargs: Any) -> Any:
         """A NumPy function whose recipe needs lengths. None if that is not what it lacks."""
-        inputs, name = find((list(args), kwargs), (Tensor, Scalar)), fallback.name_of(function)
+        inputs, name = find((list(args), kwargs), (Tensor, Scalar)), name_of(function)
         slots = map(Slot, itertools.count())
         arguments = substitute((list(args), kwargs), (Tensor, Scalar), lambda _: next(slots))
         attrs = self._frozen({"name": name, "arguments": arguments})
@@ -213,8 +214,7 @@ class AbstractTrace(Trace):
 
 def numpy_function(name: str) -> Any:
     """The function with this name below `numpy`, if it is one of those that only compute."""
-    known = {key if isinstance(key, str) else fallback.name_of(key) for key in HANDLERS}
-    if name in known or name in _SEVERAL_RESULTS or fallback.ops_named(name):
+    if name in handled_names() or name in _SEVERAL_RESULTS or fallback.ops_named(name):
         with contextlib.suppress(AttributeError):
             return operator.attrgetter(name)(np)
     return None
