@@ -244,6 +244,14 @@ def test_a_split_draw_is_the_same_on_any_number_of_devices(devices, count, repli
         check(device, rng.random(), own[0] if replicated else own)
 
 
+def test_a_seed_keeps_its_split_draws(device):
+    rng, places = make(device), [0, 40_000, -1]
+    normal = device.gather(rng.normal(size=70_001, split=0))
+    uniform = device.gather(rng.uniform(size=(9, 7001), split=1), 1).ravel()
+    assert_same(normal[places], [-1.4878618925823917, 0.5339140249328165, 0.7791086053252665])
+    assert_same(uniform[places], [0.4665579967538259, 0.5300514275045545, 0.5020855369876001])
+
+
 def test_split_draws_are_fresh_and_have_their_distributions(device):
     rng = make(device)
     first, second = (device.gather(rng.normal(3, 2, 100_000, split=0)) for _ in "ab")

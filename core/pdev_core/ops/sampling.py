@@ -177,6 +177,14 @@ def _split_outline(
     return (*size[:axis], rows[1] - rows[0], *size[axis + 1 :]), dtype
 
 
+def _filling_method(name: str, parameters: tuple[Any, ...]) -> str | None:
+    """A method that gives the same numbers, and is quicker since it takes `out`."""
+    if not parameters:
+        return name
+    is_standard = not any(map(np.ndim, parameters)) and parameters == (0, 1)
+    return {"normal": "standard_normal", "uniform": "random"}.get(name) if is_standard else None
+
+
 def _split_draw(
     name: str, state: Array, /, *parameters: Any, size: Shape, axis: int, rows: Shape, **attrs: Any
 ) -> Array:
@@ -188,11 +196,15 @@ def _split_draw(
         np.moveaxis(np.broadcast_to(x, size), axis, 0).flat if np.ndim(x) else x for x in parameters
     ]
     part = np.empty(stop - start, attrs.get("dtype", np.float64))
+    fill = _filling_method(name, parameters)
     for first, generator in streams.split_blocks(state, start, stop):
         last, skipped = min(first + streams.BLOCK, stop), max(start - first, 0)
-        given = [x[first:last] if isinstance(x, np.flatiter) else x for x in spread]
-        block = _numpys(name, generator, *given, size=last - first, **attrs)
-        part[first + skipped - start : last - start] = block[skipped:]
+        out = part[first + skipped - start : last - start]
+        if fill is not None and not skipped:
+            getattr(generator, fill)(out=out, dtype=out.dtype)
+        else:
+            given = [x[first:last] if isinstance(x, np.flatiter) else x for x in spread]
+            out[:] = _numpys(name, generator, *given, size=last - first, **attrs)[skipped:]
     return np.ascontiguousarray(np.moveaxis(part.reshape(rows[1] - rows[0], *row), 0, axis))
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from pdev_core.arrays import Array
 from pdev_core.op import Op, define
 from pdev_core.ops.nn.calling import call, float_dtype, floats_like, masked, real_dtype, working
-from pdev_core.ops.nn.gaussian import DENSITY_AT_0, FAR, cdf_and_bell
+from pdev_core.ops.nn.gaussian import DENSITY_AT_0, FAR, tail_and_bell
 from pdev_core.placement import apply
 
 _BLOCK = 1 << 14  # elements: the temporaries of a long formula then stay in cache
@@ -84,13 +84,15 @@ def _near(x: Array) -> Array:
 
 
 def _gelu(x: Array, *, approximate: bool) -> Any:
-    near = _near(x)
     if approximate:
+        near = _near(x)
         gate = _sigmoid(near * (_LINEAR + _CUBIC * near * near))
-    else:
-        gate, _ = cdf_and_bell(near)
-    gate *= np.maximum(x, -FAR)  # -inf * 0 would be NaN
-    return gate
+        gate *= np.maximum(x, -FAR)  # -inf * 0 would be NaN
+        return gate
+    distance = np.minimum(np.abs(x), FAR)
+    dip, _ = tail_and_bell(distance)
+    dip *= distance  # how far it lies below relu, which is the same on both sides
+    return np.subtract(np.maximum(x, 0), dip, out=dip)
 
 
 def _gelu_slope(x: Array, *, approximate: bool) -> Any:
@@ -98,8 +100,8 @@ def _gelu_slope(x: Array, *, approximate: bool) -> Any:
     if approximate:
         gate = _sigmoid(x * (_LINEAR + _CUBIC * x * x))
         return gate + x * gate * (1 - gate) * (_LINEAR + 3 * _CUBIC * x * x)
-    gate, bell = cdf_and_bell(x)
-    return gate + DENSITY_AT_0 * x * bell
+    tail, bell = tail_and_bell(np.abs(x))
+    return np.abs((x > 0) - tail) + DENSITY_AT_0 * x * bell
 
 
 def _gelu_curvature(g: Any, _r: Any, x: Any, *, approximate: bool) -> Any:
