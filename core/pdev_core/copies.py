@@ -65,7 +65,7 @@ def copy_value(value: Value, device: Device) -> Value:
     if not group.remote or isinstance(value, HostValue):
         return _copy(value, device)
     # A cluster keeps the copy for as long as the value lives, and a write makes a new value.
-    value.mirrors = mirrors = getattr(value, "mirrors", {})
+    value.mirrors = mirrors = value.mirrors or {}
     workers = pool.open(group).workers
     if group not in mirrors or mirrors[group][0] is not workers:
         mirrors[group] = workers, _copy(value, device)

@@ -39,6 +39,7 @@ def new_value(device: Device, spec: Spec) -> Value:
     value.id = id = next(ids) + spec.replicated
     value.spec = spec
     value.device = device
+    value.mirrors = None
     value.__del__ = partial(_queue, (spec.group.number, id))
     return value
 

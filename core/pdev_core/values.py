@@ -88,7 +88,7 @@ class Value:
     id: int
     spec: Spec
     device: Device
-    mirrors: dict[Group, tuple[Any, Value]]  # its copies on clusters; unset until it has one
+    mirrors: dict[Group, tuple[Any, Value]] | None  # its copies on clusters
     __del__: Callable[[], None]
 
 

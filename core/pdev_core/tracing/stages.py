@@ -126,8 +126,7 @@ class _OnWorkers:
             if tensor._views:
                 drop_views(tensor)
             value = tensor._current if tensor._fixed_kind else tensor._value
-            is_shared = sys.getrefcount(value) > _ONLY_THE_TENSOR or hasattr(value, "mirrors")
-            if is_shared or value.spec is not spec:
+            if sys.getrefcount(value) > _ONLY_THE_TENSOR or value.mirrors or value.spec is not spec:
                 value = fork(tensor, spec)
             held.append(value.id)
         inputs = [names[id].id for id in self._values]
@@ -140,7 +139,7 @@ class _OnWorkers:
         if self._loops:
             self._run_and_wait(out[0], tuple(out), operands)
         else:
-            submit(device, _RUN, tuple(out), operands, self._seconds, 4)
+            submit(device, _RUN, tuple(out), operands, self._seconds, 3)
 
     def _run_and_wait(self, ticket: int, out: Any, references: Any) -> None:
         """A loop may never end, so the caller stays to cancel it."""
