@@ -17,6 +17,6 @@ Graph.__module__ = TensorSpec.__module__ = "parallel_device"
 
 def load_function(path: str | os.PathLike[str]) -> Callable[..., Any]:
     """The function that `graph.save` wrote, with its captured tensors where the scope says."""
-    from pdev_core.tracing.files import load_graph  # fsspec is slow to import
+    from pdev_core.tracing.loading import load_graph  # fsspec is slow to import
 
     return load_graph(path)

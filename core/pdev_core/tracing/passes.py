@@ -8,8 +8,9 @@ from typing import Any
 
 from pdev_core.op import OPS, TRANSFER
 from pdev_core.runtime.member import COLLECTIVE
-from pdev_core.tracing.program import NOTE, SCALAR, Name, Node, Program, names_in
+from pdev_core.tracing.program import NOTE, SCALAR, Name, Node, Program, names_in, subprograms
 from pdev_core.tracing.replay import look_up
+from pdev_core.values import Value
 
 # Each can be turned off, for tests and for finding a fault.
 enabled = {"dead", "repeated", "buckets", "constants", "in place", "buffers", "packing", "blocks"}
@@ -17,7 +18,7 @@ enabled = {"dead", "repeated", "buckets", "constants", "in place", "buffers", "p
 
 def is_built_in(node: Node) -> bool:
     """Whether the op is known to give the same result each time, and to do nothing else."""
-    return OPS.get(node.op.name) is node.op and "programs" not in node.attrs
+    return OPS.get(node.op.name) is node.op and not subprograms(node)
 
 
 def drop_dead(program: Program) -> Program:
@@ -33,16 +34,14 @@ def drop_dead(program: Program) -> Program:
 
 def _passes_through(node: Node) -> Any:
     """The input that is the node's result as it stands, if there is one."""
-    source = node.inputs[-1] if node.inputs else None
-    if not (is_built_in(node) and isinstance(source, Name) and hasattr(source, "spec")):
+    if node.op.is_identity not in ("always", "if alike") or not is_built_in(node):
         return None
-    given, wanted = source.spec, node.outputs[0].spec if node.outputs else None
-    if node.op.is_identity == "always":
-        return source
-    if node.op.is_identity == "if alike" and wanted and given.shapes is not None:
-        same = (given.shapes, given.dtype) == (wanted.shapes, wanted.dtype)
-        return source if same and node.attrs.get("order", "K") == "K" else None
-    return None
+    if not isinstance(source := node.inputs[-1], Value):
+        return None
+    given, wanted = source.spec, node.outputs[0].spec
+    is_alike = (given.shapes, given.dtype) == (wanted.shapes, wanted.dtype)
+    is_alike = is_alike and given.shapes is not None and node.attrs.get("order", "K") == "K"
+    return source if is_alike or node.op.is_identity == "always" else None
 
 
 def gives_same_array(node: Node) -> bool:
@@ -65,7 +64,7 @@ def merge_repeated(program: Program) -> Program:
             continue
         if (is_built_in(node) and not node.assumed) or (node.op.role == SCALAR and node.outputs):
             operands = [x.id if isinstance(x, Name) else (type(x), repr(x)) for x in node.inputs]
-            kinds = [x.spec for x in node.outputs if hasattr(x, "spec")]
+            kinds = [x.spec for x in node.outputs if isinstance(x, Value)]
             attrs = node.op.pickle_attrs(node.attrs)
             first = seen.setdefault(
                 (node.op, node.device, attrs, node.modes, *operands, *kinds), node

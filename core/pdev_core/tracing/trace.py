@@ -22,6 +22,7 @@ from pdev_core.recording import active_logs, recorded_by, recording
 from pdev_core.runtime.groups import Group
 from pdev_core.sites import user_site
 from pdev_core.steps import error_modes, infer, numpy_errstate
+from pdev_core.structure import substitute
 from pdev_core.tensor import Tensor, wrap
 from pdev_core.tracing import layouts, trials
 from pdev_core.tracing.program import NOTE, SCALAR, Node
@@ -203,11 +204,12 @@ class Trace:
         return operands, attrs, results if op.results else results[0]
 
     def _frozen(self, attrs: dict[str, Any]) -> dict[str, Any]:
+        """Attributes as a node keeps them, which no later write or call can change."""
         if not self.is_abstract and "shape" in attrs:
             shapes = getattr(attrs["shape"], "values", [attrs["shape"]])
             if any(type(shape) is tuple and None in shape for shape in shapes):
                 raise trials.depends_on_data("a shape that this needs")
-        frozen: dict[str, Any] = attrs and pinned(trials.with_arrays_copied(attrs))
+        frozen: dict[str, Any] = attrs and pinned(substitute(attrs, np.ndarray, np.copy))
         return frozen
 
     def add_transfer(self, op: Op, device: Device, values: Sequence[Value], attrs: Any) -> Value:

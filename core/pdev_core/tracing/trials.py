@@ -1,6 +1,7 @@
 """Shapes for ops that have no rule. An eager op would ask the devices; a trace tries the kernel.
 
-What a trial finds is checked on the devices at each call.
+A value is *open* while its shapes are unknown. What a trial finds is checked on the devices at each
+call.
 """
 
 from __future__ import annotations
@@ -8,7 +9,7 @@ from __future__ import annotations
 import functools
 import warnings
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -19,19 +20,27 @@ from pdev_core.op import TRANSFER, Op
 from pdev_core.placement import MOVE
 from pdev_core.results import as_result_array
 from pdev_core.runtime.member import COLLECTIVE, COMPUTE, REPLACE, WRITE
-from pdev_core.structure import flatten, substitute, unflatten
+from pdev_core.structure import flatten, unflatten
 from pdev_core.tensor import wrap
+from pdev_core.tracing.program import Node, subprograms
 from pdev_core.tracing.scalars import Scalar
 from pdev_core.transfers import resolve as resolve_any
 from pdev_core.values import Traced, Value, localize, spec_of
 
 if TYPE_CHECKING:
-    from pdev_core.tracing.program import Node
     from pdev_core.tracing.trace import Trace
 
 
-def with_arrays_copied(attrs: dict[str, Any]) -> Any:
-    return substitute(attrs, np.ndarray, np.copy)
+_TRIALS = 3
+
+
+class _Call(NamedTuple):
+    """As much of a node as a trial needs."""
+
+    op: Op
+    inputs: Sequence[Any]
+    outputs: Sequence[Any]
+    attrs: Any
 
 
 def _shape_on(value: Value, rank: int) -> Shape:
@@ -40,6 +49,7 @@ def _shape_on(value: Value, rank: int) -> Shape:
 
 
 def _example(x: Any, rank: int, rng: Any, trial: int) -> Any:
+    """Made-up data for an operand: zeros in the first trial, and noise in the others."""
     if not isinstance(x, Value):
         return x.value if type(x) is Scalar else x
     dtype, shape = resolve_any(x)[0], _shape_on(x, rank)
@@ -51,37 +61,42 @@ def _example(x: Any, rank: int, rng: Any, trial: int) -> Any:
     return np.asarray(noise + (trial == 2 and dtype.kind == "b")).astype(dtype)
 
 
-def _tried(nodes: Sequence[Any], rank: int) -> list[list[Any]]:
-    """The last node's results, for zeros and for noise. A kernel may refuse either."""
+def _run(op: Op, arrays: list[Any], attrs: Any) -> list[Any]:
+    if op.role == TRANSFER:
+        return [np.copy(arrays[0])]
+    if op.role == WRITE:
+        op.kernel(target := np.copy(arrays[0]), *arrays[1:], **attrs)
+        return [target]
+    result = op.kernel(*(arrays[1:] if op.role == REPLACE else arrays), **attrs)
+    return list(result) if op.results else [result]
+
+
+def _tried(calls: Sequence[_Call | Node], rank: int) -> list[list[Any]]:
+    """The last call's results in each trial. A kernel may refuse zeros, or noise."""
     rng, found, problem = np.random.default_rng(0), [], None
-    for trial in range(3):
+    for trial in range(_TRIALS):
         made: dict[int, Any] = {}
         try:
-            for op, inputs, outputs, attrs in nodes:
+            for call in calls:
                 examples = [
                     made[x.id] if getattr(x, "id", 0) in made else _example(x, rank, rng, trial)
-                    for x in inputs
+                    for x in call.inputs
                 ]
                 with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
-                    if op.role in (WRITE, TRANSFER):
-                        result = np.copy(examples[0])
-                        if op.role == WRITE:
-                            op.kernel(result, *examples[1:], **localize(attrs, rank))
-                    else:
-                        result = op.kernel(*examples[op.role == REPLACE :], **localize(attrs, rank))
-                results = list(result) if op.results else [result]
-                made.update({x.id: np.asarray(array) for x, array in zip(outputs, results)})
+                    results = _run(call.op, examples, localize(call.attrs, rank))
+                made.update({x.id: np.asarray(array) for x, array in zip(call.outputs, results)})
             found.append(results)
         except Exception as error:
             problem = error
-            problem.add_note(f"In {op.name}, tried on made-up data to find its shape for a trace")
+            name = call.op.name
+            error.add_note(f"In {name}, tried on made-up data to find its shape for a trace")
     if problem is not None and not found:
         raise problem
     return found
 
 
 def results(op: Op, operands: Sequence[Any], attrs: Any, rank: int) -> list[list[Any]]:
-    return _tried([(op, operands, (), attrs)], rank)
+    return _tried([_Call(op, operands, (), attrs)], rank)
 
 
 def merged(shapes: Sequence[Any]) -> Any:
@@ -102,6 +117,19 @@ def _is_open(x: Any) -> bool:
     return type(x) is Traced and x.spec.shapes is None
 
 
+def _infer_again(trace: Trace, node: Node) -> None:
+    """An earlier trial may have found what the node's rule was missing."""
+    if node.op.role == COLLECTIVE:  # which no trial can run
+        for x in filter(_is_open, node.inputs):
+            resolve(trace, x)
+    if node.op.role == TRANSFER and node.op.rule is not None:
+        node.outputs[0].spec = node.op.rule(node.device, *[x.spec for x in node.inputs])
+    elif not (subprograms(node) or node.assumed):
+        specs, _ = trace.infer(node.op, node.device._group, node.inputs, node.attrs)
+        for output, spec in zip(node.outputs, specs):
+            output.spec = spec
+
+
 def _open_makers(trace: Trace, value: Traced) -> list[Node]:
     """The nodes that lead to `value` from values with known shapes, and that no rule settles."""
     found: dict[int, Node] = {}
@@ -114,16 +142,8 @@ def _open_makers(trace: Trace, value: Traced) -> list[Node]:
             found[node.outputs[0].id] = node
             pending += filter(_is_open, node.inputs)
     nodes = [found[id] for id in sorted(found)]
-    for node in nodes:  # an earlier trial may have found what its rule was missing
-        if node.op.role == COLLECTIVE:  # which no trial can run
-            for x in filter(_is_open, node.inputs):
-                resolve(trace, x)
-        if node.op.role == TRANSFER and node.op.rule is not None:
-            node.outputs[0].spec = node.op.rule(node.device, *[x.spec for x in node.inputs])
-        elif "programs" not in node.attrs and not node.assumed:
-            specs, _ = trace.infer(node.op, node.device._group, node.inputs, node.attrs)
-            for output, spec in zip(node.outputs, specs):
-                output.spec = spec
+    for node in nodes:
+        _infer_again(trace, node)
     needed, kept = {value.id}, []
     for node in reversed(nodes):
         if _is_open(node.outputs[0]) and not needed.isdisjoint(x.id for x in node.outputs):
@@ -141,15 +161,14 @@ def resolve(trace: Trace, value: Traced) -> tuple[DType, tuple[Any, ...]]:
     for node in nodes:
         if node.op.role not in (COMPUTE, WRITE, REPLACE) and node.op is not MOVE:
             raise depends_on_data(f"the shape after this {node.op.name}")
-    steps = [(node.op, node.inputs, node.outputs, node.attrs) for node in nodes]
     known = [x for node in nodes for x in node.inputs if isinstance(x, Value) and not _is_open(x)]
-    by_case: dict[Any, list[Any]] = {}
+    by_case: dict[Any, list[Any]] = {}  # devices that are alike share their trials
     per_rank = []
     for rank in range(group.size):
         attrs = repr([localize(node.attrs, rank) for node in nodes])
         case = attrs, *[_shape_on(x, rank) for x in known]
         if case not in by_case:
-            by_case[case] = [list(map(np.asarray, some)) for some in zip(*_tried(steps, rank))]
+            by_case[case] = [list(map(np.asarray, some)) for some in zip(*_tried(nodes, rank))]
         per_rank.append(by_case[case])
     outlines = {}
     for output, tried in zip(last.outputs, zip(*per_rank)):
