@@ -1,8 +1,7 @@
 """Tracing from specs, for a graph that takes any device, kind and shards that fit them.
 
 Whatever would expand differently for different kinds or lengths (`global_*`, a tape's gradient) is
-recorded whole, as a *macro*, and expands when the graph is called. Shapes with unknown dimensions
-are inferred by trying the ordinary rules on several lengths, and keeping what all agree on.
+recorded whole, as a *macro*, and expands when the graph is called.
 """
 
 from __future__ import annotations
@@ -10,14 +9,12 @@ from __future__ import annotations
 import contextlib
 import itertools
 import operator
-import random
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from pdev_core.arrays import DType
 from pdev_core.autodiff.tape import GradientTape
 from pdev_core.devices import Device
 from pdev_core.errors import TraceError
@@ -33,24 +30,14 @@ from pdev_core.runtime.member import COLLECTIVE, REPLACE, WRITE
 from pdev_core.steps import infer
 from pdev_core.structure import Slot, find, flatten, substitute, unflatten
 from pdev_core.tensor import Tensor, wrap
-from pdev_core.tracing import trials
+from pdev_core.tracing.guesses import USUAL_LENGTH, Outline, guesses, outlines, shape_of
 from pdev_core.tracing.program import MACRO, NOTE, Program, free_names
 from pdev_core.tracing.replay import replay
 from pdev_core.tracing.scalars import Scalar
 from pdev_core.tracing.trace import Trace
 from pdev_core.values import Dimension, Spec, Traced, Value, spec_of
 
-Outline = tuple[tuple[int | None, ...] | None, DType | None]
-
-_LENGTHS = (1, 12, 60)
-_LONG = 720_720  # for rules alone, which touch no data
-_MOST_TRIALS = 64
 _SEVERAL_RESULTS = ("nonzero", "unique", "histogram")  # beyond those that ops/ lists
-_GROUPS = [Group(tuple(f"device {i}" for i in range(count))) for count in (2, 3)]
-
-
-def shape_of(spec: Spec) -> Any:
-    return None if spec.shapes is None else trials.merged(spec.shapes)
 
 
 def abstract_spec(group: Group, replicated: bool, outline: Outline, scalar: bool = False) -> Spec:
@@ -62,21 +49,6 @@ def abstract_spec(group: Group, replicated: bool, outline: Outline, scalar: bool
 class _UnknownShapes:
     def __iter__(self) -> Any:
         raise TraceError("this needs a tensor's rank, which is not known: give its TensorSpec one")
-
-
-def _guesses(shapes: Sequence[Any], extra: int, lengths: Sequence[int]) -> Iterator[Any]:
-    """Shapes that fit these, each time with `extra` more lengths."""
-    known = {n for shape in shapes for n in shape or () if n is not None}
-    lengths, rng = sorted({*lengths, *known}), random.Random(0)
-    for rank in range(4) if None in shapes else [0]:
-        ranked = [(None,) * rank if shape is None else shape for shape in shapes]
-        count = extra + sum(shape.count(None) for shape in ranked)
-        choices: Any = itertools.product(lengths, repeat=count)
-        if len(lengths) ** count > _MOST_TRIALS:
-            choices = [[n] * count for n in lengths]
-            choices += [rng.choices(lengths, k=count) for _ in range(_MOST_TRIALS)]
-        for rest in map(iter, choices):
-            yield [tuple(next(rest) if n is None else n for n in s) for s in ranked], rest
 
 
 class AbstractTrace(Trace):
@@ -92,55 +64,13 @@ class AbstractTrace(Trace):
         replicated = all(s.replicated for s in specs) if op.replicated is None else op.replicated
         if op.role in (WRITE, REPLACE):
             return [spec_of(group, replicated, specs[0].dtype, specs[0].shapes)], 0.0
-        is_open = any(s.shapes is None or None in s.shapes[0] for s in specs) or find(
-            attrs, Dimension
-        )
-        if not is_open and op.role != COLLECTIVE:
+        is_open = any(s.shapes is None or None in s.shapes[0] for s in specs)
+        if not (is_open or find(attrs, Dimension) or op.role == COLLECTIVE):
             found, seconds = infer(op, group, operands, attrs)
             if found[0].shapes is not None:
                 return found, seconds
-        outlines = self._outlines(op, group, operands, attrs)
-        return [abstract_spec(group, replicated, outline, op.scalar) for outline in outlines], 0.0
-
-    def _outlines(self, op: Op, group: Group, operands: list[Any], attrs: Any) -> list[Outline]:
-        values = [x for x in operands if isinstance(x, Value)]
-        unknown: list[Outline] = [(None, None)] * (op.results(len(operands)) if op.results else 1)
-        if any(x.spec.dtype is None for x in values):
-            return unknown
-        lengths = (*_LENGTHS, _LONG) if op.rule else _LENGTHS
-        dimensions = [(one.value.id, one.axis) for one in find(attrs, Dimension)]
-        outcomes, problem = [], None
-        for shapes, rest in _guesses([shape_of(x.spec) for x in values], len(dimensions), lengths):
-            sizes = dict(zip(dimensions, rest))
-            given = substitute(attrs, Dimension, lambda d, sizes=sizes: sizes[d.value.id, d.axis])  # type: ignore[misc]
-            for trial_group in _GROUPS if op.role == COLLECTIVE else [group]:
-                try:
-                    outcomes += self._trial(op, trial_group, operands, iter(shapes), given)
-                except Exception as error:
-                    problem = problem or error
-        if problem is not None and not outcomes:
-            problem.add_note("No lengths that were tried for the unknown dimensions fit.")
-            raise problem
-        columns = zip(*outcomes)
-        return [
-            (trials.merged([s for s, _ in column]), column[0][1]) for column in columns
-        ] or unknown
-
-    def _trial(self, op: Op, group: Group, operands: Any, shapes: Any, attrs: Any) -> list[Any]:
-        def concrete(x: Value) -> Value:
-            spec = spec_of(group, False, x.spec.dtype, (next(shapes),) * group.size)
-            return self.new_value(x.device, spec)
-
-        operands = [concrete(x) if isinstance(x, Value) else x for x in operands]
-        specs, _ = infer(op, group, operands, attrs)
-        if specs[0].shapes is not None:
-            return [[(shape_of(spec), spec.dtype) for spec in specs]]
-        if op.role == COLLECTIVE or any(
-            x.spec.size >= _LONG for x in operands if type(x) is Traced
-        ):
-            return []
-        tried = trials.results(op, operands, attrs, 0)
-        return [[(np.shape(x), np.asarray(x).dtype) for x in one] for one in tried]
+        guessed = outlines(self, op, group, operands, attrs)
+        return [abstract_spec(group, replicated, outline, op.scalar) for outline in guessed], 0.0
 
     # Macros
 
@@ -181,7 +111,7 @@ class AbstractTrace(Trace):
         replicated = all(x.spec.replicated for x in operands if isinstance(x, Value))
         like = [
             self.new_value(device, abstract_spec(group, replicated, outline, True))
-            for outline in self._outlines(trial, group, examples, attrs)
+            for outline in outlines(self, trial, group, examples, attrs)
         ]
         return unflatten(skeleton, map(wrap, self.add_macro(NUMPY, operands, like, attrs)))
 
@@ -232,7 +162,7 @@ def _leaves_of_call(*inputs: Any, **attrs: Any) -> list[Any]:
 def _tried(operands: Sequence[Any], attrs: Any) -> Any:
     """A function's leaves and skeleton for some lengths, if it gives arrays of its own."""
     specs = [x.spec for x in operands if isinstance(x, Value)]
-    for shapes, _ in _guesses(list(map(shape_of, specs)), 0, _LENGTHS[1:2]):
+    for shapes, _ in guesses(list(map(shape_of, specs)), 0, [USUAL_LENGTH]):
         arrays = [np.ones(shape, spec.dtype) for shape, spec in zip(shapes, specs)]
         rest = iter(arrays)
         inputs = [next(rest) if isinstance(x, Value) else x for x in operands]

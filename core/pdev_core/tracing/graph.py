@@ -16,10 +16,11 @@ from pdev_core.recording import recorded_by
 from pdev_core.runtime.member import COLLECTIVE
 from pdev_core.structure import Slot, find
 from pdev_core.tensor import wrap
-from pdev_core.tracing.abstract import AbstractTrace, abstract_spec, shape_of
+from pdev_core.tracing.abstract import AbstractTrace, abstract_spec
 from pdev_core.tracing.concrete import Concrete
 from pdev_core.tracing.contents import Contents, Expected, callable_for
 from pdev_core.tracing.function import Call, Function
+from pdev_core.tracing.guesses import shape_of
 from pdev_core.tracing.listing import listing
 from pdev_core.tracing.picture import graph_html
 from pdev_core.tracing.program import Program, all_nodes

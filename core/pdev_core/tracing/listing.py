@@ -9,7 +9,7 @@ import numpy as np
 
 from pdev_core.op import Op
 from pdev_core.structure import substitute
-from pdev_core.tracing.abstract import shape_of
+from pdev_core.tracing.guesses import shape_of
 from pdev_core.tracing.program import NOTE, Name, Program, free_names, subprograms
 from pdev_core.values import Dimension, PerDevice, Value
 
