@@ -25,7 +25,7 @@ from pdev_core.values import PerDevice, per_rank
 Rule = Callable[..., Any]
 
 
-def _parts(g: Any) -> Any:
+def _as_parts(g: Any) -> Any:
     return per_device(g) if g is not None and g.replicated else g
 
 
@@ -33,7 +33,7 @@ def _is_nonlinear(attrs: dict[str, Any]) -> bool:
     return attrs.get("op") in ("prod", "min", "max")
 
 
-def _gradient_of(*ops: Op) -> Callable[[Rule], Rule]:
+def gradient_of(*ops: Op) -> Callable[[Rule], Rule]:
     """Declare `rule(g, x, **attributes)` for each array of a bucket."""
 
     def declare(rule: Rule) -> Rule:
@@ -43,7 +43,7 @@ def _gradient_of(*ops: Op) -> Callable[[Rule], Rule]:
                 for g, x, want in zip(gs, inputs, wanted)
             ]
             # For a replicated input, a replicated gradient would count once and not N times.
-            return [_parts(g) if x.replicated else g for g, x in zip(found, inputs)]
+            return [_as_parts(g) if x.replicated else g for g, x in zip(found, inputs)]
 
         for op in ops:
             op.gradient = Joint(each, exact=True, needs_data=_is_nonlinear)
@@ -62,22 +62,23 @@ def _integers(like: Tensor, values: Sequence[Any]) -> Tensor:
 
 
 def _through(equivalent: Rule, x: Tensor, g: Tensor) -> Any:
-    return pullback(equivalent, [_parts(x)], g)[0]
+    """The gradient of a function that computes the same from other collectives."""
+    return pullback(equivalent, [_as_parts(x)], g)[0]
 
 
-@_gradient_of(reductions.ALL_REDUCE)
+@gradient_of(reductions.ALL_REDUCE)
 def _all_reduce(g: Any, x: Any, op: str) -> Any:
     if op in ("sum", "mean"):
         return g if op == "sum" else g / _count(g)
     return _through(lambda x: getattr(np, op)(movement.all_gather(x), axis=0), x, g)
 
 
-@_gradient_of(reductions.REDUCE_SCATTER)
+@gradient_of(reductions.REDUCE_SCATTER)
 def _reduce_scatter(g: Any, x: Any, op: str, axis: int) -> Any:
     return _all_reduce(movement.all_gather(g, axis), x, op)
 
 
-@_gradient_of(reductions.PREFIX_REDUCE)
+@gradient_of(reductions.PREFIX_REDUCE)
 def _prefix_reduce(g: Any, x: Any, op: str, exclusive: bool) -> Any:
     def equivalent(x: Any) -> Any:
         stacked = movement.all_gather(x)
@@ -86,27 +87,28 @@ def _prefix_reduce(g: Any, x: Any, op: str, exclusive: bool) -> Any:
             stacked = np.concatenate([first, stacked])
         return getattr(np, op)(stacked[: PerDevice(range(1, _count(x) + 1))], axis=0)
 
+    # A linear one has the same gradient at any point, so the tape has not kept `x`.
     return _through(equivalent, x if _is_nonlinear({"op": op}) else g, g)
 
 
-@_gradient_of(movement.ALL_GATHER)
+@gradient_of(movement.ALL_GATHER)
 def _all_gather(g: Any, _x: Any, axis: int | None) -> Any:
     if axis is None:
         return own_rows(g, [1] * _count(g), 0)[0, ...]
     return own_rows(g, [shape[axis] for shape in _x.shapes], axis)
 
 
-@_gradient_of(movement.BROADCAST)
+@gradient_of(movement.BROADCAST)
 def _broadcast(g: Any, _x: Any, root: int) -> Any:
     return only_on(g, [root], _x.shapes)
 
 
-@_gradient_of(movement.AS_REPLICATED)
+@gradient_of(movement.AS_REPLICATED)
 def _as_replicated(g: Any, _x: Any) -> Any:
     return g / _count(g)
 
 
-@_gradient_of(movement.PERMUTE, movement.SHIFT)
+@gradient_of(movement.PERMUTE, movement.SHIFT)
 def _permute(g: Any, _x: Any, **how: Any) -> Any:
     targets: dict[int, list[int]] = {}
     for target, source in enumerate(movement.sources_of(_count(g), **how)):
@@ -120,7 +122,7 @@ def _permute(g: Any, _x: Any, **how: Any) -> Any:
     return zeros(per_rank(_x.shapes), g.dtype) if total is None else total
 
 
-@_gradient_of(movement.ALL_TO_ALL)
+@gradient_of(movement.ALL_TO_ALL)
 def _all_to_all(g: Any, _x: Any, split_axis: int, concat_axis: int, sizes: Any = None) -> Any:
     count, lengths = _count(g), [shape[concat_axis] for shape in _x.shapes]
     if split_axis % _x.ndim != concat_axis % _x.ndim:
@@ -143,7 +145,7 @@ def _all_to_all_sized(gs: Any, _results: Any, inputs: Any, wanted: Any, **axes: 
 movement.ALL_TO_ALL_SIZED.gradient = Joint(_all_to_all_sized, exact=True)
 
 
-@_gradient_of(rows.HALO)
+@gradient_of(rows.HALO)
 def _halo(g: Any, _x: Any, width: int, axis: int, mode: str, fill: Any) -> Any:
     if not width:
         return g
@@ -151,7 +153,7 @@ def _halo(g: Any, _x: Any, width: int, axis: int, mode: str, fill: Any) -> Any:
     return apply(rows.HALO_TRANSPOSE, g, width=width, axis=axis, mode=mode, lengths=lengths)[0]
 
 
-@_gradient_of(rows.HALO_TRANSPOSE)
+@gradient_of(rows.HALO_TRANSPOSE)
 def _halo_transpose(g: Any, _x: Any, lengths: Any, **options: Any) -> Any:
     return rows.halo(g, **options)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
@@ -25,6 +25,7 @@ from pdev_core.tensor import Tensor
 from pdev_core.tracing.program import MACRO, MACROS
 from pdev_core.values import Spec
 
+F = TypeVar("F", bound=Callable[..., Any])
 Axis = int | tuple[int, ...] | None
 Shards = dict[str, Any]  # tensors, or inside `run` arrays, by their paths in a structure
 
@@ -40,11 +41,21 @@ def _axes(axis: Axis, ndim: int) -> tuple[int, ...]:
     return axes
 
 
+def _also_a_macro(reduction: F) -> F:
+    """A trace from specs records the call by this name, and makes it when the kinds are known."""
+
+    def expand(device: Any, t: Tensor, **options: Any) -> list[Any]:
+        return [reduction(t, **options)]
+
+    MACROS[reduction.__name__] = Op(reduction.__name__, expand, role=MACRO)
+    return reduction
+
+
 def _over_shards(
     plain: Callable[..., Any], reduce: Callable[..., Any], tree: Any, **options: Any
 ) -> Any:
     """`reduce` takes the structure's per-device leaves by their paths, to send as one bucket."""
-    if (trace := active_trace()) is not None and trace.is_abstract:  # kinds are not yet known
+    if (trace := active_trace()) is not None and trace.is_abstract:
         leaves, skeleton = flatten(tree)
         macro = MACROS[f"global_{plain.__name__}"]
         results = [trace.add_reduction(macro, x, plain, options) for x in as_inputs(leaves)]
@@ -149,21 +160,25 @@ def _var(shards: Shards, axis: Axis, keepdims: bool, ddof: float, root: bool = F
 _std = functools.partial(_var, root=True)
 
 
+@_also_a_macro
 def global_sum(t: Any, axis: Axis = None, *, keepdims: bool = False) -> Any:
     """`np.sum` of the whole array."""
     return _over_shards(np.sum, _sum, t, axis=axis, keepdims=keepdims)
 
 
+@_also_a_macro
 def global_mean(t: Any, axis: Axis = None, *, keepdims: bool = False) -> Any:
     """`np.mean` of the whole array, which is not the mean of uneven shards' means."""
     return _over_shards(np.mean, _mean, t, axis=axis, keepdims=keepdims)
 
 
+@_also_a_macro
 def global_var(t: Any, axis: Axis = None, *, keepdims: bool = False, ddof: float = 0) -> Any:
     """`np.var` of the whole array."""
     return _over_shards(np.var, _var, t, axis=axis, keepdims=keepdims, ddof=ddof)
 
 
+@_also_a_macro
 def global_std(t: Any, axis: Axis = None, *, keepdims: bool = False, ddof: float = 0) -> Any:
     """`np.std` of the whole array."""
     return _over_shards(np.std, _std, t, axis=axis, keepdims=keepdims, ddof=ddof)
@@ -226,39 +241,25 @@ def _global_extreme(name: str, t: Any, axis: Axis, keepdims: bool) -> Any:
     return _over_shards(getattr(np, name), reduce, t, axis=axis, keepdims=bool(keepdims))
 
 
+@_also_a_macro
 def global_min(t: Any, axis: Axis = None, *, keepdims: bool = False) -> Any:
     """`np.min` of the whole array."""
     return _global_extreme("min", t, axis, keepdims)
 
 
+@_also_a_macro
 def global_max(t: Any, axis: Axis = None, *, keepdims: bool = False) -> Any:
     """`np.max` of the whole array."""
     return _global_extreme("max", t, axis, keepdims)
 
 
+@_also_a_macro
 def global_argmin(t: Any, axis: int | None = None, *, keepdims: bool = False) -> Any:
     """`np.argmin` of the whole array."""
     return _global_extreme("argmin", t, axis, keepdims)
 
 
+@_also_a_macro
 def global_argmax(t: Any, axis: int | None = None, *, keepdims: bool = False) -> Any:
     """`np.argmax` of the whole array."""
     return _global_extreme("argmax", t, axis, keepdims)
-
-
-def _expand(reduction: Callable[..., Any], device: Any, t: Tensor, **options: Any) -> list[Any]:
-    return [reduction(t, **options)]
-
-
-for _reduction in (
-    global_sum,
-    global_mean,
-    global_var,
-    global_std,
-    global_min,
-    global_max,
-    global_argmin,
-    global_argmax,
-):
-    _name = _reduction.__name__
-    MACROS[_name] = Op(_name, functools.partial(_expand, _reduction), role=MACRO)

@@ -11,7 +11,7 @@ from __future__ import annotations
 import functools
 import pickle
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import cloudpickle
@@ -19,7 +19,7 @@ import numpy as np
 from mpi4py import MPI
 
 from pdev_collectives.mail import Mail
-from pdev_collectives.mpi.waiting import pieces, wait, wait_all
+from pdev_collectives.mpi.waiting import never, pieces, wait, wait_all
 from pdev_core.runtime import cancellation
 from pdev_core.runtime.counts import counts
 
@@ -83,7 +83,7 @@ class MpiMail(Mail):
         data = self._take(source, functools.partial(self._is_hopeless, source))
         return None if data is None else pickle.loads(data)
 
-    def _take(self, source: int, give_up: Any = bool) -> bytearray | None:
+    def _take(self, source: int, give_up: Callable[[], bool] = never) -> bytearray | None:
         comm, inbox = self._comm, self._inboxes[source]
         while not inbox:
             if not wait(self.pump, give_up=give_up):

@@ -24,11 +24,15 @@ def pieces(data: Any) -> Iterator[memoryview]:
     return (whole[start : start + _PIECE_BYTES] for start in range(0, len(whole), _PIECE_BYTES))
 
 
+def never() -> bool:
+    return False
+
+
 def wait(
     done: Callable[[], bool],
     nbytes: int = 0,
-    pump: Callable[[], bool] = bool,
-    give_up: Callable[[], bool] = bool,
+    pump: Callable[[], bool] = never,
+    give_up: Callable[[], bool] = never,
 ) -> bool:
     """Returns True once `done()`, or False once `give_up()`, which a long wait often asks.
 
