@@ -2,12 +2,15 @@
 
 import cProfile
 import pstats
+import threading
 
 import numpy as np
 import psutil
 import pytest
 
 import parallel_device as pdev
+from pdev_core.runtime import here
+from pdev_core.runtime.controller import controller
 
 
 def chain(x, length):
@@ -77,8 +80,6 @@ def test_live_tensors_share_a_few_descriptors_and_segments(devices):
 
 def test_a_bucket_that_fits_a_slot_takes_one_round_on_any_number_of_devices(devices):
     def rounds():
-        from pdev_core.runtime import here
-
         link = here.current_member().link
         before = link.count
         assert pdev.all_reduce(np.ones(8_000))[0] == 5
@@ -86,3 +87,17 @@ def test_a_bucket_that_fits_a_slot_takes_one_round_on_any_number_of_devices(devi
 
     device = devices([f"cpu:{i}" for i in range(5)])
     assert device.unpack(device.run(rounds)) == [1] * 5
+
+
+def test_a_busy_caller_sends_its_own_batches(device, monkeypatch):
+    """Another thread would pickle them in a malloc arena of its own, which then creeps up."""
+    x, send, by_caller = device.shard(np.ones(4)), controller.send_commands, []
+
+    def counted(commands):
+        by_caller.append(threading.current_thread() is threading.main_thread())
+        send(commands)
+
+    monkeypatch.setattr(controller, "send_commands", counted)
+    while len(by_caller) < 150:
+        x = x + sum(range(2_000))  # too slowly to fill a batch
+    assert by_caller.count(False) < by_caller.count(True)

@@ -30,6 +30,7 @@ from pdev_core.values import ids
 # In estimated seconds of work. Batches grow while the caller runs ahead, and start small again
 # after each wait, so that workers start soon and are then interrupted seldom.
 _FIRST_BATCH, _LARGEST_BATCH = 0.001, 0.032
+_AT_ONCE = 1e-9  # a limit that any op passes
 _MARK_EVERY, _MOST_QUEUED = 0.25, 0.75
 # Bytes that wait here for room in a worker's connection. A second of small ops is megabytes, which
 # malloc would keep after the worker had caught up.
@@ -46,7 +47,7 @@ class Controller(Connections):
         # Ops add to `work`, and call `pace` past `limit`. A flush leaves it alone, or the thread
         # that flushes for the caller would keep a steady caller from ever being held back.
         self.work = 0.0
-        self.limit = 0.0
+        self.limit = self._batch = 0.0
         self.activity = threading.Lock()  # released to wake the thread that flushes for the caller
         self.waiters: list[None] = []
         self._lone = LoneReads(self)
@@ -63,9 +64,16 @@ class Controller(Connections):
             self._flush()
 
     def flush_if_quiet(self) -> None:
+        """Ask the caller to flush at its next op, and flush for it if none has come since.
+
+        Pickling batch after batch here would fragment this thread's malloc arena by megabytes.
+        """
         was_reading, self._lone.is_busy = self._lone.is_busy, False
         if self.has_unsent and not was_reading:
-            self.flush()
+            if self.limit > _AT_ONCE:
+                self.limit = _AT_ONCE
+            else:
+                self.flush()
 
     @property
     def has_unsent(self) -> bool:
@@ -97,13 +105,13 @@ class Controller(Connections):
     def pace(self, timeout: float | None) -> None:
         """Send a full batch, and wait if the workers are a second, or many bytes, behind."""
         if not self.limit:  # the first op after a quiet spell
-            self.limit = _FIRST_BATCH
+            self.limit = self._batch = _FIRST_BATCH
             with shield, self.lock:
                 if self.activity.locked():
                     self.activity.release()
             if self.work <= self.limit:
                 return
-        self.limit = min(2 * self.limit, _LARGEST_BATCH)
+        self.limit = self._batch = min(2 * self._batch, _LARGEST_BATCH)
         with shield, self.lock:
             self._count_work()
             self._flush()
@@ -214,7 +222,8 @@ class Controller(Connections):
                 with self.lock:
                     self._count_work()
                     self._flush()
-                self.limit = min(self.limit, _FIRST_BATCH)
+                self._batch = _FIRST_BATCH
+                self.limit = self.limit and _FIRST_BATCH
                 started = time.monotonic()
                 while not done():
                     if time.monotonic() - started > SPIN_SECONDS:

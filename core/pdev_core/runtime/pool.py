@@ -30,7 +30,7 @@ from pdev_core.runtime.process import LocalWorker, Worker
 from pdev_core.runtime.remote import Hub, audience_of
 from pdev_core.values import ids
 
-_QUIET_SECONDS = 0.002  # how long a command may wait for others to share its batch
+_QUIET_SECONDS = 0.002  # a command waits once or twice this long for others to share its batch
 _IDLE_SECONDS = 0.1
 _LINGER_SECONDS = 1.0  # a dropped device is often made again at once
 _FINISH_SECONDS = 2.0  # for what is queued, which is about a second of work
