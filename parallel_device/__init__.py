@@ -28,7 +28,7 @@ from pdev_collectives.statistics import (
     global_var,
 )
 from pdev_core.autodiff.checking import check_gradients
-from pdev_core.autodiff.custom import custom_gradient, identity_n, register_op, stop_gradient
+from pdev_core.autodiff.custom import custom_gradient, identity_n, stop_gradient
 from pdev_core.autodiff.functional import grad, value_and_grad
 from pdev_core.autodiff.tape import GradientTape
 from pdev_core.devices import on_device
@@ -59,6 +59,7 @@ from pdev_core.ops.creation import (
     zeros_like,
 )
 from pdev_core.ops.nn.layers import div_no_nan
+from pdev_core.ops.registering import register_op
 from pdev_core.ops.sizes import local_shape
 from pdev_core.plugins.registry import register_device_type
 from pdev_core.results import Handle

@@ -14,7 +14,8 @@ from typing import Any
 import numpy as np
 
 from pdev_core import streams
-from pdev_core.arrays import make_writable, read_only
+from pdev_core.arrays import read_only
+from pdev_core.ownership import make_writable
 from pdev_core.runtime import here
 
 _opening: Delivery  # for the four functions below, which its pickle calls

@@ -11,8 +11,8 @@ import numpy as np
 from pdev_collectives import movement, reductions, rows, statistics
 from pdev_collectives.folding import identity
 from pdev_core.arrays import split_lengths
+from pdev_core.autodiff.pullback import pullback
 from pdev_core.autodiff.rules import Joint
-from pdev_core.autodiff.tape import pullback
 from pdev_core.moves import only_on, own_rows, per_device
 from pdev_core.op import Op
 from pdev_core.ops.creation import full, zeros

@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from pdev_core.arrays import Array, check_dtype, make_writable, unpinned
+from pdev_core.arrays import Array, check_dtype
 from pdev_core.devices import HOST, Device
 from pdev_core.op import Op
+from pdev_core.ownership import make_writable, unpinned
 from pdev_core.recording import recording
 from pdev_core.runtime.controller import controller
 from pdev_core.runtime.member import COLLECTIVE, REPLACE, REQUEST, plain_code

@@ -10,10 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from pdev_core.arrays import Array, is_masked, make_writable, pin, pinned_by
+from pdev_core.arrays import Array, is_masked
 from pdev_core.devices import HOST, default_device
 from pdev_core.dispatch import host_value
 from pdev_core.ops.creation import Where, asarray
+from pdev_core.ownership import make_writable, pin, pinned_by
 from pdev_core.tensor import Tensor, wrap
 from pdev_core.values import HostValue, with_array
 from pdev_core.views import drop_views, path_to

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from pdev_core.arrays import Array, Shape, split_lengths
-from pdev_core.autodiff.rules import Joint
+from pdev_core.autodiff.rules import Joint, unchanged
 from pdev_core.copies import assemble
 from pdev_core.devices import Device, as_device
 from pdev_core.dispatch import execute
@@ -24,7 +24,7 @@ from pdev_core.values import PerDevice, Spec, Value, per_rank, spec_of
 
 _UNCHANGED: dict[str, Any] = {
     "rule": lambda x: (x.shape, x.dtype),
-    "gradient": (lambda g, _result, _x: g,),
+    "gradient": (unchanged,),
     "scalar": False,
     "is_identity": "always",
 }

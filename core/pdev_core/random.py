@@ -17,8 +17,8 @@ from pdev_core.op import OPS
 from pdev_core.ops.composing import operand
 from pdev_core.ops.indexing import ARRAY, TAKE
 from pdev_core.ops.outputs import deliver
-from pdev_core.ops.sampling import COUNT_SPLIT_DRAW, DRAWS, SPLIT_DRAWS
-from pdev_core.ops.sizes import local_shape, with_static_sizes
+from pdev_core.ops.sampling import COUNT_SPLIT_DRAW, DRAWS, SPLIT_DRAWS, STEADY
+from pdev_core.ops.sizes import local_shape, shapes_of, with_static_sizes
 from pdev_core.placement import apply, apply_where_it_lies, choose_device
 from pdev_core.runtime import here
 from pdev_core.structure import find
@@ -27,12 +27,6 @@ from pdev_core.transfers import upload
 from pdev_core.values import PerDevice, per_rank
 from pdev_core.variable import Variable
 from pdev_core.writes import overwrite
-
-# How much of the stream these use up does not depend on their parameters' values.
-_STEADY = {
-    "categorical", "exponential", "gumbel", "laplace", "logistic", "lognormal",
-    "multivariate_normal", "normal", "permuted", "rayleigh", "uniform",
-}  # fmt: skip
 
 
 def default_rng(seed: Any = None, replicated: bool = False) -> Generator:
@@ -125,7 +119,7 @@ class Generator:
 
     def _agreed(self, name: str, state: Tensor, sample: Tensor) -> Tensor:
         """The one state that a replicated generator has after a draw with per-device arguments."""
-        if state.device != self._state.device or name not in _STEADY or len(set(sample.shapes)) > 1:
+        if state.device != self._state.device or name not in STEADY or len(set(sample.shapes)) > 1:
             raise DivergenceError(
                 f"{self} has one stream, and cannot draw {name} with arguments or sizes that "
                 "differ between devices. Make it inside `with device:`, with replicated=False."
@@ -212,7 +206,7 @@ class Generator:
         if not population.ndim:
             return self._draw("choice", a, p, **attrs)
         axis = normalize_axis_index(axis, population.ndim)
-        shapes = population.shapes if isinstance(population, Tensor) else (population.shape,)
+        shapes = shapes_of(population)
         if size is None and not all(shape[axis] for shape in shapes):
             raise ValueError(f"cannot choose from nothing: a has shapes {shapes}")
         positions = self._draw("choice", local_shape(population)[axis], p, **attrs)

@@ -13,9 +13,10 @@ from typing import Any
 
 import numpy as np
 
-from pdev_core.arrays import PYTHON_NUMBERS, Array, DType, as_array, common_dtype, is_sole_owner
+from pdev_core.arrays import PYTHON_NUMBERS, Array, DType, as_array, common_dtype
 from pdev_core.devices import Device
 from pdev_core.dispatch import ask, new_value, submit
+from pdev_core.ownership import is_sole_owner
 from pdev_core.recording import recording
 from pdev_core.runtime import here
 from pdev_core.runtime.counts import counts

@@ -8,7 +8,8 @@ import weakref
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
-from pdev_core.arrays import Array, DType, Shape, unpinned
+from pdev_core.arrays import Array, DType, Shape
+from pdev_core.ownership import unpinned
 from pdev_core.recording import active_trace
 from pdev_core.structure import substitute
 from pdev_core.tracing.scalars import Scalar

@@ -7,14 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from pdev_core.arrays import Array, DType, Shape, pinned_by
+from pdev_core.arrays import Array, DType, Shape
 from pdev_core.autodiff.log import Log
-from pdev_core.autodiff.rules import Joint
+from pdev_core.autodiff.pullback import pullback
+from pdev_core.autodiff.rules import Joint, unchanged
 from pdev_core.devices import HOST
 from pdev_core.dispatch import find_step, host_arrays, host_value, new_value, submit, write_on_host
 from pdev_core.errors import DeviceLostError, DivergenceError
 from pdev_core.moves import identity
 from pdev_core.op import Op, Store, define
+from pdev_core.ownership import pinned_by
 from pdev_core.placement import apply, as_operand, bring, read
 from pdev_core.recording import Recording, active_logs, active_trace, recording
 from pdev_core.runtime import here
@@ -61,8 +63,6 @@ def _through(root: Array, *operands: Any, path: Any, op: Op, attrs: dict[str, An
 def _through_gradient(
     gs: Any, _results: Any, inputs: Any, wanted: Any, *, path: Any, op: Op, attrs: Any
 ) -> list[Any]:
-    from pdev_core.autodiff.tape import pullback
-
     count = sum(count for _, count, _ in path)
     root, indices, operands = inputs[0], inputs[1 : 1 + count], inputs[1 + count :]
 
@@ -133,7 +133,7 @@ _OVERWRITE = define(
     _converted,
     _overwrite_rule,
     role=REPLACE,
-    gradient=(None, lambda g, *_, **attrs: g),
+    gradient=(None, unchanged),
     is_identity="if alike",
     store=lambda **_: Store(),
 )

@@ -28,19 +28,21 @@ Term = dict[int, Value]  # by the id of the value whose gradient it is
 
 
 class _Dropped:
+    """Stands for the trace of a value whose data the tape did not keep."""
+
     def no_data_error(self) -> Exception:
         return RuntimeError("a gradient rule used a value whose name starts with an underscore")
 
 
 _DROPPED = _Dropped()
-_NOTHING: Any = bool
+_DO_NOTHING: Any = bool  # as a finaliser, since an empty slot is slow to finalise
 
 
 def _as_argument(x: Any) -> Any:
     if type(x) is Outline:
         hollow = Traced()
         hollow.id, hollow.spec, hollow.device = x
-        hollow.trace, hollow.__del__ = _DROPPED, _NOTHING  # an empty slot is slow to finalise
+        hollow.trace, hollow.__del__ = _DROPPED, _DO_NOTHING
         return wrap(hollow)
     return wrap(x) if isinstance(x, Value) else x
 

@@ -9,29 +9,26 @@ from typing import Any
 
 import numpy as np
 
-from pdev_core.arrays import Shape, broadcasts_to, read_only
 from pdev_core.autodiff.log import Log
 from pdev_core.autodiff.rules import Joint
-from pdev_core.autodiff.tape import conjugated, zeros_for
+from pdev_core.autodiff.supplied import for_user, from_user, one_for_each
 from pdev_core.errors import GradientError
 from pdev_core.moves import identity
 from pdev_core.op import Op, define
 from pdev_core.ops import rules
 from pdev_core.ops.creation import asarray
-from pdev_core.placement import apply, apply_where_it_lies, read
+from pdev_core.placement import apply_where_it_lies, read
 from pdev_core.recording import recording
-from pdev_core.runtime.shipping import ship
 from pdev_core.structure import (
     Slot,
     StructureError,
-    find,
     flatten,
     items_at_leaves,
     tree_map,
     unflatten,
 )
-from pdev_core.tensor import Tensor, wrap
-from pdev_core.values import Traced, Value
+from pdev_core.tensor import Tensor
+from pdev_core.values import Value
 from pdev_core.views import snapshot
 from pdev_core.writes import overwrite
 
@@ -55,49 +52,6 @@ def stop_gradient(t: Any) -> Any:
 def identity_n(tensors: Any) -> Any:
     """The same values as new tensors, through each of which only its own gradient passes."""
     return tree_map(lambda x: identity(x if isinstance(x, Tensor) else asarray(x)), tensors)
-
-
-def _for_user(g: Tensor | None, result: Tensor) -> Tensor:
-    return wrap(zeros_for(result._value) if g is None else conjugated(g._value))
-
-
-def _fits(given: Shape, shape: Shape, results: Sequence[Shape]) -> bool:
-    """As for built-in ops, an input that was broadcast may get the result's shape."""
-    return given == shape or (broadcasts_to(shape, given) and given in results)
-
-
-def _shapes(tensor: Tensor, count: int) -> Sequence[Shape]:
-    """One for each of `count` devices, or none where that would need a traced value's data."""
-    if type(tensor._value) is Traced and tensor._value.spec.shapes is None:
-        return ()
-    return tensor.shapes if len(tensor.shapes) == count else tensor.shapes[:1] * count
-
-
-def _from_user(name: str, g: Any, x: Tensor, results: Sequence[Tensor]) -> Tensor | None:
-    if g is None:
-        return None
-    g = g if isinstance(g, Tensor) else asarray(g)
-    count = max(g.device._group.size, x.device._group.size)
-    for rank, (given, shape) in enumerate(zip(_shapes(g, count), _shapes(x, count))):
-        if given != shape:
-            shapes = [own for result in results for own in _shapes(result, count)[rank:][:1]]
-            if not _fits(given, shape, shapes) and len(shapes) == len(results):
-                raise GradientError(
-                    f"the gradient of {name} has shape {given} for an input of shape {shape}. "
-                    "Return each input's gradient in that input's shape."
-                )
-    return wrap(conjugated(read(g)))
-
-
-def _one_for_each(name: str, found: Any, count: int) -> Sequence[Any]:
-    if not isinstance(found, (tuple, list)):
-        found = (found,)
-    if len(found) != count:
-        raise GradientError(
-            f"the gradient of {name} returned {len(found)} values for {count} inputs. Return a "
-            "tuple with one for each input, with None for one that has no gradient."
-        )
-    return list(found)
 
 
 def _captured(log: Log, start: int, inputs: Sequence[Value], results: Sequence[Value]) -> list[Any]:
@@ -154,10 +108,8 @@ def custom_gradient(fn: Function) -> Function:
         rule = _custom_rule(name, backward, skeleton, layout, places)
         op = Op(name, fn, gradient=Joint(rule, exact=True))
         active.note(op, inputs, results, {})
-        for (
-            log,
-            values,
-        ) in captured.items():  # after the op, so that the backward pass meets it first
+        # After the op, so that the backward pass meets these first.
+        for log, values in captured.items():
             fix = "Pass that tensor as a positional argument."
             log.forbid(f"{name}, for a tensor that it captures,", values, results, fix)
         if active.trace is not None:
@@ -175,7 +127,7 @@ def _by_leaf(name: str, layout: tuple[Any, ...], found: Any) -> list[Any]:
             if not any(isinstance(item, (tuple, dict)) for item in items):
                 return items
     try:
-        return items_at_leaves(layout, tuple(_one_for_each(name, found, len(layout))))
+        return items_at_leaves(layout, tuple(one_for_each(name, found, len(layout))))
     except StructureError as error:
         raise GradientError(
             f"the gradient of {name} must have its arguments' structures, but {error}"
@@ -186,9 +138,9 @@ def _custom_rule(
     name: str, backward: Function, skeleton: Any, layout: tuple[Any, ...], places: list[int]
 ) -> Function:
     def rule(gs: Any, _results: Any, _inputs: Any, wanted: Any) -> list[Any]:
-        found = _by_leaf(name, layout, backward(unflatten(skeleton, map(_for_user, gs, _results))))
+        found = _by_leaf(name, layout, backward(unflatten(skeleton, map(for_user, gs, _results))))
         gradients = [
-            _from_user(name, found[i], x, _results) if want else None
+            from_user(name, found[i], x, _results) if want else None
             for i, x, want in zip(places, _inputs, wanted)
         ]
         has_whole = any(g is not None and g.replicated for g in gs)
@@ -203,43 +155,3 @@ def _custom_rule(
         return gradients
 
     return rule
-
-
-def _on_read_only(*inputs: Any, kernel: Function, attrs: dict[str, Any]) -> Any:
-    # Other tensors may share these arrays, and the kernel may keep what it returns.
-    result = kernel(*[read_only(x) if type(x) is np.ndarray else x for x in inputs], **attrs)
-    if result is None or isinstance(result, tuple):
-        raise TypeError(f"a registered kernel must return one array, not {type(result).__name__}")
-    return result
-
-
-def register_op(name: str, kernel: Function, gradient: Function | None = None) -> Function:
-    """An op that runs `kernel(*arrays, **attributes)` on each device.
-
-    `gradient(upstream, result, *inputs, **attributes)` takes tensors, and returns a tuple with one
-    gradient for each input.
-    """
-    if not callable(kernel) or not (gradient is None or callable(gradient)):
-        raise TypeError("register_op takes a name, a kernel function, and a gradient function")
-    # The kernel travels as an attribute, so that the devices see its globals as they are now.
-    op = Op(name, _on_read_only, pickle_attrs=ship)
-
-    def rule(gs: Any, results: Any, inputs: Any, wanted: Any, kernel: Any, attrs: Any) -> Any:
-        assert gradient is not None
-        found = gradient(_for_user(gs[0], results[0]), results[0], *inputs, **attrs)
-        pairs = zip(_one_for_each(name, found, len(inputs)), inputs, wanted)
-        return [_from_user(name, g, x, results) if want else None for g, x, want in pairs]
-
-    if gradient is not None:
-        op.gradient = Joint(rule, exact=True)
-
-    def call(*inputs: Any, **attrs: Any) -> Any:
-        if find(attrs, Tensor):
-            raise TypeError(
-                f"the keyword arguments of {name} are constants: pass tensors by position"
-            )
-        return apply(op, *inputs, kernel=kernel, attrs=attrs)
-
-    call.__name__ = call.__qualname__ = name
-    call.__doc__ = kernel.__doc__
-    return call

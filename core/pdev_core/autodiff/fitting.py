@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from pdev_core.arrays import SMALL_PRODUCT, Array, DType, Shape, broadcasts_to, suit_blas
+from pdev_core.autodiff.rules import unchanged
 from pdev_core.dispatch import execute
 from pdev_core.op import Shortcut, define
 from pdev_core.placement import apply
@@ -57,10 +58,6 @@ def _fit_like(g: Array, like: Array) -> Array:
     return _fit(g, shape=like.shape, dtype=like.dtype)
 
 
-def _as_it_is(g: Any, *_: Any, **attrs: Any) -> Any:
-    return g  # the engine fits it back
-
-
 def _unless_integer(g: Any, _result: Any, _g: Any, like: Any) -> Any:
     return apply(FIT_LIKE, g, like)
 
@@ -69,7 +66,7 @@ FIT = define(
     "fit",
     _fit,
     lambda g, shape, dtype: (shape, dtype),
-    gradient=(_as_it_is,),
+    gradient=(unchanged,),
     rule_reads_inputs=False,
     shortcut=_fit_shortcut,
 )

@@ -39,9 +39,13 @@ def _without_data(x: Any) -> Any:
     return frozen(x)
 
 
+def _never_run() -> None:
+    """The kernel of an op that is only a mark on a tape."""
+
+
 class Log:
-    def __init__(self) -> None:
-        self.watches_variables = True
+    def __init__(self, watches_variables: bool = True) -> None:
+        self.watches_variables = watches_variables
         self.nodes: list[Node] = []
         self.tracked: dict[int, bool] = {}  # by value id: whether a node made it
         self.watched: dict[int, tuple[Tensor, list[int]]] = {}  # by id(tensor): its values' ids
@@ -67,9 +71,9 @@ class Log:
         """Note a dependence that has no gradient, so that asking for one is an error."""
         live = [x for x in inputs if isinstance(x, (Value, Outline)) and x.id in self.tracked]
         if live and results:
-            outlines = [list(map(_without_data, values)) for values in (live, results)]
-            ids = [x.id for x in live]
-            self.nodes.append(Node(Op(name, bool), outlines[0], outlines[1], {"advice": fix}, ids))
+            op = Op(name, _never_run)
+            before, after = ([_without_data(x) for x in values] for values in (live, results))
+            self.nodes.append(Node(op, before, after, {"advice": fix}, [x.id for x in live]))
             self.tracked.update({result.id: True for result in results})
 
     def note(

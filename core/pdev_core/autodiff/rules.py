@@ -22,6 +22,11 @@ from typing import Any, NamedTuple
 Rule = Callable[..., Any]
 
 
+def unchanged(g: Any, *_: Any, **attrs: Any) -> Any:
+    """The gradient rule of an input that is only copied, broadcast or cast."""
+    return g
+
+
 class Joint(NamedTuple):
     """One rule for an op with several results, or any number of inputs.
 

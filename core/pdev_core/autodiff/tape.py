@@ -11,15 +11,14 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
-from pdev_core.autodiff.backward import Backward, as_per_device, gradient_on
-from pdev_core.autodiff.fitting import fit, outline_attrs
+from pdev_core.autodiff.backward import Backward
+from pdev_core.autodiff.boundary import conjugated, seed_for, zeros_for
 from pdev_core.autodiff.log import Log, Node
 from pdev_core.devices import on_device
 from pdev_core.dispatch import execute
 from pdev_core.errors import GradientError, TraceError
-from pdev_core.moves import identity, per_device
 from pdev_core.op import OPS
-from pdev_core.placement import apply, bring, read
+from pdev_core.placement import apply, read
 from pdev_core.recording import active_logs, active_trace, recording, set_logs
 from pdev_core.sites import warn
 from pdev_core.structure import StructureError, flatten, items_at_leaves, unflatten
@@ -59,67 +58,6 @@ def _check_inexact(value: Value, what: str, fix: str) -> None:
         )
 
 
-def conjugated(value: Value) -> Value:
-    """Between the rules' convention for complex gradients and the user's."""
-    if value.spec.dtype is None or value.spec.dtype.kind == "c":
-        value = execute(OPS["conjugate"], value.device, [value], {})
-    return value
-
-
-def filled_like(name: Literal["zeros", "ones"], value: Value) -> Value:
-    """It needs no data where the shapes are known. It may be replicated though `value` is not."""
-    op, operands, attrs = OPS[f"{name}_like"], [value], {}
-    if value.spec.shapes is not None:
-        attrs = {**outline_attrs(value.spec), "order": "C"}
-        op, operands = OPS[name], []
-    filled: Value = execute(op, value.device, operands, attrs)
-    return filled
-
-
-def zeros_for(value: Value) -> Value:
-    zeros = filled_like("zeros", value)
-    return zeros if value.spec.replicated else as_per_device(zeros)
-
-
-def _seed(target: Value, given: Any) -> Value:
-    if given is None:
-        return filled_like("ones", target)
-    if isinstance(given, Tensor) and target.spec.replicated and not given.replicated:
-        raise GradientError(
-            "output_gradients is per-device, and its target is one replicated value. Combine the "
-            "devices' weights first, with pdev.all_reduce or pdev.as_replicated."
-        )
-    seed = gradient_on(given, target) if np.isscalar(given) else bring(given, target.device)
-    pairs = zip(seed.spec.shapes or (), target.spec.shapes or ())
-    if any(mine not in ((), theirs) for mine, theirs in pairs):
-        raise GradientError(
-            f"output_gradients must have the target's shapes, {target.spec.shapes}, or be a "
-            f"scalar, but has {seed.spec.shapes}"
-        )
-    return conjugated(fit(seed, target))
-
-
-def pullback(fn: Callable[..., Any], inputs: Sequence[Tensor], upstream: Any) -> list[Any]:
-    """For a rule: the inputs' gradients through `fn`, an equivalent of its op made of other ops.
-
-    As a rule must, it gives each device its own part where any value is per-device.
-    """
-    sources = [identity(x) for x in inputs]
-    with GradientTape._without_variables() as tape:
-        tape.watch(sources)
-        results = fn(*sources)
-    results, upstream = [x if isinstance(x, (tuple, list)) else [x] for x in (results, upstream)]
-    pairs = [(read(x), read(g)) for x, g in zip(results, upstream, strict=True) if g is not None]
-    local = not all(x.spec.replicated for pair in pairs for x in pair)
-    if local and any(x.replicated and x.device._group.parallel for x in sources):
-        return pullback(fn, per_device(list(inputs)), upstream)
-    backward = Backward(tape._log.nodes, [x._value.id for x in sources])
-    for pair in pairs:
-        backward.seed(*pair)
-    found = backward.run()
-    return [wrap(found[x._value.id]) if x._value.id in found else None for x in sources]
-
-
 class GradientTape:
     """Records the ops inside its `with` block that depend on trainable variables or on `watch`.
 
@@ -136,7 +74,7 @@ class GradientTape:
     def _without_variables(cls) -> Self:
         """A tape that keeps nothing for variables that it is not told to watch."""
         tape = cls()
-        tape._log.watches_variables = False
+        tape._log = Log(watches_variables=False)
         return tape
 
     def __enter__(self) -> Self:
@@ -200,7 +138,7 @@ class GradientTape:
             if unconnected == "zero":  # a source's shape and kind are not yet known
                 found = [g or read(apply(OPS["zeros_like"], x)) for g, x in zip(found, tensors)]
         else:
-            seeds = list(map(_seed, targets, weights))
+            seeds = list(map(seed_for, targets, weights))
             found = _gradients(self._use_nodes(), targets, seeds, versions)
         return rebuild(_as_results(found, tensors, unconnected))
 

@@ -1,17 +1,21 @@
 """The op table. Loading a module declares its ops."""
 
-from pdev_core.ops import (
+from pdev_core.ops import (  # noqa: F401
     arranging,
     creation,
+    differences,
+    einsum,
     elementwise,
     factorizations,
     fourier,
     indexing,
+    joining,
     linalg,
     nn,
     ordering,
     products,
     putting,
+    questions,
     reductions,
     sampling,
     scans,
@@ -19,23 +23,3 @@ from pdev_core.ops import (
     slopes,
     ufuncs,
 )
-
-__all__ = [
-    "arranging",
-    "creation",
-    "elementwise",
-    "factorizations",
-    "fourier",
-    "indexing",
-    "linalg",
-    "nn",
-    "ordering",
-    "products",
-    "putting",
-    "reductions",
-    "sampling",
-    "scans",
-    "shapes",
-    "slopes",
-    "ufuncs",
-]

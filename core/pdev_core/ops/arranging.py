@@ -1,4 +1,4 @@
-"""Functions that pick, repeat, pad and join elements, and do no arithmetic."""
+"""Functions that pick, repeat and pad elements, and do no arithmetic."""
 
 from __future__ import annotations
 
@@ -17,10 +17,9 @@ from pdev_core.ops.composing import along, composed, no_gradient, operand
 from pdev_core.ops.creation import arange, asarray, zeros
 from pdev_core.ops.functions import HANDLERS, implements, numpy_op
 from pdev_core.ops.indexing import ARRAY, SCATTER
-from pdev_core.ops.shapes import reshaped
 from pdev_core.ops.signatures import Function
 from pdev_core.ops.sizes import static_shape, with_static_sizes
-from pdev_core.placement import apply, as_operand, choose_device
+from pdev_core.placement import apply, choose_device
 from pdev_core.runtime.shipping import ship
 from pdev_core.structure import find
 from pdev_core.tensor import Tensor
@@ -269,60 +268,6 @@ _BINCOUNT = define("bincount", _bincount, gradient=(None, lambda g, _r, x, _w, *
 def _bincount_call(x: Any, /, weights: Any = None, minlength: Any = 0) -> Any:
     attrs = with_static_sizes({"minlength": minlength})
     return NotImplemented if attrs is None else apply(_BINCOUNT, x, weights, **attrs)
-
-
-# Joining
-
-
-def _raised(function: Function, arrays: Any) -> list[Any]:
-    return [function(as_operand(x)) for x in arrays]
-
-
-@composed(np.vstack)
-def _vstack(tup: Any, **kwargs: Any) -> Any:
-    return np.concatenate(_raised(np.atleast_2d, tup), 0, **kwargs)
-
-
-@composed(np.hstack)
-def _hstack(tup: Any, **kwargs: Any) -> Any:
-    arrays = _raised(np.atleast_1d, tup)
-    return np.concatenate(arrays, 0 if arrays[0].ndim == 1 else 1, **kwargs)
-
-
-@composed(np.dstack)
-def _dstack(tup: Any) -> Any:
-    return np.concatenate(_raised(np.atleast_3d, tup), 2)
-
-
-@composed(np.column_stack)
-def _column_stack(tup: Any) -> Any:
-    return np.concatenate([x if x.ndim > 1 else x[:, None] for x in _raised(np.atleast_1d, tup)], 1)
-
-
-@composed(np.append)
-def _append(arr: Any, values: Any, axis: int | None = None) -> Any:
-    return np.concatenate([operand(arr), operand(values)], axis)
-
-
-def _leaves(blocks: Any, depth: int = 0) -> list[tuple[int, Any]]:
-    if type(blocks) is not list or not blocks:
-        return [(depth, blocks)]
-    return [leaf for block in blocks for leaf in _leaves(block, depth + 1)]
-
-
-@composed(np.block)
-def _block(arrays: Any) -> Any:
-    depths, leaves = zip(*_leaves(arrays))
-    if len(set(depths)) > 1 or any(isinstance(leaf, (list, tuple)) for leaf in leaves):
-        return NotImplemented
-    rank = max(depths[0], *map(np.ndim, leaves))
-
-    def joined(blocks: Any, depth: int) -> Any:
-        if not depth:
-            return reshaped(operand(blocks), lambda shape: (1,) * (rank - len(shape)) + shape)
-        return np.concatenate([joined(block, depth - 1) for block in blocks], -depth)
-
-    return joined(arrays, depths[0]) if depths[0] else arrays.copy()
 
 
 @composed(np.meshgrid)

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from pdev_core.arrays import as_array
+from pdev_core.autodiff.pullback import pullback
 from pdev_core.autodiff.rules import Joint
 from pdev_core.errors import GradientError
 from pdev_core.ops.functions import HANDLERS, F
@@ -99,8 +100,6 @@ def through(equivalent: Function) -> Joint:
     """The gradient of an op, by differentiating a function of other ops that has its values."""
 
     def rule(gs: Any, _results: Any, inputs: Any, wanted: Any, **attrs: Any) -> list[Any]:
-        from pdev_core.autodiff.tape import pullback
-
         sources = {i: x for i, x in enumerate(inputs) if wanted[i]}
 
         def evaluate(*moved: Any) -> Any:

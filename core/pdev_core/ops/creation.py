@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from pdev_core.arrays import Array, as_array
+from pdev_core.autodiff.rules import unchanged
 from pdev_core.devices import HOST, Device, default_device, scope
 from pdev_core.dispatch import execute
 from pdev_core.moves import to_device
@@ -78,7 +79,7 @@ _EYE = define("eye", np.eye, _eye_rule)
 _FREQUENCIES = define("fft.fftfreq", _frequencies, _frequencies_rule)
 
 
-def _create(op: Op, device: Where, **attrs: Any) -> Any:
+def _create(op: Op, device: Where, **attrs: Any) -> Tensor:
     tensors = find(attrs, Tensor)
     target = choose_device(tensors) if device is None else default_device(device)
     static = with_static_sizes(attrs)
@@ -91,8 +92,7 @@ def _create(op: Op, device: Where, **attrs: Any) -> Any:
 
 @implements(np.zeros)
 def zeros(shape: Any, dtype: Any = None, order: str = "C", *, device: Where = None) -> Tensor:
-    result: Tensor = _create(_ZEROS, device, shape=shape, dtype=dtype, order=order)
-    return result
+    return _create(_ZEROS, device, shape=shape, dtype=dtype, order=order)
 
 
 @implements(np.empty)
@@ -103,8 +103,7 @@ def empty(shape: Any, dtype: Any = None, order: str = "C", *, device: Where = No
 
 @implements(np.ones)
 def ones(shape: Any, dtype: Any = None, order: str = "C", *, device: Where = None) -> Tensor:
-    result: Tensor = _create(_ONES, device, shape=shape, dtype=dtype, order=order)
-    return result
+    return _create(_ONES, device, shape=shape, dtype=dtype, order=order)
 
 
 @implements(np.full)
@@ -114,10 +113,7 @@ def full(
     if isinstance(fill_value, Tensor):
         filled = np.broadcast_to(asarray(fill_value, dtype, device=device), shape)
         return asarray(filled, copy=True)
-    result: Tensor = _create(
-        _FULL, device, shape=shape, fill_value=fill_value, dtype=dtype, order=order
-    )
-    return result
+    return _create(_FULL, device, shape=shape, fill_value=fill_value, dtype=dtype, order=order)
 
 
 @implements(np.arange)
@@ -126,8 +122,7 @@ def arange(
 ) -> Tensor:
     if stop is None:
         start, stop = 0, start
-    result: Tensor = _create(_ARANGE, device, start=start, stop=stop, step=step, dtype=dtype)
-    return result
+    return _create(_ARANGE, device, start=start, stop=stop, step=step, dtype=dtype)
 
 
 def linspace(
@@ -143,7 +138,7 @@ def linspace(
 ) -> Tensor:
     if isinstance(start, Tensor) or isinstance(stop, Tensor):  # so that they have gradients
         return asarray(np.linspace(start, stop, num, endpoint, False, dtype, axis), device=device)
-    result: Tensor = _create(
+    return _create(
         _LINSPACE,
         device,
         start=start,
@@ -153,14 +148,12 @@ def linspace(
         dtype=dtype,
         axis=axis,
     )
-    return result
 
 
 def eye(
     n_rows: Any, n_cols: Any = None, /, k: int = 0, dtype: Any = None, *, device: Where = None
 ) -> Tensor:
-    result: Tensor = _create(_EYE, device, N=n_rows, M=n_cols, k=k, dtype=dtype)
-    return result
+    return _create(_EYE, device, N=n_rows, M=n_cols, k=k, dtype=dtype)
 
 
 @implements(np.eye)
@@ -172,8 +165,7 @@ def _numpy_eye(
 
 
 def frequencies(n: Any, d: Any, dtype: Any, device: Where, real: bool) -> Tensor:
-    result: Tensor = _create(_FREQUENCIES, device, n=n, d=d, dtype=dtype, real=real)
-    return result
+    return _create(_FREQUENCIES, device, n=n, d=d, dtype=dtype, real=real)
 
 
 def asarray(
@@ -221,7 +213,7 @@ def _like_rule(kernel: rules.Kernel) -> rules.Rule:
 
 numpy_op(np.zeros_like, _like_rule, aliases=[np.empty_like], scalar=False, gradient=(None,))
 numpy_op(np.ones_like, _like_rule, scalar=False, gradient=(None,))
-numpy_op(np.full_like, _like_rule, inputs=2, scalar=False, gradient=(None, rules.unchanged))
+numpy_op(np.full_like, _like_rule, inputs=2, scalar=False, gradient=(None, unchanged))
 
 
 def _like(function: Any, x: Any, *args: Any, device: Where, **kwargs: Any) -> Tensor:

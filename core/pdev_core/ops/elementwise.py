@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from pdev_core.arrays import Array
+from pdev_core.autodiff.rules import unchanged
 from pdev_core.op import Op, define
 from pdev_core.ops import fallback, rules
 from pdev_core.ops.composing import composed, is_complex, may_be_complex, nonzero, operand
@@ -31,7 +32,7 @@ numpy_op(
     ),
 )
 numpy_op(np.round, rules.broadcasting, aliases=[np.around], gradient=(None,))
-numpy_op(np.real, rules.view, shares="always", gradient=(rules.unchanged,))
+numpy_op(np.real, rules.view, shares="always", gradient=(unchanged,))
 _IMAG = numpy_op(np.imag, rules.view, shares="maybe", gradient=(lambda g, *_: g * -1j,))
 _IMAG_OF_REAL = define(
     "imag_of_real", np.imag, _IMAG.rule, gradient=_IMAG.gradient, shares="read-only"

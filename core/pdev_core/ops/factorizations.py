@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from pdev_core.autodiff.rules import Joint
+from pdev_core.autodiff.rules import Joint, unchanged
 from pdev_core.op import Op, define
 from pdev_core.ops import rules
 from pdev_core.ops.composing import conjugate, is_complex, nonzero
@@ -239,7 +239,7 @@ def _real_if_all_are(x: Any, eigenvalues: Any) -> Any:
     return x if eigenvalues.imag.any() else x.real.copy()
 
 
-_REAL_IF_ALL_ARE = define("linalg.real_eigen", _real_if_all_are, gradient=(rules.unchanged, None))
+_REAL_IF_ALL_ARE = define("linalg.real_eigen", _real_if_all_are, gradient=(unchanged, None))
 
 
 def complex_eig(a: Any) -> Any:

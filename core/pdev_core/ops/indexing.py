@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from pdev_core.arrays import Array, Shape, as_array, broadcasts_to, is_masked, stand_in
+from pdev_core.autodiff.rules import unchanged
 from pdev_core.dispatch import SCALARS
 from pdev_core.op import Op, Shortcut, Store, define
 from pdev_core.ops import rules
@@ -278,7 +279,7 @@ def at_op(ufunc: np.ufunc) -> Op:
         np.subtract: _subtracted_gradient,
     }
     of_value = rules_by_ufunc.get(ufunc)
-    gradient = of_value and (lambda g, *_, pattern: g, of_value)
+    gradient = of_value and (unchanged, of_value)
     kernel, rule = functools.partial(_at, ufunc), functools.partial(_at_rule, ufunc)
     return Op(f"{ufunc.__name__}.at", kernel, rule, gradient, WRITE)
 

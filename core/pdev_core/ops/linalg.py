@@ -22,8 +22,10 @@ from pdev_core.ops.factorizations import (
     named,
 )
 from pdev_core.ops.functions import implements, numpy_op
-from pdev_core.ops.reductions import reduced_axes, restored
-from pdev_core.ops.shapes import reshaped, shapes_by_device, transposed
+from pdev_core.ops.reductions import restored
+from pdev_core.ops.rules import reduced_axes
+from pdev_core.ops.shapes import reshaped, transposed
+from pdev_core.ops.sizes import shapes_by_device
 from pdev_core.placement import apply
 from pdev_core.values import per_rank
 

@@ -13,7 +13,7 @@ from pdev_core.op import OPS, define
 from pdev_core.ops import rules
 from pdev_core.ops.composing import composed, missing, no_gradient, nonzero, through
 from pdev_core.ops.functions import numpy_op
-from pdev_core.ops.reductions import reduced_axes
+from pdev_core.ops.rules import reduced_axes
 from pdev_core.ops.signatures import Function
 from pdev_core.ops.sizes import static_shape
 from pdev_core.placement import apply

@@ -12,6 +12,7 @@ import numpy as np
 
 from pdev_core.ops import rules
 from pdev_core.ops.signatures import Function, positional_names
+from pdev_core.ops.sizes import shapes_of
 from pdev_core.structure import is_array_list, substitute
 from pdev_core.tensor import Tensor
 from pdev_core.tracing.scalars import Scalar
@@ -89,8 +90,7 @@ def deliver(out: Any, result: Tensor, casting: str) -> Any:
     """Put a function's result in `out`. Only ufuncs broadcast to theirs."""
     if not isinstance(out, (Tensor, np.ndarray)):
         raise TypeError(f"out must be a tensor or an array, not a {type(out).__name__}")
-    shapes = out.shapes if isinstance(out, Tensor) else (out.shape,)
-    for wanted, given in zip(result._value.spec.shapes or (), itertools.cycle(shapes)):
+    for wanted, given in zip(result._value.spec.shapes or (), itertools.cycle(shapes_of(out))):
         if wanted != given:
             raise ValueError(f"out has shape {given}, and the result has shape {wanted}")
     return overwrite(out, result, casting)

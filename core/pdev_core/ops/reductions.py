@@ -7,7 +7,6 @@ import math
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_tuple
 
 from pdev_core.arrays import Array, suit_blas
 from pdev_core.autodiff.rules import Joint
@@ -16,9 +15,9 @@ from pdev_core.ops import rules
 from pdev_core.ops.composing import composed, conjugate, nonzero, operand
 from pdev_core.ops.creation import full
 from pdev_core.ops.functions import HANDLERS, implements, numpy_op
-from pdev_core.ops.shapes import shapes_of
+from pdev_core.ops.rules import reduced_axes
 from pdev_core.ops.signatures import Function, positional_names
-from pdev_core.ops.sizes import with_static_sizes
+from pdev_core.ops.sizes import shapes_of, with_static_sizes
 from pdev_core.placement import apply
 from pdev_core.plans.sums import sum_as_product
 from pdev_core.values import PerDevice, per_rank
@@ -29,10 +28,6 @@ _PLAIN_OPTIONS = {"axis", "keepdims", "dtype"}
 def restored(reduced: Any, axis: Any = None, keepdims: bool = False, **_: Any) -> Any:
     """A reduction's result or gradient, shaped to broadcast against its input."""
     return reduced if keepdims or axis is None or axis == 0 else np.expand_dims(reduced, axis)
-
-
-def reduced_axes(axis: Any, rank: int) -> tuple[int, ...]:
-    return tuple(range(rank)) if axis is None or not rank else normalize_axis_tuple(axis, rank)
 
 
 def _count(mask: Any, x: Any, axis: Any, ddof: float = 0) -> Any:
@@ -77,7 +72,7 @@ def _extreme(g: Any, r: Any, x: Any, **attrs: Any) -> Any:
     return np.where(wins, restored(g, **attrs) / _count(wins, g, attrs.get("axis")), 0)
 
 
-def product_of_others(x: Any, axis: int) -> Any:
+def _product_of_others(x: Any, axis: int) -> Any:
     """For each element, the product of the others along an axis. Division would fail at zeros."""
     x = np.moveaxis(x, axis, 0)
     one = np.ones_like(x[:1])
@@ -89,7 +84,7 @@ def product_of_others(x: Any, axis: int) -> Any:
 def _prod(g: Any, _r: Any, x: Any, initial: Any = None, **attrs: Any) -> Any:
     g = restored(g, **attrs) if initial is None else restored(g, **attrs) * initial
     for axis in reduced_axes(attrs.get("axis"), x.ndim):
-        g, x = g * product_of_others(x, axis), np.prod(x, axis, keepdims=True)
+        g, x = g * _product_of_others(x, axis), np.prod(x, axis, keepdims=True)
     return g
 
 

@@ -20,11 +20,6 @@ Rule = Callable[..., Any]
 _probing = threading.RLock()
 
 
-def unchanged(g: Any, *_: Any, **attrs: Any) -> Any:
-    """The gradient rule of an input that is only copied, broadcast or cast."""
-    return g
-
-
 def shrunk(x: Any, most: int = 1) -> Any:
     """An array of ones with `x`'s rank and dtype, and no axis longer than `most`."""
     if not isinstance(x, np.ndarray):
@@ -123,10 +118,12 @@ def broadcasting(kernel: Kernel) -> Rule:
     return rule
 
 
+def reduced_axes(axis: Any, rank: int) -> tuple[int, ...]:
+    return tuple(range(rank)) if axis is None or not rank else normalize_axis_tuple(axis, rank)
+
+
 def reduced_shape(shape: Shape, axis: Any, keepdims: bool) -> Shape:
-    axes = (
-        range(len(shape)) if axis is None or not shape else normalize_axis_tuple(axis, len(shape))
-    )
+    axes = reduced_axes(axis, len(shape))
     return tuple(1 if i in axes else n for i, n in enumerate(shape) if keepdims or i not in axes)
 
 

@@ -21,6 +21,11 @@ Sampler = Callable[..., Any]  # takes a NumPy generator, the parameters and the 
 
 DRAWS: dict[str, Op] = {}
 SPLIT_DRAWS: dict[str, Op] = {}
+# How much of the stream these use up does not depend on their parameters' values.
+STEADY = {
+    "categorical", "exponential", "gumbel", "laplace", "logistic", "lognormal",
+    "multivariate_normal", "normal", "permuted", "rayleigh", "uniform",
+}  # fmt: skip
 
 
 def _draw(sampler: Sampler, state: Array, *parameters: Any, **attrs: Any) -> tuple[Array, Any]:

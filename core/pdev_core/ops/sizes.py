@@ -1,4 +1,4 @@
-"""Per-device integers, for the dimensions of ragged tensors."""
+"""The shapes of ragged tensors, as per-device integers and as attributes."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from pdev_core.arrays import Shape
 from pdev_core.op import define
 from pdev_core.placement import apply_where_it_lies, read
 from pdev_core.structure import find, substitute
@@ -54,7 +55,18 @@ def static_shape(tensor: Tensor) -> Any:
     return per_rank(tensor.shapes)
 
 
-def is_integer_scalar(tensor: Tensor) -> bool:
+def shapes_of(x: Any) -> tuple[Shape, ...]:
+    return x.shapes if isinstance(x, Tensor) else (np.shape(x),)
+
+
+def shapes_by_device(*arrays: Any) -> list[tuple[Shape, ...]]:
+    """For each device, the shapes that these tensors, arrays and scalars have there."""
+    each = list(map(shapes_of, arrays))
+    count = max(map(len, each))
+    return list(zip(*[shapes * (count // len(shapes)) for shapes in each]))
+
+
+def _is_integer_scalar(tensor: Tensor) -> bool:
     return tensor.dtype.kind in "iu" and set(tensor.shapes) == {()}
 
 
@@ -75,7 +87,7 @@ def with_static_sizes(attrs: dict[str, Any]) -> dict[str, Any] | None:
             f"the shape {tuple(shape)} has None where devices differ. Use pdev.local_shape(t) in "
             "place of t.shape, or -1 in a reshape."
         )
-    if not all(map(is_integer_scalar, find(attrs, Tensor))):
+    if not all(map(_is_integer_scalar, find(attrs, Tensor))):
         return None
     static: dict[str, Any] = substitute(attrs, Tensor, _static)
     return static

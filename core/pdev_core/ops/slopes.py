@@ -8,10 +8,9 @@ from typing import Any
 import numpy as np
 
 from pdev_core.arrays import Array
-from pdev_core.autodiff.rules import Joint
+from pdev_core.autodiff.rules import Joint, unchanged
 from pdev_core.errors import GradientError
 from pdev_core.op import Op, define
-from pdev_core.ops import rules
 from pdev_core.ops.composing import conjugate, is_complex, nonzero, promoted
 from pdev_core.ops.shapes import flattened_to_matrix, transposed
 from pdev_core.ops.ufuncs import UFUNC_OPS
@@ -136,21 +135,21 @@ _TO_RADIANS = (lambda g, *_, **attrs: g * _DEGREE,)
 _TO_DEGREES = (lambda g, *_, **attrs: g / _DEGREE,)
 
 _GRADIENTS: dict[str, Any] = {
-    "add": (rules.unchanged, rules.unchanged),
-    "subtract": (rules.unchanged, _negated),
+    "add": (unchanged, unchanged),
+    "subtract": (unchanged, _negated),
     "multiply": (lambda g, _r, _x, y, **_: g * y, lambda g, _r, x, _y, **_: g * x),
     "divide": (lambda g, _r, _x, y, **_: g / y, lambda g, r, _x, y, **_: -g * r / y),
-    "positive": (rules.unchanged,),
+    "positive": (unchanged,),
     "negative": (_negated,),
     "conjugate": (lambda g, *_, **attrs: conjugate(g),),
     "reciprocal": (lambda g, r, _x, **_: -g * r * r,),
-    "remainder": (rules.unchanged, lambda g, _r, x, y, **_: -g * (x // y)),
-    "fmod": (rules.unchanged, lambda g, r, x, y, **_: g * np.rint((r - x) / y)),
+    "remainder": (unchanged, lambda g, _r, x, y, **_: -g * (x // y)),
+    "fmod": (unchanged, lambda g, r, x, y, **_: g * np.rint((r - x) / y)),
     "divmod": Joint(_divmod),
     "modf": Joint(lambda gs, _results, _inputs, wanted, **_: [gs[0]]),
     "frexp": Joint(_frexp),
     "ldexp": (lambda g, _r, _x, y, **_: np.ldexp(g, y), None),
-    "nextafter": (rules.unchanged, None),
+    "nextafter": (unchanged, None),
     # Powers and logarithms
     "power": _POWER,
     "float_power": _POWER,

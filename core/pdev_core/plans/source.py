@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from pdev_core.arrays import Array, make_writable
+from pdev_core.arrays import Array
 from pdev_core.errors import TraceError
+from pdev_core.ownership import make_writable
 from pdev_core.plans import recipe as kinds
 from pdev_core.plans.buffers import last_uses
 from pdev_core.plans.draft import Draft

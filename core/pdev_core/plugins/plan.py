@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from pdev_core.arrays import make_writable
+from pdev_core.ownership import make_writable
 from pdev_core.plans import recipe as kinds
 from pdev_core.plans.draft import Draft
 from pdev_core.plans.recipe import Instruction, Recipe

@@ -15,8 +15,8 @@ from typing import Any
 
 import numpy as np
 
-from pdev_core.arrays import make_writable
 from pdev_core.errors import DeviceLostError
+from pdev_core.ownership import make_writable
 from pdev_core.runtime import here
 from pdev_core.runtime.counts import counts
 from pdev_core.runtime.failures import FailedInput, Failure

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import importlib
 import operator
 from collections.abc import Iterator
 
@@ -11,11 +10,11 @@ import numpy as np
 
 from pdev_core.op import OPS, Op
 from pdev_core.ops import fallback, ufuncs
+from pdev_core.tracing import control  # noqa: F401 (it declares ops)
 from pdev_core.tracing.abstract import GRADIENT, NUMPY
 from pdev_core.tracing.program import MACROS
 from pdev_core.tracing.trace import GUARD, scalar_op
 
-_LOADED_ON_USE = ("pdev_core.random", "pdev_core.ops.nn", "pdev_core.tracing.control")
 _OPERATORS = "add sub mul truediv floordiv mod pow lt gt le ge eq ne neg pos abs truth and_ or_"
 
 
@@ -25,6 +24,7 @@ def _ops_named(name: str) -> Iterator[Op]:
         yield scalar_op(getattr(operator, name))
     if name in OPS:
         yield OPS[name]
+    # A variant is named after its ufunc, as in "add.at" and "add with where=".
     ufunc = getattr(OPS.get(name.replace(".", " ").partition(" ")[0]), "kernel", None)
     if isinstance(ufunc, np.ufunc):
         yield from ufuncs.variants(ufunc)
@@ -34,6 +34,4 @@ def _ops_named(name: str) -> Iterator[Op]:
 
 @functools.lru_cache(4096)
 def find_op(name: str, role: str) -> Op | None:
-    for module in _LOADED_ON_USE:
-        importlib.import_module(module)
     return next((op for op in _ops_named(name) if (op.name, op.role) == (name, role)), None)

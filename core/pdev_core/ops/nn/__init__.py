@@ -1,5 +1,3 @@
 """The ops of neural networks."""
 
-from pdev_core.ops.nn import activations, convolution, layers, logits, pooling
-
-__all__ = ["activations", "convolution", "layers", "logits", "pooling"]
+from pdev_core.ops.nn import activations, convolution, layers, logits, pooling  # noqa: F401

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from pdev_core.arrays import Array
-from pdev_core.autodiff.rules import Joint
+from pdev_core.autodiff.rules import Joint, unchanged
 from pdev_core.op import Op, define
 from pdev_core.ops import rules
 from pdev_core.ops.nn.calling import as_axis, axes_of, call, float_dtype, floats_like, working
@@ -29,7 +29,7 @@ def _bias_add(x: Any, bias: Any) -> Any:
     return x + bias
 
 
-_BIAS_ADD = define("nn.bias_add", _bias_add, _bias_add_rule, gradient=(rules.unchanged,) * 2)
+_BIAS_ADD = define("nn.bias_add", _bias_add, _bias_add_rule, gradient=(unchanged,) * 2)
 
 
 def bias_add(x: Any, bias: Any) -> Any:

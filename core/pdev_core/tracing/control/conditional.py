@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from pdev_core.autodiff.pullback import pullback
 from pdev_core.autodiff.rules import Joint
-from pdev_core.autodiff.tape import pullback
 from pdev_core.devices import HOST, Device
 from pdev_core.moves import PER_DEVICE, only_on
 from pdev_core.placement import apply_where_it_lies, read

@@ -1,0 +1,59 @@
+"""`register_op`: an op with the user's own kernel and gradient."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from pdev_core.arrays import read_only
+from pdev_core.autodiff.rules import Joint
+from pdev_core.autodiff.supplied import for_user, from_user, one_for_each
+from pdev_core.op import Op
+from pdev_core.ops.signatures import Function
+from pdev_core.placement import apply
+from pdev_core.runtime.shipping import ship
+from pdev_core.structure import (
+    find,
+)
+from pdev_core.tensor import Tensor
+
+
+def _on_read_only(*inputs: Any, kernel: Function, attrs: dict[str, Any]) -> Any:
+    # Other tensors may share these arrays, and the kernel may keep what it returns.
+    result = kernel(*[read_only(x) if type(x) is np.ndarray else x for x in inputs], **attrs)
+    if result is None or isinstance(result, tuple):
+        raise TypeError(f"a registered kernel must return one array, not {type(result).__name__}")
+    return result
+
+
+def register_op(name: str, kernel: Function, gradient: Function | None = None) -> Function:
+    """An op that runs `kernel(*arrays, **attributes)` on each device.
+
+    `gradient(upstream, result, *inputs, **attributes)` takes tensors, and returns a tuple with one
+    gradient for each input.
+    """
+    if not callable(kernel) or not (gradient is None or callable(gradient)):
+        raise TypeError("register_op takes a name, a kernel function, and a gradient function")
+    # The kernel travels as an attribute, so that the devices see its globals as they are now.
+    op = Op(name, _on_read_only, pickle_attrs=ship)
+
+    def rule(gs: Any, results: Any, inputs: Any, wanted: Any, kernel: Any, attrs: Any) -> Any:
+        assert gradient is not None
+        found = gradient(for_user(gs[0], results[0]), results[0], *inputs, **attrs)
+        pairs = zip(one_for_each(name, found, len(inputs)), inputs, wanted)
+        return [from_user(name, g, x, results) if want else None for g, x, want in pairs]
+
+    if gradient is not None:
+        op.gradient = Joint(rule, exact=True)
+
+    def call(*inputs: Any, **attrs: Any) -> Any:
+        if find(attrs, Tensor):
+            raise TypeError(
+                f"the keyword arguments of {name} are constants: pass tensors by position"
+            )
+        return apply(op, *inputs, kernel=kernel, attrs=attrs)
+
+    call.__name__ = call.__qualname__ = name
+    call.__doc__ = kernel.__doc__
+    return call
