@@ -40,8 +40,10 @@ class Channel:
 
     def receive(self) -> list[Any]:
         """The messages that one read completes. Raises EOFError when the other side has gone."""
+        # Only a large message gets large reads: for a backlog of small ones they fragment the heap.
+        is_large = self._unread and int.from_bytes(self._unread[:_PREFIX], "little") >> 18
         try:
-            data = os.read(self.fd, 1 << (20 if self._unread else 16))
+            data = os.read(self.fd, 1 << (20 if is_large else 16))
         except BlockingIOError:
             return []
         except OSError:
