@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypeVar
 
@@ -97,31 +98,43 @@ def _halo_rule(spec: Spec, width: int, axis: int, **rest: Any) -> Outline:
 HALO = declare("halo", _halo, _halo_rule, False)
 
 
+@functools.lru_cache(64)
+def _ways_back(
+    rank: int, width: int, mode: str, lengths: tuple[int, ...]
+) -> list[tuple[int, Array, Array]]:
+    """Each device that this one's margins have rows of, which those are, and their places there."""
+    bounds = np.cumsum([0, *lengths])
+    start, stop, total = bounds[rank], bounds[rank + 1], bounds[-1]
+    origins: Array = np.r_[start - width : start, stop : stop + width]  # in the whole array
+    if mode != "constant":
+        origins = origins % total if mode == "wrap" else origins.clip(0, total - 1)
+    owners = bounds.searchsorted(origins, "right") - 1
+    return [
+        (owner, owners == owner, origins[owners == owner] - bounds[owner])
+        for owner in set(owners.tolist()) - {-1, len(lengths)}  # those stand for the fill
+    ]
+
+
 def _halo_transpose(
     link: Transport, *arrays: Array, width: int, axis: int, mode: str, lengths: tuple[int, ...]
 ) -> list[Array]:
     """The transpose of `halo`, for shards of these lengths: each row of a margin goes back to the
     device that it came from, and is added to its original. No other device is written to."""
-    bounds = np.cumsum([0, *lengths])
-    start, stop, total = bounds[link.rank], bounds[link.rank + 1], bounds[-1]
-    origins: Array = np.r_[start - width : start, stop : stop + width]  # in the whole array
-    if mode != "constant":
-        origins = origins % total if mode == "wrap" else origins.clip(0, total - 1)
-    owners: Array = (
-        np.searchsorted(bounds, origins, "right") - 1
-    )  # beyond the ends, no device's rank
     padded = [x.swapaxes(0, axis) for x in arrays]
     margins = [np.concatenate([x[:width], x[-width:]]) for x in padded]
     letters: list[Letter] = [()] * link.size
-    for owner in set(owners.tolist()) - {-1, link.size}:
-        its = owners == owner
-        letters[owner] = [origins[its] - bounds[owner], *[margin[its] for margin in margins]]
+    for owner, its, places in _ways_back(link.rank, width, mode, lengths):
+        letters[owner] = [places, *[margin[its] for margin in margins]]
 
     def read(letters: list[Letter]) -> list[Array]:
         shards = [x[width:-width].copy("K") for x in padded]
         for places, *returned in filter(None, letters):
+            has_repeats = len(set(places.tolist())) < len(places)
             for shard, rows in zip(shards, returned):
-                np.add.at(shard, places, rows)
+                if has_repeats:
+                    np.add.at(shard, places, rows)  # which is many times slower
+                else:
+                    shard[places] += rows
         return [shard.swapaxes(0, axis) for shard in shards]
 
     call = link.call("halo_transpose", arrays, axis, width=width, axis=axis, mode=mode)
