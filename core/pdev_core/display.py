@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import pickle
 import textwrap
 import traceback
 from typing import Any, NamedTuple
@@ -17,6 +18,7 @@ from pdev_core.runtime.controller import check_alive, controller
 from pdev_core.runtime.failures import Failure
 from pdev_core.runtime.member import REQUEST, plain_code
 from pdev_core.runtime.pool import pool
+from pdev_core.runtime.shipping import ship
 from pdev_core.texts import size_text
 from pdev_core.values import HostValue, Traced, Value
 
@@ -48,13 +50,15 @@ def _shortened(array: Array) -> str:
         if math.prod(min(length, edges) for length in array.shape) <= most:
             break
         array, leading = array[0], leading + 1
-    formatter: Any = {"numpystr": _short_string} if array.dtype.kind in "SUT" else None
+    formatter: Any = options["formatter"]
+    if formatter is None and array.dtype.kind in "SUT":
+        formatter = {"numpystr": _short_string}
     text = np.array2string(array, separator=", ", formatter=formatter)
     return f"at [{'0, ' * leading}...]:\n{text}" if leading else text
 
 
-def _summary(array: Array, options: dict[str, Any]) -> _Part:
-    with np.printoptions(**options):
+def _summary(array: Array, shipped_options: bytes) -> _Part:
+    with np.printoptions(**pickle.loads(shipped_options)):
         return _Part(str(array.dtype), array.shape, array.nbytes, _shortened(array))
 
 
@@ -67,13 +71,14 @@ def _error_text(error: Exception) -> str:
 
 def _look(value: Value, options: dict[str, Any], is_a_wait: bool) -> str | list[_Part | Failure]:
     """Each device's part, or why there are none. A wait raises a failure that is still news."""
+    shipped = ship(options)  # a formatter may be a lambda
     if isinstance(value, HostValue):
-        return [_summary(value.box[0], options)]
+        return [_summary(value.box[0], shipped)]
     try:
         group = pool.open(value.device._group)
         check_alive(group.workers)
         timeout = value.device._options.timeout
-        parts = controller.ask(group, _SUMMARY, [value.id, (options,)], timeout)
+        parts = controller.ask(group, _SUMMARY, [value.id, (shipped,)], timeout)
     except (DeviceLostError, ClusterError) as error:
         return _error_text(error)
     if is_a_wait:
@@ -82,7 +87,7 @@ def _look(value: Value, options: dict[str, Any], is_a_wait: bool) -> str | list[
 
 
 def _print_options() -> dict[str, Any]:
-    return {k: v for k, v in np.get_printoptions().items() if isinstance(v, (int, float, str))}
+    return {key: x for key, x in np.get_printoptions().items() if key != "override_repr"}
 
 
 def _kind(value: Value) -> str:

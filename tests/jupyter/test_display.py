@@ -106,3 +106,10 @@ def test_a_graph_shows_its_listing_and_folds_a_long_one(device):
         assert all(line in page.text for line in str(graph).splitlines())
         assert "1 collective" in page.text
         assert ("details" in page.tags) == (count == 50)
+
+
+def test_a_formatter_among_the_print_options_is_used(device):
+    x, on_host = device.pack([[0.25], [0.5]]), pdev.asarray([0.75])
+    with np.printoptions(formatter={"float": lambda number: f"{number:.0%}"}):
+        assert "[25%]" in repr(x) and "[50%]" in x._repr_html_() and "[75%]" in repr(on_host)
+    assert "[0.25]" in repr(x)
