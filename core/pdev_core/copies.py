@@ -10,10 +10,10 @@ from pdev_core.devices import HOST, Device
 from pdev_core.dispatch import execute, new_value
 from pdev_core.errors import PlacementError
 from pdev_core.op import OPS
+from pdev_core.runtime.duties import value_in_group
 from pdev_core.runtime.groups import group_of
 from pdev_core.runtime.member import KEEP, plain_code
 from pdev_core.runtime.pool import pool
-from pdev_core.runtime.worker import value_in_group
 from pdev_core.transfers import fetch, finish_queueing, queue_parts, single_value, upload
 from pdev_core.values import HostValue, Value, spec_of
 

@@ -14,9 +14,9 @@ from pdev_core.op import Op
 from pdev_core.ownership import make_writable, unpinned
 from pdev_core.recording import recording
 from pdev_core.runtime.controller import controller
+from pdev_core.runtime.duties import finish_work
 from pdev_core.runtime.member import COLLECTIVE, REPLACE, REQUEST, plain_code
 from pdev_core.runtime.pool import pool
-from pdev_core.runtime.worker import finish_work
 from pdev_core.sites import user_site
 from pdev_core.steps import Step, error_modes, make_step, numpy_errstate
 from pdev_core.tracing.scalars import Scalar

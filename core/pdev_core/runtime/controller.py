@@ -21,9 +21,9 @@ from pdev_core.runtime.failures import Failure
 from pdev_core.runtime.groups import Group
 from pdev_core.runtime.interrupts import shield
 from pdev_core.runtime.lone_reads import LoneReads
+from pdev_core.runtime.loop import SPIN_SECONDS
 from pdev_core.runtime.member import REQUEST, plain_code
 from pdev_core.runtime.process import LocalWorker, Worker
-from pdev_core.runtime.worker import SPIN_SECONDS
 from pdev_core.sites import user_site
 from pdev_core.values import ids
 

@@ -18,8 +18,8 @@ from pdev_core.runtime.connections import Command, Connections
 from pdev_core.runtime.failures import Failure
 from pdev_core.runtime.groups import Group
 from pdev_core.runtime.hatch import PATIENCE, Hatch
+from pdev_core.runtime.loop import SPIN_SECONDS
 from pdev_core.runtime.process import Worker
-from pdev_core.runtime.worker import SPIN_SECONDS
 from pdev_core.values import ids, is_replicated
 
 _MOST_OWED = 1000  # commands

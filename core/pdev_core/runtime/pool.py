@@ -8,7 +8,6 @@ from __future__ import annotations
 import atexit
 import os
 import resource
-import threading
 import time
 import weakref
 from collections import Counter, deque
@@ -19,10 +18,10 @@ from typing import Any
 from pdev_core.errors import ClusterError, DeviceLostError, Error
 from pdev_core.names import is_plugin, is_task, task_name
 from pdev_core.plugins.registry import type_for
-from pdev_core.runtime import here, machine, watchers, worker
+from pdev_core.runtime import duties, here, housekeeper, machine, watchers, worker
 from pdev_core.runtime.controller import check_alive, controller
 from pdev_core.runtime.groups import Group, group_of
-from pdev_core.runtime.heap import Block, heap
+from pdev_core.runtime.heap import Block
 from pdev_core.runtime.interrupts import shield
 from pdev_core.runtime.member import REQUEST, plain_code
 from pdev_core.runtime.observing import REPORT
@@ -30,13 +29,11 @@ from pdev_core.runtime.process import LocalWorker, Worker
 from pdev_core.runtime.remote import Hub, audience_of
 from pdev_core.values import ids
 
-_QUIET_SECONDS = 0.002  # a command waits once or twice this long for others to share its batch
-_IDLE_SECONDS = 0.1
 _LINGER_SECONDS = 1.0  # a dropped device is often made again at once
 _FINISH_SECONDS = 2.0  # for what is queued, which is about a second of work
 _WORKER_BYTES = 25 << 20
 _WORKER_DESCRIPTORS = 16
-_CHECK_PLUGIN = plain_code("start", REQUEST, worker.check_plugin)
+_CHECK_PLUGIN = plain_code("start", REQUEST, duties.check_plugin)
 
 
 class Claim:
@@ -72,7 +69,7 @@ class Pool:
         self._tasks: dict[str, Worker] = {}  # lost ones stay, to say what became of them
         self._claims: Counter[str] = Counter()
         self._retiring: dict[LocalWorker, tuple[int, float]] = {}  # its last ticket, and deadline
-        self._housekeeper: threading.Thread | None = None
+        self._has_had_workers = False
 
     def claim(self, owner: object, names: Sequence[str], threads: int | None) -> Claim:
         if not names:
@@ -135,7 +132,7 @@ class Pool:
             group.hub, group.audience = self._common_hub(group.leaves), audience_of(group.workers)
         group.steps.clear()
         controller.groups[group.number] = group
-        tell(group, worker.join_group, group.leaves, tuple(w.address for w in group.workers))
+        tell(group, duties.join_group, group.leaves, tuple(w.address for w in group.workers))
         if watchers.on_join is not None:
             watchers.on_join(group)
 
@@ -168,9 +165,9 @@ class Pool:
         self._start_housekeeper()
 
     def _start_housekeeper(self) -> None:
-        if self._housekeeper is None:
-            self._housekeeper = threading.Thread(target=self._keep_house, name="pdev", daemon=True)
-            self._housekeeper.start()
+        if not self._has_had_workers:
+            self._has_had_workers = True
+            housekeeper.start(self._end_unclaimed)
             atexit.register(self._shut_down)
             os.register_at_fork(after_in_child=self._after_fork)
 
@@ -244,7 +241,7 @@ class Pool:
             for group in [g for g in controller.groups.values() if leaving & set(g.workers)]:
                 if not leaving.issuperset(group.workers):
                     needed.update(group.workers)  # a queued copy to one that stays must finish
-                tell(group, worker.leave_group, group.number)
+                tell(group, duties.leave_group, group.number)
                 controller.flush()
                 self._close_group(group)
             for one in leaving:
@@ -261,7 +258,7 @@ class Pool:
 
     def finish_retiring(self) -> None:
         """Let workers that have no claim left finish their queues, for a moment, and end them."""
-        deadline = time.monotonic() + _FINISH_SECONDS + _IDLE_SECONDS
+        deadline = time.monotonic() + _FINISH_SECONDS + housekeeper.CHORE_SECONDS
         with shield:
             while self._retiring and time.monotonic() < deadline:
                 shield.deliver()
@@ -310,31 +307,10 @@ class Pool:
 
     # In the background
 
-    def _keep_house(self) -> None:
-        """Flush for a caller that has gone quiet, and do what nobody waits for."""
-        chores_due = 0.0
-        while True:
-            if controller.limit:
-                time.sleep(_QUIET_SECONDS)
-                if not controller.has_unsent and time.monotonic() > chores_due:
-                    controller.limit = 0.0  # so the next op wakes us
-            else:
-                controller.activity.acquire(timeout=_IDLE_SECONDS)
-            controller.flush_if_quiet()
-            if time.monotonic() > chores_due:
-                chores_due = time.monotonic() + _IDLE_SECONDS
-                self._do_chores()
-
-    def _do_chores(self) -> None:
-        deadline = time.monotonic() + _IDLE_SECONDS
-        while not controller.waiters and controller.poll(0) and time.monotonic() < deadline:
-            pass
-        controller.repeat_cancels()
-        controller.tend_hubs()
+    def _end_unclaimed(self) -> None:
         while self.dropped and self.dropped[0][0] < time.monotonic() - _LINGER_SECONDS:
             self.release(self.dropped.popleft()[1])
         self._end_retired()
-        heap.trim()
 
     def _let_finish(self, workers: Sequence[Worker]) -> None:
         """Give what is queued the chance to run, and to report its errors."""
@@ -359,7 +335,7 @@ class Pool:
 
     def start_afresh(self) -> None:
         """The child of a process that never had workers may start its own."""
-        if self._housekeeper is None and not here.command:
+        if not self._has_had_workers and not here.command:
             Block.forked = False
             controller.renew_poller()
 
