@@ -1,6 +1,7 @@
 """One row in one implementation's process. The harness calls `load`, `time_calls` and `check`."""
 
 import importlib
+import os
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,6 +16,8 @@ from benchmarks.workloads import DEVICES
 
 # Relative to an array's largest element. Orders of summation differ, and steps add their rounding.
 TOLERANCE = 2e-4
+# These get a core each, as from `mpiexec -bind-to core`. Linux may else leave two on one.
+BOUND, CORES = {"mpi4py", "numpy", "limit"}, sorted(os.sched_getaffinity(0))
 
 
 @dataclass
@@ -33,6 +36,8 @@ def load(implementation: str, row: Row) -> None:
     _loaded.clear()  # free the last row's arrays before making the next
     module = importlib.import_module(f"benchmarks.implementations.with_{implementation}")
     devices = [module.RANK] if hasattr(module, "RANK") else range(DEVICES)
+    if implementation in BOUND:
+        os.sched_setaffinity(0, {CORES[module.RANK % len(CORES)]})
     _loaded.append(_Trial(row, getattr(module, row.workload)(**row.arguments), devices))
 
 

@@ -23,6 +23,7 @@ from pdev_core.runtime.controller import controller
 from pdev_core.runtime.groups import group_of
 from pdev_core.runtime.interrupts import shield
 from pdev_core.runtime.pool import pool
+from pdev_core.runtime.remote import RankFacts
 
 _DIAL_SECONDS = 8.0
 _LAUNCHED_DIAL_SECONDS = 120.0
@@ -40,7 +41,8 @@ class _Attachment:
         self.launcher = launcher
         self.holders: weakref.WeakSet[Cluster] = weakref.WeakSet()
         how_a_rank_ended = launcher.how_a_rank_ended if launcher else str
-        self.hub = pool.attach(connection, welcome["ranks"], how_a_rank_ended)
+        ranks = [RankFacts(*facts) for facts in welcome["ranks"]]
+        self.hub = pool.attach(connection, ranks, how_a_rank_ended)
         if launcher is None:
             free_earlier_links(group_of(tuple(worker.name for worker in self.hub.workers)))
 

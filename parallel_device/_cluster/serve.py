@@ -19,6 +19,7 @@ from parallel_device._cluster.launcher import START_SECONDS
 from parallel_device._cluster.slate import Slate
 from pdev_core.errors import ClusterError
 from pdev_core.runtime import here, machine, worker
+from pdev_core.runtime.remote import RankFacts
 
 _LOOPBACK, _EVERYWHERE = "127.0.0.1", "0.0.0.0"
 _DIAL_SECONDS = 60.0
@@ -52,14 +53,14 @@ class _Rank(NamedTuple):
     network: int
     cores: frozenset[int]
     memory: int
+    pid_space: str
 
 
 def _this_rank() -> _Rank:
-    with open("/proc/sys/kernel/random/boot_id") as file:
-        boot = file.read()
+    boot, memory = machine.boot_id(), machine.total_memory()
     network = os.stat("/proc/self/ns/net").st_ino
     cores = frozenset(os.sched_getaffinity(0))
-    return _Rank(os.getpid(), versions(), boot, network, cores, machine.total_memory())
+    return _Rank(os.getpid(), versions(), boot, network, cores, memory, machine.pid_space())
 
 
 def _start_mpi() -> Any:
@@ -146,7 +147,10 @@ def _start_hub(
         handed_over.append(contact.publish(path))
         print(f"Serving {len(ranks)} ranks from {name}, at {contact.address}.")
         print(f"Attach with pdev.connect({path!r}).", flush=True)
-    outlines = [(rank.pid, count, rank.memory) for rank, count in zip(ranks, threads)]
+    outlines = [
+        RankFacts(rank.pid, rank.pid_space, count, rank.memory)
+        for rank, count in zip(ranks, threads)
+    ]
     plan = hub.Plan(
         contact=contact.to_json(),
         file=path,

@@ -19,13 +19,13 @@ def test_edges_go_to_the_neighbours_unless_a_shard_is_short(request, devices, le
 
         def transfer(outgoing, incoming):
             targets.update(target for target, _ in outgoing)
-            type(link)._transfer(link, outgoing, incoming)
+            type(link).transfer(link, outgoing, incoming)
 
-        link._transfer = transfer
+        link.transfer = transfer
         try:
             return pdev.halo(x, 2, mode=mode), len(targets - {link.rank})
         finally:
-            del link._transfer
+            del link.transfer
 
     device, bounds = devices(5), np.cumsum([0, *lengths])
     whole = np.arange(bounds[-1] * 3000.0).reshape(-1, 3000)

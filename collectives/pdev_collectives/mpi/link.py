@@ -109,11 +109,11 @@ class MpiLink(Link):
                 received.append(bytearray(length))
                 incoming.append((source, received[-1]))
         outgoing = [pair for pair in enumerate(messages) if len(pair[1]) > self._room]
-        self._transfer(outgoing, incoming)
+        self.transfer(outgoing, incoming)
         self.owes_round = any(self._headers_in[_HAS_LARGE].tolist())
         return list(map(pickle.loads, received))
 
-    def _transfer(self, outgoing: list[tuple[int, Any]], incoming: list[tuple[int, Any]]) -> None:
+    def transfer(self, outgoing: list[tuple[int, Any]], incoming: list[tuple[int, Any]]) -> None:
         comm = self.comm
         requests = [comm.Irecv(x, source, 0) for source, data in incoming for x in pieces(data)]
         requests += [comm.Isend(x, target, 0) for target, data in outgoing for x in pieces(data)]
@@ -163,7 +163,7 @@ class MpiLink(Link):
         distinct = {id(array): array for _, array in large}
         flat = {key: bytes_of(np.ascontiguousarray(array)) for key, array in distinct.items()}
         self.meet(call)
-        self._transfer([(target, flat[id(array)]) for target, array in large], incoming)
+        self.transfer([(target, flat[id(array)]) for target, array in large], incoming)
         return read(got)
 
     def join(self, call: Call, letter: Letter, axis: int) -> list[Array]:

@@ -6,18 +6,17 @@ reduces its own *share* of each span.
 
 from __future__ import annotations
 
-import functools
+import itertools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
-from mpi4py import MPI
 
 from pdev_collectives.calls import Call
 from pdev_collectives.folding import fold, result_dtype
 from pdev_collectives.mpi.buffers import bytes_of, empty, is_small
-from pdev_collectives.mpi.waiting import wait, wait_all
-from pdev_core.arrays import Array, split_lengths
+from pdev_collectives.mpi.waiting import wait_all
+from pdev_core.arrays import Array
 
 if TYPE_CHECKING:
     from pdev_collectives.mpi.link import MpiLink
@@ -70,38 +69,31 @@ def _reduce_in_shares(
         for own, total in jobs
         for at in range(0, own.size, span // own.itemsize)
     ]
+    peers = [*range(rank + 1, link.size), *range(rank)]  # so that not all start with the same one
     link.meet(call)
     failure = None
     for own, total in spans:
-        share, sent, taken, shared = _layout(
-            rank, link.size, own.size, own.itemsize, total.itemsize
-        )
-        received = scratch[: link.size * own[share].nbytes]
-        request = link.comm.Ialltoallv([bytes_of(own), sent], [received, taken])
-        wait(request.Test, own.nbytes)
-        parts = list(received.view(own.dtype).reshape(link.size, len(own[share])))
+        bounds = [own.size * i // link.size for i in range(link.size + 1)]
+        shares = list(itertools.starmap(slice, itertools.pairwise(bounds)))
+        share = shares[rank]
+        received = scratch[: link.size * own[share].nbytes].view(own.dtype)
+        parts = list(received.reshape(link.size, len(own[share])))
+        if link.size > 1 and total.dtype == own.dtype:  # `fold` may overwrite its first two parts
+            parts[0 if rank else 1] = total[share]
         parts[rank] = own[share]
+        link.transfer(
+            [(peer, bytes_of(own[shares[peer]])) for peer in peers],
+            [(peer, bytes_of(parts[peer])) for peer in peers],
+        )
         try:
             fold(op, parts, total[share])
         except Exception as error:  # under np.errstate
             failure = failure or error
-        wait(link.comm.Iallgatherv(MPI.IN_PLACE, [bytes_of(total), shared]).Test, total.nbytes)
+        link.transfer(
+            [(peer, bytes_of(total[share])) for peer in peers],
+            [(peer, bytes_of(total[shares[peer]])) for peer in peers],
+        )
     if failure is not None:
         link.owes_round = True  # the peers have a share that was never reduced
         raise failure
     link.meet(call)
-
-
-@functools.lru_cache(256)
-def _layout(rank: int, size: int, length: int, width: int, result_width: int) -> tuple[Any, ...]:
-    """A device's share of a span, and the byte counts and offsets of what it sends to each peer,
-    takes from each, and has of each one's result. Its own share goes nowhere."""
-    lengths = np.array(split_lengths(length, size))
-    starts, is_peer = lengths.cumsum() - lengths, np.arange(size) != rank
-    layouts = [
-        (lengths * is_peer * width, starts * width),
-        (lengths[rank] * is_peer * width, lengths[rank] * np.arange(size) * width),
-        (lengths * result_width, starts * result_width),
-    ]
-    share = slice(starts[rank], starts[rank] + lengths[rank])
-    return share, *[(counts.tolist(), offsets.tolist()) for counts, offsets in layouts]

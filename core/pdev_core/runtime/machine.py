@@ -84,6 +84,15 @@ def working_directory() -> str | None:
         return None
 
 
+def boot_id() -> str:
+    return _read("/proc/sys/kernel/random/boot_id")[0]
+
+
+def pid_space() -> str:
+    """Equal in processes to which a pid means the same process."""
+    return f"{boot_id()} {os.readlink('/proc/self/ns/pid')}"
+
+
 def _process_status(pid: int) -> list[bytes]:
     """The fields of /proc/PID/stat, from the third."""
     try:

@@ -26,7 +26,7 @@ from pdev_core.runtime.interrupts import shield
 from pdev_core.runtime.member import REQUEST, plain_code
 from pdev_core.runtime.observing import REPORT
 from pdev_core.runtime.process import LocalWorker, Worker
-from pdev_core.runtime.remote import Hub, audience_of
+from pdev_core.runtime.remote import Hub, RankFacts, audience_of
 from pdev_core.values import ids
 
 _LINGER_SECONDS = 1.0  # a dropped device is often made again at once
@@ -173,7 +173,7 @@ class Pool:
 
     # Clusters
 
-    def attach(self, connection: Any, ranks: Sequence[Any], how_it_ended: Any) -> Hub:
+    def attach(self, connection: Any, ranks: Sequence[RankFacts], how_it_ended: Any) -> Hub:
         """Take a cluster's workers in, under the first task numbers that no living worker has."""
         self._check_not_forked()
         with shield, controller.lock:

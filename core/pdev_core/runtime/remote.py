@@ -10,10 +10,11 @@ import struct
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from pdev_core.errors import ClusterError, DeviceLostError, Error
 from pdev_core.names import task_name
+from pdev_core.runtime import machine
 from pdev_core.runtime.cancellation import TICKET_BYTES
 from pdev_core.runtime.channel import Channel, framed
 from pdev_core.runtime.output import Output
@@ -47,12 +48,22 @@ def ranks_in(audience: bytes) -> list[int]:
     return [rank for rank in range(bits.bit_length()) if bits >> rank & 1]
 
 
+class RankFacts(NamedTuple):
+    """What a server says of each of its ranks."""
+
+    pid: int
+    pid_space: str
+    threads: int
+    memory: int
+
+
 class RemoteWorker(Worker):
     hub: Hub
 
-    def __init__(self, hub: Hub, name: str, rank: int, pid: int, threads: int) -> None:
-        super().__init__(name, threads)
-        self.hub, self.address, self.pid, self.usual_threads = hub, rank, pid, threads
+    def __init__(self, hub: Hub, name: str, rank: int, facts: RankFacts) -> None:
+        super().__init__(name, facts.threads)
+        self.hub, self.address, self.pid, self.usual_threads = hub, rank, facts.pid, facts.threads
+        self.is_on_this_machine = facts.pid_space == machine.pid_space()
         self.ready = True
         self.outputs = (Output("stdout", name), Output("stderr", name))
 
@@ -65,21 +76,21 @@ class RemoteWorker(Worker):
 
 
 class Hub:
-    """`ranks` has each one's pid, threads and memory. `how_it_ended` asks the launcher, if any."""
+    """`how_it_ended` asks the launcher, if any."""
 
     def __init__(
         self,
         connection: Any,
         first_task: int,
-        ranks: Sequence[tuple[int, int, int]],
+        ranks: Sequence[RankFacts],
         how_it_ended: Callable[[], str | None],
     ) -> None:
         self.channel = Channel(connection)
         self.workers = [
-            RemoteWorker(self, task_name(first_task + rank), rank, pid, threads)
-            for rank, (pid, threads, _) in enumerate(ranks)
+            RemoteWorker(self, task_name(first_task + rank), rank, facts)
+            for rank, facts in enumerate(ranks)
         ]
-        self.memory = max(memory for _, _, memory in ranks)
+        self.memory = max(facts.memory for facts in ranks)
         self.span = " to ".join(dict.fromkeys([self.workers[0].name, self.workers[-1].name]))
         self.ended = False
         self.detached = False  # on purpose
