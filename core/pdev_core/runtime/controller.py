@@ -242,6 +242,7 @@ class Controller(Connections):
         all_must_live: bool,
     ) -> None:
         began = counted_from = time.monotonic()
+        self.limit = 0.0  # the housekeeper sleeps too: each waking takes a core from a worker
         while not done():
             shield.deliver()
             if all_must_live:
@@ -257,7 +258,8 @@ class Controller(Connections):
                 with self.lock:
                     cores.spread([w.pid for w in workers if w.is_on_this_machine and w.ready])
             # Short naps at first, since another thread may take in the reply that we wait for.
-            if not self.poll(min(0.001 + (now - began) / 4, 0.02)):
+            growth = 2 if len(self.waiters) == 1 else 0.25
+            if not self.poll(min(0.001 + growth * (now - began), 0.02)):
                 with self.lock:
                     for worker in workers:  # a child of its own may keep a dead worker's pipes open
                         if type(worker) is LocalWorker and worker.has_exited():
