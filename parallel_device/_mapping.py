@@ -13,14 +13,13 @@ from parallel_device._running import call_users_function
 from parallel_device._shipment import Shipment
 from pdev_core.devices import Device
 from pdev_core.dispatch import ask
-from pdev_core.results import new_box
+from pdev_core.results import for_caller, new_box
 from pdev_core.runtime import here
 from pdev_core.runtime.connections import Replies
 from pdev_core.runtime.controller import controller
 from pdev_core.runtime.interrupts import shield
 from pdev_core.runtime.member import REQUEST, plain_code
 from pdev_core.runtime.pool import pool
-from pdev_core.runtime.shipping import ship
 from pdev_core.sites import user_site
 from pdev_core.values import ids
 
@@ -33,7 +32,7 @@ def _load(box: int, *operands: Any) -> None:
 
 def _call(loaded: Any, *operands: Any) -> bytes:
     fn, (args, _) = loaded
-    return ship(call_users_function(Delivery(*operands), lambda _, item: fn(*item[0], *args)))
+    return for_caller(call_users_function(Delivery(*operands), lambda _, item: fn(*item[0], *args)))
 
 
 _LOAD = plain_code("map", REQUEST, _load)

@@ -292,7 +292,7 @@ def test_a_label_out_of_range_is_named(device, label):
             op(logits, labels)
         with pytest.raises(ValueError, match=rf"label {label} at position \[1\]") as caught:
             device.gather(op(*device.shard((logits, labels))))
-        assert "cpu:1" in "".join(caught.value.__notes__)
+        assert device.components[1] in "".join(caught.value.__notes__)
 
 
 # Windows

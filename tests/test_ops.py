@@ -273,7 +273,7 @@ def test_an_exception_on_one_device_reaches_the_caller(device):
     t = device.pack([np.eye(2), np.ones((2, 2))])
     with pytest.raises(np.linalg.LinAlgError) as caught:
         device.unpack(np.linalg.inv(t))
-    assert "cpu:1" in "".join(caught.value.__notes__)
+    assert device.components[1] in "".join(caught.value.__notes__)
     check(device, pdev.all_reduce(t), np.eye(2) + 1)
 
 

@@ -71,7 +71,7 @@ def check_rank(what: str, rank: Any, size: int) -> int:
 def as_inputs(leaves: Sequence[Any]) -> list[Any]:
     """Arrays inside `run`, and elsewhere tensors."""
     if here.link is not None:
-        return [as_array(leaf) for leaf in leaves]
+        return list(map(here.plugin.as_input if here.plugin else as_array, leaves))
     if here.command:
         raise CollectiveError(
             "collectives work inside device.run, where every device takes part, and not here"
@@ -98,7 +98,7 @@ def on_tree(op: Op, tree: Any, attrs: dict[str, Any], check: Any = None) -> Any:
             check(tree, attrs)
         return apply(op, tree, **attrs)[0]
     if here.plugin and here.plugin.holds_native(tree):
-        return here.plugin.through_host(lambda tree: on_tree(op, tree, attrs), tree)
+        return here.plugin.with_values(lambda tree: on_tree(op, tree, attrs), tree)
     leaves, skeleton = flatten(tree)
     leaves = as_inputs(leaves)
     if here.link is None:
@@ -129,7 +129,10 @@ def _on_arrays(op: Op, arrays: Any, paths: tuple[str, ...], attrs: dict[str, Any
     check_caller()
     link.paths = paths
     try:
-        results = op.kernel(link, *arrays, **attrs)
+        if here.plugin:
+            results = here.plugin.collective(op.kernel, link, arrays, attrs)
+        else:
+            results = op.kernel(link, *arrays, **attrs)
     except BaseException as error:
         link.withdraw(error)
         raise

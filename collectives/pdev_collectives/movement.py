@@ -161,7 +161,7 @@ def all_to_all(t: Any, split_axis: int = 0, concat_axis: int = 0, sizes: Any = N
     if sizes is None:
         return on_tree(ALL_TO_ALL, t, axes)
     if here.plugin and here.plugin.holds_native((t, sizes)):
-        return here.plugin.through_host(lambda x: all_to_all(x[0], **axes, sizes=x[1]), (t, sizes))
+        return here.plugin.with_values(lambda x: all_to_all(x[0], **axes, sizes=x[1]), (t, sizes))
     leaves, skeleton = flatten(t)
     return unflatten(skeleton, on_leaves(ALL_TO_ALL_SIZED, as_inputs([sizes, *leaves]), **axes))
 

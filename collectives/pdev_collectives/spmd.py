@@ -10,6 +10,7 @@ from pdev_core.arrays import Array
 from pdev_core.devices import default_device
 from pdev_core.dispatch import synchronize
 from pdev_core.errors import Error
+from pdev_core.names import is_plugin
 from pdev_core.runtime import here
 
 
@@ -41,12 +42,16 @@ def _mail(name: str) -> Any:
 def send(x: Any, to: int, tag: Any = 0) -> None:
     """Inside `run`, send a copy of `x` to device `to`. It never waits for the receiver."""
     hash(tag)
+    x = here.plugin.as_values(x) if here.plugin else x
     _mail("send").send(x, check_rank("to", to, device_count()), tag)
 
 
 def recv(source: int, tag: Any = 0) -> Any:
     """Inside `run`, the next value that device `source` sent here with this tag."""
-    return _mail("recv").recv(check_rank("source", source, device_count()), tag)
+    value = _mail("recv").recv(check_rank("source", source, device_count()), tag)
+    if here.plugin:  # to which a cpu worker's arrays are those of a device too
+        return here.plugin.as_natives(value, not is_plugin(here.link.names[source]))
+    return value
 
 
 def _barrier(link: Transport) -> list[Array]:

@@ -63,7 +63,7 @@ def _over_shards(
     if type(tree) is Tensor and not tree.replicated and not here.command:  # the usual case, quickly
         return reduce({"": tree}, **options)[""]
     if here.plugin and here.plugin.holds_native(tree):
-        return here.plugin.through_host(lambda t: _over_shards(plain, reduce, t, **options), tree)
+        return here.plugin.with_values(lambda t: _over_shards(plain, reduce, t, **options), tree)
     leaves, skeleton = flatten(tree)
     leaves, paths = as_inputs(leaves), list(map(repr, leaf_paths(skeleton)))
     shards = {p: x for p, x in zip(paths, leaves) if not (isinstance(x, Tensor) and x.replicated)}

@@ -112,8 +112,8 @@ class Link(Transport, ABC):
         """Every device's message, in a round that all are known to sign alike."""
 
     @functools.cached_property
-    def between_devices(self) -> Transport | None:
-        """On a plug-in worker, in a collective: what carries arrays that stay on the devices."""
+    def between_devices(self) -> Any:
+        """On a plug-in worker, in a collective: what runs a kernel on the device's arrays."""
         from pdev_collectives.direct import connect  # which cpu workers never load
 
         return connect(self)

@@ -59,9 +59,14 @@ def _object_spec(device: Device, replicated: bool) -> Spec:
     return spec_of(device._group, replicated, np.dtype(object), ((),) * device._group.size)
 
 
+def for_caller(value: Any) -> bytes:
+    """On a worker: a value pickled, with NumPy's arrays in place of another library's."""
+    return ship(here.plugin.natives_to_host(value) if here.plugin else value)
+
+
 _LOAD = plain_code("pack", KEEP, pickle.loads)
 _COPY = plain_code("deepcopy", KEEP, copy.deepcopy)
-_SHIP = plain_code("unpack", REQUEST, ship)
+_SHIP = plain_code("unpack", REQUEST, for_caller)
 
 
 def upload_objects(device: Device, objects: Sequence[Any], replicated: bool) -> Handle:

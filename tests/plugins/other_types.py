@@ -1,14 +1,6 @@
-"""`pytest --device-types strict,cpu`: the ordinary tests, with `ParallelDevice(n)` on those types.
+"""`pytest --device-types strict,cpu`: the ordinary tests, on devices of those types."""
 
-A test that needs a dtype or an op that the library lacks is skipped, but only for one of those
-that docs/device-types.md lists.
-"""
-
-import contextlib
-import functools
-import inspect
 import itertools
-import re
 import zlib
 
 import pytest
@@ -19,6 +11,7 @@ import helpers
 import parallel_device as pdev
 from parallel_device import _device
 from plugins.kinds import Strict
+from plugins.lacked import skipping_what_is_lacked
 
 
 def pytest_configure(config):
@@ -28,7 +21,7 @@ def pytest_configure(config):
     def on_other_types(components):
         if type(components) is int and 1 <= components <= 5:
             turns = zip(range(components), itertools.cycle(types))
-            components = [f"gpu:0.{i}" if name == "gpu" else f"{name}:{i}" for i, name in turns]
+            components = [f"{name}:{i}" for i, name in turns]
         return parts(components)
 
     _device._parts = on_other_types
@@ -47,17 +40,19 @@ def pytest_configure(config):
 ABOUT_CPU = """
     test_a_write_through_a_reshape_shows_or_raises
     test_a_replicated_tensor_is_loaded_once_for_all_devices
+    test_a_kernel_cannot_change_its_input_or_return_several_arrays
+    test_an_op_with_no_gradient_is_named_if_it_lies_on_the_path[run-
+    test_no_gradient_passes_through_a_variable_that_run_may_have_written
 """
 
 
-@functools.cache
-def is_about_cpu(test):
-    return test.__name__ in ABOUT_CPU.split() or "cpu:" in inspect.getsource(test)
+def is_about_cpu(item):
+    return item.name.startswith(tuple(ABOUT_CPU.split()))
 
 
 def pytest_collection_modifyitems(config, items):
     by_file = {}
-    for item in [item for item in items if not is_about_cpu(item.function)]:
+    for item in [item for item in items if not is_about_cpu(item)]:
         by_file.setdefault(item.path, []).append(item)
     count, items[:] = config.getoption("--sample"), []
     for each in by_file.values():
@@ -65,27 +60,7 @@ def pytest_collection_modifyitems(config, items):
         items += sorted(each, key=lambda x: zlib.crc32(x.name.encode()))[:count] if count else each
 
 
-LACKED = re.compile(
-    r"(array_api_strict|cupy), on [\w:.]+, lacks ("
-    r"the dtype (float16|float128|complex256|[<|][US]\d+|StringDType|datetime64|timedelta64)"
-    r"|the ufunc |frexp|bitwise_count|byteswap|a view of |\w+\.reduceat"
-    r")"
-)
-
-
-def causes(error):
-    """Hypothesis may raise a group."""
-    inner = getattr(error, "exceptions", None)
-    return [error] if inner is None else [cause for one in inner for cause in causes(one)]
-
-
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call():
-    try:
+    with skipping_what_is_lacked(pdev.ParallelDevice(5)):
         return (yield)
-    except Exception as error:
-        if all(LACKED.match(str(cause)) for cause in causes(error)):
-            with contextlib.suppress(TypeError, NotImplementedError):  # or the next test gets them
-                pdev.ParallelDevice(5).synchronize()
-            pytest.skip(str(causes(error)[0]))
-        raise

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 
 import array_api_strict
 import numpy as np
@@ -13,7 +14,10 @@ from hypothesis.extra import numpy as npst
 
 import parallel_device as pdev
 from helpers import assert_same, check, check_op, distinct, parts_of
+from pdev_core.plugins import translating
 from plugins.kinds import Strict
+
+SHIFTS = (np.left_shift, np.right_shift)
 
 pdev.register_device_type("plain", array_api_strict)
 pdev.register_device_type("Strict", Strict())
@@ -33,6 +37,7 @@ def mixed():
     [
         ("cpu", "numpy", ValueError, "already has a meaning"),
         ("my:type", "numpy", ValueError, "a letter and then"),
+        ("mine", "array-api-strict", ValueError, "not a module's name"),
         ("mine", 3, TypeError, "Array API module"),
     ],
 )
@@ -61,8 +66,11 @@ def test_a_package_registers_under_the_entry_point(tmp_path, monkeypatch):
     (folder / "METADATA").write_text("Name: example\nVersion: 1.0\n")
     (folder / "entry_points.txt").write_text(
         "[parallel_device.device_types]\npackaged = plugins.kinds:Strict\n"
+        "broken = plugins.kinds:Absent\n"
     )
     monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(ImportError, match=r"'broken' comes from plugins\.kinds:Absent.*Repair"):
+        pdev.ParallelDevice(["broken:0"])
     device = pdev.ParallelDevice(["packaged:3"])
     where = device.run(lambda x: {"on": str(x.device)}, device.replicate(1.0))
     assert "device1" in str(device.unpack(where))
@@ -87,6 +95,46 @@ def test_run_gets_the_librarys_arrays_and_has_collectives(mixed):
     check(mixed, np.stack([first, rng.random()]), draws, exact=True)
 
 
+def test_recv_gives_the_receivers_arrays(mixed):
+    def fn(x):
+        rank = pdev.device_id()
+        pdev.send({"x": x, "text": np.array(["a"]), "host": np.ones(1)}, (rank + 1) % 3)
+        got = pdev.recv((rank - 1) % 3)
+        return got["x"] + x, type(got["text"]) is np.ndarray, type(got["host"]) is np.ndarray
+
+    sums, is_text_numpys, is_numpys = mixed.run(fn, mixed.pack([1.0, 2.0, 4.0]))
+    assert mixed.unpack(sums) == [5, 3, 6]
+    assert mixed.unpack(is_text_numpys) == [True] * 3
+    assert mixed.unpack(is_numpys) == [False, True, True]  # the first hears from the cpu
+
+
+def test_what_reaches_the_caller_is_numpys(mixed):
+    table = mixed.replicate(np.eye(3))
+    rows = mixed.map(lambda i, table: {"row": table[i, :]}, range(3), table)
+    lists = mixed.unpack(mixed.run(lambda x: [x] * (1 + pdev.device_id()), table))
+    assert all(type(row["row"]) is np.ndarray for row in rows)
+    assert all(type(x) is np.ndarray for each in lists for x in each)
+    assert_same([row["row"] for row in rows], np.eye(3))
+
+
+def test_live_bytes_count_a_view_and_its_base_once(mixed):
+    before = pdev.monitoring.read("live_bytes", device="strict:1")
+    t = mixed.replicate(np.zeros(1000)) + 1
+    half = pdev.stop_gradient(t[:500])
+    assert pdev.monitoring.read("live_bytes", device="strict:1") - before == t.nbytes
+    assert half.shape == (500,)
+
+
+def test_a_dtype_that_the_standard_leaves_out(devices):
+    pdev.register_device_type("numpy", "numpy")
+    check_op(devices(["numpy:0"]), lambda x: x * x, parts_of([(3,)], "float16"))
+
+
+def test_the_piece_sizes_name_constants_that_exist():
+    for module, name in translating.PIECE_SIZES:
+        assert type(getattr(sys.modules[module], name)) is int
+
+
 def test_a_write_in_run_reaches_a_variable_and_no_other_tensor(mixed, devices):
     def fn(variable, tensor):
         variable[0] = tensor[0] = 7.0
@@ -109,6 +157,13 @@ def test_a_registered_kernel_is_written_in_numpy(mixed):
     softplus = pdev.register_op("softplus", lambda x: np.log1p(np.exp(x)).clip(0, 1))
     parts = parts_of([(2,), (3,), (0,)])
     check(mixed, softplus(mixed.pack(parts)), [np.log1p(np.exp(x)).clip(0, 1) for x in parts])
+
+
+def test_a_registered_kernel_changes_only_a_copy(devices):
+    device = devices(["strict:1"])
+    x = device.pack([np.ones(2)])
+    check(device, pdev.register_op("negate", lambda a: np.negative(a, out=a))(x), [-np.ones(2)])
+    check(device, x, [np.ones(2)])
 
 
 @pytest.mark.parametrize(
@@ -136,6 +191,14 @@ def test_what_the_library_lacks_never_runs_on_the_cpu(mixed, fn, error, text):
         lambda x: np.histogram(x, 3),
         lambda x: np.nanpercentile(np.where(x > 1, np.nan, x), [40, 45], 1),
         lambda x: np.linspace(x[0], x[1], 3),
+        lambda x: np.linspace(x[0] * 9, 20, 4, dtype=int),
+        lambda x: np.ediff1d(x, to_end=7),
+        lambda x: np.apply_along_axis(lambda row: row[::-1] * 2, 1, x),
+        lambda x: np.pad(x, ((0, 3), (5, 1)), "reflect"),
+        lambda x: np.delete(np.repeat(x, [1, 0, 2, 1], 1), [0, -1]),
+        lambda x: np.linalg.solve(np.eye(4) * 9 + x[0], np.stack([x.T, -x.T])),
+        lambda x: np.stack([f(x.astype("i1") * 9 - 1, k) for f in SHIFTS for k in (-1, 2, 8)]),
+        lambda x: np.log(x, out=np.zeros_like(x), where=x > 0),
         lambda x: np.kron(np.cov(x), x),
         lambda x: np.fft.irfftn(np.fft.fft2(x)),
         lambda x: np.sort(np.maximum(x + 1j * x[::-1], 0.5j), None),

@@ -1,11 +1,14 @@
 """`gpu:N`. Each test runs on a stand-in for CuPy, and again on a GPU if there is one."""
 
 import importlib.util
+import os
+import signal
 import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
+from numpy.lib.stride_tricks import sliding_window_view
 
 import parallel_device as pdev
 from helpers import assert_same, check, check_op, distinct, parts_of
@@ -48,6 +51,22 @@ def test_ops(pair):
     check_op(pair, lambda x: np.linalg.solve(x.T @ x + np.eye(4), x[0]), x)
 
 
+def test_where_cupys_functions_differ_from_numpys(pair):
+    x = parts_of([(5, 4), (3, 4)])
+    check_op(pair, lambda x: np.linalg.solve(np.eye(4) * 9 + x[0], np.stack([x.T, -x.T])), x)
+    check_op(pair, lambda x: np.interp(x.T, [-1, 0, 1], [5, 3, 4]), x)
+    check_op(pair, lambda x: np.histogram2d(x[0], x[1], 2, None, True)[0], x)
+
+
+def test_windows_keep_their_values_when_their_source_changes(pair):
+    t = pair.replicate(np.arange(4.0)) * 1
+    with pdev.GradientTape() as tape:
+        tape.watch(scale := pair.replicate(1.0))
+        total = (sliding_window_view(t, 2) * scale).sum()
+    t += 10
+    assert float(tape.gradient(total, scale)) == 9
+
+
 def test_a_write_shows_in_views_and_in_no_other_tensor(pair):
     t = pair.replicate(np.arange(6.0).reshape(2, 3)) * 1
     row, before, same = t[1], t.T + 0, pdev.stop_gradient(t)
@@ -71,6 +90,7 @@ def test_collectives(pair):
         assert_same(pdev.all_reduce(t, op), getattr(np, op)([a, b], axis=0))
     check(pair, pdev.all_gather(t.T, axis=0), np.concatenate([a.T, b.T]))
     check(pair, pdev.shift(t), [b, a])
+    assert_same(pdev.global_argmax(t[:, 1:], 0), np.concatenate([a, b])[:, 1:].argmax(0))
     check(pair, pdev.reduce_scatter(t), np.split(a + b, 2))
     check(pair, pdev.halo(t, mode="wrap"), [np.r_[b[-1:], a, b[:1]], np.r_[a[-1:], b, a[:1]]])
 
@@ -130,15 +150,73 @@ def test_an_index_beyond_the_gpus(cuda):
         pdev.ParallelDevice(["gpu:99"])
 
 
+def test_collectives_in_run_take_the_hosts_arrays_too(pair):
+    def fn(x):
+        is_root = pdev.device_id() == 0
+        assert pdev.broadcast("ab" if is_root else 0) == "ab"
+        return pdev.broadcast(x if is_root else 0), pdev.all_reduce({"n": 1, "x": x})
+
+    first, totals = pair.run(fn, pair.pack([[2, 2], [1, 1]]))
+    check(pair, first, [np.full(2, 2)] * 2)
+    check(pair, totals["x"], [np.full(2, 3)] * 2)
+    assert pair.unpack(totals["n"]) == [2, 2]
+
+
+def nccl_calls(device, *names):
+    def read():
+        nccl = sys.modules.get("cupy.cuda.nccl")
+        return [nccl.calls[name] if nccl else 0 for name in names]
+
+    return np.array(device.unpack(device.run(read)))
+
+
+@pytest.mark.parametrize("cuda", ["simulated"], indirect=True)
+def test_between_distinct_gpus_no_data_reaches_the_host(cuda, devices):
+    def collectives(x):
+        moved = pdev.halo(x), pdev.all_gather(x), pdev.all_to_all(x), pdev.prefix_reduce(x)
+        return *moved, pdev.all_reduce(x), pdev.all_reduce(x, "max"), pdev.global_std(x)
+
+    def fetched():
+        return device.unpack(device.run(lambda: sys.modules["cupy.cuda"].bytes_fetched))
+
+    device = devices(["gpu:0", "gpu:1"])
+    x = np.tanh(device.shard(distinct((8, 100))))
+    before = fetched()
+    collectives(x), pdev.function(collectives)(x), device.run(collectives, x)
+    assert max(np.subtract(fetched(), before)) < 100  # the first count, and no row
+
+
+@pytest.mark.parametrize("cuda", ["simulated"], indirect=True)
+@pytest.mark.parametrize("call", ["allReduce", "send"])
+def test_after_nccl_fails_on_one_gpu_all_connect_anew(cuda, devices, call):
+    device = devices(["gpu:0", "gpu:1"])
+    ids = device.device_ids
+    pdev.all_reduce(ids)
+    before = nccl_calls(device, "init")
+    device.run(lambda: sys.modules["cupy.cuda.nccl"].faults.extend([call] * pdev.device_id()))
+    with pytest.raises(pdev.CollectiveError, match=r"NCCL failed .* connects anew"):
+        int(pdev.all_reduce(pdev.shift(ids)))
+    assert int(pdev.all_reduce(pdev.shift(ids))) == 1
+    assert (nccl_calls(device, "init") - before).tolist() == [[1], [1]]
+
+
+def test_restart_connects_anew(cuda):
+    device = opened(["gpu:0.9", "gpu:1.9"])
+    total = pdev.all_reduce(device.device_ids + 1)
+    device.synchronize()
+    os.kill(device.pids[1], signal.SIGKILL)
+    with pytest.raises(pdev.DeviceLostError):
+        int(pdev.all_reduce(device.device_ids))
+    device.restart()
+    assert int(pdev.all_reduce(pdev.per_device(total))) == 6
+    device.close()
+
+
 @pytest.mark.parametrize("cuda", ["simulated"], indirect=True)
 def test_nccl_is_used_between_distinct_gpus_only(pair):
-    def calls():
-        nccl = sys.modules.get("cupy.cuda.nccl")
-        return [nccl.calls["allReduce"], nccl.calls["send"]] if nccl else [0, 0]
-
-    before = pair.unpack(pair.run(calls))[0]
+    before = nccl_calls(pair, "allReduce", "send")[0]
     pdev.all_reduce(pair.device_ids), pdev.shift(pair.device_ids)
-    made = pair.unpack(pair.run(calls))[0] - before
+    made = nccl_calls(pair, "allReduce", "send")[0] - before
     assert made.tolist() == [int("gpu:1" in pair.components)] * 2
 
 
@@ -149,6 +227,15 @@ def test_a_full_gpu_is_named_and_goes_on_working(cuda):
             float(pdev.zeros(1 << 26)[0])
         assert float(pdev.ones(3).sum()) == 3
     device.close()
+    with pytest.raises(pdev.PlacementError, match=r"gpu:5 cannot start .*out of memory.* another"):
+        pdev.ParallelDevice(["gpu:5"])
+
+
+def test_live_bytes_count_the_gpus_memory(cuda, devices):
+    device = devices(["gpu:0"])
+    before = pdev.monitoring.read("live_bytes", device="gpu:0")
+    half = pdev.stop_gradient((device.replicate(np.zeros(1000)) + 1)[:500])
+    assert pdev.monitoring.read("live_bytes", device="gpu:0") - before == 2 * half.nbytes
 
 
 @pytest.mark.skipif(importlib.util.find_spec("cupy") is not None, reason="CuPy is installed")

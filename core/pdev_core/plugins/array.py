@@ -24,9 +24,8 @@ from pdev_core.structure import substitute
 
 Function = Callable[..., Any]
 
-# What stands for each of NumPy's functions. Those in SPARE give way to a like_numpy library's own.
-TABLE: dict[Any, Function] = {}
-SPARE: dict[Any, Function] = {}
+TABLE: dict[Any, Function] = {}  # what stands for each function that NumPy hands over
+MAKERS: dict[Any, Function] = {}  # and for those that it does not, in a translation
 
 _METHODS = """
     all any argmax argmin argpartition argsort clip conj conjugate cumprod cumsum diagonal dot max
@@ -34,9 +33,9 @@ _METHODS = """
 """
 
 
-def implements(*functions: Any, spare: bool = False) -> Callable[[Function], Function]:
+def implements(*functions: Any) -> Callable[[Function], Function]:
     def enter(implementation: Function) -> Function:
-        (SPARE if spare else TABLE).update(dict.fromkeys(functions, implementation))
+        TABLE.update(dict.fromkeys(functions, implementation))
         return implementation
 
     return enter
@@ -66,6 +65,13 @@ class DeviceArray(NDArrayOperatorsMixin):
         if root is not None and root._native is not self._seen:
             self._native, self._seen = gather(root, self._places()).native, root._native
         return self._native
+
+    @property
+    def owner(self) -> DeviceArray:
+        """The array whose memory this one lies in."""
+        if library.like_numpy and self._native.base is not None:
+            return DeviceArray(self._native.base)
+        return self if self._root is None else self._root
 
     @property
     def layout(self) -> Array:
@@ -199,8 +205,6 @@ class DeviceArray(NDArrayOperatorsMixin):
         if dtype == self.dtype:
             return self.copy() if copy else self
         np.empty(0, self.dtype).astype(dtype, casting=casting)  # for NumPy's errors and warnings
-        if library.like_numpy:
-            return DeviceArray(self._native.astype(library.dtype(dtype)))
         if self.dtype.kind == "c" and dtype.kind == "b":
             return self != 0  # type: ignore[no-any-return]
         drops_imaginary = self.dtype.kind == "c" and dtype.kind != "c"
@@ -258,6 +262,18 @@ class _Flat:
 
 def _arrived(array: Array) -> Any:
     return array if here.plugin is None else on_device(array)
+
+
+def to_host(argument: Any) -> Any:
+    return substitute(argument, DeviceArray, DeviceArray.to_host)
+
+
+def into(out: Any, result: Any) -> Any:
+    """What a function returns, given its `out` argument."""
+    if out is None:
+        return result
+    out.assign(result)
+    return out
 
 
 def _native(x: Any) -> Any:

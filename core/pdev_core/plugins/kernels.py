@@ -5,24 +5,15 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-import numpy as np
-
-from pdev_core.plugins.array import DeviceArray, Function, on_device
+from pdev_core.ops.registering import _on_read_only
+from pdev_core.plugins.array import DeviceArray, Function, on_device, to_host
 from pdev_core.plugins.library import library
 from pdev_core.plugins.translating import translated, translated_attrs
 from pdev_core.structure import substitute
 
 
-def to_host(x: Any) -> Any:
-    return substitute(x, DeviceArray, DeviceArray.to_host)
-
-
 def as_value(x: Any) -> Any:
-    return DeviceArray(x) if _is_native(x) else on_device(x)
-
-
-def _is_native(x: Any) -> bool:
-    return isinstance(x, library.array_type) and type(x) is not np.ndarray
+    return DeviceArray(x) if library.is_native(x) else on_device(x)
 
 
 def on_host(kernel: Function) -> Function:
@@ -30,10 +21,7 @@ def on_host(kernel: Function) -> Function:
 
 
 def _collective(kernel: Function, attrs: dict[str, Any], link: Any, *arrays: Any) -> Any:
-    direct = link.between_devices
-    if direct is None:
-        return kernel(link, *map(to_host, arrays), **attrs)
-    return translated(kernel)(direct, *arrays, **attrs)
+    return link.between_devices.run(kernel, arrays, attrs)
 
 
 def _registered(*inputs: Any, kernel: Function, attrs: dict[str, Any], call: Function) -> Any:
@@ -49,6 +37,6 @@ def device_kernel(name: str, kernel: Function, attrs: dict[str, Any], collective
         return functools.partial(_collective, kernel, attrs)
     if name.startswith("random."):  # the streams are NumPy's, on every type of device
         return on_host(functools.partial(kernel, **attrs))
-    if getattr(kernel, "__name__", "") == "_on_read_only":
+    if kernel is _on_read_only:
         return functools.partial(_registered, call=kernel, **attrs)
     return functools.partial(translated(kernel), **translated_attrs(attrs))

@@ -23,8 +23,10 @@ class Library:
             self.xp = importlib.import_module(self.name)
         except ImportError as error:
             raise ImportError(
-                f"{device} cannot import {self.name}: {error}. Repair its installation."
+                f"{device} cannot import {self.name}. Repair its installation: {error}"
             ) from error
+        if self.name == "jax.numpy":  # which otherwise has none of NumPy's default dtypes
+            importlib.import_module("jax").config.update("jax_enable_x64", True)
         if not (self.like_numpy or hasattr(self.xp, "__array_namespace_info__")):
             raise PlacementError(
                 f"{device} cannot use {self.name}, which is not an Array API namespace of version "
@@ -34,15 +36,23 @@ class Library:
         self.where = {} if chosen is None else {"device": chosen}
         sample = self.xp.zeros((), **self.where)
         self.array_type = type(sample)
-        if self.like_numpy:
-            self._dtypes = {np.dtype(code): np.dtype(code) for code in "?bhilBHILefdFD"}
-        else:
+        if not self.like_numpy:
             self.where = {"device": sample.device}
-            listed = self.xp.__array_namespace_info__().dtypes(**self.where)
-            if hasattr(self.xp, "float16"):  # which the standard leaves out
-                listed = {**listed, "float16": self.xp.float16}
-            self._dtypes = {np.dtype(name): dtype for name, dtype in listed.items()}
+        self._dtypes = self._find_dtypes()
         self._numpy_dtypes = {theirs: ours for ours, theirs in self._dtypes.items()}
+
+    def _find_dtypes(self) -> dict[DType, Any]:
+        """For each of NumPy's dtypes, what an array of the library gives as its own."""
+        if self.like_numpy:
+            return {np.dtype(code): np.dtype(code) for code in "?bhilBHILefdFD"}
+        names = {*self.xp.__array_namespace_info__().dtypes(**self.where)}
+        # The standard leaves float16 out. PyTorch lists none of the others, but can hold them.
+        unlisted = ["float16", "uint16", "uint32", "uint64"] if "int64" in names else []
+        names.update(name for name in unlisted if hasattr(self.xp, name))
+        return {
+            np.dtype(name): self.xp.zeros((), dtype=getattr(self.xp, name), **self.where).dtype
+            for name in sorted(names)
+        }
 
     def lacks(self, what: str) -> NotImplementedError:
         return NotImplementedError(f"{self.name}, on {self.device}, lacks {what}. {_MOVE_IT}")
@@ -54,6 +64,13 @@ class Library:
                 f"{', '.join(map(str, self._dtypes))}, or keep this tensor on cpu devices."
             )
         return self._dtypes[dtype]
+
+    def has(self, dtype: DType) -> bool:
+        return dtype in self._dtypes
+
+    def is_native(self, x: Any) -> bool:
+        """NumPy's own arrays count as the host's, even if the library is NumPy."""
+        return isinstance(x, self.array_type) and not isinstance(x, np.ndarray)
 
     def numpy_dtype(self, native: Any) -> DType:
         return native.dtype if self.like_numpy else self._numpy_dtypes[native.dtype]
@@ -74,6 +91,10 @@ class Library:
 
     def copy(self, native: Any) -> Any:
         return native.copy() if self.like_numpy else self.xp.asarray(native, copy=True)
+
+    def wire(self) -> Any:
+        """What carries arrays between distinct devices of this type, if anything does."""
+        return self.kind._wire() if hasattr(self.kind, "_wire") else None
 
     def synchronize(self) -> None:
         if hasattr(self.kind, "synchronize"):

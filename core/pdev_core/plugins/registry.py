@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib.util
 import re
 import sys
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 from pdev_core.plugins.gpu import Gpu
@@ -16,11 +16,6 @@ NAME = "[a-z][a-z0-9_]*"
 _RESERVED = ("cpu", "host", "task", "job", "replica", "device")
 
 _types: dict[str, Any] = {"gpu": Gpu()}
-
-
-class _Plain:
-    def __init__(self, namespace: str) -> None:
-        self.namespace = namespace
 
 
 def module_name(kind: Any) -> str:
@@ -41,14 +36,21 @@ def register_device_type(name: str, namespace: Any) -> None:
     if name.lower() in _RESERVED:
         raise ValueError(f"{name!r} already has a meaning in device names. Choose another name.")
     if isinstance(namespace, (str, ModuleType)):
-        namespace = _Plain(getattr(namespace, "__name__", None) or str(namespace))
+        namespace = SimpleNamespace(namespace=namespace)
+    elif isinstance(namespace, type):
+        namespace = namespace()
     if not isinstance(getattr(namespace, "namespace", None), (str, ModuleType)):
         raise TypeError(
             "namespace must be an Array API module, its name, or an object whose `namespace` is "
             f"one of those, not {namespace!r}"
         )
+    if not all(part.isidentifier() for part in module_name(namespace).split(".")):
+        raise ValueError(
+            f"{namespace.namespace!r} is not a module's name. Give it as `import` takes it, such "
+            "as 'array_api_strict' or 'jax.numpy'."
+        )
     ship(namespace)  # so that what cannot reach a worker fails at this line
-    _types[name.lower()] = namespace() if isinstance(namespace, type) else namespace
+    _types[name.lower()] = namespace
 
 
 def _entry_points() -> dict[str, Any]:
@@ -63,7 +65,14 @@ def known_types() -> list[str]:
 
 def is_known(name: str) -> bool:
     if name not in _types and name not in _RESERVED and (point := _entry_points().get(name)):
-        register_device_type(name, point.load())
+        try:
+            found = point.load()
+        except (ImportError, AttributeError) as error:
+            raise ImportError(
+                f"the device type {name!r} comes from {point.value}, which cannot be loaded "
+                f"({error}). Repair or remove the package that registers it."
+            ) from error
+        register_device_type(name, found)
     return name in _types
 
 

@@ -2,7 +2,7 @@
 
 NumPy hands most of its functions over to a `DeviceArray`, but not those that make arrays. So a
 kernel runs as a *translation*: the same code, with globals in which `np.zeros` makes an array on
-the device, and in which the functions that it calls are translations too. Where the tables have no
+the device, and in which the functions that it calls are translations too. Where the table has no
 entry, NumPy's own Python is translated. Whatever would still reach NumPy's C code with a device's
 array raises, in `DeviceArray.__array__`.
 """
@@ -12,27 +12,26 @@ from __future__ import annotations
 import functools
 import inspect
 import sys
-from types import FunctionType, ModuleType, SimpleNamespace
+from types import FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
 
 from pdev_core.op import Op
-from pdev_core.plugins import indexing, numerics, ufuncs  # noqa: F401 (they fill the tables)
-from pdev_core.plugins.arranging import MAKERS
-from pdev_core.plugins.array import SPARE, TABLE, DeviceArray, api, implements, library_function
+from pdev_core.ops.nn.calling import masked
+from pdev_core.plugins import functions  # noqa: F401 (it fills the tables)
+from pdev_core.plugins.array import MAKERS, TABLE, DeviceArray, api, implements, library_function
 from pdev_core.plugins.library import library
 from pdev_core.structure import substitute
 
 _PACKAGES = ("numpy", "pdev_core", "pdev_collectives")
 
 # Where kernels suit a CPU's caches or bits.
-_IN_PLACE_OF: dict[tuple[str, str], Any] = {
+PIECE_SIZES = {
     ("pdev_core.ops.nn.activations", "_BLOCK"): sys.maxsize,
     ("pdev_core.ops.nn.convolution", "_PIECE"): 1 << 24,
-    ("pdev_core.ops.nn.activations", "masked"): lambda g, keep: np.where(keep, g, 0),
-    ("pdev_core.ops.nn.pooling", "masked"): lambda g, keep: np.where(keep, g, 0),
 }
+MAKERS[masked] = lambda g, keep: np.where(keep, g, 0)
 
 
 class _EitherArray(type):
@@ -49,7 +48,7 @@ class _Globals(dict[str, Any]):
         self._original = original
 
     def __missing__(self, name: str) -> Any:
-        special = _IN_PLACE_OF.get((self["__name__"], name))
+        special = PIECE_SIZES.get((self["__name__"], name))
         self[name] = found = translated(self._original[name]) if special is None else special
         return found
 
@@ -80,13 +79,6 @@ def _translation(function: FunctionType) -> Any:
     return copy
 
 
-def _broadcast(*arrays: Any) -> Any:
-    """`cross` wants the shape of the device's arrays, and `roll` the pairs of its attributes."""
-    if DeviceArray not in map(type, arrays):
-        return np.broadcast(*arrays)
-    return SimpleNamespace(shape=np.broadcast_shapes(*map(np.shape, arrays)))
-
-
 def translated(x: Any) -> Any:
     if isinstance(x, ModuleType):
         return _Module(x) if x.__name__.partition(".")[0] == "numpy" else x
@@ -96,9 +88,9 @@ def translated(x: Any) -> Any:
         return Op(x.name, translated(x.kernel))
     if x is np.ndarray:
         return _NDARRAY
-    if x is np.broadcast:
-        return _broadcast
-    if inspect.isroutine(x) and x in MAKERS:
+    if x is np.linspace:  # which NumPy would not hand over, given two numbers
+        return _translation(inspect.unwrap(x))
+    if (inspect.isroutine(x) or inspect.isclass(x)) and x in MAKERS:
         return MAKERS[x]
     return _translation(x) if isinstance(x, FunctionType) else x
 
@@ -109,31 +101,7 @@ def translated_attrs(attrs: dict[str, Any]) -> dict[str, Any]:
     return found
 
 
-@functools.cache
-def _signature(name: str) -> inspect.Signature | None:
-    function = library_function(name)
-    try:
-        return None if function is None else inspect.signature(function)
-    except ValueError:  # compiled
-        return inspect.signature(lambda *args, **kwargs: None)
-
-
-def _library_takes(name: str, args: Any, kwargs: Any) -> bool:
-    try:
-        return (signature := _signature(name)) is not None and bool(signature.bind(*args, **kwargs))
-    except TypeError:
-        return False
-
-
-@implements(None)
-def _dispatch(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if function in TABLE:
-        return TABLE[function](*args, **kwargs)
-    name = f"{function.__module__}.{function.__name__}".removeprefix("numpy.")
-    if library.like_numpy and _library_takes(name, args, kwargs):
-        return api(name, *args, **kwargs)
-    if function in SPARE:
-        return SPARE[function](*args, **kwargs)
+def _in_numpys_python(name: str, function: Any, args: Any, kwargs: Any) -> Any:
     python = inspect.unwrap(function)
     if not isinstance(python, FunctionType):
         raise library.lacks(name)
@@ -141,3 +109,32 @@ def _dispatch(function: Any, /, *args: Any, **kwargs: Any) -> Any:
         return _translation(python)(*args, **kwargs)
     except (AttributeError, NotImplementedError, RecursionError) as error:
         raise library.lacks(f"{name}, or something that it needs ({error!s:.150})") from error
+
+
+def _in_the_library(name: str, function: Any, args: Any, kwargs: Any) -> Any:
+    """Options go by name, and only if they are set: CuPy has fewer, and some in another order."""
+    signature, options = inspect.signature(function), {}
+    required: list[Any] = []
+    for key, value in signature.bind(*args, **kwargs).arguments.items():
+        parameter = signature.parameters[key]
+        if parameter.kind is parameter.VAR_KEYWORD:
+            options.update(value)
+        elif parameter.default is parameter.empty:
+            required += value if parameter.kind is parameter.VAR_POSITIONAL else [value]
+        elif value is not parameter.default:
+            options[key] = value
+    return api(name, *required, **options)
+
+
+@implements(None)
+def _dispatch(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A `like_numpy` library's own function comes last, since it may take less than NumPy's."""
+    name = f"{function.__module__}.{function.__name__}".removeprefix("numpy.")
+    try:
+        if function in TABLE:
+            return TABLE[function](*args, **kwargs)
+        return _in_numpys_python(name, function, args, kwargs)
+    except NotImplementedError:
+        if not (library.like_numpy and library_function(name)):
+            raise
+    return _in_the_library(name, function, args, kwargs)

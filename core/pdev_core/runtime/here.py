@@ -13,7 +13,7 @@ members: dict[int, Member] = {}  # by their groups' numbers
 member: Member | None = None  # this worker's part in the group whose command it is running
 command: tuple[Any, ...] = ()
 link: Any = None  # the group's transport, while a user's function runs
-plugin: Any = None  # on a worker of a type other than cpu: see plugins/member.py
+plugin: Any = None  # on a worker of a type other than cpu: see plugins/hooks.py
 address = -1  # by which this worker's peers know it
 own_path: list[str] = []  # on a cluster, where the caller's sys.path may lead nowhere
 

@@ -166,13 +166,15 @@ def report(*settings: bool) -> float:
 
 def _live_bytes() -> int:
     """Of the arrays that tensors hold. A view keeps its whole base, which counts once."""
+    held = [value for one in here.members.values() for value in one.values.values()]
+    if here.plugin:
+        return int(here.plugin.live_bytes(held))
     buffers = {}
-    for one in here.members.values():
-        for array in one.values.values():
-            if type(array) is np.ndarray:
-                while isinstance(array.base, np.ndarray):
-                    array = array.base
-                buffers[id(array)] = array.nbytes
+    for array in held:
+        if type(array) is np.ndarray:
+            while isinstance(array.base, np.ndarray):
+                array = array.base
+            buffers[id(array)] = array.nbytes
     return sum(buffers.values())
 
 

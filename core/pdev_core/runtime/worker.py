@@ -73,7 +73,7 @@ def serve(
 def main(pipes: Any, hatch_file: Any, plugin: Any) -> None:
     signal.signal(signal.SIGINT, lambda *_: None)
     if plugin is not None:
-        from pdev_core.plugins.member import Plugin  # which cpu workers never load
+        from pdev_core.plugins.hooks import Plugin  # which cpu workers never load
 
         here.plugin = Plugin(*plugin)
     with hatch_file:

@@ -1,5 +1,6 @@
-"""A stand-in for CuPy on NumPy, with five GPUs. It tests our side, and proves nothing of CuPy's.
+"""A stand-in for CuPy on NumPy, with five GPUs and a sixth that is full.
 
+It tests our side, and proves nothing of CuPy's.
 As in CuPy, arrays never mix with NumPy's or become them, 0-d results are arrays, and a view's
 `base` is the array that owns its memory.
 """
@@ -81,11 +82,37 @@ def asnumpy(array):
     return array._array.copy()
 
 
+def get_default_memory_pool():
+    return types.SimpleNamespace(free_all_blocks=lambda: None)
+
+
+# Where CuPy's functions differ from NumPy's
+
+
+def _as_strided(x, shape=None, strides=None):
+    return ndarray(np.lib.stride_tricks.as_strided(x._array, shape, strides))  # with no base
+
+
+def _solve(a, b):
+    if b.ndim > 1 and a.shape[:-1] != b.shape[:-1]:
+        raise ValueError("the batches of a and b must be alike")
+    return _lifted(np.linalg.solve)(a, b)
+
+
+def _histogram2d(x, y, bins=10, range=None, weights=None, density=None):
+    return _lifted(np.histogram2d)(x, y, bins, range, density, weights)
+
+
+_OWN = {"as_strided": _as_strided, "solve": _solve, "histogram2d": _histogram2d}
+
+
 class _Namespace:
     def __init__(self, module):
         self._module = module
 
     def __getattr__(self, name):
+        if name in _OWN:
+            return _OWN[name]
         found = getattr(self._module, name)
         return _Namespace(found) if isinstance(found, types.ModuleType) else _lifted(found)
 

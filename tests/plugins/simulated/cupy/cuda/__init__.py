@@ -6,6 +6,8 @@ from types import SimpleNamespace
 import cupyx
 
 current = None
+bytes_fetched = 0
+queued = []  # NCCL's work: each says whether it could finish
 _late = []
 
 
@@ -30,6 +32,8 @@ class MemoryPointer:
         ctypes.memmove(self.ptr, mem, size)
 
     def copy_to_host_async(self, mem, size, stream=None):
+        global bytes_fetched
+        bytes_fetched += size
         _check_pinned(mem, size)
         _late.append((self._owner, mem, self.ptr, size))
 
@@ -40,6 +44,8 @@ class Device:
 
     def use(self):
         global current
+        if self._index == 5:
+            raise RuntimeError("cudaErrorMemoryAllocation: out of memory")
         current = self._index
 
 
@@ -47,8 +53,18 @@ def Event(disable_timing):
     return SimpleNamespace(record=lambda stream: None, synchronize=_catch_up)
 
 
-def get_current_stream():
-    return SimpleNamespace(ptr=0, done=True, synchronize=_catch_up)
+class _Stream:
+    ptr = 0
+    synchronize = staticmethod(_catch_up)
+
+    @property
+    def done(self):
+        while queued and queued[0]():
+            del queued[0]
+        return not queued
 
 
-runtime = SimpleNamespace(getDeviceCount=lambda: 5, CUDARuntimeError=RuntimeError)
+get_current_stream = _Stream
+
+
+runtime = SimpleNamespace(getDeviceCount=lambda: 6, CUDARuntimeError=RuntimeError)

@@ -17,6 +17,7 @@ from pdev_core.plugins.array import (
     gather,
     grid,
     implements,
+    into,
     on_device,
     scatter,
     without_leading_ones,
@@ -73,22 +74,23 @@ def _in_range(index: Any, length: int, axis: int) -> Any:
     return np.where(index < 0, index + length, index)
 
 
-def _within(item: Any, length: int) -> Any:
-    """The standard leaves a slice's bounds undefined where they lie outside the axis."""
-    if not isinstance(item, slice):
-        return item
-    chosen = range(length)[item]
-    if not chosen:
-        return slice(0, 0)
-    stop = chosen[-1] + (1 if chosen.step > 0 else -1)
-    return slice(chosen.start, None if stop < 0 else stop, chosen.step)
+def _forwards(chosen: range) -> slice:
+    """The standard leaves bounds outside the axis undefined, and PyTorch has no negative step."""
+    first, last = sorted((chosen[0], chosen[-1])) if chosen else (0, -1)
+    return slice(first, last + 1, abs(chosen.step))
 
 
 def _basic(x: Any, items: list[Any]) -> Any:
     items = _spelled_out(items, x.ndim)
     layout = x.layout[tuple(items)]
-    per_axis = map(_within, [item for item in items if _width(item)], x.shape)
-    return x.viewed(layout, api("reshape", wrapped(x.native[(*per_axis, ...)]), layout.shape))
+    chosen = [range(n)[item] for item, n in zip(filter(_width, items), x.shape)]
+    part = wrapped(x.native[(*[_forwards(c) if type(c) is range else c for c in chosen], ...)])
+    ranges = [c for c in chosen if type(c) is range]
+    if backwards := tuple(axis for axis, c in enumerate(ranges) if c.step < 0):
+        part = api("flip", part, axis=backwards)
+    return x.viewed(
+        layout, part if part.shape == layout.shape else api("reshape", part, layout.shape)
+    )
 
 
 def _places(x: Any, items: list[Any]) -> Any:
@@ -178,7 +180,8 @@ def at(ufunc: Any, x: Any, key: Any, values: Any = None) -> None:
         raise library.lacks(f"{ufunc.__name__}.at")
     places = _places(x, _items(key))
     values = _fitted(values, places, x.dtype)
-    if library.like_numpy and ufunc is np.add and x.dtype.char in "fd" and x.flags.c_contiguous:
+    has_atomics = library.like_numpy and ufunc is np.add and x.dtype.char in "ilfd"
+    if has_atomics and x.flags.c_contiguous:
         api("add.at", x.ravel(), places.ravel(), values.ravel())
         return
     touched = scatter(np.zeros_like(x, bool), places, np.ones_like(places, bool))
@@ -196,8 +199,9 @@ def _with_mode(indices: Any, length: int, mode: str) -> Any:
 def _take(a: Any, indices: Any, axis: Any = None, out: Any = None, mode: str = "raise") -> Any:
     a, axis = (on_device(a).ravel(), 0) if axis is None else (on_device(a), axis)
     axis = normalize_axis_index(axis, a.ndim)
-    result = a[(slice(None),) * axis + (_with_mode(indices, a.shape[axis], mode),)]
-    return result if out is None else (out.assign(result) or out)
+    indices = _in_range(_with_mode(indices, a.shape[axis], mode), a.shape[axis], axis)
+    shape = (*a.shape[:axis], *indices.shape, *a.shape[axis + 1 :])
+    return into(out, api("take", a, indices.ravel(), axis=axis).reshape(shape))
 
 
 @implements(np.put)
@@ -252,7 +256,7 @@ def _nonzero(a: Any) -> Any:
     return tuple(x.astype(np.intp, copy=False) for x in api("nonzero", a))
 
 
-@implements(np.argwhere, spare=True)
+@implements(np.argwhere)
 def _argwhere(a: Any) -> Any:
     return np.stack(np.nonzero(np.atleast_1d(a)), 1)[:, : a.ndim]
 

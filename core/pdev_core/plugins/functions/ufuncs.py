@@ -9,23 +9,23 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from pdev_core.plugins import indexing
 from pdev_core.plugins.array import (
     DeviceArray,
     Function,
     api,
     call_library,
     implements,
+    into,
     library_function,
     on_device,
 )
+from pdev_core.plugins.functions import indexing
 from pdev_core.plugins.library import library
 
 _STANDARD_NAMES = {
     **{f"arc{name}": f"a{name}" for name in ("cos", "cosh", "sin", "sinh", "tan", "tan2", "tanh")},
-    **{name: f"bitwise_{name}" for name in ("invert", "left_shift", "right_shift")},
     **{"absolute": "abs", "fabs": "abs", "conjugate": "conj", "rint": "round"},
-    **{"power": "pow", "float_power": "pow"},
+    **{"invert": "bitwise_invert", "power": "pow", "float_power": "pow"},
 }
 _COMPARISONS = (np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal)
 _REDUCTIONS: dict[Any, Any] = {
@@ -114,8 +114,20 @@ def _given(x: Any) -> Any:
     return x.dtype if isinstance(x, DeviceArray) else np.asarray(x).dtype
 
 
+def _shifted(ufunc: Any, x: Any, count: Any) -> Any:
+    """In NumPy a count that is negative or too large shifts every bit out. Elsewhere it is not
+    defined."""
+    last = 8 * x.itemsize - 1
+    fits = (count >= 0) & (count <= last)
+    result = api(f"bitwise_{ufunc.__name__}", x, np.where(fits, count, last))
+    keeps_sign = ufunc is np.right_shift and x.dtype.kind == "i"
+    return result if keeps_sign else np.where(fits, result, 0)
+
+
 def _compute(ufunc: Any, inputs: Any, loop: tuple[Any, ...], out: Any) -> Any:
     name = ufunc.__name__
+    if ufunc in (np.left_shift, np.right_shift):
+        return _shifted(ufunc, *map(on_device, inputs, loop))
     if library.like_numpy and library_function(name):
         # A scalar goes as an argument of the kernel, with no array made for it.
         pairs = zip(inputs, loop)
@@ -157,7 +169,9 @@ def _call(
     given = tuple(map(_given, inputs))
     if ufunc in _COMPARISONS and int in given:  # which NumPy allows to be out of range
         given = tuple(np.dtype(np.int64) if t is int else t for t in given)
-    loop = _loop(ufunc, given, None if dtype is None else np.dtype(dtype), casting)
+    loop = _loop(ufunc, given, dtype, casting)
+    if where is not True:  # what is left out must not warn or raise
+        inputs = tuple(np.where(where, on_device(x, t), t.type(1)) for x, t in zip(inputs, loop))
     is_plain = ufunc.nout == 1 and where is True and isinstance(outs[0], DeviceArray)
     results = _compute(ufunc, inputs, loop, outs[0] if is_plain else None)
     finished: list[Any] = []
@@ -234,4 +248,4 @@ def _dispatch(ufunc: Any, method: str, *inputs: Any, **kwargs: Any) -> Any:
         raise library.lacks(f"{ufunc.__name__}.reduceat")
     (out,) = kwargs.pop("out", (None,))
     result = (_reduce if method == "reduce" else _accumulate)(ufunc, on_device(inputs[0]), **kwargs)
-    return result if out is None else (out.assign(result) or out)
+    return into(out, result)
