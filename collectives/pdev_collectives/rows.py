@@ -28,6 +28,8 @@ def _margin(near: Sequence[Array], far: Sequence[Array], width: int, mode: str, 
 
     `near` has the first rows of each device up to the array's end, and `far` those of the rest.
     """
+    if near and len(near[0]) == width and near[0].dtype.kind not in "SU":  # those differ in length
+        return near[0]
     rows = np.concatenate([far[0][:0], *near, *(far if mode == "wrap" else ())])[:width]
     missing = width - len(rows)
     if not missing:

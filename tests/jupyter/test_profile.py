@@ -231,3 +231,12 @@ def test_the_debug_switch_prints_commands_and_timings():
     assert re.search(r"^\[cpu:0\] +[\d.]+ ms op multiply at <string>:3$", text, re.M)
     assert re.search(r"^\[host\] +[\d.]+ ms transfer upload, 8 bytes at <string>:3$", text, re.M)
     assert re.search(r"^\[host\] +[\d.]+ ms wait read at <string>:4$", text, re.M)
+
+
+@pytest.mark.parametrize("staged", [lambda fn: fn, pdev.function])
+def test_a_collective_shows_what_it_sent(device, staged):
+    x, total = device.pack([np.ones(100)] * len(device)), staged(lambda x: pdev.all_reduce(x * 2))
+    total(x)
+    with pdev.profile() as profile:
+        total(x)
+    assert re.search(r"collective +all_reduce +[\d.,]+ [kKM]?i?B", str(profile))

@@ -594,3 +594,13 @@ def test_one_trace_gives_the_gradient_of_real_and_of_complex_eigenvalues(device,
     gradient = pdev.function(pdev.grad(lambda a: np.sum(eigvals(a) ** 2).real))
     for a in np.array([[[2.0, 1], [3, 5]], [[1, -2], [3, 1]]]):
         np.testing.assert_allclose(gradient(device.replicate(a)), 2 * a.T)
+
+
+def test_a_function_shows_its_own_name():
+    class Model:
+        @pdev.function
+        def call(self):
+            pass
+
+    assert repr(pdev.function(np.sum)) == "<pdev.function sum>"
+    assert repr(Model().call).endswith("Model.call>")

@@ -49,17 +49,20 @@ class _PlanTracer:
         self._recorder, self._steps = recorder, steps
         self._step: Any = None
         self._seen: set[Any] = set()  # a chain that runs in blocks comes back to each op
+        self._exchanged = 0  # when the step began
 
     def __call__(self, frame: FrameType, event: str, _: Any) -> Any:
         step = None if event == "return" else self._steps[frame.f_lineno - 1]
         if step is not self._step:
             if self._step is not None:
-                self._recorder.end(self._step.kind != "blocks" and self._step not in self._seen)
+                is_call = self._step.kind != "blocks" and self._step not in self._seen
+                sends = self._step.kind == "collective"
+                self._recorder.end(is_call, sends * (counts.bytes_exchanged - self._exchanged))
                 self._seen.add(self._step)
             if step is not None:
                 kind = spans.COLLECTIVE if step.kind == "collective" else spans.OP
                 self._recorder.begin((kind, step.name, step.site))
-            self._step = step
+            self._step, self._exchanged = step, counts.bytes_exchanged
         return self
 
 

@@ -109,6 +109,9 @@ class Function:
             method._born = self._born
         return _Method(method, instance)
 
+    def __repr__(self) -> str:
+        return f"<pdev.function {getattr(self._fn, '__qualname__', self._name)}>"
+
     def __reduce__(self) -> tuple[Any, ...]:
         return _plain, (self._fn,)  # on a worker, inside `run`, there is nothing to trace
 
@@ -263,6 +266,9 @@ class _Method:
 
     def trace(self, /, *args: Any, **kwargs: Any) -> Graph:
         return self.__func__.trace(*args, **kwargs)
+
+    def __repr__(self) -> str:
+        return repr(self.__func__)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.__func__, name)
