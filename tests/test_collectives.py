@@ -438,3 +438,19 @@ def test_shapes_that_differ_are_listed_at_the_call(device, collective, different
         collective(t)
     assert all(str(shape) in str(caught.value) for shape in different)
     check(device, pdev.all_reduce(t.sum()), sum(part.sum() for part in parts))
+
+
+@pytest.mark.parametrize("dtype", ["f4", "c16", "i8", "?", "m8[s]"])
+def test_many_devices_reduce_a_small_bucket_in_the_order_of_their_ranks(devices, dtype):
+    device, rng = devices(5), np.random.default_rng(0)
+    for op, ufunc in (("sum", np.add), ("max", np.maximum)):
+        stacks = [
+            (rng.normal(size=(5, *shape)) * 10.0 ** rng.integers(8, size=(5, *shape))).astype(dtype)
+            for shape in [(), (1, 1), (2,), (0, 3), (3, 5), (7, 1)]
+        ]
+        stacks.append(np.full((5, 2), -0.0).astype(dtype))
+        totals = pdev.all_reduce([device.pack(list(stack)) for stack in stacks], op)
+        for total, stack in zip(totals, stacks):
+            expected = ufunc.accumulate(stack)[-1]
+            assert (total.shape, total.dtype) == (expected.shape, expected.dtype)
+            assert np.asarray(total).tobytes() == expected.tobytes()

@@ -19,6 +19,7 @@ UFUNCS: dict[str, np.ufunc] = {
     "any": np.logical_or,
     "all": np.logical_and,
 }
+_FEW = 4  # devices, up to which a call for each is quicker than one reduction
 
 
 def check_op(op: Any) -> None:
@@ -55,12 +56,22 @@ def fold_each(op: str, letters: Sequence[Sequence[Array]]) -> list[Array]:
     return [fold(op, parts) for parts in zip(*letters)]
 
 
-def bound_fold(op: str, parts: Sequence[Array]) -> Callable[[], Any]:
-    """`fold` of buffers that are used again and again, with as little Python as it can have."""
-    dtype = parts[0].dtype
+def as_stack(rows: Array, like: Array) -> Array:
+    """Rows of bytes, one for each device, as arrays like this one."""
+    return rows[:, : like.nbytes].view(like.dtype).reshape(len(rows), *like.shape, copy=False)
+
+
+def bound_fold(op: str, stack: Array) -> Callable[[], Any]:
+    """`fold` of a buffer's rows, to call again and again with as little Python as it can have."""
+    dtype, parts = stack.dtype, [stack[rank, ...] for rank in range(len(stack))]
     if len(parts) == 1 or op == "mean" or dtype == np.float16 or result_dtype(op, dtype) != dtype:
         return functools.partial(fold, op, parts)
-    return functools.partial(functools.reduce, UFUNCS[op], parts)
+    ufunc = UFUNCS[op]
+    if len(parts) <= _FEW:
+        return functools.partial(functools.reduce, ufunc, parts)
+    if parts[0].size == 1:  # `reduce` would add these in pairs, and not in order
+        return lambda: ufunc.accumulate(stack)[-1].copy()
+    return functools.partial(ufunc.reduce, stack, initial=None)
 
 
 def identity(op: str, shape: Shape, dtype: DType) -> Array:

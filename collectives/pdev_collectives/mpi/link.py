@@ -16,7 +16,7 @@ import numpy as np
 from mpi4py import MPI
 
 from pdev_collectives.calls import Call
-from pdev_collectives.folding import bound_fold, result_dtype
+from pdev_collectives.folding import as_stack, bound_fold, result_dtype
 from pdev_collectives.mpi.buffers import Large, bytes_of, empty, enclose, is_small, open_enclosed
 from pdev_collectives.mpi.mail import MpiMail
 from pdev_collectives.mpi.reduction import all_reduce_large
@@ -226,14 +226,8 @@ class MpiLink(Link):
         places, folds = [], []
         if offsets[-1] <= _HEADER_BYTES + self._room:
             for array, offset in zip(arrays, offsets):
-                place, parts = (
-                    slots[:, offset : offset + array.nbytes]
-                    .view(array.dtype)
-                    .reshape(self.size, *array.shape, copy=False)
-                    for slots in (self._out, self._in)
-                )
-                places.append(place)
-                folds.append(bound_fold(op, [parts[rank, ...] for rank in range(self.size)]))
+                places.append(as_stack(self._out[:, offset:], array))
+                folds.append(bound_fold(op, as_stack(self._in[:, offset:], array)))
         if len(self._plans) > 256:
             self._plans.clear()
         plan = self._plans[key] = self.call("all_reduce", arrays, None, op=op), places, folds

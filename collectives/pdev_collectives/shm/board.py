@@ -55,10 +55,10 @@ class Board:
     def signature(self, rank: int, side: int) -> memoryview:
         return self.block.array((1,), np.int64, rank * _DESK + 2 * _LINE + side * _SLOT).data
 
-    def slot(self, rank: int, side: int) -> Array:
-        # Small data shares its signature's cache line.
-        offset = rank * _DESK + 2 * _LINE + side * _SLOT + 16
-        return self.block.array((SLOT_BYTES,), np.uint8, offset)
+    def slots(self, side: int) -> Array:
+        """A row for each device. Small data shares its signature's cache line."""
+        desks = self.block.array((self.size, _DESK), np.uint8)
+        return desks[:, 2 * _LINE + side * _SLOT + 16 :][:, :SLOT_BYTES]
 
     def _mailbox(self, source: int, target: int) -> int:
         return self.size * _DESK + (source * self.size + target) * _MAILBOX

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from pdev_collectives.calls import Call
-from pdev_collectives.folding import bound_fold, result_dtype
+from pdev_collectives.folding import as_stack, bound_fold, result_dtype
 from pdev_collectives.shm.board import SLOT_BYTES
 from pdev_collectives.shm.mail import SharedMemoryMail
 from pdev_collectives.shm.reduction import LargeReduction
@@ -191,13 +191,10 @@ class SharedMemoryLink(Rounds):
         sides = []
         # On any number of devices: adding a peer's whole slot costs less than reading its message.
         if offsets[-1] <= SLOT_BYTES and not any(array.dtype.hasobject for array in arrays):
-            for slots in self.slots:
-                columns = [
-                    [np.ndarray(array.shape, array.dtype, slot, offset) for slot in slots]
-                    for array, offset in zip(arrays, offsets)
-                ]
-                places = [column[self.rank] for column in columns]
-                sides.append((places, [bound_fold(op, column) for column in columns]))
+            for slots in map(self.board.slots, (0, 1)):
+                stacks = [as_stack(slots[:, at:], x) for x, at in zip(arrays, offsets)]
+                places = [stack[self.rank, ...] for stack in stacks]
+                sides.append((places, [bound_fold(op, stack) for stack in stacks]))
         if len(self._plans) > 256:
             self._plans.clear()
         small = [i for i, array in enumerate(arrays) if _is_small(array)]

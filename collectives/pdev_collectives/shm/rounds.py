@@ -34,7 +34,7 @@ class Rounds(Link):
         self.board, self.pids = board, pids
         self.lost: int | None = None  # the rank of a dead peer, after which the board is useless
         ranks = range(self.size)
-        self.slots = [[board.slot(rank, side) for rank in ranks] for side in (0, 1)]
+        self.slots = [list(board.slots(side)) for side in (0, 1)]
         self._own_semaphore = board.semaphore(rank)
         self._semaphores = [board.semaphore(peer) for peer in ranks if peer != rank]
         self._own_signatures = [board.signature(rank, side) for side in (0, 1)]
