@@ -13,11 +13,12 @@ from pdev_core import moves
 from pdev_core.arrays import PYTHON_NUMBERS, Array, DType, as_array, common_dtype, is_array_like
 from pdev_core.devices import Device, as_device
 from pdev_core.errors import PlacementError
+from pdev_core.reads import divergence, fetch
 from pdev_core.results import Handle, fetch_objects, upload_objects
 from pdev_core.runtime.groups import Layout
 from pdev_core.structure import flatten, unflatten
 from pdev_core.tensor import Tensor, wrap
-from pdev_core.transfers import divergence, fetch, upload
+from pdev_core.uploads import upload
 
 
 def from_arrays(device: Device, arrays: Sequence[Array], dtype: Any = None) -> Tensor:

@@ -21,6 +21,7 @@ from pdev_core.devices import Device
 from pdev_core.errors import DivergenceError, PlacementError, TraceError
 from pdev_core.placement import bring
 from pdev_core.random import Generator
+from pdev_core.reads import divergence, fetch
 from pdev_core.recording import active_logs, active_trace
 from pdev_core.results import Handle
 from pdev_core.runtime.machine import working_directory
@@ -28,7 +29,7 @@ from pdev_core.runtime.shipping import Pickler
 from pdev_core.sites import warn
 from pdev_core.steps import error_modes
 from pdev_core.tensor import Tensor, wrap
-from pdev_core.transfers import divergence, fetch, upload
+from pdev_core.uploads import upload
 from pdev_core.values import Value, need_data
 from pdev_core.variable import Variable
 from pdev_core.writes import prepare_for_write

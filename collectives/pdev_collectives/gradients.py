@@ -19,7 +19,7 @@ from pdev_core.ops.creation import full, zeros
 from pdev_core.ops.rules import reduced_shape
 from pdev_core.placement import apply
 from pdev_core.tensor import Tensor, wrap
-from pdev_core.transfers import upload
+from pdev_core.uploads import upload
 from pdev_core.values import PerDevice, per_rank
 
 Rule = Callable[..., Any]

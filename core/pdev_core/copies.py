@@ -10,11 +10,12 @@ from pdev_core.devices import HOST, Device
 from pdev_core.dispatch import execute, new_value
 from pdev_core.errors import PlacementError
 from pdev_core.op import OPS
+from pdev_core.reads import fetch, single_value
 from pdev_core.runtime.duties import value_in_group
 from pdev_core.runtime.groups import group_of
 from pdev_core.runtime.member import KEEP, plain_code
 from pdev_core.runtime.pool import pool
-from pdev_core.transfers import fetch, finish_queueing, queue_parts, single_value, upload
+from pdev_core.uploads import finish_queueing, queue_parts, upload
 from pdev_core.values import HostValue, Value, spec_of
 
 _BORROW = plain_code("copy", KEEP, value_in_group)

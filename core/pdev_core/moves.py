@@ -17,9 +17,9 @@ from pdev_core.dispatch import execute
 from pdev_core.errors import PlacementError
 from pdev_core.op import OPS, TRANSFER, define
 from pdev_core.placement import apply, apply_where_it_lies, move, read, transfer
+from pdev_core.reads import known_spec
 from pdev_core.structure import tree_map
 from pdev_core.tensor import Tensor, wrap
-from pdev_core.transfers import known_spec
 from pdev_core.values import PerDevice, Spec, Value, per_rank, spec_of
 
 _UNCHANGED: dict[str, Any] = {

@@ -18,7 +18,7 @@ from pdev_core.recording import recorded_by, recording
 from pdev_core.sites import warn
 from pdev_core.structure import find
 from pdev_core.tensor import Tensor, wrap
-from pdev_core.transfers import upload
+from pdev_core.uploads import upload
 from pdev_core.values import Spec, Value, need_data, spec_of
 
 _new = object.__new__

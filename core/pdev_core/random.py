@@ -23,7 +23,7 @@ from pdev_core.placement import apply, apply_where_it_lies, choose_device
 from pdev_core.runtime import here
 from pdev_core.structure import find
 from pdev_core.tensor import Tensor, wrap
-from pdev_core.transfers import upload
+from pdev_core.uploads import upload
 from pdev_core.values import PerDevice, per_rank
 from pdev_core.variable import Variable
 from pdev_core.writes import overwrite

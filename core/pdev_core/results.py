@@ -24,7 +24,7 @@ from pdev_core.runtime.member import KEEP, REQUEST, plain_code
 from pdev_core.runtime.shipping import ship
 from pdev_core.structure import Slot, StructureError, flatten, is_array_list, tree_map, unflatten
 from pdev_core.tensor import Tensor, wrap
-from pdev_core.transfers import finish_queueing, queue_parts
+from pdev_core.uploads import finish_queueing, queue_parts
 from pdev_core.values import Spec, Value, spec_of
 
 

@@ -14,7 +14,7 @@ import numpy as np
 from pdev_core.arrays import Array, DType, Shape, check_dtype, is_array_like
 from pdev_core.devices import HOST, Device, as_device
 from pdev_core.errors import DivergenceError, TraceError
-from pdev_core.transfers import known_spec, resolve, single_value
+from pdev_core.reads import known_spec, resolve, single_value
 from pdev_core.values import Traced, Value
 
 Binary = Callable[["Tensor", Any], "Tensor"]

@@ -11,9 +11,9 @@ from pdev_core.errors import DivergenceError
 from pdev_core.moves import per_device
 from pdev_core.ops.creation import asarray
 from pdev_core.placement import as_operand
+from pdev_core.reads import known_spec
 from pdev_core.recording import active_trace, recording
 from pdev_core.tensor import Tensor
-from pdev_core.transfers import known_spec
 from pdev_core.values import Value
 from pdev_core.writes import overwrite
 

@@ -18,6 +18,7 @@ from pdev_core.moves import identity
 from pdev_core.op import Op, Store, define
 from pdev_core.ownership import pinned_by
 from pdev_core.placement import apply, as_operand, bring, read
+from pdev_core.reads import resolve, single_value
 from pdev_core.recording import Recording, active_logs, active_trace, recording
 from pdev_core.runtime import here
 from pdev_core.runtime.controller import controller
@@ -26,7 +27,6 @@ from pdev_core.runtime.member import KEEP, REPLACE, WRITE, plain_code
 from pdev_core.sites import user_site
 from pdev_core.steps import infer
 from pdev_core.tensor import Tensor
-from pdev_core.transfers import resolve, single_value
 from pdev_core.values import HostValue, Spec, Value, frozen, localize, need_data, per_rank
 from pdev_core.views import Derivation, View, drop_views, path_to, root_of, snapshot
 

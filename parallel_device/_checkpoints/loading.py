@@ -24,7 +24,7 @@ from pdev_core.random import Generator
 from pdev_core.runtime.interrupts import shield
 from pdev_core.structure import is_array_list, rebuild
 from pdev_core.tensor import Tensor, wrap
-from pdev_core.transfers import upload
+from pdev_core.uploads import upload
 from pdev_core.variable import Variable
 
 

@@ -18,7 +18,7 @@ from pdev_core.copies import assemble
 from pdev_core.devices import HOST, Device
 from pdev_core.dispatch import host_value
 from pdev_core.tensor import Tensor, wrap
-from pdev_core.transfers import upload
+from pdev_core.uploads import upload
 
 
 def _batches(copies: Iterator[Copy]) -> Iterator[list[Copy]]:

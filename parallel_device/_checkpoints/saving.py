@@ -21,8 +21,8 @@ from pdev_core.arrays import Array, Shape, is_array_like, is_masked
 from pdev_core.devices import Device
 from pdev_core.errors import CheckpointError
 from pdev_core.random import Generator
+from pdev_core.reads import fetch
 from pdev_core.tensor import Tensor, wrap
-from pdev_core.transfers import fetch
 from pdev_core.values import HostValue, need_data
 from pdev_core.variable import Variable
 

@@ -20,8 +20,9 @@ from pdev_core.dispatch import execute
 from pdev_core.errors import GradientError
 from pdev_core.op import OPS
 from pdev_core.placement import move, read
+from pdev_core.reads import resolve
 from pdev_core.tensor import Tensor, wrap
-from pdev_core.transfers import resolve, upload
+from pdev_core.uploads import upload
 from pdev_core.values import Traced, Value
 
 Term = dict[int, Value]  # by the id of the value whose gradient it is

@@ -19,11 +19,11 @@ from pdev_core.dispatch import execute
 from pdev_core.errors import GradientError, TraceError
 from pdev_core.op import OPS
 from pdev_core.placement import apply, read
+from pdev_core.reads import resolve
 from pdev_core.recording import active_logs, active_trace, recording, set_logs
 from pdev_core.sites import warn
 from pdev_core.structure import StructureError, flatten, items_at_leaves, unflatten
 from pdev_core.tensor import Tensor, wrap
-from pdev_core.transfers import resolve
 from pdev_core.values import Value, frozen, ids, per_rank
 from pdev_core.views import View
 

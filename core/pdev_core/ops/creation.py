@@ -22,7 +22,7 @@ from pdev_core.placement import as_operand, choose_device, read
 from pdev_core.structure import find
 from pdev_core.tensor import Tensor, wrap
 from pdev_core.tracing.scalars import Scalar
-from pdev_core.transfers import upload
+from pdev_core.uploads import upload
 
 Where = str | Device | None
 

@@ -22,7 +22,7 @@ from pdev_core.ops.functions import implements, numpy_op
 from pdev_core.ops.shapes import transposed
 from pdev_core.ops.signatures import Function
 from pdev_core.placement import apply
-from pdev_core.transfers import fetch
+from pdev_core.reads import fetch
 from pdev_core.values import Traced, per_rank
 
 

@@ -9,9 +9,10 @@ import numpy as np
 from pdev_core.arrays import Shape
 from pdev_core.op import define
 from pdev_core.placement import apply_where_it_lies, read
+from pdev_core.reads import fetch
 from pdev_core.structure import find, substitute
 from pdev_core.tensor import Tensor
-from pdev_core.transfers import fetch, upload
+from pdev_core.uploads import upload
 from pdev_core.values import Dimension, PerDevice, Value, per_rank
 
 _PLAIN = (int, float, bool, str, type(None))

@@ -17,10 +17,10 @@ from pdev_core.ops import fallback, indexing, rules, special
 from pdev_core.ops.composing import operand, through
 from pdev_core.ops.outputs import deliver, widened
 from pdev_core.placement import apply
+from pdev_core.reads import known_spec
 from pdev_core.runtime.member import WRITE
 from pdev_core.structure import find
 from pdev_core.tensor import Tensor
-from pdev_core.transfers import known_spec
 from pdev_core.writes import overwrite, write
 
 

@@ -12,7 +12,7 @@ from pdev_core.plugins.kernels import as_value, device_kernel, on_host
 from pdev_core.plugins.library import library
 from pdev_core.runtime.failures import Failure
 from pdev_core.runtime.member import COLLECTIVE, KEEP, PLAN, REQUEST, Member
-from pdev_core.transfers import _adopt
+from pdev_core.uploads import adopt
 
 
 class PluginMember(Member):
@@ -24,7 +24,7 @@ class PluginMember(Member):
             return on_host(kernel)
         if kernel is running.build:
             return plan.build
-        if role in (REQUEST, KEEP, PLAN) or kernel in (decode, _adopt):
+        if role in (REQUEST, KEEP, PLAN) or kernel in (decode, adopt):
             return kernel
         return device_kernel(name, kernel, attrs, role == COLLECTIVE)
 

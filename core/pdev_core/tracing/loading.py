@@ -25,7 +25,7 @@ from pdev_core.tracing.contents import Contents, Expected, callable_for
 from pdev_core.tracing.program import Name, Node, Program, subprograms
 from pdev_core.tracing.saving import FORMAT, PYTHON_TYPES, VERSION, Path
 from pdev_core.tracing.templates import Given, ViewOf, map_result
-from pdev_core.transfers import upload
+from pdev_core.uploads import upload
 from pdev_core.values import Dimension, PerDevice, Traced, ids
 from pdev_core.variable import Variable
 

@@ -19,6 +19,7 @@ from pdev_core.errors import TraceError
 from pdev_core.moves import identity
 from pdev_core.op import TRANSFER, Op
 from pdev_core.placement import MOVE, bring, read, transfer
+from pdev_core.reads import resolve
 from pdev_core.recording import Recording, active_trace, recording
 from pdev_core.runtime.member import REPLACE, WRITE
 from pdev_core.structure import substitute
@@ -26,7 +27,6 @@ from pdev_core.tensor import wrap
 from pdev_core.tracing.program import MACRO, NOTE, SCALAR, Name, Node, Program, free_names, names_in
 from pdev_core.tracing.scalars import pinned
 from pdev_core.tracing.trace import GUARD, calculate
-from pdev_core.transfers import resolve
 from pdev_core.values import Dimension, Value, per_rank
 from pdev_core.writes import write_to_root
 

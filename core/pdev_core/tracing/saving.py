@@ -14,6 +14,7 @@ from pdev_core.arrays import Array
 from pdev_core.errors import CheckpointError
 from pdev_core.op import TRANSFER, Op
 from pdev_core.placement import MOVE
+from pdev_core.reads import fetch
 from pdev_core.recording import recorded_by
 from pdev_core.structure import Slot
 from pdev_core.tensor import Tensor
@@ -22,7 +23,6 @@ from pdev_core.tracing.contents import Contents
 from pdev_core.tracing.program import NOTE, Name, Node, Program, free_names
 from pdev_core.tracing.signature import items_of
 from pdev_core.tracing.templates import Given, ViewOf
-from pdev_core.transfers import fetch
 from pdev_core.values import Dimension, PerDevice, Traced, Value
 
 FORMAT, VERSION = "parallel-device graph", 1

@@ -28,7 +28,7 @@ from pdev_core.tracing.program import SCALAR, Node, Program, all_nodes, free_nam
 from pdev_core.tracing.replay import Names, look_up
 from pdev_core.tracing.scalars import Scalar
 from pdev_core.tracing.trace import GUARD
-from pdev_core.transfers import queue_parts
+from pdev_core.uploads import queue_parts
 from pdev_core.values import Traced, Value, ids, spec_of
 from pdev_core.views import drop_views
 from pdev_core.writes import fork, overwrite

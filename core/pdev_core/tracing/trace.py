@@ -18,6 +18,7 @@ from pdev_core.errors import TraceError
 from pdev_core.op import Op
 from pdev_core.ops.ufuncs import UFUNC_OPS
 from pdev_core.placement import apply, read, transfer
+from pdev_core.reads import known_spec
 from pdev_core.recording import active_logs, recorded_by, recording
 from pdev_core.runtime.groups import Group
 from pdev_core.sites import user_site
@@ -27,7 +28,6 @@ from pdev_core.tensor import Tensor, wrap
 from pdev_core.tracing import layouts, trials
 from pdev_core.tracing.program import NOTE, SCALAR, Node
 from pdev_core.tracing.scalars import Scalar, check_guard, pinned
-from pdev_core.transfers import known_spec
 from pdev_core.values import Spec, Traced, Value, ids
 
 GUARD = Op("guard", check_guard, role=SCALAR, is_check=True)

@@ -18,13 +18,13 @@ from pdev_core.devices import Device
 from pdev_core.errors import TraceError
 from pdev_core.op import TRANSFER, Op
 from pdev_core.placement import MOVE
+from pdev_core.reads import resolve as resolve_any
 from pdev_core.results import as_result_array
 from pdev_core.runtime.member import COLLECTIVE, COMPUTE, REPLACE, WRITE
 from pdev_core.structure import flatten, unflatten
 from pdev_core.tensor import wrap
 from pdev_core.tracing.program import Node, subprograms
 from pdev_core.tracing.scalars import Scalar
-from pdev_core.transfers import resolve as resolve_any
 from pdev_core.values import Traced, Value, localize, spec_of
 
 if TYPE_CHECKING:
