@@ -73,3 +73,16 @@ def test_clipping_at_a_constant(device, shape):
     x = np.random.default_rng(0).normal(size=shape).astype(np.float32)
     x.flat[7] = np.nan
     check(device, pdev.function(clipped)(device.replicate(x)), clipped(x), exact=True)
+
+
+@pytest.mark.parametrize("limits", [(0.5, 0.5), (0.5, 0.5 + 1e-12)], ids=["alike", "nearly alike"])
+@pytest.mark.parametrize("shape", [(4, 32), (0, 40), (5, 3)])
+def test_clipping_each_array_of_a_bucket(device, shape, limits):
+    def clipped(x):
+        totals = pdev.all_reduce((x, x * 2))
+        return tuple(np.maximum(total, limit) for total, limit in zip(totals, limits))
+
+    x = distinct((len(device), *shape))
+    found = pdev.function(clipped)(device.pack(list(x)))
+    for tensor, scale, limit in zip(found, (1, 2), limits, strict=True):
+        check(device, tensor, np.maximum(scale * x.sum(0), limit), exact=True)

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import pickle
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -49,7 +50,8 @@ def _form(draft: Draft, step: Instruction, member: int, ready: set[int]) -> Any:
         return None
     if any(draft.shapes.get(x) for x in others):
         return None
-    operands = [None if x == member else x if type(x) is int else repr(x) for x in step.args]
+    # Constants are compared by their bytes, which tell 1 from 1.0, and 0.0 from -0.0.
+    operands = [None if x == member else pickle.dumps(x) for x in step.args]
     return step.function, step.modes, *operands
 
 

@@ -12,7 +12,7 @@ from pdev_core.plans.buffers import Allocator, assign_buffers, fix_views
 from pdev_core.plans.draft import Draft, drop_unused_views, fold_constants
 from pdev_core.plans.packing import copy_out_of_buffers, pack_small_buckets
 from pdev_core.plans.recipe import Recipe
-from pdev_core.plans.shortcuts import choose_functions, simplify_operands
+from pdev_core.plans.shortcuts import choose_functions, simplify_operands, widen_limits
 from pdev_core.plans.source import Source
 from pdev_core.plans.windows import slide_over_halos
 from pdev_core.plans.writes import place_writes
@@ -33,6 +33,7 @@ class Plan:
             fold_constants(draft)
         if "packing" in recipe.passes:
             pack_small_buckets(draft)
+        widen_limits(draft)
         place_writes(draft)
         copy_out_of_buffers(draft)
         if "blocks" in recipe.passes:

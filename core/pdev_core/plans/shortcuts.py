@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from pdev_core.arrays import Shape, stand_in
+from pdev_core.arrays import stand_in
 from pdev_core.plans import recipe as kinds
 from pdev_core.plans.draft import Draft, copy_into, is_elementwise
 from pdev_core.plans.recipe import Instruction
@@ -45,13 +45,6 @@ def choose_functions(draft: Draft) -> None:
             step.function, step.attrs = functools.partial(step.function, **step.attrs), {}
 
 
-def _constant_shape(draft: Draft, step: Instruction) -> Shape:
-    """`maximum` and `minimum` are vectorised for a row, and not for a scalar."""
-    shape = draft.shapes[step.outs[0]]
-    wants_row = step.function in (np.maximum, np.minimum) and len(shape) > 1
-    return shape[-1:] if wants_row and shape[-1] in _VECTORISED_ROWS else ()
-
-
 def simplify_operands(draft: Draft) -> None:
     """Let ufuncs broadcast by themselves, and convert each Python number once, not at each use."""
     sources = {step.outs[0]: step.args[0] for step in draft.instructions if step.is_broadcast}
@@ -65,7 +58,7 @@ def simplify_operands(draft: Draft) -> None:
             continue
         for place, x in enumerate(step.args):
             if type(x) is tuple and type(x[0]) in (int, float) and abs(x[0]) < 1e30:
-                step.args[place] = (np.full(_constant_shape(draft, step), x[0], dtype),)
+                step.args[place] = (np.asarray(x[0], dtype),)
             elif type(x) is int and x in draft.recipe.floats:
                 if (x, dtype) not in converted:
                     converted[x, dtype] = draft.new_register((), dtype)
@@ -75,3 +68,17 @@ def simplify_operands(draft: Draft) -> None:
                     )
                 step.args[place] = converted[x, dtype]
     draft.instructions[:0] = conversions
+
+
+def widen_limits(draft: Draft) -> None:
+    """`maximum` and `minimum` are vectorised for a row, and not for a scalar.
+
+    This ties an instruction to its shape, so it follows the passes that change shapes.
+    """
+    for step in filter(is_elementwise, draft.instructions):
+        shape = draft.shapes[step.outs[0]]
+        is_limit = step.function in (np.maximum, np.minimum)
+        if is_limit and len(shape) > 1 and shape[-1] in _VECTORISED_ROWS:
+            for place, x in enumerate(step.args):
+                if type(x) is tuple and type(x[0]) is np.ndarray:
+                    step.args[place] = (np.full(shape[-1], x[0]),)
