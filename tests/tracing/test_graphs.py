@@ -274,3 +274,12 @@ def test_a_function_that_needs_lengths_is_recorded_whole(device):
 def test_a_length_that_a_spec_leaves_unknown(fn):
     with pytest.raises(pdev.TraceError, match="TensorSpec"):
         pdev.function(fn).trace(TensorSpec((None, 2)))
+
+
+def test_a_saved_gradient_that_uses_a_constant(device, tmp_path):
+    weights, x = np.array([1.0, 2, 3]), distinct((3,))
+    gradient = pdev.function(pdev.grad(lambda x: np.sum(np.sin(x[[0, 0, 2]]) * weights)))
+    gradient.trace(TensorSpec((None,))).save(tmp_path / "g")
+    with device:
+        found = pdev.load_function(tmp_path / "g")(device.replicate(x))
+    check(device, found, np.cos(x) * [3, 0, 3])

@@ -57,6 +57,7 @@ def _check_node(node: Node) -> None:
 
 
 def _check_contents(contents: Contents) -> None:
+    _check_names(contents.program.inputs)
     inputs, outputs = len(contents.program.inputs), len(contents.program.outputs)
     _require(inputs == len(contents.expected) + len(contents.bound), "the wrong number of inputs")
     _require(all(place in range(inputs) for place in contents.written), "a write to no input")
@@ -110,7 +111,7 @@ class _Reader:
             nodes.append(Node(self.op(one["op"]), HOST, inputs, outputs, attrs, ("", 0), modes))
             _check_node(nodes[-1])
         program = Program(self.data(entry["inputs"]), nodes, self.data(entry["outputs"]))
-        _check_names(program.inputs)
+        _check_names(program.inputs, Name)  # a gradient's program takes its constants too
         _check_names(program.outputs, Name)
         defined = {x.id for x in program.inputs}
         for inputs, outputs in [*[(n.inputs, n.outputs) for n in nodes], (program.outputs, [])]:
