@@ -1,6 +1,7 @@
 """Workers that share a core are parted, and never pinned."""
 
 import os
+import signal
 import time
 
 import pytest
@@ -51,3 +52,20 @@ def test_waits_leave_every_process_free_to_run_where_it_could(devices):
         device.run(spin)
         assert [int(x + i) for i in range(3)] == [1, 2, 3]
     assert [os.sched_getaffinity(pid) for pid in (0, *device.pids)] == [ALLOWED] * 3
+
+
+def test_ctrl_c_in_the_middle_of_a_move_leaves_nothing_pinned(monkeypatch):
+    set_affinity = os.sched_setaffinity
+
+    def interrupted(pid, mask):
+        set_affinity(pid, mask)
+        signal.raise_signal(signal.SIGINT)
+
+    monkeypatch.setattr(os, "sched_setaffinity", interrupted)
+    monkeypatch.setattr(cores, "current_core", lambda: min(ALLOWED))
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            cores.leave_core(min(ALLOWED))
+        assert os.sched_getaffinity(0) == ALLOWED
+    finally:
+        set_affinity(0, ALLOWED)

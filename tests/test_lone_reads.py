@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 
 import parallel_device as pdev
+from pdev_core.runtime import lone_reads
+from pdev_core.runtime.controller import controller
 from pdev_core.runtime.hatch import Hatch
 
 
@@ -84,3 +86,15 @@ def test_the_worker_that_answers_may_die_between_reads(devices):
     for count in range(50, 100):
         total = total + 1
         assert int(total) == count
+
+
+def test_the_death_of_a_worker_that_does_not_answer_is_raised(devices, monkeypatch):
+    device = devices(["cpu:40", "cpu:41"])
+    total, victim = device.replicate(0), device.pids[1]
+    device.synchronize()
+    monkeypatch.setattr(lone_reads, "SPIN_SECONDS", 10.0)  # the first worker's answer is in time
+    with controller.lock:  # so that the read learns of it, and not the housekeeper
+        os.kill(victim, signal.SIGKILL)
+        os.waitid(os.P_PID, victim, os.WEXITED | os.WNOWAIT)
+        with pytest.raises(pdev.DeviceLostError, match="cpu:41"):
+            int(total)

@@ -256,7 +256,8 @@ class Controller(Connections):
             if now > self._next_spread:
                 self._next_spread = now + _SPREAD_EVERY * len(workers)
                 with self.lock:
-                    cores.spread([w.pid for w in workers if w.is_on_this_machine and w.ready])
+                    living = [w for w in workers if w.ready and w.fate is None]
+                    cores.spread([w.pid for w in living if w.is_on_this_machine])
             # Short naps at first, since another thread may take in the reply that we wait for.
             growth = 2 if len(self.waiters) == 1 else 0.25
             if not self.poll(min(0.001 + growth * (now - began), 0.02)):

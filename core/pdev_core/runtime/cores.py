@@ -13,6 +13,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 from pdev_core.runtime import machine
+from pdev_core.runtime.interrupts import shield
 
 current_core = ctypes.PyDLL(None).sched_getcpu
 
@@ -22,8 +23,9 @@ def _move(pid: int, taken: set[int]) -> None:
     with suppress(OSError):  # it has ended, or a sandbox forbids this
         allowed = os.sched_getaffinity(pid)
         if free := allowed - taken:
-            os.sched_setaffinity(pid, free & {current_core()} or free)
-            os.sched_setaffinity(pid, allowed)
+            with shield:
+                os.sched_setaffinity(pid, free & {current_core()} or free)
+                os.sched_setaffinity(pid, allowed)
 
 
 def leave_core(core: int) -> None:

@@ -53,14 +53,16 @@ class LoneReads:
             hatch = None
             connections.send_to(first, framed(batch))
         # The rest is done while the worker is at it.
-        connections.in_step, connections.hatch_open_until = None, 0.0
+        connections.in_step, connections.hatch_open_until = group, 0.0
         self.owed += commands
         self.is_busy = len(self.owed) < _MOST_OWED
         message = hatch and hatch.take(PATIENCE)
         reply = message[2] if message else self._wait(first, hatch, ticket, now + SPIN_SECONDS)
-        if reply is None or type(reply) is Failure or connections.reports.pending:
+        is_eventful = connections.reports.pending or connections.in_step is None  # by a death
+        if reply is None or type(reply) is Failure or is_eventful:
+            connections.in_step = None
             return None
-        connections.in_step, connections.hatch_open_until = group, now + SPIN_SECONDS
+        connections.hatch_open_until = now + SPIN_SECONDS
         return reply
 
     def _wait(self, worker: Worker, hatch: Hatch | None, ticket: int, deadline: float) -> Any:
