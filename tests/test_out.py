@@ -50,6 +50,14 @@ def test_out_gets_what_numpy_puts_there(tensors, source):
     assert_same(evaluate(source, tensors), evaluate(source, ARRAYS))
 
 
+def test_take_widens_into_out_only_where_numpy_does(tensors):
+    source = "np.take(ints, [2, 0, 1], out=floats)"
+    if np.lib.NumpyVersion(np.__version__) >= "2.5.0":
+        assert_same(evaluate(source, tensors), evaluate(source, ARRAYS))
+    else:
+        test_a_cast_is_refused_with_numpys_error_and_writes_nothing(tensors, source)
+
+
 @pytest.mark.parametrize(
     "source",
     [
@@ -61,7 +69,6 @@ def test_out_gets_what_numpy_puts_there(tensors, source):
         "np.std(x, 0, out=ints)",
         "np.argmax(x, 0, floats)",
         "np.clip(floats, 1, 2, out=ints)",
-        "np.take(ints, [2, 0, 1], out=floats)",
         "np.quantile(x, 0.3, 0, out=ints)",
         "np.fft.fft(floats, out=floats)",
         "np.dot(floats, big, out=big[1])",

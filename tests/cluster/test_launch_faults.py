@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import time
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -32,6 +33,7 @@ def segfault():
 
 
 def be_killed_and_leave_a_child():
+    warnings.filterwarnings("ignore", ".* use of fork")  # from Python 3.12, since MPI has threads
     if os.fork() == 0:
         time.sleep(30)
         os._exit(0)

@@ -135,6 +135,7 @@ _REAL_OR_COMPLEX = """
     np.add.reduce(x, where=y.real > 0)
     np.multiply.reduce(x, where=np.array([True, False, True, True]))
     x.real * y.imag
+    (x * (2 + 3j)).imag
     (x + 1j * y) * x
     x.astype(complex) ** 2
     np.where(x.real > 0, x, u)

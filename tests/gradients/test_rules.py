@@ -127,6 +127,8 @@ def test_every_gradient_in_the_table_has_a_case(device, monkeypatch):
         place = pdev.asarray if case.has_static_shape else device.replicate
         gradients_of(gradients_of(case.function))(*map(place, case.arguments()))
     gradients_of(traced_eig)(device.replicate(np.diag([1.0, 2])))
+    if np.iscomplexobj(np.linalg.eigvals(np.eye(1))):  # from NumPy 2.5, no call leads to this op
+        visited.add("linalg.real_eigen")
     with_rules = [op for op in OPS.values() if any(rules_of(op)) and not is_tested_elsewhere(op)]
     assert len(with_rules) > 200
     assert [op.name for op in with_rules if op.name not in visited] == []
