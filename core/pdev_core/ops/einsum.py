@@ -14,7 +14,9 @@ from pdev_core.autodiff.rules import Joint
 from pdev_core.op import Op, define
 from pdev_core.ops import rules
 from pdev_core.ops.arranging import sent_back
+from pdev_core.ops.composing import operand
 from pdev_core.ops.functions import implements
+from pdev_core.ops.outputs import deliver_as
 from pdev_core.placement import apply
 from pdev_core.values import per_rank
 from pdev_core.views import derive
@@ -94,12 +96,17 @@ def _as_term(sublist: Any) -> str:
     return "".join("..." if label is ... else _LETTERS[label] for label in sublist)
 
 
-@implements(np.einsum)
-def _einsum_call(*args: Any, **attrs: Any) -> Any:
+@implements(np.einsum, takes_out=True)
+def _einsum_call(*args: Any, out: Any = None, **attrs: Any) -> Any:
     if isinstance(args[0], str):
         subscripts, *operands = args
     else:
         operands, subscripts = list(args[:-1:2]), ",".join(map(_as_term, args[1::2]))
         subscripts += f"->{_as_term(args[-1])}" if len(args) % 2 else ""
     op = _EINSUM if len(operands) > 1 else _EINSUM_OF_ONE
-    return derive(op, *operands, subscripts=subscripts, **attrs)
+    if out is None:
+        return derive(op, *operands, subscripts=subscripts, **attrs)
+    # NumPy promotes `out` with the operands, so that booleans are counted and int8 does not wrap.
+    promoted = {"dtype": np.result_type(*[operand(x).dtype for x in (*operands, out)]), **attrs}
+    result = derive(op, *operands, subscripts=subscripts, **promoted)
+    return deliver_as(np.einsum, args, attrs, out, result)
