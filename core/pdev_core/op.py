@@ -24,7 +24,8 @@ Sharing = Literal["never", "maybe", "always", "read-only"]
 class Shortcut(NamedTuple):
     """A cheaper call that a plan makes in place of a kernel.
 
-    It is `function(*constants, *inputs, out=result)`, or `function(x)` if that gives a view.
+    It is `function(*constants, *inputs, out=result)`, or `function(x)` if that gives a view. The
+    inputs may have any layout, and `out` is in C order.
     """
 
     function: Callable[..., Any]
