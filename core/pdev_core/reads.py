@@ -33,8 +33,8 @@ def _outline(array: Array) -> tuple[DType, Shape]:
     return array.dtype, array.shape
 
 
-def _bytes_and_core(array: Array) -> tuple[bytes, int]:
-    return array.tobytes(), cores.current_core()
+def _bytes_and_core(array: Array) -> tuple[bytes, str, int]:
+    return array.tobytes(), array.dtype.char, cores.current_core()
 
 
 def _encode_on_first(array: Array) -> Any:
@@ -144,10 +144,10 @@ def single_value(value: Value) -> Array:
     if spec.replicated and is_small and shapes and not value.device._closed:
         reply = controller.ask_first(spec.group, _READ_ALONE, [value.id])
         if reply is not None:
-            data, core = reply
+            data, char, core = reply
             cores.leave_core(core)  # taking turns with the worker doubles each answer's time
             counts.bytes_fetched += len(data)
-            return np.ndarray(shapes[0], dtype, bytearray(data))
+            return np.ndarray(shapes[0], char, bytearray(data))
     if not value.spec.replicated and set(resolve(value)[1]) != {()}:
         ask(value.device, _OUTLINE, [value.id])  # a failure says more than a divergence
         raise divergence(f"one array on each device, of shapes {value.spec.shapes}")
