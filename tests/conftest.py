@@ -26,7 +26,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--device-types", help="give ParallelDevice(n) these types in turn, such as strict,cpu"
     )
-    parser.addoption("--sample", type=int, help="with --device-types: only so many tests of a file")
+    parser.addoption("--sample", type=int, help="with --device-types: only so many cases of a test")
     parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
 
 

@@ -1,6 +1,8 @@
 """`pytest --device-types strict,cpu`: the ordinary tests, on devices of those types."""
 
+import collections
 import itertools
+import re
 import zlib
 
 import pytest
@@ -36,10 +38,14 @@ def pytest_configure(config):
     helpers.dtypes = st.sampled_from(helpers.DTYPES)
 
 
-# These test NumPy's memory order or floating-point errors, or give `run` a function for NumPy.
+# These test NumPy's memory order, shared memory, plans or read-only arrays, make only cpu devices,
+# or give `run` a function for NumPy's arrays.
 ABOUT_CPU = """
     test_a_write_through_a_reshape_shows_or_raises
     test_a_replicated_tensor_is_loaded_once_for_all_devices
+    test_an_order_that_follows_memory_is_numpys
+    test_a_plan_takes_the_shortcut_that_an_op_declares
+    test_sixteen_devices
     test_a_kernel_cannot_change_its_input_or_return_several_arrays
     test_an_op_with_no_gradient_is_named_if_it_lies_on_the_path[run-
     test_no_gradient_passes_through_a_variable_that_run_may_have_written
@@ -50,14 +56,20 @@ def is_about_cpu(item):
     return item.name.startswith(tuple(ABOUT_CPU.split()))
 
 
+def turn_in_sample(item):
+    """By a hash, so that a new case does not draw the whole sample anew. Cases for the host or
+    a named cpu device come last."""
+    return bool(re.search(r"\b(host|cpu:)", item.name)), zlib.crc32(item.name.encode())
+
+
 def pytest_collection_modifyitems(config, items):
-    by_file = {}
-    for item in [item for item in items if not is_about_cpu(item)]:
-        by_file.setdefault(item.path, []).append(item)
-    count, items[:] = config.getoption("--sample"), []
-    for each in by_file.values():
-        # By a hash of its name, so that a new test does not draw the whole sample anew.
-        items += sorted(each, key=lambda x: zlib.crc32(x.name.encode()))[:count] if count else each
+    items[:] = [item for item in items if not is_about_cpu(item)]
+    if count := config.getoption("--sample"):
+        cases = collections.defaultdict(list)
+        for item in sorted(items, key=turn_in_sample):
+            cases[item.function].append(item)
+        chosen = {item for each in cases.values() for item in each[:count]}
+        items[:] = [item for item in items if item in chosen]
 
 
 @pytest.hookimpl(wrapper=True)

@@ -1,18 +1,30 @@
-"""Every case of the op table on `array_api_strict`. The judge is NumPy on the host, whose values
-and gradients `gradients/test_rules.py` checks against finite differences."""
+"""Every op and collective on `array_api_strict`, with its gradient.
+
+The judge is NumPy, on which `tests/gradients` checks the same cases against finite differences.
+"""
+
+import itertools
 
 import numpy as np
 import pytest
 
 import parallel_device as pdev
-from gradients.rule_cases import CASES
+from gradients import rule_cases, test_collective_gradients
+from helpers import parts_of
 from plugins.kinds import Strict
 from plugins.lacked import skipping_what_is_lacked
 
 
 @pytest.fixture(scope="module")
-def strict():
+def three():
     pdev.register_device_type("strict", Strict())
+    device = pdev.ParallelDevice(["strict:0", "strict:1", "strict:2"])
+    yield device
+    device.close()
+
+
+@pytest.fixture(scope="module")
+def strict(three):
     device = pdev.ParallelDevice(["strict:0"])
     yield device
     device.close()
@@ -28,8 +40,8 @@ def values_and_gradients(function, arguments):
     return results + tape.gradient(inexact, arguments, weights, unconnected="zero")
 
 
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
-def test_values_and_gradients_are_the_hosts(strict, case):
+@pytest.mark.parametrize("case", rule_cases.CASES, ids=lambda case: case.name)
+def test_an_op(strict, case):
     arrays = case.arguments()
     expected = values_and_gradients(case.function, list(map(pdev.asarray, arrays)))
     with skipping_what_is_lacked(strict):
@@ -38,3 +50,16 @@ def test_values_and_gradients_are_the_hosts(strict, case):
         )
     for ours, theirs in zip(found, expected, strict=True):
         np.testing.assert_allclose(ours, np.asarray(theirs), 1e-9, 1e-12, strict=True)
+
+
+@pytest.mark.parametrize(("collective", "shapes"), test_collective_gradients.CASES)
+def test_a_collective(three, devices, collective, shapes):
+    found, expected = (
+        [
+            device.unpack(t)
+            for t in values_and_gradients(collective, [device.pack(parts_of(shapes))])
+        ]
+        for device in (three, devices(3))
+    )
+    for ours, theirs in zip(itertools.chain(*found), itertools.chain(*expected), strict=True):
+        np.testing.assert_allclose(ours, theirs, 1e-9, 1e-12, strict=True)

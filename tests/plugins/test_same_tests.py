@@ -1,19 +1,20 @@
-"""A seeded sample of the ordinary tests on other types. `make test-device-types` runs them all."""
+"""The ordinary tests of ops and collectives on other types, each with one of its cases.
+
+`test_every_rule.py` has every op and collective, and `make test-device-types` runs every case.
+"""
 
 import re
-
-import pytest
 
 from helpers import ROOT, run_python
 
 FILES = """
-    test_ops.py test_nn.py test_collectives.py test_global_reductions.py gradients/test_rules.py
+    test_ops.py test_nn.py test_indexing.py test_collectives.py test_global_reductions.py
     gradients/test_collective_gradients.py tracing/test_function.py tracing/test_control.py
 """
 
 
-@pytest.mark.parametrize(("types", "count"), [("strict", 4), ("cpu,strict", 2)])
-def test_a_sample(types, count):
-    options = ["--device-types", types, "--sample", count, "-p", "no:cacheprovider"]
+def test_a_sample():
+    """A device of one or two is all strict, and a larger one is a mix."""
+    options = ["--device-types", "strict,strict,cpu", "--sample", 1, "-p", "no:cacheprovider"]
     done = run_python("-m", "pytest", *options, *FILES.split(), cwd=ROOT / "tests")
-    assert int(re.search(r"(\d+) passed", done.stdout)[1]) >= 5 * count
+    assert int(re.search(r"(\d+) passed", done.stdout)[1]) >= 150

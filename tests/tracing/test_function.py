@@ -249,7 +249,7 @@ def test_a_write_leaves_other_holders_of_the_old_value_alone(device):
         loss = (w * w).sum()
     f()
     check(device, before, np.full(3, 2.0))
-    check("cpu:1", component, np.full(3, 2.0))
+    check(device.components[1], component, np.full(3, 2.0))
     check(device, view, np.full(2, 3.0))
     check(device, tape.gradient(loss, w), np.full(3, 4.0))
 
@@ -510,7 +510,7 @@ def test_an_error_in_a_plan_names_its_line_and_undoes_the_writes(device, place):
     failed = f(x, device.pack([[0], [9]]))
     with pytest.raises(IndexError) as caught:
         device.synchronize()
-    assert f"cpu:1 by getitem, at {__file__}:{line}" in caught.value.__notes__[0]
+    assert f"{device.components[1]} by getitem, at {__file__}:{line}" in caught.value.__notes__[0]
     with pytest.raises(IndexError):
         device.unpack(failed)
     check(device, w, np.zeros(2))

@@ -87,7 +87,8 @@ class Library:
         """A copy on the host."""
         if hasattr(self.kind, "to_host"):
             return np.array(self.kind.to_host(native))
-        return np.from_dlpack(native, device="cpu").copy()
+        # Copied by the library, since PyTorch will not export a conjugate that it has put off.
+        return np.require(np.from_dlpack(self.copy(native), device="cpu"), requirements="CW")
 
     def copy(self, native: Any) -> Any:
         return native.copy() if self.like_numpy else self.xp.asarray(native, copy=True)
