@@ -59,7 +59,12 @@ def check(device, tensor, expected, *, exact=False):
         assert len(parts) == len(device)
         if tensor.replicated:  # reading one value need not visit every device
             copies = device.unpack(pdev.per_device(tensor))
-            assert len({part.tobytes() for part in parts + copies}) == 1
+            types = [name.partition(":")[0] for name in device._group.leaves]
+            assert len({x.tobytes() for x in parts + copies[:1]}) == 1
+            # The same bits within a type of device, and the same up to rounding across types.
+            assert len(set(zip(types, [x.tobytes() for x in copies]))) == len(set(types))
+            for copy in copies:
+                assert_same(copy, parts[0])
     assert claimed == (tuple(part.shape for part in parts), parts[0].dtype)
     wanted = expected if isinstance(expected, list) else [expected] * len(parts)
     for part, value in zip(parts, wanted, strict=True):

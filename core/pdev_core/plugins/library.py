@@ -88,7 +88,7 @@ class Library:
         if hasattr(self.kind, "to_host"):
             return np.array(self.kind.to_host(native))
         # Copied by the library, since PyTorch will not export a conjugate that it has put off.
-        return np.require(np.from_dlpack(self.copy(native), device="cpu"), requirements="CW")
+        return np.require(np.from_dlpack(self.copy(native), device="cpu"), None, ["C", "W"])
 
     def copy(self, native: Any) -> Any:
         return native.copy() if self.like_numpy else self.xp.asarray(native, copy=True)
