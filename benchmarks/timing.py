@@ -27,6 +27,11 @@ class Measurement:
     def seconds(self) -> float:
         return statistics.median(self.rounds) / self.calls
 
+    def over(self, other: "Measurement") -> float:
+        """The median of the rounds' ratios. A core's speed drifts, but little within a round."""
+        ratios = [mine / theirs for mine, theirs in zip(self.rounds, other.rounds)]
+        return statistics.median(ratios) * other.calls / self.calls
+
     def __str__(self) -> str:
         return "FAILED" if self.failure else figure(self.seconds * 1e6)
 
@@ -86,8 +91,8 @@ def comparison(
     needed = [measurements.get(name) for name in ("ours", *against)]
     if any(found is None or found.failure for found in needed):
         return ()
-    fastest = min(against, key=lambda name: measurements[name].seconds)
-    return fastest, *judged(measurements["ours"].seconds / measurements[fastest].seconds, bound)
+    ratio, fastest = max((measurements["ours"].over(measurements[name]), name) for name in against)
+    return fastest, *judged(ratio, bound)
 
 
 def report(rows: list[Row], implementations: list[str], rounds: int) -> bool:
