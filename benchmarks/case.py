@@ -1,5 +1,6 @@
 """A workload as one implementation runs it."""
 
+import itertools
 import subprocess
 import sys
 from collections.abc import Callable, Sequence
@@ -20,11 +21,13 @@ class Case:
 
 
 def cold_start_case(script: str) -> Case:
-    """Runs `script` in a new interpreter. The clock stops at its answer, not at its exit."""
+    """Runs `script` in a new interpreter, with the round's number as its argument. The clock stops
+    at its answer, not at its exit."""
+    rounds = itertools.count()
     started: list[subprocess.Popen[bytes]] = []
 
     def run(calls: int) -> bytes:
-        command = [sys.executable, "-u", "-c", script]
+        command = [sys.executable, "-u", "-c", script, str(next(rounds))]
         process = subprocess.Popen(command, stdout=subprocess.PIPE)
         started.append(process)
         assert process.stdout is not None

@@ -18,10 +18,13 @@ dist.init_process_group("gloo", init_method=STORE, rank=RANK, world_size=DEVICES
 
 # Each rank starts one of these, which spares torch the cost of its launcher.
 COLD_START = f"""
+import sys
+
 import torch
 import torch.distributed as dist
 
-dist.init_process_group("gloo", init_method="{STORE}-cold", rank={RANK}, world_size={DEVICES})
+store = "{STORE}-" + sys.argv[1]  # an earlier round's may still hold its addresses
+dist.init_process_group("gloo", init_method=store, rank={RANK}, world_size={DEVICES})
 x = torch.tensor({RANK} + 1.0)
 dist.all_reduce(x)
 print(x.item())
