@@ -51,11 +51,11 @@ class _Chain:
 
 
 def _is_large(draft: Draft, step: Instruction) -> bool:
-    if not is_elementwise(step) or can_fail(draft, step):
+    if not is_elementwise(step) or draft.nbytes[step.outs[0]] < BLOCK_BYTES:
         return False
     shape = draft.shapes[step.outs[0]]
     fits = all(len(draft.shapes.get(x, ())) <= len(shape) for x in step.reads)
-    return fits and len(shape) > 0 and draft.nbytes(step.outs[0]) >= BLOCK_BYTES
+    return fits and len(shape) > 0 and not can_fail(draft, step)
 
 
 def _without_last_copies(steps: list[Instruction], uses: Counter[int]) -> list[Instruction]:
@@ -87,13 +87,16 @@ def _as_one(chain: _Chain, uses: Counter[int]) -> list[Instruction]:
 
 
 def run_in_blocks(draft: Draft) -> None:
+    large = {step for step in draft.instructions if _is_large(draft, step)}
+    if not large:
+        return
     uses = Counter(x for step in draft.instructions for x in step.reads)
     uses.update(x for step in draft.instructions if step.in_place for x in step.outs)
     uses.update(draft.outputs)
     done: list[Instruction] = []
     chain = _Chain(draft)
     for step in draft.instructions:
-        is_large = _is_large(draft, step)
+        is_large = step in large
         if is_large and chain.add(step):
             continue
         if chain.steps and (is_large or not chain.can_wait_for(step)):

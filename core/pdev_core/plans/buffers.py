@@ -11,6 +11,7 @@ import numpy as np
 from pdev_core.arrays import Array
 from pdev_core.plans import recipe as kinds
 from pdev_core.plans.draft import Draft, is_elementwise
+from pdev_core.plans.recipe import Instruction
 
 Allocator = Callable[[int], Array]
 ALIGNMENT = 64
@@ -21,18 +22,22 @@ def aligned(nbytes: int) -> Array:
     return memory[-memory.ctypes.data % ALIGNMENT :][:nbytes]
 
 
-def last_uses(draft: Draft) -> dict[int, int]:
-    """For each root, the position of the last instruction that touches its memory."""
-    return {
-        draft.root(x): position
+def last_uses(draft: Draft) -> list[list[int]]:
+    """For each instruction, the roots whose memory no later one touches."""
+    last = {
+        draft.roots.get(x, x): position
         for position, step in enumerate(draft.instructions)
         for x in (*step.reads, *step.outs)
     }
+    endings: list[list[int]] = [[] for _ in draft.instructions]
+    for root, position in last.items():
+        endings[position].append(root)
+    return endings
 
 
 def assign_buffers(draft: Draft, allocate_shared: Allocator) -> None:
     """`allocate_shared` gives memory that a collective can read with no copy."""
-    last, steps = last_uses(draft), draft.instructions
+    steps, endings = draft.instructions, last_uses(draft)
     leaving = set(map(draft.root, draft.outputs))  # a later call must not overwrite these
     sent = {draft.root(x) for s in steps if s.kind == kinds.COLLECTIVE for x in s.reads}
     free: defaultdict[tuple[int, bool], list[Array]] = defaultdict(list)
@@ -43,26 +48,28 @@ def assign_buffers(draft: Draft, allocate_shared: Allocator) -> None:
             key, memory = taken.pop(root)
             free[key].append(memory)
 
-    for position, step in enumerate(steps):
-        touched = [*step.reads, *step.outs]
-        ending = [root for root in map(draft.root, touched) if last[root] == position]
+    def take(out: int) -> None:
+        key = nbytes, is_sent = draft.nbytes[out], out in sent
+        memory = free[key].pop() if free[key] else (allocate_shared if is_sent else aligned)(nbytes)
+        taken[out] = key, memory
+        draft.buffers[out] = np.ndarray(*_outline(draft, out), memory)
+
+    for step, ending in zip(steps, endings):
         if step.kind in (kinds.INTO, kinds.BLOCKS) and not step.in_place:
-            for x in step.reads if is_elementwise(step) else ():
-                alike = x in taken and _outline(draft, x) == _outline(draft, step.outs[0])
-                only_way = all(y == x or draft.root(y) != x for y in step.reads)
-                if alike and only_way and x in ending:
-                    release(x)
-            for out in [
-                out for out in step.outs if out not in leaving and out not in draft.buffers
-            ]:
-                key = draft.nbytes(out), out in sent
-                memory = free[key].pop() if free[key] else None
-                if memory is None:
-                    memory = (allocate_shared if out in sent else aligned)(key[0])
-                taken[out] = key, memory
-                draft.buffers[out] = np.ndarray(*_outline(draft, out), memory)
+            for root in ending:
+                if root in taken and _can_overwrite(draft, step, root):
+                    release(root)
+            for out in step.outs:
+                if out not in leaving and out not in draft.buffers:
+                    take(out)
         for root in ending:
             release(root)
+
+
+def _can_overwrite(draft: Draft, step: Instruction, root: int) -> bool:
+    """Whether the result may go where this input lies: each element is read only for its own."""
+    is_alike = is_elementwise(step) and _outline(draft, root) == _outline(draft, step.outs[0])
+    return is_alike and root not in map(draft.roots.get, step.reads)
 
 
 def _outline(draft: Draft, register: int) -> tuple[Any, Any]:

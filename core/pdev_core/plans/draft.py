@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import dataclasses
 import itertools
 import math
+from collections import defaultdict
 from typing import Any
 
 import numpy as np
@@ -16,13 +16,16 @@ from pdev_core.values import localize
 
 
 class Draft:
+    """It changes the recipe's instructions, so a recipe makes one draft."""
+
     def __init__(self, recipe: Recipe, rank: int) -> None:
         self.recipe = recipe
         self.shapes: dict[int, Shape] = {}
         self.dtypes: dict[int, DType] = {}
+        self.nbytes: dict[int, int] = {}
         for register, (shapes, dtype) in recipe.outlines.items():
             if shapes is not None and dtype is not None:
-                self.shapes[register], self.dtypes[register] = shapes[rank], dtype
+                self._describe(register, shapes[rank], dtype)
         self.setup: list[Instruction] = []  # run once, in the first call
         self.instructions: list[Instruction] = []
         self.outputs = recipe.outputs
@@ -33,13 +36,13 @@ class Draft:
         self.mutated: set[int] = set()  # every root that is
         self.buffers: dict[int, Any] = {}  # by register
         self._fresh = itertools.count(-1, -1)
-        same: dict[Any, Any] = {}
-        for original in recipe.instructions:
-            args = [same.get(x, x) if type(x) is int else x for x in original.args]
-            attrs, path = localize((original.attrs, original.path), rank)
-            step = dataclasses.replace(original, args=args, attrs=attrs, path=path)
+        same: dict[int, int] = {}
+        for step in recipe.instructions:
+            step.rename(same)
+            if step.attrs or step.path:
+                step.attrs, step.path = localize((step.attrs, step.path), rank)
             if step.kind == kinds.SAME:
-                same[step.outs[0]] = args[0]
+                same[step.outs[0]] = step.args[0]
             else:
                 self.instructions.append(step)
         self.outputs = [same.get(x, x) for x in self.outputs]
@@ -47,14 +50,23 @@ class Draft:
     def root(self, register: int) -> int:
         return self.roots.get(register, register)
 
-    def nbytes(self, register: int) -> int:
-        return math.prod(self.shapes[register]) * self.dtypes[register].itemsize
+    def _describe(self, register: int, shape: Shape, dtype: DType) -> None:
+        self.shapes[register], self.dtypes[register] = shape, dtype
+        self.nbytes[register] = math.prod(shape) * dtype.itemsize
 
     def new_register(self, shape: Shape | None, dtype: DType | None) -> int:
         register = next(self._fresh)
         if shape is not None and dtype is not None:
-            self.shapes[register], self.dtypes[register] = shape, dtype
+            self._describe(register, shape, dtype)
         return register
+
+
+def readers_of(draft: Draft) -> defaultdict[int, list[Instruction]]:
+    readers = defaultdict(list)
+    for step in draft.instructions:
+        for x in set(step.reads):
+            readers[x].append(step)
+    return readers
 
 
 def drop_unused_views(draft: Draft) -> None:

@@ -8,7 +8,6 @@ from __future__ import annotations
 import dataclasses
 import math
 import pickle
-from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,7 +15,7 @@ import numpy as np
 
 from pdev_core.plans import recipe as kinds
 from pdev_core.plans.buffers import aligned
-from pdev_core.plans.draft import Draft, copy_into, is_elementwise
+from pdev_core.plans.draft import Draft, copy_into, is_elementwise, readers_of
 from pdev_core.plans.recipe import Instruction
 
 _MOST_BYTES = 64 << 10
@@ -26,7 +25,7 @@ def _lay_out(draft: Draft, members: Sequence[int]) -> int:
     """Give these registers the pieces of one buffer of their own. Returns the whole's register."""
     dtype, sizes = draft.dtypes[members[0]], [math.prod(draft.shapes[x]) for x in members]
     whole = draft.new_register((sum(sizes),), dtype)
-    flat = draft.buffers[whole] = aligned(draft.nbytes(whole)).view(dtype)
+    flat = draft.buffers[whole] = aligned(draft.nbytes[whole]).view(dtype)
     for x, piece in zip(members, np.split(flat, np.cumsum(sizes[:-1]))):
         draft.buffers[x] = piece.reshape(draft.shapes[x])
     return whole
@@ -38,7 +37,7 @@ def _is_worth_packing(draft: Draft, step: Instruction) -> bool:
     dtypes = {draft.dtypes.get(x) for x in (*step.args, *step.outs)}
     dtype = dtypes.pop()
     is_uniform = not dtypes and dtype is not None and dtype.kind == "f"
-    return is_uniform and sum(map(draft.nbytes, step.args)) <= _MOST_BYTES
+    return is_uniform and sum(draft.nbytes[x] for x in step.args) <= _MOST_BYTES
 
 
 def _form(draft: Draft, step: Instruction, member: int, ready: set[int]) -> Any:
@@ -56,11 +55,11 @@ def _form(draft: Draft, step: Instruction, member: int, ready: set[int]) -> Any:
 
 
 def pack_small_buckets(draft: Draft) -> None:
+    buckets = {step for step in draft.instructions if _is_worth_packing(draft, step)}
+    if not buckets:
+        return
     makers = {x: step for step in draft.instructions for x in step.outs}
-    readers = defaultdict(list)
-    for step in draft.instructions:
-        for x in set(step.reads):
-            readers[x].append(step)
+    readers = readers_of(draft)
     ready, outputs = {*draft.recipe.inputs, *draft.constants}, set(draft.outputs)
     merged: set[Instruction] = set()
     steps, draft.instructions = draft.instructions, []
@@ -75,7 +74,7 @@ def pack_small_buckets(draft: Draft) -> None:
         ready.update(step.outs)
         if step in merged:
             continue
-        if not _is_worth_packing(draft, step):
+        if step not in buckets:
             draft.instructions.append(step)
             continue
         sent: list[int] = []

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -35,7 +36,7 @@ class Window(NamedTuple):
 class Instruction:
     kind: str
     function: Any
-    args: list[Any]  # registers, and constants in 1-tuples
+    args: list[Any]  # registers, and constants in 1-tuples; `set_args` changes its registers
     outs: list[int]
     attrs: dict[str, Any]
     several: bool = False  # whether the function returns a sequence
@@ -52,9 +53,17 @@ class Instruction:
     recipes: Sequence[Recipe] = ()
     body: list[Instruction] = field(default_factory=list)
 
-    @property
+    @functools.cached_property
     def reads(self) -> list[int]:
         return [x for x in self.args if type(x) is int]
+
+    def set_args(self, args: list[Any]) -> None:
+        self.args = args
+        vars(self).pop("reads", None)
+
+    def rename(self, registers: dict[int, int]) -> None:
+        if not registers.keys().isdisjoint(self.reads):
+            self.set_args([registers.get(x, x) if type(x) is int else x for x in self.args])
 
 
 @dataclass(eq=False)

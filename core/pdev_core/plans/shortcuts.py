@@ -30,7 +30,7 @@ def _take_shortcut(draft: Draft, step: Instruction) -> None:
         draft.slices[step.outs[0]] = step.args[0], shortcut.pattern
     step.kind = kinds.VIEW if shortcut.is_view else kinds.INTO
     step.function, step.attrs = shortcut.function, shortcut.attrs or {}
-    step.args = [*((constant,) for constant in shortcut.constants), *step.args]
+    step.set_args([*((constant,) for constant in shortcut.constants), *step.args])
 
 
 def choose_functions(draft: Draft) -> None:
@@ -51,7 +51,7 @@ def simplify_operands(draft: Draft) -> None:
     converted: dict[tuple[int, Any], int] = {}
     conversions = []
     for step in filter(is_elementwise, draft.instructions):
-        step.args = [sources.get(x, x) if type(x) is int else x for x in step.args]
+        step.rename(sources)
         dtype = draft.dtypes[step.outs[0]]
         arrays = {draft.dtypes[x] for x in step.reads if x in draft.dtypes}
         if dtype.char not in "fd" or arrays != {dtype} or step.function not in _ARITHMETIC:
@@ -66,7 +66,7 @@ def simplify_operands(draft: Draft) -> None:
                     conversions.append(
                         dataclasses.replace(step, function=copy_into, args=[x], outs=outs)
                     )
-                step.args[place] = converted[x, dtype]
+                step.rename({x: converted[x, dtype]})
     draft.instructions[:0] = conversions
 
 

@@ -57,7 +57,7 @@ def _out(step: Instruction, name: str) -> str:
 
 
 def _listed(names: Iterable[str]) -> str:
-    return "".join(f"{name}, " for name in names)
+    return "".join([f"{name}, " for name in names])
 
 
 class Source:
@@ -71,6 +71,7 @@ class Source:
         self.objects.update(claim=make_writable, check=_as_assumed, holders=sys.getrefcount)
         self.objects.update(errstate=np.errstate, setbufsize=np.setbufsize)
         self.objects.update({_name(x): buffer for x, buffer in draft.buffers.items()})
+        self._object_names: dict[int, str] = {}
         self._step: Instruction | None = None
         self._write_setup()
         self._write_run(collective_follows)
@@ -80,9 +81,11 @@ class Source:
         self.origins.append(self._step)
 
     def _object(self, value: Any) -> str:
-        name = f"c{len(self.objects)}"
-        self.objects[name] = value
-        return name
+        """One name for each object, since compiling pays for each name."""
+        if id(value) not in self._object_names:
+            name = self._object_names[id(value)] = f"c{len(self.objects)}"
+            self.objects[name] = value
+        return self._object_names[id(value)]
 
     def _operand(self, x: Any) -> str:
         return _name(x) if type(x) is int else self._object(x[0])
@@ -108,17 +111,18 @@ class Source:
     def _write_run(self, collective_follows: bool) -> None:
         draft, recipe, steps = self._draft, self._draft.recipe, self._draft.instructions
         self._line(f"def run(link, holder, keys, {self._parameters()}):", 0)
-        last = last_uses(draft)
+        endings = last_uses(draft)
         leaving = set(map(draft.root, draft.outputs))
+        used = leaving.union(*endings)
         for place, position in enumerate(recipe.held):
             x = recipe.inputs[position]
             if x in draft.claimed:
                 self._write_claim(_name(x), f"keys[{place}]")
-            elif x in last or x in leaving:
+            elif x in used:
                 self._line(f"{_name(x)} = holder[keys[{place}]]")
         collectives = [step for step in steps if step.kind == kinds.COLLECTIVE]
         family = defaultdict(list)
-        for position, step in enumerate(steps):
+        for step, ending in zip(steps, endings):
             self._write(step)
             if step.kind == kinds.COLLECTIVE and (
                 collective_follows or step is not collectives[-1]
@@ -127,9 +131,9 @@ class Source:
             for x in [] if step.in_place else step.outs:
                 if draft.root(x) not in draft.buffers:
                     family[draft.root(x)].append(x)
-            for root in set(map(draft.root, (*step.reads, *step.outs))) - leaving:
-                is_large = root not in draft.shapes or draft.nbytes(root) >= _WORTH_FREEING
-                if last[root] == position and is_large and root in family:
+            for root in ending:
+                is_large = draft.nbytes.get(root, _WORTH_FREEING) >= _WORTH_FREEING
+                if is_large and root in family and root not in leaving:
                     self._line(f"del {_listed(map(_name, family.pop(root)))}")
         self._step = None
         count = len(draft.outputs) - len(recipe.held)

@@ -8,14 +8,13 @@ chain writes that row, so a stencil may update its input in place.
 from __future__ import annotations
 
 import functools
-from collections import defaultdict
 from typing import Any
 
 import numpy as np
 
 from pdev_core.arrays import Array
 from pdev_core.plans import recipe as kinds
-from pdev_core.plans.draft import Draft
+from pdev_core.plans.draft import Draft, readers_of
 from pdev_core.plans.recipe import Instruction, Window
 
 
@@ -95,23 +94,24 @@ def _window(draft: Draft, halo: Instruction, readers: Any, positions: Any) -> An
     return chain, dict(zip(views, zip(offsets, columns)))
 
 
+def _is_halo(step: Instruction) -> bool:
+    return step.kind == kinds.COLLECTIVE and step.name == "halo" and len(step.args) == 1
+
+
 def slide_over_halos(draft: Draft) -> None:
-    readers = defaultdict(list)
-    for step in draft.instructions:
-        for x in set(step.reads):
-            readers[x].append(step)
+    halos = [step for step in draft.instructions if _is_halo(step)]
+    if not halos:
+        return
+    readers = readers_of(draft)
     positions = {step: position for position, step in enumerate(draft.instructions)}
     dropped: set[Instruction] = set()
-    for halo in draft.instructions:
-        is_halo = halo.kind == kinds.COLLECTIVE and halo.name == "halo" and len(halo.args) == 1
-        found = _window(draft, halo, readers, positions) if is_halo else None
-        if found is not None:
+    for halo in halos:
+        if (found := _window(draft, halo, readers, positions)) is not None:
             (chain, views), (x,), width = found, halo.args, halo.function.keywords["width"]
             margins = draft.new_register((2 * width, *draft.shapes[x][1:]), draft.dtypes[x])
             dropped.update(readers[halo.outs[0]])
             halo.function, halo.outs = functools.partial(_margins, halo.function, width), [margins]
-            chain.args = list(
-                dict.fromkeys([*(y for y in chain.args if y not in views), x, margins])
-            )
+            others = [y for y in chain.args if y not in views]
+            chain.set_args(list(dict.fromkeys([*others, x, margins])))
             chain.windows = [*chain.windows, Window(x, margins, width, views)]
     draft.instructions = [step for step in draft.instructions if step not in dropped]

@@ -43,7 +43,7 @@ def place_writes(draft: Draft) -> None:
     draft.instructions = []
     for position, step in enumerate(steps):
         original = step.args[:1]
-        step.args = [renamed.get(x, x) if type(x) is int else x for x in step.args]
+        step.rename(renamed)
         if step.kind in (kinds.STORE, kinds.MUTATE):
             target = step.args[0]
             is_held = target in held and (position >= last_failure or not recipe.is_transaction)

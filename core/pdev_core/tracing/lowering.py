@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -78,17 +77,12 @@ def _action(node: Node) -> Instruction:
 
 def _instruction(node: Node) -> Instruction:
     inputs = node.inputs[1:] if node.op.role == REPLACE else node.inputs
-    return dataclasses.replace(
-        _action(node),
-        args=list(map(_operand, inputs)),
-        outs=[x.id for x in node.outputs],
-        several=node.op.results is not None,
-        name=node.op.name,
-        site=node.site,
-        modes=node.modes,
-        is_built_in=passes.is_built_in(node),
-        assumed=node.assumed,
-    )
+    step = _action(node)
+    step.args, step.outs = list(map(_operand, inputs)), [x.id for x in node.outputs]
+    step.name, step.site, step.modes = node.op.name, node.site, node.modes
+    step.several, step.assumed = node.op.results is not None, node.assumed
+    step.is_built_in = passes.is_built_in(node)
+    return step
 
 
 def _shows_layout(node: Node) -> bool:

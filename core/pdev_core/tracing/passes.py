@@ -57,7 +57,8 @@ def merge_repeated(program: Program) -> Program:
     crossing = {x.id for node in program.nodes if node.op.role == TRANSFER for x in node.inputs}
     crossing.update(x.id for x in names_in(program.outputs))
     for node in program.nodes:
-        node = dataclasses.replace(node, inputs=look_up(renamed, node.inputs))
+        if renamed:
+            node = dataclasses.replace(node, inputs=look_up(renamed, node.inputs))
         source = _passes_through(node)
         if source is not None and node.outputs[0].id not in crossing:
             renamed[node.outputs[0].id] = source
@@ -65,7 +66,7 @@ def merge_repeated(program: Program) -> Program:
         if (is_built_in(node) and not node.assumed) or (node.op.role == SCALAR and node.outputs):
             operands = [x.id if isinstance(x, Name) else (type(x), repr(x)) for x in node.inputs]
             kinds = [x.spec for x in node.outputs if isinstance(x, Value)]
-            attrs = node.op.pickle_attrs(node.attrs)
+            attrs = node.op.pickle_attrs(node.attrs) if node.attrs else None
             first = seen.setdefault(
                 (node.op, node.device, attrs, node.modes, *operands, *kinds), node
             )
