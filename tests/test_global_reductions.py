@@ -129,6 +129,9 @@ def test_the_axis_must_exist_and_include_the_first(device, name):
     for axis in (1, -1):
         with pytest.raises(ValueError):
             reduce_globally(name, t, axis=axis)
+    for axis in (0.0, [0], "0"):
+        with pytest.raises(TypeError, match="axis must be None, an integer or a tuple"):
+            reduce_globally(name, t, axis=axis)
 
 
 def test_the_shards_must_join(device):

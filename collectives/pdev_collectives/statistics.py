@@ -32,7 +32,12 @@ Shards = dict[str, Any]  # tensors, or inside `run` arrays, by their paths in a 
 
 def _axes(axis: Axis, ndim: int) -> tuple[int, ...]:
     """A 0-d shard counts as one row."""
-    axes = tuple(range(ndim or 1)) if axis is None else normalize_axis_tuple(axis, ndim or 1)
+    if axis is None:
+        return tuple(range(ndim or 1))
+    given = axis if isinstance(axis, tuple) else (axis,)
+    if not all(hasattr(one, "__index__") for one in given):
+        raise TypeError(f"axis must be None, an integer or a tuple of integers, not {axis!r}")
+    axes = normalize_axis_tuple(given, ndim or 1)
     if 0 not in axes:
         raise ValueError(
             f"shards join along axis 0, so axis must be None or include 0, not {axis}. Other axes "
@@ -222,9 +227,9 @@ def _extreme_rule(spec: Spec, name: str, axis: Axis, keepdims: bool) -> Outline:
     assert spec.shapes is not None and spec.dtype is not None
     results: set[Shape] = set()
     for shape in spec.shapes:
+        results.add(reduced_shape(shape or (1,), _axes(axis, len(shape)), keepdims))
         if name.startswith("arg") and axis is not None:
             normalize_axis_index(axis, len(shape) or 1)  # type: ignore[arg-type]
-        results.add(reduced_shape(shape or (1,), _axes(axis, len(shape)), keepdims))
     if len(results) > 1:
         raise ValueError(f"shards with shapes {spec.shapes} do not join along axis 0")
     dtype = getattr(np, name)(np.zeros((1, 1), spec.dtype), axis=0).dtype
