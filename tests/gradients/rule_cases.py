@@ -104,7 +104,9 @@ def _ufunc_sources(takes_complex):
         call = f"{name}({'1 + p' if f is np.arccosh else ', '.join('pq'[: f.nin])})"
         yield f"{call} + p" if f.nout == 1 else f"[z + p for z in {call}]"
         if (f.nin, f.nout) == (2, 1) and "dd->d" in f.types:
-            yield f"{name}.reduce(p, 1)[:, None] + {name}.accumulate(p, 1) + p"
+            # With AVX-512, NumPy's own reduction along a row is wrong for these two.
+            reduced = "(p.T.copy(), 0)" if f in (np.power, np.arctan2) else "(p, 1)"
+            yield f"{name}.reduce{reduced}[:, None] + {name}.accumulate(p, 1) + p"
 
 
 _REAL_OR_COMPLEX = """
