@@ -17,6 +17,7 @@ from pdev_collectives.folding import result_dtype
 from pdev_collectives.transport import Letter, Link, Transport
 from pdev_core.arrays import Array, DType, Shape
 from pdev_core.errors import DeviceLostError
+from pdev_core.names import type_of
 from pdev_core.plugins.array import DeviceArray, api, on_device, to_host
 from pdev_core.plugins.library import index_of, library
 from pdev_core.plugins.translating import translated
@@ -30,7 +31,7 @@ T = TypeVar("T")
 def connect(link: Link) -> _Carrier:
     if link.size == 1:
         return _Alone(link)
-    types = {name.partition(":")[0] for name in link.names}
+    types = set(map(type_of, link.names))
     is_distinct = len(set(map(index_of, link.names))) == link.size  # as NCCL demands
     if len(types) == 1 and is_distinct and (wire := library.wire()) is not None:
         return _OverWire(link, wire)

@@ -10,7 +10,7 @@ import numpy as np
 
 from pdev_core.arrays import Array, check_dtype
 from pdev_core.devices import HOST, Device
-from pdev_core.op import Op
+from pdev_core.op import OPS, Op
 from pdev_core.ownership import make_writable, unpinned
 from pdev_core.recording import recording
 from pdev_core.runtime.controller import controller
@@ -95,18 +95,33 @@ def execute(
             outcome = execute(op, device, operands, attrs, True)
         else:
             operands, attrs, outcome = active.trace.add_op(op, device, operands, attrs)
+            if op.has_many_answers:
+                outcome = _first_answer(op, device, outcome, active.trace)
         active.note(op, operands, outcome if op.results else [outcome], attrs)
         return outcome
     if device is HOST:
         return _execute_on_host(op, operands, attrs)
     step, references = find_step(op, device, operands, attrs)
     if step.spec is not None:
-        result = new_value(device, step.spec)
-        submit(device, step.code, result.id, references, step.seconds, 2)
-        return result
-    results = [new_value(device, spec) for spec in step.specs]
-    submit(device, step.code, tuple([value.id for value in results]), references, step.seconds, 2)
-    return results
+        outcome = new_value(device, step.spec)
+        submit(device, step.code, outcome.id, references, step.seconds, 2)
+    else:
+        outcome = [new_value(device, spec) for spec in step.specs]
+        submit(device, step.code, tuple([x.id for x in outcome]), references, step.seconds, 2)
+    return _first_answer(op, device, outcome, None) if op.has_many_answers else outcome
+
+
+def _first_answer(op: Op, device: Device, outcome: Any, trace: Any) -> Any:
+    """A replicated value is one value, so devices of several types all take the first one's.
+
+    Tapes do not see this, and give the op's rule the results that the program goes on with.
+    """
+    results = outcome if op.results else [outcome]
+    if not (device._group.is_mixed and results[0].spec.replicated):
+        return outcome
+    call = OPS["broadcast"], device, results, {"root": 0}
+    agreed = execute(*call, noted=True) if trace is None else trace.add_op(*call)[2]
+    return agreed if op.results else agreed[0]
 
 
 def host_arrays(operands: Sequence[Any]) -> list[Any]:

@@ -31,6 +31,10 @@ def is_plugin(name: str) -> bool:
     return not name.startswith(("cpu:", "task:"))
 
 
+def type_of(name: str) -> str:
+    return name.partition(":")[0]
+
+
 def canonical(name: str) -> str:
     """`host`, `cpu:N`, `task:N/cpu:0`, or for a registered type `name:N` or `name:N.M`."""
     if not isinstance(name, str):

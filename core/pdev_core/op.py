@@ -66,6 +66,8 @@ class Op:
     flops: Callable[..., float] | None = None  # where they outgrow the sizes; called as `rule` is
     prepare: Callable[[Group], None] | None = None  # readies a group for this op
     pickle_attrs: Callable[[Any], bytes] = pickle.dumps
+    # Whether libraries may rightly differ by more than rounding, as in an eigenvector's sign.
+    has_many_answers: bool = False
 
     # The rest is for traced functions.
     is_check: bool = False  # whether it runs even if its result is unused

@@ -24,3 +24,16 @@ class Strict:
         import array_api_strict as xp
 
         return np.from_dlpack(array.to_device(xp.Device("CPU_DEVICE")))
+
+
+class OtherSigns(Strict):
+    """A library whose factorizations are as right as NumPy's, and not the same."""
+
+    def select(self, index):
+        from array_api_strict import linalg
+
+        eigh, svd, qr = linalg.eigh, linalg.svd, linalg.qr
+        linalg.eigh = lambda a: (r := eigh(a))._replace(eigenvectors=-r.eigenvectors)
+        linalg.svd = lambda a, **how: (r := svd(a, **how))._replace(U=-r.U, Vh=-r.Vh)
+        linalg.qr = lambda a, **how: (r := qr(a, **how))._replace(Q=-r.Q, R=-r.R)
+        return super().select(index)

@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+from types import SimpleNamespace
 
 import array_api_strict
 import numpy as np
@@ -66,11 +67,15 @@ def test_a_package_registers_under_the_entry_point(tmp_path, monkeypatch):
     (folder / "METADATA").write_text("Name: example\nVersion: 1.0\n")
     (folder / "entry_points.txt").write_text(
         "[parallel_device.device_types]\npackaged = plugins.kinds:Strict\n"
-        "broken = plugins.kinds:Absent\n"
+        "broken = plugins.kinds:Absent\nno-name = plugins.kinds:Strict\nodd = os:getpid\n"
     )
     monkeypatch.syspath_prepend(tmp_path)
     with pytest.raises(ImportError, match=r"'broken' comes from plugins\.kinds:Absent.*Repair"):
         pdev.ParallelDevice(["broken:0"])
+    with pytest.raises(ImportError, match="'odd' comes from os:getpid"):
+        pdev.ParallelDevice(["odd:0"])
+    with pytest.raises(ValueError, match=r"The types are (?!.*no-name).*packaged"):
+        pdev.ParallelDevice(["no-name:0"])
     device = pdev.ParallelDevice(["packaged:3"])
     where = device.run(lambda x: {"on": str(x.device)}, device.replicate(1.0))
     assert "device1" in str(device.unpack(where))
@@ -206,6 +211,42 @@ def test_what_the_library_lacks_never_runs_on_the_cpu(mixed, fn, error, text):
 )
 def test_functions_that_the_standard_does_not_have(mixed, fn):
     check_op(mixed, fn, parts_of([(3, 4), (2, 4), (5, 4)]))
+
+
+def test_a_registered_kernel_can_write_into_a_numpy_array(mixed):
+    def kernel(x):
+        total, out = np.zeros(()), np.zeros(x.shape)
+        np.add(x, 1, out=out)
+        first = out[:1]
+        first += x[:1]
+        first += x[:1]
+        np.sum(x, out=total)
+        return out + total
+
+    parts = parts_of([(2,), (3,), (1,)])
+    check(mixed, pdev.register_op("into", kernel)(mixed.pack(parts)), list(map(kernel, parts)))
+
+
+@pytest.mark.parametrize(
+    ("hooks", "text"),
+    [
+        ({"from_host": np.copy}, "`from_host` must give the library's array, not ndarray"),
+        ({"to_host": lambda array: None}, "`to_host` must give what `from_host` took"),
+        ({"like_numpy": True}, "`like_numpy` is true, but"),
+    ],
+)
+def test_a_mistaken_hook_is_named_at_the_start(hooks, text):
+    pdev.register_device_type("hooked", SimpleNamespace(namespace="array_api_strict", **hooks))
+    with pytest.raises(pdev.PlacementError, match=f"hooked:0 cannot use .*{text}"):
+        pdev.ParallelDevice(["hooked:0"])
+
+
+def test_a_library_that_raises_as_it_loads(tmp_path, monkeypatch):
+    (tmp_path / "damaged_library.py").write_text("raise OSError('libfoo.so is missing')")
+    monkeypatch.syspath_prepend(tmp_path)
+    pdev.register_device_type("damaged", "damaged_library")
+    with pytest.raises(ImportError, match=r"damaged:0 cannot import .*Repair.*libfoo"):
+        pdev.ParallelDevice(["damaged:0"])
 
 
 SHAPE = (3, 4, 2)

@@ -179,10 +179,15 @@ def _eigvals_kernel(a: Any) -> Any:
     return w.astype(np.promote_types(w.dtype, np.complex64), copy=False)
 
 
-_QR = matrix_op("linalg.qr", np.linalg.qr, 2, gradient=_conjugating(_qr))
-_SVD = matrix_op("linalg.svd", np.linalg.svd, 3, gradient=_conjugating(_svd))
-_EIGH = matrix_op("linalg.eigh", np.linalg.eigh, 2, gradient=_conjugating(_eigh))
-_EIG = matrix_op("linalg.eig", _eig_kernel, 2, gradient=_conjugating(_eig))
+def _factoring(name: str, kernel: Function, results: int | None, rule: Function) -> Op:
+    """An op whose factors have signs, or an order, of the library's choosing."""
+    return matrix_op(name, kernel, results, gradient=_conjugating(rule), has_many_answers=True)
+
+
+_QR = _factoring("linalg.qr", np.linalg.qr, 2, _qr)
+_SVD = _factoring("linalg.svd", np.linalg.svd, 3, _svd)
+_EIGH = _factoring("linalg.eigh", np.linalg.eigh, 2, _eigh)
+_EIG = _factoring("linalg.eig", _eig_kernel, 2, _eig)
 
 # Those that give one factor work out the others only if a gradient is wanted.
 
@@ -204,15 +209,13 @@ def _eigvals(gs: Any, _results: Any, a: Any) -> Any:
     return _eig([*gs, None], apply(_EIG, a), a)
 
 
-_QR_R = matrix_op(
-    "linalg.qr_r", functools.partial(np.linalg.qr, mode="r"), gradient=_conjugating(_qr_r)
-)
+_QR_R = _factoring("linalg.qr_r", functools.partial(np.linalg.qr, mode="r"), None, _qr_r)
 _SVDVALS = matrix_op(
     "linalg.svdvals",
     functools.partial(np.linalg.svd, compute_uv=False),
     gradient=_conjugating(_svdvals),
 )
-_EIGVALS = matrix_op("linalg.eigvals", _eigvals_kernel, gradient=_conjugating(_eigvals))
+_EIGVALS = _factoring("linalg.eigvals", _eigvals_kernel, None, _eigvals)
 numpy_op(np.linalg.eigvalsh, rules.miniature, flops=cubic_flops, gradient=_conjugating(_eigvalsh))
 numpy_op(np.linalg.cholesky, rules.miniature, flops=cubic_flops, gradient=_conjugating(_cholesky))
 implements(np.linalg.svdvals)(lambda x: apply(_SVDVALS, x, hermitian=False))

@@ -15,7 +15,7 @@ from pdev_core.arrays import as_array, read_only
 from pdev_core.devices import HOST, Device
 from pdev_core.dispatch import ask, host_arrays, host_value
 from pdev_core.errors import DivergenceError
-from pdev_core.op import Op
+from pdev_core.op import OPS, Op
 from pdev_core.ops.signatures import Function, name_of, positional_names
 from pdev_core.placement import apply, bring, choose_device
 from pdev_core.recording import recording
@@ -64,6 +64,7 @@ _MAY_SHARE = """
 _WRITE_TO_FIRST = "copyto fill_diagonal place put put_along_axis putmask"
 # These are about the host: files and text. They read the tensor, so a per-device one raises.
 _ON_HOST = "array2string array_repr array_str save savetxt savez savez_compressed"
+_MANY_ANSWERS = ("argpartition", "partition", "unique_values")  # of those that give one array
 
 _TRAITS = {
     **dict.fromkeys(_ONE_ARRAY.split(), "one array"),
@@ -92,7 +93,7 @@ def _run_into_box(kernel: bytes, attrs: bytes, box: int, *arrays: Any) -> bytes 
 @functools.lru_cache(1024)
 def _op(function: Function, name: str, trait: str | None) -> Op:
     kernel = functools.partial(_run if trait else _run_on_read_only, function)
-    op = Op(name, kernel, pickle_attrs=ship)
+    op = Op(name, kernel, pickle_attrs=ship, has_many_answers=name in _MANY_ANSWERS)
     if trait == "writes":
         op.role = WRITE
     elif trait == "may share":
@@ -164,6 +165,12 @@ def _worker_leaf(leaf: Any) -> Any:
     return _other_object(fetch_objects(leaf)) if isinstance(leaf, Handle) else leaf
 
 
+def _first_answer(leaf: Any) -> Any:
+    if not isinstance(leaf, Tensor) or not (spec := leaf._value.spec).replicated:
+        return leaf
+    return leaf if () in (spec.shapes or ()) else apply(OPS["broadcast"], leaf, root=0)[0]
+
+
 def _call_and_wait(op: Op, inputs: Sequence[Any], attrs: dict[str, Any]) -> Any:
     device = choose_device(inputs)
     values = [bring(x, device) for x in inputs]
@@ -174,6 +181,8 @@ def _call_and_wait(op: Op, inputs: Sequence[Any], attrs: dict[str, Any]) -> Any:
         result = tree_map(_host_leaf, op.kernel(*host_arrays(values), **attrs))
     else:
         result = _call_on_workers(op, device, values, attrs)
+    if device._group.is_mixed:  # nothing says that the function has only one right answer
+        result = tree_map(_first_answer, result)
     note_without_gradient(op.name, values, result)
     return result
 

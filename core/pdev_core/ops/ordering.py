@@ -55,9 +55,9 @@ def _partition_rule(kernel: rules.Kernel) -> rules.Rule:
 
 numpy_op(np.sort, rules.along_axis, gradient=(_reordered,))
 numpy_op(np.sort_complex, rules.same_shape, gradient=(_reordered,))
-numpy_op(np.partition, _partition_rule, gradient=(_reordered,))
-numpy_op(np.argsort, rules.along_axis, gradient=(None,))
-numpy_op(np.argpartition, _partition_rule, gradient=(None,))
+numpy_op(np.partition, _partition_rule, gradient=(_reordered,), has_many_answers=True)
+numpy_op(np.argsort, rules.along_axis, gradient=(None,), has_many_answers=True)
+numpy_op(np.argpartition, _partition_rule, gradient=(None,), has_many_answers=True)
 numpy_op(np.lexsort, rules.miniature, inputs=None, parameters="keys axis", gradient=())
 numpy_op(np.digitize, lambda k: rules.miniature(k, np.ones), inputs=2, gradient=(None, None))
 

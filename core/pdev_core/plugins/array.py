@@ -125,7 +125,7 @@ class DeviceArray(NDArrayOperatorsMixin):
     # NumPy's protocols
 
     def __array__(self, *args: Any, **kwargs: Any) -> Array:
-        raise library.lacks("this op, which needs its input in the host's memory")
+        raise library.lacks("this op, whose kernel converts the device's array to NumPy's")
 
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **kwargs: Any) -> Any:
         return TABLE[np.ufunc](ufunc, method, *inputs, **kwargs)
@@ -272,7 +272,10 @@ def into(out: Any, result: Any) -> Any:
     """What a function returns, given its `out` argument."""
     if out is None:
         return result
-    out.assign(result)
+    if isinstance(out, DeviceArray):
+        out.assign(result)
+    else:  # NumPy's, which a user's kernel made
+        out[...] = result.to_host()
     return out
 
 

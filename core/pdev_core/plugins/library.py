@@ -21,7 +21,7 @@ class Library:
         self.like_numpy: bool = getattr(kind, "like_numpy", False)
         try:
             self.xp = importlib.import_module(self.name)
-        except ImportError as error:
+        except Exception as error:  # such as an OSError, for a missing shared library
             raise ImportError(
                 f"{device} cannot import {self.name}. Repair its installation: {error}"
             ) from error
@@ -40,6 +40,22 @@ class Library:
             self.where = {"device": sample.device}
         self._dtypes = self._find_dtypes()
         self._numpy_dtypes = {theirs: ours for ours, theirs in self._dtypes.items()}
+        self._check_hooks(sample)
+
+    def _check_hooks(self, sample: Any) -> None:
+        """A mistake in them would otherwise show at some later op, far from its cause."""
+        sent = np.array([True, False])
+        if self.like_numpy and not all(hasattr(sample, name) for name in ("flags", "base", "copy")):
+            mistake = "`like_numpy` is true, but its arrays lack NumPy's `flags`, `base` or `copy`"
+        elif not isinstance(native := self.from_host(sent), self.array_type):
+            mistake = f"`from_host` must give the library's array, not {type(native).__name__}"
+        elif not np.array_equal(back := self.to_host(native), sent):
+            mistake = f"`to_host` must give what `from_host` took, {sent!r}, not {back!r}"
+        else:
+            return
+        raise PlacementError(
+            f"{self.device} cannot use {self.name} as it is registered: {mistake}."
+        )
 
     def _find_dtypes(self) -> dict[DType, Any]:
         """For each of NumPy's dtypes, what an array of the library gives as its own."""

@@ -56,7 +56,8 @@ def register_device_type(name: str, namespace: Any) -> None:
 def _entry_points() -> dict[str, Any]:
     from importlib.metadata import entry_points  # slow to import
 
-    return {point.name.lower(): point for point in entry_points(group=ENTRY_POINTS)}
+    points = {point.name.lower(): point for point in entry_points(group=ENTRY_POINTS)}
+    return {name: point for name, point in points.items() if re.fullmatch(NAME, name)}
 
 
 def known_types() -> list[str]:
@@ -66,13 +67,12 @@ def known_types() -> list[str]:
 def is_known(name: str) -> bool:
     if name not in _types and name not in _RESERVED and (point := _entry_points().get(name)):
         try:
-            found = point.load()
-        except (ImportError, AttributeError) as error:
+            register_device_type(name, point.load())
+        except Exception as error:  # another package's code may raise anything
             raise ImportError(
                 f"the device type {name!r} comes from {point.value}, which cannot be loaded "
-                f"({error}). Repair or remove the package that registers it."
+                f"({error!r}). Repair or remove the package that registers it."
             ) from error
-        register_device_type(name, found)
     return name in _types
 
 

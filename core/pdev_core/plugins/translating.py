@@ -108,7 +108,7 @@ def _in_numpys_python(name: str, function: Any, args: Any, kwargs: Any) -> Any:
     try:
         return _translation(python)(*args, **kwargs)
     except (AttributeError, NotImplementedError, RecursionError) as error:
-        raise library.lacks(f"{name}, or something that it needs ({error!s:.150})") from error
+        raise library.lacks(f"{name}, or something that it needs") from error
 
 
 def _in_the_library(name: str, function: Any, args: Any, kwargs: Any) -> Any:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from typing import TYPE_CHECKING, Any, Protocol
 
-from pdev_core.names import HOST_NAME, is_task
+from pdev_core.names import HOST_NAME, is_task, type_of
 
 if TYPE_CHECKING:
     from pdev_core.runtime.process import Worker
@@ -44,6 +44,7 @@ class Group:
         self.parallel = not isinstance(layout, str)
         self.names = _leaves(layout)
         self.size = len(self.names)
+        self.is_mixed = len(set(map(type_of, self.names))) > 1
         self.leaves = () if layout == HOST_NAME else self.names  # those that are workers
         self.workers: list[Worker] = []  # empty until the group is opened
         self.remote = is_task(self.names[0])

@@ -37,6 +37,8 @@ def _clip(a: Any, a_min: Any = None, a_max: Any = None, out: Any = None, **named
 
 @implements(np.round, np.around)
 def _round(a: Any, decimals: int = 0, out: Any = None) -> Any:
+    if a.dtype.kind == "b" and not decimals:
+        return into(out, np.rint(a))
     scale = 10.0 ** abs(decimals)
     if decimals < 0:
         return into(out, (np.rint(a / scale) * scale).astype(a.dtype))

@@ -20,6 +20,7 @@ from pdev_core.plugins.array import (
     into,
     on_device,
     scatter,
+    to_host,
     without_leading_ones,
     wrapped,
 )
@@ -178,6 +179,10 @@ def at(ufunc: Any, x: Any, key: Any, values: Any = None) -> None:
     combine = _COMBINED_BY.get(ufunc, ufunc)
     if not is_associative(combine):
         raise library.lacks(f"{ufunc.__name__}.at")
+    given = type(values) if type(values) in (int, float, complex) else on_device(values).dtype
+    made = ufunc.resolve_dtypes((x.dtype, given, None))[-1]
+    if x.dtype.kind in "biu" and made.kind not in "biu":  # NumPy cuts the fraction off at each step
+        raise library.lacks(f"{ufunc.__name__}.at with {made} results for an array of {x.dtype}")
     places = _places(x, _items(key))
     values = _fitted(values, places, x.dtype)
     has_atomics = library.like_numpy and ufunc is np.add and x.dtype.char in "ilfd"
@@ -262,5 +267,11 @@ def _argwhere(a: Any) -> Any:
 
 
 @implements(np.unravel_index)
-def _unravel_index(indices: Any, shape: Any) -> Any:
+def _unravel_index(indices: Any, shape: Any, order: str = "C") -> Any:
+    shape = np.atleast_1d(to_host(shape)).tolist()
+    if order.upper() == "F":
+        return _unravel_index(indices, shape[::-1])[::-1]
+    indices, size = on_device(indices).astype(np.intp, casting="same_kind"), math.prod(shape)
+    if (wrong := (indices < 0) | (indices >= size)).any():
+        raise ValueError(f"index {indices[wrong][0]} is out of bounds for array with size {size}")
     return tuple(indices // math.prod(shape[i + 1 :]) % n for i, n in enumerate(shape))

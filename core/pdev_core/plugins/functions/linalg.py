@@ -101,7 +101,8 @@ def _lstsq(a: Any, b: Any, rcond: Any = None) -> Any:
 def _cond(x: Any, p: Any = None) -> Any:
     if p in (None, 2, -2):
         s = np.linalg.svd(x, compute_uv=False)
-        return s[..., -1] / s[..., 0] if p == -2 else s[..., 0] / s[..., -1]
+        ratio = s[..., -1] / s[..., 0] if p == -2 else s[..., 0] / s[..., -1]
+        return np.where(s[..., 0] == 0, np.inf, ratio)
     product = np.linalg.norm(x, p, (-2, -1)) * np.linalg.norm(np.linalg.inv(x), p, (-2, -1))
     # NumPy 2.3 gives a complex matrix a complex condition number.
     return product.astype(np.linalg.cond(np.ones((1, 1), x.dtype), p).dtype, copy=False)

@@ -69,7 +69,10 @@ def _digitize(x: Any, bins: Any, right: bool = False) -> Any:
 
 @implements(np.isin)
 def _isin(element: Any, test_elements: Any, invert: bool = False, **how: Any) -> Any:
-    element, known = on_device(element), np.sort(on_device(test_elements), None)
+    element, known = on_device(element), on_device(test_elements)
+    if element.dtype.kind in "iu" and known.dtype.kind in "iu":  # their promotion may be a float
+        known = known[known.astype(element.dtype) == known].astype(element.dtype)
+    known = np.sort(known, None)
     found = _searchsorted(known, element, "right") > _searchsorted(known, element)
     return (found & (element == element)) ^ invert
 
@@ -77,6 +80,10 @@ def _isin(element: Any, test_elements: Any, invert: bool = False, **how: Any) ->
 @implements(np.bincount)
 def _bincount(x: Any, weights: Any = None, minlength: int = 0) -> Any:
     x = on_device(x).astype(np.intp, casting="safe")
+    if x.ndim != 1:
+        raise ValueError(f"bincount takes one axis, and not the shape {x.shape}")
+    if weights is not None and np.shape(weights) != x.shape:
+        raise ValueError("The weights and list don't have the same length.")
     if (x < 0).any():
         raise ValueError("'list' argument must have no negative elements")
     length = max(minlength, int(np.max(x, initial=-1)) + 1)
@@ -116,11 +123,15 @@ def _histogram(
 ) -> Any:
     if isinstance(bins, str):
         raise library.lacks(f"histogram with bins={bins!r}")
+    if weights is not None and np.shape(weights) != np.shape(a):
+        raise ValueError("weights should have the same shape as a.")
     a = on_device(a).ravel()
     if not np.ndim(bins):  # the edges follow from the two extremes
         ends = on_device([a.min(), a.max()]).to_host() if a.size else np.empty(0, a.dtype)
         bins = np.histogram_bin_edges(ends, int(bins), range)
     edges = on_device(bins)
+    if edges.ndim != 1 or (edges[1:] < edges[:-1]).any():
+        raise ValueError("`bins` must be 1d and increase monotonically, when an array")
     inside = (a >= edges[0]) & (a <= edges[-1])
     places = np.minimum(_searchsorted(edges, a[inside], "right"), len(edges) - 1) - 1
     weights = None if weights is None else on_device(weights).ravel()[inside]
@@ -136,10 +147,16 @@ def _interp(
     if period is not None:
         raise library.lacks("interp with a period")
     x, xp, fp = on_device(x, float), on_device(xp, float), on_device(fp)
+    if xp.ndim != 1 or xp.shape != fp.shape or not xp.size:
+        raise ValueError("fp and xp must have one axis, of the same length, and not be empty")
     fp = fp.astype(np.result_type(fp, float))
     after = _searchsorted(xp, x, "right")
     low, high = np.maximum(after - 1, 0), np.minimum(after, len(xp) - 1)
     share = np.where(low == high, 0, x - xp[low]) / np.where(low == high, 1, xp[high] - xp[low])
-    result = np.where(np.isnan(x), x, fp[low] + share * (fp[high] - fp[low]))
+    start, end = fp[low], fp[high]
+    result = start + share * (end - start)
+    # As NumPy does, so that an infinite value spoils no more than it must.
+    result = np.where(np.isnan(result), end - (1 - share) * (end - start), result)
+    result = np.where(np.isnan(x), x, np.where((share == 0) | (start == end), start, result))
     result = np.where(x < xp[0], fp[0] if left is None else left, result)
     return np.where(x > xp[-1], fp[-1] if right is None else right, result)

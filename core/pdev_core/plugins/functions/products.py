@@ -82,7 +82,7 @@ def _keeping(x: Any, labels: list[str], needed: set[str]) -> tuple[Any, list[str
             x = np.diagonal(x, 0, i, j)
             labels = [*[c for k, c in enumerate(labels) if k not in (i, j)], label]
     axes = tuple(i for i, label in enumerate(labels) if label not in needed)
-    return np.sum(x, axes, x.dtype), [label for label in labels if label in needed]
+    return np.sum(x, axes, x.dtype) if axes else x, [label for label in labels if label in needed]
 
 
 @implements(np.einsum)

@@ -11,9 +11,10 @@ import numpy as np
 from pdev_core.plugins.array import (
     TABLE,
     DeviceArray,
+    implements,
     on_device,
 )
-from pdev_core.plugins.functions.reductions import axes_of
+from pdev_core.plugins.functions.reductions import axes_of, is_set
 from pdev_core.plugins.library import library
 
 # Where a quantile lies among n sorted values, as Hyndman and Fan's alpha and beta.
@@ -43,6 +44,9 @@ def _quantile(
         raise library.lacks(f"{name} with weights, or with method={method!r}")
     a, q = on_device(a), q.to_host() if isinstance(q, DeviceArray) else q
     dtype = function(np.ones(2, a.dtype), q, method=method).dtype  # which also checks q
+    if not a.size:  # there is no data for the device to work on
+        empty = np.empty(a.shape, a.dtype)
+        return on_device(function(empty, q, axis, method=method, keepdims=is_set(keepdims)))
     axes = axes_of(a, axis)
     kept = tuple(n for i, n in enumerate(a.shape) if i not in axes)
     rows = np.moveaxis(a, axes, range(len(axes))).astype(a.dtype if a.dtype.kind == "f" else dtype)
@@ -56,15 +60,22 @@ def _quantile(
     place = _ROUNDED.get(method, np.positive)(place)
     low, high = (np.take_along_axis(rows, f(place).astype(np.intp), 0) for f in (np.floor, np.ceil))
     result = low
-    if method not in _ROUNDED:
+    # NumPy does no arithmetic for a q of the integer 0 or 1, which infinities would show.
+    is_an_end = method == "linear" and "quantile" in name and np.asarray(q).dtype.kind != "f"
+    if method not in _ROUNDED and not is_an_end:
         share, gap = 0.5 if method == "midpoint" else place % 1, high - low
         result = np.where(share < 0.5, low + gap * share, high - gap * (1 - share))  # as NumPy does
     if dtype.kind == "f" and not name.startswith("nan"):
         result = np.where(count < len(rows), np.nan, result)
-    shape = [1 if i in axes else n for i, n in enumerate(a.shape)] if keepdims is True else kept
+    shape = [1 if i in axes else n for i, n in enumerate(a.shape)] if is_set(keepdims) else kept
     return result.astype(dtype).reshape((*np.shape(q), *shape))
 
 
 for _function in (np.quantile, np.percentile, np.nanquantile, np.nanpercentile):
     TABLE[_function] = functools.partial(_quantile, _function)
-TABLE[np.nanmedian] = lambda a, *args, **kwargs: _quantile(np.nanquantile, a, 0.5, *args, **kwargs)
+
+
+@implements(np.nanmedian)
+def _nanmedian(a: Any, axis: Any = None, keepdims: Any = False, **_: Any) -> Any:
+    middle = functools.partial(_quantile, np.nanquantile, a, 0.5, axis, keepdims=keepdims)
+    return np.mean(np.stack([middle(method="lower"), middle(method="higher")]), 0)

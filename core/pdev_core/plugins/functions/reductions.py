@@ -29,11 +29,15 @@ def axes_of(x: Any, axis: Any) -> tuple[int, ...]:
     return normalize_axis_tuple(axis, x.ndim)
 
 
+def is_set(keepdims: Any) -> bool:
+    return keepdims is not UNSET and bool(keepdims)
+
+
 def _reduced(name: str, x: Any, axis: Any, keepdims: Any) -> Any:
     axes = axes_of(x, axis)
     if not axes:
         return x.copy()
-    return api(name, x, axis=axes, keepdims=keepdims is not UNSET and bool(keepdims))
+    return api(name, x, axis=axes, keepdims=is_set(keepdims))
 
 
 def _masked(x: Any, where: Any, neutral: Any) -> Any:
@@ -74,7 +78,7 @@ def _extreme(
     has_initial = initial is not UNSET and initial is not None
     if not all(a.shape[i] for i in axes_of(a, axis)):
         given = {"initial": initial} if has_initial else {}
-        empty = ufunc.reduce(np.empty(a.shape, a.dtype), axis, keepdims=keepdims is True, **given)
+        empty = ufunc.reduce(np.empty(a.shape, a.dtype), axis, keepdims=is_set(keepdims), **given)
         return into(out, on_device(empty))
     if not has_initial and where is not True and where is not UNSET:
         raise ValueError(f"to use a where mask with {ufunc.__name__} one has to specify 'initial'")
@@ -83,7 +87,7 @@ def _extreme(
         _masked(a, where, initial),
     )
     if a.dtype.kind == "c" and not library.like_numpy:  # the standard does not order them
-        result = reduce_in_steps(ufunc, a, axes_of(a, axis), None, keepdims is True)
+        result = reduce_in_steps(ufunc, a, axes_of(a, axis), None, is_set(keepdims))
     else:
         result = _reduced(name, a, axis, keepdims)
     return into(out, ufunc(result, on_device(initial, a.dtype)) if has_initial else result)
@@ -104,7 +108,7 @@ def _position(name: str, a: Any, axis: Any = None, out: Any = None, keepdims: An
         best = _extreme(name.removeprefix("arg"), a, axis, None, True)
         name, a = "argmax", (a == best) | (a != a)
     a = a.astype(np.uint8) if a.dtype.kind == "b" else a
-    return into(out, on_device(api(name, a, axis=axis, keepdims=keepdims is True), np.intp))
+    return into(out, on_device(api(name, a, axis=axis, keepdims=is_set(keepdims)), np.intp))
 
 
 TABLE[np.sum], TABLE[np.prod] = (functools.partial(_total, f) for f in (np.add, np.multiply))
@@ -161,8 +165,10 @@ def _var(
 
 
 @implements(np.std)
-def _std(*args: Any, **kwargs: Any) -> Any:
-    return np.sqrt(_var(*args, **kwargs))
+def _std(
+    a: Any, axis: Any = None, dtype: Any = None, out: Any = None, *args: Any, **rest: Any
+) -> Any:
+    return into(out, np.sqrt(_var(a, axis, dtype, None, *args, **rest)))
 
 
 @implements(np.count_nonzero)
@@ -174,7 +180,8 @@ def _running(name: str, a: Any, axis: Any = None, dtype: Any = None, out: Any = 
     a, axis = (a.ravel(), axis or 0) if axis is None or not a.ndim else (a, axis)
     dtype = np.cumsum(np.empty(0, a.dtype), dtype=dtype).dtype
     axis = normalize_axis_index(axis, a.ndim)
-    return into(out, api(f"cumulative_{name}", a.astype(dtype), axis=axis, dtype=dtype))
+    a = a.astype(dtype).astype(np.intp if dtype.kind == "b" else dtype, copy=False)
+    return into(out, on_device(api(f"cumulative_{name}", a, axis=axis, dtype=a.dtype), dtype))
 
 
 TABLE[np.cumsum], TABLE[np.cumprod] = (functools.partial(_running, f) for f in ("sum", "prod"))

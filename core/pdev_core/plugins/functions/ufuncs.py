@@ -18,6 +18,7 @@ from pdev_core.plugins.array import (
     into,
     library_function,
     on_device,
+    to_host,
 )
 from pdev_core.plugins.functions import indexing
 from pdev_core.plugins.library import library
@@ -39,8 +40,10 @@ _REDUCTIONS: dict[Any, Any] = {
 
 
 def _fmod(x: Any, y: Any) -> Any:
-    rest = abs(x) % abs(y)
-    return np.copysign(rest, x) if x.dtype.kind == "f" else np.where(x < 0, -rest, rest)
+    if x.dtype.kind == "f":
+        return np.copysign(abs(x) % abs(y), x)
+    rest = x % y  # the least integer has no `abs`
+    return np.where((rest != 0) & ((x < 0) != (y < 0)), rest - y, rest)
 
 
 def _gcd(x: Any, y: Any) -> Any:
@@ -103,9 +106,24 @@ def _loop(ufunc: Any, given: tuple[Any, ...], dtype: Any, casting: str) -> tuple
     )
     if ufunc.__name__.startswith("logical_"):
         return (np.dtype(bool),) * len(loop)
-    if ufunc in _COMPARISONS and loop[0] != loop[1]:  # int64 beside uint64
-        return (np.result_type(*loop[:2]),) * 2 + loop[2:]
     return loop
+
+
+def _comparable(x: Any, y: Any) -> tuple[Any, Any]:
+    """Operands that compare as these do, and have a common dtype. NumPy compares any integers
+    exactly, where promotion would round or overflow."""
+    first, second = ("int" if type(z) is int else np.dtype(_given(z)).kind for z in (x, y))
+    if second in ("i", "u") and (first == "int" or (first, second) == ("i", "u")):
+        return _comparable(y, x)[::-1]
+    if first in ("i", "u") and second == "int":
+        limits = np.iinfo(_given(x))
+        if limits.min <= y <= limits.max:
+            return x, limits.dtype.type(y)
+        return np.zeros_like(x, np.int8), np.int8(1 if y > 0 else -1)
+    if second == "i" and first == "u" and _given(x).itemsize == 8:
+        x, y = on_device(x), on_device(y)
+        return np.where(y < 0, 1, x), np.where(y < 0, 0, y).astype(np.uint64)
+    return x, y
 
 
 def _given(x: Any) -> Any:
@@ -166,10 +184,9 @@ def _call(
     if rest:
         raise library.lacks(f"{ufunc.__name__} with {', '.join(rest)}")
     outs = out if isinstance(out, tuple) else (None,) * ufunc.nout
-    given = tuple(map(_given, inputs))
-    if ufunc in _COMPARISONS and int in given:  # which NumPy allows to be out of range
-        given = tuple(np.dtype(np.int64) if t is int else t for t in given)
-    loop = _loop(ufunc, given, dtype, casting)
+    if ufunc in _COMPARISONS:
+        inputs = _comparable(*inputs)
+    loop = _loop(ufunc, tuple(map(_given, inputs)), dtype, casting)
     if where is not True:  # what is left out must not warn or raise
         inputs = tuple(np.where(where, on_device(x, t), t.type(1)) for x, t in zip(inputs, loop))
     is_plain = ufunc.nout == 1 and where is True and isinstance(outs[0], DeviceArray)
@@ -180,8 +197,9 @@ def _call(
         results if ufunc.nout > 1 else [results], outs, loop[ufunc.nin :]
     ):
         result = on_device(result, made)
-        if target is not None and result is not target:
-            target = on_device(target)  # NumPy's in `constants += x`, whose name takes the result
+        if isinstance(target, np.ndarray):  # which a user's kernel made
+            np.copyto(target, result.to_host(), casting, to_host(where))
+        elif target is not None and result is not target:
             np.copyto(target, result, casting, where)
         finished.append(result if target is None else target)
     return tuple(finished) if ufunc.nout > 1 else finished[0]
@@ -219,7 +237,8 @@ def reduce_in_steps(ufunc: Any, x: Any, axis: Any, dtype: Any, keepdims: bool, *
     kept = [n for i, n in enumerate(x.shape) if i not in axes]
     rows = np.moveaxis(x, axes, range(len(axes)))
     rows = rows.reshape(math.prod(x.shape[i] for i in axes), *kept)
-    if "initial" in rest or not len(rows):
+    has_identity = indexing.is_associative(ufunc) and ufunc.identity is not None
+    if "initial" in rest or has_identity or not len(rows):
         first = ufunc.reduce(np.empty(0, x.dtype), dtype=dtype, **rest)
         rows = np.concatenate([np.broadcast_to(on_device(first), (1, *kept)), rows])
     result = _accumulate(ufunc, rows, 0, dtype)[-1].copy()

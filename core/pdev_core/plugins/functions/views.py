@@ -39,9 +39,12 @@ def _may_share_memory(a: Any, b: Any) -> bool:
 
 def _reshaping(function: Function, x: Any, *args: Any, **kwargs: Any) -> Any:
     layout = function(x.layout, *args, **kwargs)
-    if "F" in [word for word in (*args, kwargs.get("order")) if isinstance(word, str)]:
+    orders = [word.upper() for word in (*args, kwargs.get("order")) if isinstance(word, str)]
+    if "F" in orders or ("A" in orders and x.flags.f_contiguous and not x.flags.c_contiguous):
         return x.viewed(layout, api("reshape", x.T, layout.shape[::-1]).T)
-    return x.viewed(layout, api("reshape", x, layout.shape))
+    by_stride = sorted(range(x.ndim), key=lambda axis: -abs(x.strides[axis])) if orders else ()
+    in_order = x.transpose(by_stride) if "K" in orders else x
+    return x.viewed(layout, api("reshape", in_order, layout.shape))
 
 
 def _transposing(function: Function, x: Any, *args: Any, **kwargs: Any) -> Any:
