@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import reprlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -89,6 +90,11 @@ def shard(device: Device, axis: int, value: Any) -> Tensor:
             "parts, for device.run."
         )
     array = as_array(value)
+    if not array.ndim:
+        raise np.exceptions.AxisError(
+            f"shard cannot split {reprlib.repr(value)}, which has no axis. Leave it out of the "
+            "structure, or replicate it."
+        )
     axis = normalize_axis_index(axis, array.ndim)
     return from_arrays(device, np.array_split(array, device._group.size, axis))
 

@@ -68,7 +68,13 @@ def test_local_shape_is_accepted_wherever_a_shape_is(device):
 
 
 @pytest.mark.parametrize(
-    "use", [lambda t: pdev.zeros(t.shape), lambda t: t.reshape(t.shape)], ids=["zeros", "reshape"]
+    "use",
+    [
+        lambda t: pdev.zeros(t.shape),
+        lambda t: t.reshape(t.shape),
+        lambda t: pdev.arange(t.shape[0]),
+    ],
+    ids=["zeros", "reshape", "arange"],
 )
 def test_the_error_for_a_none_dimension_names_local_shape(device, use):
     with pytest.raises((TypeError, ValueError), match="local_shape"):

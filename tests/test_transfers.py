@@ -104,6 +104,11 @@ def test_pack_gives_all_devices_one_dtype(device, values, dtype, expected):
     check(device, device.pack(values, dtype=dtype), arrays(*values, dtype=expected))
 
 
+def test_shard_shows_the_leaf_that_has_no_axis(device):
+    with pytest.raises(np.exceptions.AxisError, match="cannot split 'train'"):
+        device.shard({"x": np.ones(4), "name": "train"})
+
+
 def test_tensors_can_be_packed_sharded_and_replicated(device):
     values = np.arange(5)
     t = pdev.asarray(values, device="cpu:1")

@@ -120,6 +120,11 @@ def full(
 def arange(
     start: Any, /, stop: Any = None, step: Any = 1, dtype: Any = None, *, device: Where = None
 ) -> Tensor:
+    if start is None:
+        raise TypeError(
+            "arange needs numbers, not None. For a length that differs between devices, use "
+            "pdev.local_shape(t) in place of t.shape."
+        )
     if stop is None:
         start, stop = 0, start
     return _create(_ARANGE, device, start=start, stop=stop, step=step, dtype=dtype)
