@@ -90,9 +90,11 @@ class View(Tensor):
             if view._seen_by is not now and parent is not None and value is not None:
                 op, operands, attrs = view._derivation
                 view._seen_by, base = now, read(parent)
-                for log in now.logs:
-                    if log.has_missed(value, view._first_id):
-                        log.note(op, [base, *operands], [value], attrs)
+                missed = [log for log in now.logs if log.has_missed(value, view._first_id)]
+                if view._undecided and any(base.id in log.tracked for log in missed):
+                    view._decide()  # a copy that is older than the tape does not lead to its source
+                for log in missed if view._parent is not None else ():
+                    log.note(op, [base, *operands], [value], attrs)
 
     def _attach(self, value: Value) -> None:
         parent = self._parent

@@ -215,6 +215,97 @@ def adam(staged, x):
     return w, t
 
 
+@case
+def a_watched_tensor_and_older_views_of_it(staged, x):
+    def slope(whole, part):
+        with pdev.GradientTape() as tape:
+            tape.watch(whole)
+            loss = pdev.global_sum(part * part) + pdev.global_sum(whole)
+        return tape.gradient(loss, whole)
+
+    head, other, f = x[:1], x * 3, staged(slope)
+    by_name = staged(lambda: slope(x, head))
+    by_attribute = staged(functools.partial(slope, x))
+    pairs = [(other, head), (x, head), (x, x[1:]), (other, other[:1]), (other, head), (x, x[:1])]
+    return by_name(), by_attribute(head), [f(*pair) for pair in pairs]
+
+
+@case
+def an_older_reshape_that_had_to_copy(staged, x):
+    w = pdev.Variable(np.outer(x, x))
+    view, copy = w.reshape(-1), w.T.reshape(-1)
+
+    @staged
+    def slope():
+        with pdev.GradientTape() as tape:
+            loss = pdev.global_sum(2 * view + copy)
+        return tape.gradient(loss, w)
+
+    found = slope()
+    assert float(pdev.global_mean(found)) == 2
+    return found
+
+
+@case
+def a_flat_variable_and_its_views(staged, x):
+    flat = pdev.Variable(x)
+    w = flat[:1]
+
+    @staged
+    def step(batch):
+        with pdev.GradientTape() as tape:
+            loss = pdev.global_sum(w * w * batch)
+        flat.assign_sub(0.125 * tape.gradient(loss, flat))
+
+    @staged
+    def slope(view):
+        with pdev.GradientTape() as tape:
+            loss = pdev.global_sum(view * view)
+        return tape.gradient(loss, view)
+
+    for _ in range(8):  # a new trace for each batch would warn
+        step(np.ones_like(x))
+    return flat, slope(w), slope(flat[1:])
+
+
+@case
+def overlapping_slices_that_are_cut_for_each_call(staged, x):
+    @staged
+    def add(a, b):
+        a += b
+        return a
+
+    whole = np.concatenate([x, x, x])
+    for _ in range(8):
+        add(whole[1:4], whole[:3])
+    add(whole[:3], whole[2:5])[0] = -1
+    return whole
+
+
+@case
+def slices_of_data_that_no_gradient_is_taken_for(staged, x):
+    w, data = pdev.Variable(x), np.concatenate([x] * 5)
+
+    @staged
+    def slope(now, then):
+        with pdev.GradientTape() as tape:
+            loss = pdev.global_sum((w * now - then) ** 2)
+        return tape.gradient(loss, w)
+
+    return [slope(data[i : i + 2], data[i + 1 : i + 3]) for i in range(8)]
+
+
+@case
+def a_write_through_a_view_with_another_item_size(staged, x):
+    @staged
+    def double(z):
+        z.view(float)[...] *= 2
+
+    z = x + 1j
+    double(z)
+    return z
+
+
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.__name__)
 def test_the_same_as_eager(device, case):
     eager, traced = (
@@ -254,6 +345,55 @@ def test_rebinding_a_held_tensor_is_refused_and_loses_nothing(device):
         check(device, params["w"], arrays(1.0, 2.0))
     for _ in range(3):
         check(device, model.forward(), arrays(3.0, 5.0))
+
+
+def test_replacing_a_captured_tensor_warns_once(device, tmp_path):
+    class Model:
+        def __init__(self):
+            self.layers, self.unused = [{"w": device.pack([1.0, 2.0])}], device.replicate(0)
+
+        @pdev.function
+        def step(self):
+            self.layers[0]["w"] += 1
+
+    model = Model()
+    model.step()
+    model.unused, model.layers = device.replicate(1), [*model.layers]
+    model.step()
+    pdev.save(tmp_path / "c", model.layers)
+    model.layers = pdev.restore(tmp_path / "c", model.layers)
+    with pytest.warns(UserWarning, match="'layers/0/w' was rebound after step was traced"):
+        model.step()
+    model.step()
+
+
+def test_a_graph_from_specs_knows_a_view_of_its_variable(device):
+    flat = pdev.Variable(device.replicate(np.ones(3)))
+    head = flat[:2]
+
+    @pdev.function
+    def slope(x):
+        with pdev.GradientTape() as tape:
+            loss = pdev.global_sum(x * head) + flat.sum()
+        return tape.gradient(loss, flat)
+
+    graph = slope.trace(pdev.TensorSpec((None, 2), "float64"))
+    check(device, graph(device.shard(np.ones((5, 2)))), np.array([6.0, 6, 1]))
+
+
+def test_an_accumulator_of_numpys_is_refused_with_the_fix(device):
+    def total(x):
+        sums = np.zeros(2)
+        sums += pdev.global_sum(x, 0)
+
+    with pytest.raises(pdev.TraceError, match=r"NumPy array: make that with pdev\.zeros"):
+        pdev.function(total)(device.shard(np.ones((3, 2))))
+
+
+def test_drawing_from_a_generator_in_a_container_warns():
+    f = pdev.function(lambda x, state: x * state["streams"][0].random())
+    with pytest.warns(UserWarning, match="same numbers"):
+        f(pdev.ones(1), {"streams": [np.random.default_rng(0)]})
 
 
 def test_state_made_while_tracing_does_not_silently_start_afresh(device):

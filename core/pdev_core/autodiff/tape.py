@@ -191,6 +191,9 @@ class GradientTape:
                 "traced. Make the tape inside the function, or take the gradient outside it."
             )
         log, values = self._log, list(map(read, sources))
+        if now and now.trace and now.trace.root.on_gradient:
+            watched = [x for x, _ in log.watched.values()]
+            now.trace.root.on_gradient([*sources, *watched])
         for value in values:
             if type(value) is Value:  # its dtype may depend on data
                 resolve(value)

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from pdev_core.arrays import stand_in
 from pdev_core.plans import recipe as kinds
 from pdev_core.plans.draft import Draft, can_fail, copy_into
 from pdev_core.plans.recipe import Instruction
@@ -87,7 +86,8 @@ def _write(draft: Draft, step: Instruction, is_free: bool) -> int:
         return target
     view = target
     for kernel, attrs in step.path:
-        outline = kernel(stand_in(draft.shapes[view], draft.dtypes[view]), **attrs)
+        # Never touched, and not a stand-in, which `view` could not give another item size.
+        outline = kernel(np.empty(draft.shapes[view], draft.dtypes[view]), **attrs)
         parent, view = view, draft.new_register(outline.shape, outline.dtype)
         draft.roots[view] = target
         if "pattern" in attrs:

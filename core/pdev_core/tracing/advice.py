@@ -1,4 +1,4 @@
-"""Warnings about the two mistakes that leave a traced function slow or stale."""
+"""Warnings about the mistakes that leave a traced function slow or stale."""
 
 from __future__ import annotations
 
@@ -12,12 +12,13 @@ import numpy as np
 
 from pdev_core.sites import warn
 from pdev_core.tensor import Tensor
+from pdev_core.tracing.holders import Holdings, held_by
 from pdev_core.tracing.signature import scan, scan_named
 
 _WARN_AFTER = 5  # traces, among the last twice as many calls
 _UNSEEN_CAUSES = (
-    "its scope, a captured tensor's kind, a float that Python code reads, or a name that a "
-    "function inside it reads, changed"
+    "its scope, a captured tensor's kind, a float that Python code reads, a name that a function "
+    "inside it reads, or the part of a tensor that overlapping arguments show, changed"
 )
 
 Description = dict[str, tuple[Any, str]]  # by label: a part of the signature, and the same in words
@@ -71,12 +72,22 @@ class Retracing:
         )
 
 
+def warn_if_replaced(name: str, holdings: Holdings) -> bool:
+    if (key := holdings.replaced_key()) is not None:
+        warn(
+            f"the item or attribute {key!r} was rebound after {name} was traced, which goes on "
+            "with the one that was there. Write into that one with `t[...] = `, pass it as an "
+            "argument, or make it a pdev.Variable, which `assign` and `restore` fill in place."
+        )
+    return key is not None
+
+
 @contextmanager
 def watching_numpy_random(name: str, reachable: Sequence[Any]) -> Iterator[None]:
-    """Watches NumPy's own state, and the generators among these objects and their attributes."""
-    attributes = [x for one in reachable for x in list(getattr(one, "__dict__", {}).values())]
+    """Watches NumPy's own state, and the generators in and near these objects."""
+    held = [item for _, _, item in held_by(reachable)]
     kinds = (np.random.Generator, np.random.RandomState)
-    generators = [x for x in (*reachable, *attributes) if issubclass(type(x), kinds)]
+    generators = [x for x in (*reachable, *held) if issubclass(type(x), kinds)]
 
     def states() -> list[bytes]:
         return [pickle.dumps(x) for x in (np.random.get_state(False), *generators)]

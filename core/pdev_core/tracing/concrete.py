@@ -10,6 +10,7 @@ from pdev_core.placement import read
 from pdev_core.recording import recorded_by
 from pdev_core.structure import flatten
 from pdev_core.tensor import Tensor, wrap
+from pdev_core.tracing.overlap import Tangled, shows_same_memory, tangled_places
 from pdev_core.tracing.program import Program
 from pdev_core.tracing.replay import Names, replay
 from pdev_core.tracing.scalars import Scalar
@@ -34,17 +35,28 @@ def _is_at(place: int, tensor: Tensor, inputs: Sequence[Any]) -> bool:
     return inputs[place] is tensor
 
 
+def _captures(trace: Trace) -> list[Capture]:
+    return [capture for key, capture in trace.captures.items() if key not in trace.arguments]
+
+
 class Concrete:
     """Its inputs are those of the call, then the tensors that it captured."""
 
-    def __init__(self, trace: Trace, given: Sequence[Any], call: Callable[[], Any]) -> None:
-        """`given` has a `Capture` or a `Scalar` for each of the call's inputs; `call` uses them."""
+    def __init__(
+        self, trace: Trace, given: Sequence[Any], call: Callable[[], Any], tangled: set[int]
+    ) -> None:
+        """`given` has a `Capture` or a `Scalar` for each of the call's inputs. `call` uses them,
+        but at the `tangled` places the tensors themselves."""
+        self.written: list[int] = []
+        self._differentiated: set[int] = set()
+        self._tangled = tangled
+        trace.on_gradient = functools.partial(self._note_gradient, trace, given)
         with trace.recording():
             result = call()
             with recorded_by((), trace):
                 self.template, outputs = make_template(trace, result, given)
             self.result_specs = [x._value.spec for x in flatten(result)[0] if isinstance(x, Tensor)]
-            captures = [c for key, c in trace.captures.items() if key not in trace.arguments]
+            captures = _captures(trace)
             inputs = [*given, *captures]
             finals = {
                 place: stored_value(x.stand_in)
@@ -53,6 +65,7 @@ class Concrete:
                 if stored_value(x.stand_in) is not x.initial
             }
         self.written = list(finals)
+        self._check_overlap(trace, given)
         self.captured = [capture.tensor for capture in captures]
         names = [x if type(x) is Scalar else x.initial for x in inputs]
         self.program = Program(names, trace.nodes, [*outputs, *finals.values()])
@@ -64,11 +77,13 @@ class Concrete:
             for place, x in enumerate(given)
             if type(x) is Capture and id(x.tensor) in trace.captures
         ]
+        self._conditions += [shows_same_memory(place, given[place].tensor) for place in tangled]
         self._in_place = [place for place in finals if type(inputs[place].tensor) is not View]
-        self._captured_roots = {id(tensor) for tensor in self.captured}
+        self._reached = set(map(id, self.captured))
         self.keeps: Any = None  # whatever its signature knows by id
         self.rebinds = False  # whether its result comes with the names and items to rebind
         self.may_keep_state = False
+        self.holdings: Any = None
         trace.release()
 
     @functools.cached_property
@@ -86,20 +101,26 @@ class Concrete:
         for device in self._devices:
             if device._closed:
                 return None
+        may_overlap = View in map(type, inputs) or not self._reached.isdisjoint(map(id, inputs))
+        if may_overlap:
+            found = tangled_places(inputs, self.captured, self.written, self._differentiated)
+            if not found <= self._tangled:
+                return None
         return self.executable.admit(inputs)
 
-    def is_tangled(self, inputs: Sequence[Any]) -> bool:
-        """Whether inputs share memory in a way that matters, and that the trace has not seen."""
-        if not self._captured_roots.isdisjoint(map(id, inputs)):
-            return True
-        if View not in map(type, inputs):
-            return False
-        everything = [*inputs, *self.captured]
-        roots = {id(x): root_of(x) for x in everything if isinstance(x, Tensor)}
-        touchy = {id(roots[id(everything[place])]) for place in self.written}
-        touchy.update(id(x) for x in everything if isinstance(x, Variable))
-        shared = [id(root) for root in roots.values() if id(root) in touchy]
-        return len(shared) > len(set(shared))
+    def _note_gradient(self, trace: Trace, given: Sequence[Any], sources: Sequence[Tensor]) -> None:
+        roots = {id(root_of(x)) for x in sources}
+        for place, x in enumerate([*given, *_captures(trace)]):
+            if type(x) is Capture and not roots.isdisjoint((id(x.tensor), id(x.stand_in))):
+                self._differentiated.add(place)
+        self._check_overlap(trace, given)
+
+    def _check_overlap(self, trace: Trace, given: Sequence[Any]) -> None:
+        inputs = [x.tensor if type(x) is Capture else None for x in given]
+        captured = [capture.tensor for capture in _captures(trace)]
+        found = tangled_places(inputs, captured, self.written, self._differentiated)
+        if not found <= self._tangled:
+            raise Tangled(found)
 
     def run(self, names: Names, inputs: list[Any]) -> Any:
         inputs = inputs + self.captured

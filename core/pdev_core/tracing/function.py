@@ -16,10 +16,13 @@ from pdev_core.errors import TraceError
 from pdev_core.recording import recorded_by, recording
 from pdev_core.runtime import watchers
 from pdev_core.steps import error_modes, numpy_errstate
+from pdev_core.structure import flatten
 from pdev_core.tensor import Tensor
-from pdev_core.tracing.advice import Retracing, describe, watching_numpy_random
+from pdev_core.tracing.advice import Retracing, describe, warn_if_replaced, watching_numpy_random
 from pdev_core.tracing.concrete import Concrete, stand_in_for
+from pdev_core.tracing.holders import Holdings
 from pdev_core.tracing.outer_names import OuterNames, wrapped_by
+from pdev_core.tracing.overlap import until_untangled
 from pdev_core.tracing.rebinding import (
     apply_edits,
     containers_in,
@@ -31,7 +34,6 @@ from pdev_core.tracing.rebinding import (
 from pdev_core.tracing.replay import Names
 from pdev_core.tracing.signature import (
     FLOATS,
-    Identity,
     as_tensor,
     is_input,
     scan,
@@ -129,6 +131,8 @@ class Function:
             concrete, names = self._find(call, True)
         except VariableCreated:
             return self._fn(*self._with_owner(args), **kwargs)
+        if concrete.holdings is not None and warn_if_replaced(self._name, concrete.holdings):
+            concrete.holdings = None
         if concrete.rebinds or (call.arrays and concrete.written):
             return self._run_with_effects(concrete, names, call)
         return concrete.run(names, call.inputs) if active is None else concrete.replay(call.inputs)
@@ -172,36 +176,34 @@ class Function:
             ]
         return self._fn(*self._with_owner(args), **kwargs)
 
-    def _find(self, call: Call, may_run_eagerly: bool, key: Any = None) -> tuple[Concrete, Names]:
-        for concrete in self._traces.get(key or call.key, ()):
+    def _find(self, call: Call, may_run_eagerly: bool) -> tuple[Concrete, Names]:
+        for concrete in self._traces.get(call.key, ()):
             if (names := concrete.admit(call.inputs)) is not None:
-                break
-        else:
-            with self._lock, recorded_by((), None), watchers.tracing(self._name):
-                trace = Trace(self._name)
-                trace.may_run_eagerly = may_run_eagerly and self._is_new
-                self._is_new = self._is_new and not may_run_eagerly
-                concrete = self._trace(call, trace, is_tangled=key is not None)
-                # `if self.m is None: self.m = zeros` must not start afresh in every call. The next
-                # call traces again, and raises if it reads what this one left.
-                if self._has_left_tensors or not concrete.may_keep_state:
-                    self._store(key or call.key, concrete)
-                self._has_left_tensors |= concrete.may_keep_state
-                args = call.args if self._owner is None else (None, *call.args)
-                named = dict(zip(self._outer.names, call.named))
-                now = describe(self._fn, args, call.kwargs, named)
-                self._retracing.note(self._name, self._calls, now)
-                watchers.note_trace(self._fn, self._name, now)
-                names = concrete.executable.admit(call.inputs)
-                assert names is not None
-        if key is None and call.inputs and concrete.is_tangled(call.inputs):
-            # Only the very tensors show how they overlap, so this trace is for them alone.
-            tensors = [x for place, x in enumerate(call.inputs) if place not in call.arrays]
-            key = (*call.key, *[Identity(x) for x in tensors if isinstance(x, Tensor)])
-            return self._find(call, False, key)
-        return concrete, names
+                return concrete, names
+        with self._lock, recorded_by((), None), watchers.tracing(self._name):
+            may_create_variables = may_run_eagerly and self._is_new
+            self._is_new = self._is_new and not may_run_eagerly
 
-    def _trace(self, call: Call, trace: Trace, is_tangled: bool = False) -> Concrete:
+            def attempt(tangled: set[int]) -> Concrete:
+                trace = Trace(self._name)
+                trace.may_run_eagerly = may_create_variables
+                return self._trace(call, trace, tangled)
+
+            concrete = until_untangled(attempt)
+            # `if self.m is None: self.m = zeros` must not start afresh in every call. The next
+            # call traces again, and raises if it reads what this one left.
+            if self._has_left_tensors or not concrete.may_keep_state:
+                self._store(call.key, concrete)
+            self._has_left_tensors |= concrete.may_keep_state
+            args = call.args if self._owner is None else (None, *call.args)
+            now = describe(self._fn, args, call.kwargs, dict(zip(self._outer.names, call.named)))
+            self._retracing.note(self._name, self._calls, now)
+            watchers.note_trace(self._fn, self._name, now)
+            names = concrete.executable.admit(call.inputs)
+            assert names is not None
+            return concrete, names
+
+    def _trace(self, call: Call, trace: Trace, tangled: set[int]) -> Concrete:
         inner = wrapped_by(self._fn)
         trace.conditions += [one.are_unchanged() for one in inner]
         outside = [*self._with_owner(()), getattr(self._fn, "__self__", self._fn), *call.named]
@@ -216,7 +218,7 @@ class Function:
                 passed.append(given[-1])
                 continue
             capture = trace.arguments.get(id(x)) or stand_in_for(trace, x)
-            is_itself = is_tangled and place not in call.arrays
+            is_itself = place in tangled
             if not is_itself:
                 trace.arguments[id(x)] = capture
                 if x._fixed_kind and id(x) in known:  # the trace is then for this variable alone
@@ -240,8 +242,10 @@ class Function:
             return (result, rebound, edits) if rebinds else result
 
         with watching_numpy_random(self._name, reachable):
-            concrete = Concrete(trace, given, run)
+            concrete = Concrete(trace, given, run, tangled)
         concrete.rebinds, concrete.may_keep_state = rebinds, may_keep_state(reachable)
+        objects = [*outside[len(self._with_owner(())) :], *flatten((call.args, call.kwargs))[0]]
+        concrete.holdings = Holdings(self._owner, objects, set(map(id, concrete.captured))) or None
         concrete.keeps = [x for x in call.named if not is_input(x)]
         return concrete
 

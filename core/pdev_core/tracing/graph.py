@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -22,6 +23,7 @@ from pdev_core.tracing.contents import Contents, Expected, callable_for
 from pdev_core.tracing.function import Call, Function
 from pdev_core.tracing.guesses import shape_of
 from pdev_core.tracing.listing import listing
+from pdev_core.tracing.overlap import until_untangled
 from pdev_core.tracing.picture import graph_html
 from pdev_core.tracing.program import Program, all_nodes
 from pdev_core.tracing.signature import with_inputs
@@ -107,9 +109,11 @@ def _fixed_size(program: Program, is_abstract: bool) -> int | None:
     return max(sizes, default=None)
 
 
-def _from_specs(function: Function, call: Call, trace: AbstractTrace) -> Concrete:
+def _from_specs(
+    function: Function, call: Call, trace: AbstractTrace, tangled: set[int]
+) -> Concrete:
     try:
-        return function._trace(call, trace)
+        return function._trace(call, trace, tangled)
     except TypeError as error:
         if "None" not in str(error):
             raise
@@ -120,6 +124,10 @@ def _from_specs(function: Function, call: Call, trace: AbstractTrace) -> Concret
 
 
 def graph_of(function: Function, args: Any, kwargs: Any) -> Graph:
+    return until_untangled(functools.partial(_graph_of, function, args, kwargs))
+
+
+def _graph_of(function: Function, args: Any, kwargs: Any, tangled: set[int]) -> Graph:
     trace, specs = AbstractTrace(function._name), []
 
     def placed(x: Any) -> Any:
@@ -132,7 +140,10 @@ def graph_of(function: Function, args: Any, kwargs: Any) -> Graph:
     with recorded_by((), None):
         args, kwargs = map_result(placed, (args, kwargs))
         call = Call(args, kwargs, function._outer.read())
-        concrete = _from_specs(function, call, trace) if specs else function._find(call, False)[0]
+        if specs:
+            concrete = _from_specs(function, call, trace, tangled)
+        else:
+            concrete = function._find(call, False)[0]
     if concrete.rebinds:
         raise TraceError(
             f"{function._name} rebinds a global or closure name, or an item of an argument, which "

@@ -6,22 +6,18 @@ a traced tensor in place of the user's, so it is undone and refused.
 
 from __future__ import annotations
 
-import collections
 import functools
-import types
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 from pdev_core.errors import TraceError
 from pdev_core.tensor import Tensor
+from pdev_core.tracing.holders import held_by
 from pdev_core.tracing.signature import holds_traced, items_of
 from pdev_core.tracing.trace import Trace
 from pdev_core.variable import Variable
 from pdev_core.views import root_of
-
-_MOST_SEARCHED = 10_000
-_CODE = (type, types.ModuleType, types.FunctionType)
 
 Edit = tuple[tuple[Any, ...], list[Any], dict[Any, Any]]  # where, its keys, and its new items
 
@@ -63,28 +59,12 @@ def apply_edits(arguments: Any, edits: Sequence[Edit]) -> None:
                 object.__setattr__(target, key, item)
 
 
-def _holders(roots: Sequence[Any]) -> Iterator[tuple[Any, Any, Any]]:
-    """Each item, with its container and key, near these objects. A `__dict__` is a container."""
-    pending, seen, budget = collections.deque(roots), set(), _MOST_SEARCHED
-    while pending:
-        x = pending.popleft()
-        is_ours = str(type(x).__module__).startswith(("pdev_", "parallel_device"))
-        if not (is_ours or isinstance(x, (list, tuple, dict, *_CODE))):
-            x = getattr(x, "__dict__", None)
-        if isinstance(x, (list, tuple, dict)) and id(x) not in seen and len(x) <= budget:
-            seen.add(id(x))
-            budget -= len(x)
-            for key, item in list(x.items() if isinstance(x, dict) else enumerate(x)):
-                yield x, key, item
-                pending.append(item)
-
-
 def known_by_identity(arguments: Any, others: Sequence[Any]) -> set[int]:
     """The ids of the variables that a function might compare, or look up as `slots[id(v)]`."""
     passed = {id(container) for _, container, _ in containers_in(arguments)}
     passed -= set(map(id, others))
     known = set()
-    for holder, key, item in _holders([arguments, *others]):
+    for holder, key, item in held_by([arguments, *others]):
         if isinstance(key, Variable) or (type(key) is int and isinstance(holder, dict)):
             known.add(key if type(key) is int else id(key))
         if isinstance(item, Variable) and id(holder) not in passed:
@@ -94,7 +74,7 @@ def known_by_identity(arguments: Any, others: Sequence[Any]) -> set[int]:
 
 @contextmanager
 def keeping_held_tensors(trace: Trace, roots: Sequence[Any]) -> Iterator[None]:
-    held = [one for one in _holders(roots) if isinstance(one[2], Tensor)]
+    held = [one for one in held_by(roots) if isinstance(one[2], Tensor)]
     try:
         yield
     finally:
@@ -118,4 +98,4 @@ def keeping_held_tensors(trace: Trace, roots: Sequence[Any]) -> Iterator[None]:
 def may_keep_state(roots: Sequence[Any]) -> bool:
     """Whether a trace left tensors in attributes or dicts. A list by itself is only a log."""
     holders = [x for x in roots if not isinstance(x, list)]
-    return any(isinstance(item, Tensor) and holds_traced(item) for _, _, item in _holders(holders))
+    return any(isinstance(item, Tensor) and holds_traced(item) for _, _, item in held_by(holders))

@@ -75,6 +75,7 @@ class Trace:
         self.outer_logs: tuple[Any, ...] = ()  # of the tapes around a branch
         self.conditions: list[Callable[[Any], bool]] = []  # on the calls that it may serve
         self.inlined: set[Any] = set()  # the traced functions that were called inside
+        self.on_gradient: Callable[[Sequence[Tensor]], None] | None = None  # takes its sources
         self.nodes: list[Node] = []
         self.makers: dict[int, Node] = {}
         self.captures: dict[int, Capture] = {}  # by the tensor's identity
@@ -92,7 +93,7 @@ class Trace:
     def release(self) -> None:
         """Traced values point here. Without this, only the cycle collector would free a program."""
         self.nodes, self.makers, self.captures, self.arguments, self.steps = [], {}, {}, {}, {}
-        self.outer_logs, self.conditions, self.inlined = (), [], set()
+        self.outer_logs, self.conditions, self.inlined, self.on_gradient = (), [], set(), None
 
     def inner(self, name: str) -> Trace:
         trace = type(self)(name, self)
@@ -165,7 +166,8 @@ class Trace:
             f"a tensor has no value while {self.name} is traced, so Python cannot branch on it or "
             "read it, nor can it be a shape or a slice's bound. Use pdev.cond, pdev.while_loop or "
             "np.where; for `and`, `or` and `not`, &, | and ~; for x[i : i + n], "
-            "x[i + np.arange(n)]; or return it and read it outside."
+            "x[i + np.arange(n)]; or return it and read it outside. Nor can it be written into a "
+            "NumPy array: make that with pdev.zeros, or write `a = a + t` for `a += t`."
         )
 
     # Nodes
