@@ -10,6 +10,7 @@ from pdev_core.placement import read
 from pdev_core.recording import recorded_by
 from pdev_core.structure import flatten
 from pdev_core.tensor import Tensor, wrap
+from pdev_core.tracing.holders import Holdings
 from pdev_core.tracing.overlap import Tangled, shows_same_memory, tangled_places
 from pdev_core.tracing.program import Program
 from pdev_core.tracing.replay import Names, replay
@@ -79,11 +80,11 @@ class Concrete:
         ]
         self._conditions += [shows_same_memory(place, given[place].tensor) for place in tangled]
         self._in_place = [place for place in finals if type(inputs[place].tensor) is not View]
-        self._reached = set(map(id, self.captured))
+        self.captured_ids = set(map(id, self.captured))
         self.keeps: Any = None  # whatever its signature knows by id
         self.rebinds = False  # whether its result comes with the names and items to rebind
         self.may_keep_state = False
-        self.holdings: Any = None
+        self.holdings: Holdings | None = None
         trace.release()
 
     @functools.cached_property
@@ -101,12 +102,13 @@ class Concrete:
         for device in self._devices:
             if device._closed:
                 return None
-        may_overlap = View in map(type, inputs) or not self._reached.isdisjoint(map(id, inputs))
-        if may_overlap:
-            found = tangled_places(inputs, self.captured, self.written, self._differentiated)
-            if not found <= self._tangled:
-                return None
+        may_overlap = View in map(type, inputs) or not self.captured_ids.isdisjoint(map(id, inputs))
+        if may_overlap and self._newly_tangled(inputs, self.captured):
+            return None
         return self.executable.admit(inputs)
+
+    def _newly_tangled(self, inputs: Sequence[Any], captured: Sequence[Tensor]) -> set[int]:
+        return tangled_places(inputs, captured, self.written, self._differentiated) - self._tangled
 
     def _note_gradient(self, trace: Trace, given: Sequence[Any], sources: Sequence[Tensor]) -> None:
         roots = {id(root_of(x)) for x in sources}
@@ -118,8 +120,7 @@ class Concrete:
     def _check_overlap(self, trace: Trace, given: Sequence[Any]) -> None:
         inputs = [x.tensor if type(x) is Capture else None for x in given]
         captured = [capture.tensor for capture in _captures(trace)]
-        found = tangled_places(inputs, captured, self.written, self._differentiated)
-        if not found <= self._tangled:
+        if found := self._newly_tangled(inputs, captured):
             raise Tangled(found)
 
     def run(self, names: Names, inputs: list[Any]) -> Any:

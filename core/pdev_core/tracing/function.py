@@ -206,8 +206,9 @@ class Function:
     def _trace(self, call: Call, trace: Trace, tangled: set[int]) -> Concrete:
         inner = wrapped_by(self._fn)
         trace.conditions += [one.are_unchanged() for one in inner]
-        outside = [*self._with_owner(()), getattr(self._fn, "__self__", self._fn), *call.named]
-        outside += [x for one in inner for x in one.read()]
+        others = [getattr(self._fn, "__self__", self._fn), *call.named]
+        others += [x for one in inner for x in one.read()]
+        outside = self._with_owner(others)
         reachable = [*outside, *call.args, *call.kwargs.values()]
         known = known_by_identity((tuple(call.args), call.kwargs), outside)
         given: list[Any] = []
@@ -244,8 +245,8 @@ class Function:
         with watching_numpy_random(self._name, reachable):
             concrete = Concrete(trace, given, run, tangled)
         concrete.rebinds, concrete.may_keep_state = rebinds, may_keep_state(reachable)
-        objects = [*outside[len(self._with_owner(())) :], *flatten((call.args, call.kwargs))[0]]
-        concrete.holdings = Holdings(self._owner, objects, set(map(id, concrete.captured))) or None
+        objects = [*others, *flatten((call.args, call.kwargs))[0]]
+        concrete.holdings = Holdings(self._owner, objects, concrete.captured_ids) or None
         concrete.keeps = [x for x in call.named if not is_input(x)]
         return concrete
 

@@ -7,6 +7,7 @@ function is then traced again with the tensors themselves, for calls that pass t
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeVar
 
@@ -44,9 +45,7 @@ def tangled_places(
     """The last two have places among the inputs, and then the captured tensors."""
     everything = [*inputs, *captured]
     roots = {id(x): root_of(x) for x in everything if isinstance(x, Tensor)}
-    members: dict[int, int] = {}
-    for root in roots.values():
-        members[id(root)] = members.get(id(root), 0) + 1
+    members = Counter(map(id, roots.values()))
     touchy = set()
     for place in (*written, *differentiated):
         root = roots[id(everything[place])]
