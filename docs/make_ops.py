@@ -4,8 +4,8 @@ import importlib
 import textwrap
 
 import parallel_device as pdev
-from pdev_core.op import OPS, Op
-from pdev_core.ops.functions import handled_names
+from pdev_core.model.op import OPS, Op
+from pdev_core.numpy_api.functions import handled_names
 
 PAGE = """\
 # Ops

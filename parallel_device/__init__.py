@@ -6,7 +6,7 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from parallel_device._device import ParallelDevice
-from pdev_collectives.movement import (
+from pdev_collectives.ops.movement import (
     all_gather,
     all_to_all,
     as_replicated,
@@ -14,10 +14,10 @@ from pdev_collectives.movement import (
     permute_devices,
     shift,
 )
-from pdev_collectives.reductions import all_reduce, prefix_reduce, reduce_scatter
-from pdev_collectives.rows import global_index, halo
-from pdev_collectives.spmd import barrier, device_count, device_id, recv, send
-from pdev_collectives.statistics import (
+from pdev_collectives.ops.reductions import all_reduce, prefix_reduce, reduce_scatter
+from pdev_collectives.ops.rows import global_index, halo
+from pdev_collectives.ops.spmd import barrier, device_count, device_id, recv, send
+from pdev_collectives.ops.statistics import (
     global_argmax,
     global_argmin,
     global_max,
@@ -31,8 +31,8 @@ from pdev_core.autodiff.checking import check_gradients
 from pdev_core.autodiff.custom import custom_gradient, identity_n, stop_gradient
 from pdev_core.autodiff.functional import grad, value_and_grad
 from pdev_core.autodiff.tape import GradientTape
-from pdev_core.devices import on_device
-from pdev_core.errors import (
+from pdev_core.backends.registry import register_device_type
+from pdev_core.base.errors import (
     CheckpointError,
     ClusterError,
     CollectiveError,
@@ -43,7 +43,13 @@ from pdev_core.errors import (
     PlacementError,
     TraceError,
 )
-from pdev_core.moves import per_device
+from pdev_core.base.sites import ipython_shell as _ipython_shell
+from pdev_core.base.trees import tree_map
+from pdev_core.eager.devices import on_device
+from pdev_core.eager.moves import per_device
+from pdev_core.eager.results import Handle
+from pdev_core.eager.tensor import Tensor
+from pdev_core.eager.variable import Variable
 from pdev_core.ops.creation import (
     arange,
     asarray,
@@ -61,12 +67,6 @@ from pdev_core.ops.creation import (
 from pdev_core.ops.nn.layers import div_no_nan
 from pdev_core.ops.registering import register_op
 from pdev_core.ops.sizes import local_shape
-from pdev_core.plugins.registry import register_device_type
-from pdev_core.results import Handle
-from pdev_core.sites import ipython_shell as _ipython_shell
-from pdev_core.structure import tree_map
-from pdev_core.tensor import Tensor
-from pdev_core.variable import Variable
 
 if TYPE_CHECKING:
     from parallel_device import fft as fft
@@ -149,7 +149,7 @@ for _public in map(globals().get, __all__):
 Tensor._namespace = sys.modules[__name__]
 
 if os.environ.get("PDEV_DEBUG", "0") not in ("", "0"):
-    importlib.import_module("pdev_core.watching").echo()
+    importlib.import_module("pdev_core.runtime.caller.watching").echo()
 if _ipython_shell() is not None:
     importlib.import_module(f"{__name__}._notebook").install(_ipython_shell())
 

@@ -4,7 +4,7 @@ import argparse
 import importlib
 import sys
 
-from pdev_core.errors import Error
+from pdev_core.base.errors import Error
 
 # Each module has `add_arguments(parser)` and `main(arguments)`.
 _COMMANDS = {

@@ -14,8 +14,8 @@ import numpy as np
 
 from parallel_device._inspection import Info
 from parallel_device._lifting import as_tensor, joining, on_tensors, several
-from pdev_core import dlpack
-from pdev_core.tensor import ARRAY_API_VERSIONS, Tensor
+from pdev_core.eager.aliasing import dlpack
+from pdev_core.eager.tensor import ARRAY_API_VERSIONS, Tensor
 
 __all__ = [
     "__array_api_version__",

@@ -13,10 +13,10 @@ from typing import Any
 
 import numpy as np
 
-from pdev_core import streams
-from pdev_core.arrays import read_only
-from pdev_core.ownership import make_writable
-from pdev_core.runtime import here
+from pdev_core.base.arrays import read_only
+from pdev_core.base.ownership import make_writable
+from pdev_core.ops.random import streams
+from pdev_core.runtime.worker import here
 
 _opening: Delivery  # for the four functions below, which its pickle calls
 

@@ -11,18 +11,19 @@ import numpy as np
 
 from parallel_device import _mapping, _packing, _running
 from pdev_collectives.refill import refill
-from pdev_core import dispatch
-from pdev_core.arguments import integer
-from pdev_core.arrays import DType
-from pdev_core.devices import Device, Executor, Options, Placement, enter_scope, leave_scope
-from pdev_core.names import HOST_NAME, MAX_DEVICES, canonical
-from pdev_core.runtime import here, machine
-from pdev_core.runtime.controller import controller
-from pdev_core.runtime.groups import group_of
-from pdev_core.runtime.interrupts import shield
-from pdev_core.runtime.pool import pool
-from pdev_core.structure import tree_map
-from pdev_core.tensor import Tensor
+from pdev_core.base.arguments import integer
+from pdev_core.base.arrays import DType
+from pdev_core.base.trees import tree_map
+from pdev_core.eager import dispatch
+from pdev_core.eager.devices import Device, Executor, Options, Placement, enter_scope, leave_scope
+from pdev_core.eager.tensor import Tensor
+from pdev_core.model.groups import group_of
+from pdev_core.model.names import HOST_NAME, MAX_DEVICES, canonical
+from pdev_core.runtime.caller.controller import controller
+from pdev_core.runtime.caller.pool import pool
+from pdev_core.runtime.system import machine
+from pdev_core.runtime.system.interrupts import shield
+from pdev_core.runtime.worker import here
 
 
 def _is_list(x: Any) -> bool:

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 from contextlib import suppress
 
-from pdev_core import markup, watching
-from pdev_core.devices import Device
-from pdev_core.runtime import machine
-from pdev_core.runtime.controller import controller
-from pdev_core.runtime.interrupts import shield
-from pdev_core.runtime.observing import MEMORY
-from pdev_core.runtime.pool import pool
-from pdev_core.runtime.process import Worker
-from pdev_core.texts import counted, size_text
+from pdev_core.base import markup
+from pdev_core.base.texts import counted, size_text
+from pdev_core.eager.devices import Device
+from pdev_core.runtime.caller import watching
+from pdev_core.runtime.caller.controller import controller
+from pdev_core.runtime.caller.pool import pool
+from pdev_core.runtime.caller.process import Worker
+from pdev_core.runtime.system import machine
+from pdev_core.runtime.system.interrupts import shield
+from pdev_core.runtime.worker.observing import MEMORY
 
 _PATIENCE = 0.3  # seconds. A device that is stuck is the one that most needs to be seen.
 _MOST_ROWS = 32

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from pdev_core.devices import HOST, Device, as_device, default_device
-from pdev_core.names import MAX_DEVICES
-from pdev_core.runtime import machine
+from pdev_core.eager.devices import HOST, Device, as_device, default_device
+from pdev_core.model.names import MAX_DEVICES
+from pdev_core.runtime.system import machine
 
 _NUMPY: Any = np.__array_namespace_info__()
 

@@ -4,9 +4,9 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from pdev_core.arrays import PYTHON_NUMBERS
+from pdev_core.base.arrays import PYTHON_NUMBERS
+from pdev_core.eager.tensor import Tensor
 from pdev_core.ops.creation import asarray
-from pdev_core.tensor import Tensor
 
 
 def as_tensor(x: Any) -> Any:

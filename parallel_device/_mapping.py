@@ -11,17 +11,17 @@ from typing import Any
 from parallel_device._delivery import Delivery
 from parallel_device._running import call_users_function
 from parallel_device._shipment import Shipment
-from pdev_core.devices import Device
-from pdev_core.dispatch import ask
-from pdev_core.results import for_caller, new_box
-from pdev_core.runtime import here
-from pdev_core.runtime.connections import Replies
-from pdev_core.runtime.controller import controller
-from pdev_core.runtime.interrupts import shield
-from pdev_core.runtime.member import REQUEST, plain_code
-from pdev_core.runtime.pool import pool
-from pdev_core.sites import user_site
-from pdev_core.values import ids
+from pdev_core.base.sites import user_site
+from pdev_core.eager.devices import Device
+from pdev_core.eager.dispatch import ask
+from pdev_core.eager.results import for_caller, new_box
+from pdev_core.model.values import ids
+from pdev_core.runtime.caller.connections import Replies
+from pdev_core.runtime.caller.controller import controller
+from pdev_core.runtime.caller.pool import pool
+from pdev_core.runtime.system.interrupts import shield
+from pdev_core.runtime.worker import here
+from pdev_core.runtime.worker.member import REQUEST, plain_code
 
 
 def _load(box: int, *operands: Any) -> None:

@@ -10,16 +10,23 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from pdev_core import moves
-from pdev_core.arrays import PYTHON_NUMBERS, Array, DType, as_array, common_dtype, is_array_like
-from pdev_core.devices import Device, as_device
-from pdev_core.errors import PlacementError
-from pdev_core.reads import divergence, fetch
-from pdev_core.results import Handle, fetch_objects, upload_objects
-from pdev_core.runtime.groups import Layout
-from pdev_core.structure import flatten, unflatten
-from pdev_core.tensor import Tensor, wrap
-from pdev_core.uploads import upload
+from pdev_core.base.arrays import (
+    PYTHON_NUMBERS,
+    Array,
+    DType,
+    as_array,
+    common_dtype,
+    is_array_like,
+)
+from pdev_core.base.errors import PlacementError
+from pdev_core.base.trees import flatten, unflatten
+from pdev_core.eager import moves
+from pdev_core.eager.devices import Device, as_device
+from pdev_core.eager.results import Handle, fetch_objects, upload_objects
+from pdev_core.eager.tensor import Tensor, wrap
+from pdev_core.eager.transfer.download import divergence, fetch
+from pdev_core.eager.transfer.upload import upload
+from pdev_core.model.groups import Layout
 
 
 def from_arrays(device: Device, arrays: Sequence[Array], dtype: Any = None) -> Tensor:

@@ -11,18 +11,18 @@ from typing import Any
 
 from parallel_device._delivery import Delivery
 from parallel_device._shipment import Shipment
-from pdev_collectives.wiring import connect
-from pdev_core.devices import Device
-from pdev_core.results import new_box, note_without_gradient, open_box, put_in_box
-from pdev_core.runtime import cancellation, here
-from pdev_core.runtime.connections import Replies
-from pdev_core.runtime.controller import controller
+from pdev_collectives.transport.wiring import connect
+from pdev_core.base.sites import user_site
+from pdev_core.eager.devices import Device
+from pdev_core.eager.results import new_box, note_without_gradient, open_box, put_in_box
+from pdev_core.model.values import ids
+from pdev_core.runtime.caller.connections import Replies
+from pdev_core.runtime.caller.controller import controller
+from pdev_core.runtime.caller.pool import pool
 from pdev_core.runtime.failures import Failure
-from pdev_core.runtime.interrupts import shield
-from pdev_core.runtime.member import REQUEST, plain_code
-from pdev_core.runtime.pool import pool
-from pdev_core.sites import user_site
-from pdev_core.values import ids
+from pdev_core.runtime.system.interrupts import shield
+from pdev_core.runtime.worker import cancellation, here
+from pdev_core.runtime.worker.member import REQUEST, plain_code
 
 _GRACE_SECONDS = 1.0  # after a failure, for the others to end or fail by themselves
 

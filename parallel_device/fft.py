@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from parallel_device._lifting import on_tensors
+from pdev_core.eager.tensor import Tensor
 from pdev_core.ops import creation
-from pdev_core.tensor import Tensor
 
 __all__ = [
     "fft", "fftfreq", "fftn", "fftshift", "hfft", "ifft", "ifftn", "ifftshift", "ihfft", "irfft",

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from parallel_device._lifting import as_tensor, on_tensors, several
+from pdev_core.eager.tensor import Tensor
 from pdev_core.ops.factorizations import complex_eig, complex_eigvals
-from pdev_core.tensor import Tensor
 
 __all__ = [
     "cholesky", "cross", "det", "diagonal", "eig", "eigh", "eigvals", "eigvalsh", "inv", "matmul",

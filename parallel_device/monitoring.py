@@ -8,13 +8,13 @@ from typing import Any as _Any
 
 import numpy as _np
 
-from pdev_core import watching as _watching
-from pdev_core.errors import Error as _Error
-from pdev_core.names import canonical as _canonical
+from pdev_core.base.errors import Error as _Error
+from pdev_core.eager.tensor import Tensor as _Tensor
+from pdev_core.model.names import canonical as _canonical
 from pdev_core.runtime import counts as _counts
-from pdev_core.runtime import here as _here
-from pdev_core.runtime import observing as _observing
-from pdev_core.tensor import Tensor as _Tensor
+from pdev_core.runtime.caller import watching as _watching
+from pdev_core.runtime.worker import here as _here
+from pdev_core.runtime.worker import observing as _observing
 
 __all__ = ["Counter", "read", "snapshot"]
 

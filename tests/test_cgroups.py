@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from pdev_core.runtime import machine
+from pdev_core.runtime.system import machine
 
 V1 = "5:cpuset:/pinned\n4:cpu,cpuacct:/docker/abc\n3:memory:/docker/abc\n"
 

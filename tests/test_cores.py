@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from pdev_core.runtime import cores, machine
+from pdev_core.runtime.system import cores, machine
 
 ALLOWED = os.sched_getaffinity(0)
 pytestmark = pytest.mark.skipif(len(ALLOWED) < 2, reason="needs two cores")

@@ -6,7 +6,7 @@ from helpers import program, run_python
 def test_a_forked_child_reuses_its_shared_memory_and_watches_only_its_own_workers():
     body = """
         import os
-        from pdev_core.runtime.controller import controller
+        from pdev_core.runtime.caller.controller import controller
 
         parents_poller = controller._poller.fileno()
 

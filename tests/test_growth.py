@@ -9,8 +9,8 @@ import psutil
 import pytest
 
 import parallel_device as pdev
-from pdev_core.runtime import here
-from pdev_core.runtime.controller import controller
+from pdev_core.runtime.caller.controller import controller
+from pdev_core.runtime.worker import here
 
 
 def chain(x, length):

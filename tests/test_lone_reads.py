@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import parallel_device as pdev
-from pdev_core.runtime import lone_reads
-from pdev_core.runtime.controller import controller
+from pdev_core.runtime.caller import lone_reads
+from pdev_core.runtime.caller.controller import controller
 from pdev_core.runtime.hatch import Hatch
 
 

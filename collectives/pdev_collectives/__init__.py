@@ -1,3 +1,3 @@
 """Collectives: their algorithms, transports and gradients. Private to parallel-device."""
 
-from pdev_collectives import gradients as gradients
+from pdev_collectives.ops import gradients as gradients

@@ -11,14 +11,14 @@ from typing import Any
 
 import numpy as np
 
-from pdev_collectives.movement import BROADCAST
-from pdev_collectives.wiring import connect
-from pdev_core.arrays import Array, same_values
-from pdev_core.runtime import here
-from pdev_core.runtime.groups import Group
-from pdev_core.runtime.pool import tell
-from pdev_core.runtime.shipping import ship
-from pdev_core.values import is_replicated
+from pdev_collectives.ops.movement import BROADCAST
+from pdev_collectives.transport.wiring import connect
+from pdev_core.base.arrays import Array, same_values
+from pdev_core.base.shipping import ship
+from pdev_core.model.groups import Group
+from pdev_core.model.values import is_replicated
+from pdev_core.runtime.caller.pool import tell
+from pdev_core.runtime.worker import here
 
 
 def _is_plain(value: Any) -> bool:

@@ -11,7 +11,7 @@ import numpy as np
 from parallel_device._checkpoints.dtypes import is_strings, split_strings
 from parallel_device._checkpoints.folder import PIECE_BYTES, Bytes
 from parallel_device._checkpoints.manifest import Member
-from pdev_core.arrays import Array
+from pdev_core.base.arrays import Array
 
 _SMALL_BYTES = 256 << 10  # smaller writes are joined, and larger ones are never copied
 

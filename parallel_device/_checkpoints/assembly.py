@@ -12,8 +12,8 @@ from parallel_device._checkpoints.checksums import CheckedReader, DataFile
 from parallel_device._checkpoints.dtypes import is_strings, join_strings
 from parallel_device._checkpoints.folder import PIECE_BYTES, Folder, damaged
 from parallel_device._checkpoints.shares import Cut, Share
-from pdev_core.arrays import Array, DType, Shape
-from pdev_core.runtime import here
+from pdev_core.base.arrays import Array, DType, Shape
+from pdev_core.runtime.worker import here
 
 
 class Copy(NamedTuple):

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from parallel_device._checkpoints.folder import PIECE_BYTES, Bytes, Folder, damaged
-from pdev_core.runtime import cancellation
+from pdev_core.runtime.worker import cancellation
 
 BLOCK_BYTES = 1 << 20  # part of the format
 

@@ -15,8 +15,8 @@ from parallel_device._checkpoints import manifest
 from parallel_device._checkpoints.folder import Folder
 from parallel_device._checkpoints.locking import locked
 from parallel_device._checkpoints.manifest import MANIFEST, draft_name, is_draft, save_id_of
-from pdev_core.errors import CheckpointError
-from pdev_core.sites import warn
+from pdev_core.base.errors import CheckpointError
+from pdev_core.base.sites import warn
 
 
 def replace(folder: Folder, save_id: str, write_data: Callable[[Folder], dict[str, Any]]) -> None:

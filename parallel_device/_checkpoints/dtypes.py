@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.dtypes import StringDType
 
-from pdev_core.arrays import Array, DType
-from pdev_core.errors import CheckpointError
+from pdev_core.base.arrays import Array, DType
+from pdev_core.base.errors import CheckpointError
 
 # Nothing else reaches `np.dtype`, which also knows objects, records and subarrays.
 _FIXED_WIDTH = re.compile(r"[<>|]([biufcSU][1-9]\d{0,8}|[Mm]8(\[\d{0,9}[A-Za-z]{1,2}\])?)")

@@ -7,7 +7,7 @@ import re
 
 from parallel_device._checkpoints import manifest
 from parallel_device._checkpoints.folder import Folder
-from pdev_core.errors import CheckpointError
+from pdev_core.base.errors import CheckpointError
 
 _STEP = re.compile(r"step-(0|[1-9][0-9]*)")
 _TENSORFLOW_SUFFIX = re.compile(r"\.(index|meta|data-\d{5}-of-\d{5})$")

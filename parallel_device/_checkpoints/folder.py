@@ -13,7 +13,7 @@ import fsspec
 from fsspec.implementations.local import LocalFileSystem
 from fsspec.implementations.memory import MemoryFileSystem
 
-from pdev_core.errors import CheckpointError
+from pdev_core.base.errors import CheckpointError
 
 PathLike = str | os.PathLike[str]
 Bytes = bytes | bytearray | memoryview

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from parallel_device._running import run
-from pdev_core.devices import Device
-from pdev_core.errors import TraceError
-from pdev_core.recording import active_trace
-from pdev_core.results import fetch_objects, upload_objects
-from pdev_core.runtime import here
+from pdev_core.base.errors import TraceError
+from pdev_core.eager.devices import Device
+from pdev_core.eager.recording import active_trace
+from pdev_core.eager.results import fetch_objects, upload_objects
+from pdev_core.runtime.worker import here
 
 
 def refuse_while_tracing(verb: str) -> None:

@@ -3,8 +3,8 @@
 import argparse
 
 from parallel_device._checkpoints.reader import CheckpointReader
-from pdev_core.arrays import Shape
-from pdev_core.texts import table_text
+from pdev_core.base.arrays import Shape
+from pdev_core.base.texts import table_text
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -16,16 +16,16 @@ from parallel_device._checkpoints.folder import Folder, PathLike
 from parallel_device._checkpoints.jobs import refuse_while_tracing
 from parallel_device._checkpoints.manifest import Stored
 from parallel_device._checkpoints.trees import Path, children, describe, leaves
-from pdev_core import streams
-from pdev_core.devices import Device, default_device, on_device
-from pdev_core.dispatch import synchronize
-from pdev_core.errors import CheckpointError
-from pdev_core.random import Generator
-from pdev_core.runtime.interrupts import shield
-from pdev_core.structure import is_array_list, rebuild
-from pdev_core.tensor import Tensor, wrap
-from pdev_core.uploads import upload
-from pdev_core.variable import Variable
+from pdev_core.base.errors import CheckpointError
+from pdev_core.base.trees import is_array_list, rebuild
+from pdev_core.eager.devices import Device, default_device, on_device
+from pdev_core.eager.dispatch import synchronize
+from pdev_core.eager.tensor import Tensor, wrap
+from pdev_core.eager.transfer.upload import upload
+from pdev_core.eager.variable import Variable
+from pdev_core.ops.random import streams
+from pdev_core.ops.random.generator import Generator
+from pdev_core.runtime.system.interrupts import shield
 
 
 def _keys(keys: list[Any]) -> str:

@@ -11,7 +11,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from parallel_device._checkpoints.folder import Folder
-from pdev_core.errors import CheckpointError
+from pdev_core.base.errors import CheckpointError
 
 _thread_locks: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
 _thread_locks_guard = threading.RLock()

@@ -11,9 +11,9 @@ from parallel_device._checkpoints.jobs import refuse_while_tracing
 from parallel_device._checkpoints.loading import restore_from
 from parallel_device._checkpoints.locking import locked
 from parallel_device._checkpoints.saving import save_in
-from pdev_core.arguments import integer
-from pdev_core.errors import CheckpointError
-from pdev_core.sites import warn
+from pdev_core.base.arguments import integer
+from pdev_core.base.errors import CheckpointError
+from pdev_core.base.sites import warn
 
 
 def _whole_number(name: str, value: Any, least: int) -> int:

@@ -15,9 +15,9 @@ from parallel_device._checkpoints import trees
 from parallel_device._checkpoints.checksums import BLOCK_BYTES, DataFile
 from parallel_device._checkpoints.dtypes import dtype_from_json, is_strings
 from parallel_device._checkpoints.folder import Folder, damaged
-from pdev_core.arrays import DType, Shape, stand_in
-from pdev_core.errors import CheckpointError
-from pdev_core.streams import WORDS
+from pdev_core.base.arrays import DType, Shape, stand_in
+from pdev_core.base.errors import CheckpointError
+from pdev_core.ops.random.streams import WORDS
 
 MANIFEST = "pdev-manifest.json"
 FORMAT, VERSION = "parallel-device checkpoint", 1

@@ -15,8 +15,8 @@ from parallel_device._checkpoints.checksums import CheckedReader, check_sizes
 from parallel_device._checkpoints.folder import Folder, PathLike
 from parallel_device._checkpoints.manifest import Stored
 from parallel_device._checkpoints.trees import Path
-from pdev_core.arrays import DType, Shape
-from pdev_core.errors import CheckpointError
+from pdev_core.base.arrays import DType, Shape
+from pdev_core.base.errors import CheckpointError
 
 
 class Entry(Protocol):

@@ -17,14 +17,14 @@ from parallel_device._checkpoints.finding import folder_of
 from parallel_device._checkpoints.folder import Bytes, Folder, PathLike
 from parallel_device._checkpoints.jobs import Jobs, refuse_while_tracing
 from parallel_device._checkpoints.manifest import Member
-from pdev_core.arrays import Array, Shape, is_array_like, is_masked
-from pdev_core.devices import Device
-from pdev_core.errors import CheckpointError
-from pdev_core.random import Generator
-from pdev_core.reads import fetch
-from pdev_core.tensor import Tensor, wrap
-from pdev_core.values import HostValue, need_data
-from pdev_core.variable import Variable
+from pdev_core.base.arrays import Array, Shape, is_array_like, is_masked
+from pdev_core.base.errors import CheckpointError
+from pdev_core.eager.devices import Device
+from pdev_core.eager.tensor import Tensor, wrap
+from pdev_core.eager.transfer.download import fetch
+from pdev_core.eager.variable import Variable
+from pdev_core.model.values import HostValue, need_data
+from pdev_core.ops.random.generator import Generator
 
 
 class _Writer:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from parallel_device._checkpoints.manifest import Part
-from pdev_core.arrays import DType, Shape, split_lengths
+from pdev_core.base.arrays import DType, Shape, split_lengths
 
 
 class Cut(NamedTuple):

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from parallel_device._checkpoints.folder import PIECE_BYTES, Folder, damaged
-from pdev_core.arrays import Array, DType, Shape, stand_in
-from pdev_core.errors import CheckpointError
+from pdev_core.base.arrays import Array, DType, Shape, stand_in
+from pdev_core.base.errors import CheckpointError
 
 try:
     import ml_dtypes

@@ -10,8 +10,8 @@ from typing import Any, NoReturn
 import numpy as np
 
 from parallel_device._checkpoints.dtypes import dtype_from_json, dtype_to_json
-from pdev_core.errors import CheckpointError
-from pdev_core.structure import is_array_list
+from pdev_core.base.errors import CheckpointError
+from pdev_core.base.trees import is_array_list
 
 Path = tuple[Any, ...]
 

@@ -14,16 +14,16 @@ from typing import Any, Self
 from parallel_device._cluster import handshake
 from parallel_device._cluster.contact import Contact, versions
 from parallel_device._cluster.launcher import Launcher
-from pdev_collectives.wiring import free_earlier_links
-from pdev_core.arguments import integer, seconds
-from pdev_core.errors import ClusterError
-from pdev_core.names import MAX_DEVICES
-from pdev_core.runtime import here
-from pdev_core.runtime.controller import controller
-from pdev_core.runtime.groups import group_of
-from pdev_core.runtime.interrupts import shield
-from pdev_core.runtime.pool import pool
-from pdev_core.runtime.remote import RankFacts
+from pdev_collectives.transport.wiring import free_earlier_links
+from pdev_core.base.arguments import integer, seconds
+from pdev_core.base.errors import ClusterError
+from pdev_core.model.groups import group_of
+from pdev_core.model.names import MAX_DEVICES
+from pdev_core.runtime.caller.controller import controller
+from pdev_core.runtime.caller.pool import pool
+from pdev_core.runtime.caller.remote import RankFacts
+from pdev_core.runtime.system.interrupts import shield
+from pdev_core.runtime.worker import here
 
 _DIAL_SECONDS = 8.0
 _LAUNCHED_DIAL_SECONDS = 120.0

@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 from typing import IO
 
 import parallel_device
-from pdev_core.errors import ClusterError
+from pdev_core.base.errors import ClusterError
 
 # Starts the line on which a server that `launch` started prints its contact.
 ANNOUNCEMENT = "parallel-device contact: "

@@ -25,10 +25,10 @@ from parallel_device._cluster.door import Door
 from parallel_device._cluster.events import Events
 from parallel_device._cluster.handshake import keep_alive
 from parallel_device._cluster.printing import Printing
-from pdev_core.runtime import remote
-from pdev_core.runtime.cancellation import TICKET_BYTES
-from pdev_core.runtime.channel import Channel, framed
-from pdev_core.runtime.remote import envelope, open_envelope
+from pdev_core.runtime.caller import remote
+from pdev_core.runtime.caller.remote import envelope, open_envelope
+from pdev_core.runtime.system.channel import Channel, framed
+from pdev_core.runtime.worker.cancellation import TICKET_BYTES
 
 STREAMS = COMMANDS, _CANCELS, LIFELINE, _STDOUT, _STDERR = range(5)
 LABEL = struct.Struct("<IB")  # a rank, and one of its streams

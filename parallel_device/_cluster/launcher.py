@@ -15,8 +15,8 @@ from collections import deque
 from contextlib import suppress
 
 from parallel_device._cluster.contact import ANNOUNCEMENT, Contact
-from pdev_core.errors import ClusterError
-from pdev_core.runtime.process import exit_text
+from pdev_core.base.errors import ClusterError
+from pdev_core.runtime.caller.process import exit_text
 
 START_SECONDS = 120.0
 _END_SECONDS = 4.0

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from functools import partial
 
 from parallel_device._cluster.events import Events
-from pdev_core.runtime import remote
+from pdev_core.runtime.caller import remote
 
 _HOLD_SECONDS = 0.1
 

@@ -17,9 +17,10 @@ from parallel_device._cluster import handshake, hub
 from parallel_device._cluster.contact import ANNOUNCEMENT, Contact, versions
 from parallel_device._cluster.launcher import START_SECONDS
 from parallel_device._cluster.slate import Slate
-from pdev_core.errors import ClusterError
-from pdev_core.runtime import here, machine, worker
-from pdev_core.runtime.remote import RankFacts
+from pdev_core.base.errors import ClusterError
+from pdev_core.runtime.caller.remote import RankFacts
+from pdev_core.runtime.system import machine
+from pdev_core.runtime.worker import here, startup
 
 _LOOPBACK, _EVERYWHERE = "127.0.0.1", "0.0.0.0"
 _DIAL_SECONDS = 60.0
@@ -112,7 +113,7 @@ def _spawn_hub(plan: hub.Plan, descriptors: list[int]) -> None:
         stdin=subprocess.PIPE,
         stdout=subprocess.DEVNULL,
         pass_fds=descriptors,
-        env=os.environ | dict.fromkeys(worker.THREAD_VARIABLES, "1"),
+        env=os.environ | dict.fromkeys(startup.THREAD_VARIABLES, "1"),
         start_new_session=True,
     )
     assert process.stdin is not None
@@ -214,7 +215,7 @@ def main(arguments: argparse.Namespace) -> None:
     # The end of this connection tells the hub of our death, so no child may keep it open.
     os.register_at_fork(after_in_child=streams[hub.COMMANDS].close)
     here.own_path = sys.path[:]
-    worker.set_threads(threads)
-    worker.serve(streams, world.rank, Slate(threads).wipe)
+    startup.set_threads(threads)
+    startup.serve(streams, world.rank, Slate(threads).wipe)
     mpi.Finalize()
     os._exit(0)

@@ -7,7 +7,7 @@ import os
 import sys
 import sysconfig
 
-from pdev_core.runtime import here, worker
+from pdev_core.runtime.worker import here, startup
 
 
 def _is_installed(module: object) -> bool:
@@ -39,5 +39,5 @@ class Slate:
         sys.path[:] = here.own_path
         if os.access(self._directory, os.X_OK):
             os.chdir(self._directory)
-        worker.set_threads(self._threads)
+        startup.set_threads(self._threads)
         gc.collect()

@@ -3,7 +3,7 @@
 from typing import Any
 
 from parallel_device._notebook import cells, reloading, tracebacks
-from pdev_core import watching
+from pdev_core.runtime.caller import watching
 
 
 def install(shell: Any) -> None:

@@ -9,11 +9,10 @@ import traceback
 from contextlib import suppress
 from typing import Any
 
-from pdev_core import watching
-from pdev_core.runtime import output
-from pdev_core.runtime.controller import controller
+from pdev_core.runtime.caller import output, watching
+from pdev_core.runtime.caller.controller import controller
+from pdev_core.runtime.caller.process import Worker
 from pdev_core.runtime.failures import Failure
-from pdev_core.runtime.process import Worker
 
 _PATIENCE = 2.0  # seconds. What is queued is about one second of work.
 _PATIENCE_AFTER_INTERRUPT = 0.1

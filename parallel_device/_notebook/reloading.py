@@ -12,10 +12,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from pdev_core import watching
-from pdev_core.runtime.controller import controller
-from pdev_core.runtime.member import REQUEST, plain_code
-from pdev_core.sites import OWN_PACKAGES
+from pdev_core.base.sites import OWN_PACKAGES
+from pdev_core.runtime.caller import watching
+from pdev_core.runtime.caller.controller import controller
+from pdev_core.runtime.worker.member import REQUEST, plain_code
 
 _old_objects: dict[Any, Any] = {}
 
@@ -35,7 +35,7 @@ _RELOAD = plain_code("autoreload", REQUEST, _reload)
 
 def _forget_traces() -> None:
     """Any traced function may have called what changed."""
-    if tracing := sys.modules.get("pdev_core.tracing.function"):
+    if tracing := sys.modules.get("pdev_core.tracing.calls.function"):
         for function in [x for x in gc.get_objects() if type(x) is tracing.Function]:
             function._forget_traces()
 

@@ -7,7 +7,7 @@ import sys
 from types import TracebackType
 from typing import Any
 
-from pdev_core.sites import OWN_PACKAGES, is_library, package_of
+from pdev_core.base.sites import OWN_PACKAGES, is_library, package_of
 
 
 def _trimmed(first: TracebackType | None) -> TracebackType | None:

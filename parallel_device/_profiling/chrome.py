@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from parallel_device._profiling.recorded import Recorded
-from pdev_core.names import HOST_NAME
+from pdev_core.model.names import HOST_NAME
 
 
 def trace_of(recorded: Recorded) -> dict[str, Any]:

@@ -6,10 +6,10 @@ import statistics
 from collections.abc import Iterator
 
 from parallel_device._profiling.recorded import Recorded, Total
+from pdev_core.base.texts import size_text, time_text
 from pdev_core.runtime import spans
+from pdev_core.runtime.caller.watching import READS
 from pdev_core.runtime.spans import Activity
-from pdev_core.texts import size_text, time_text
-from pdev_core.watching import READS
 
 Finding = tuple[float, str]
 

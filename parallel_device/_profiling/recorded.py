@@ -9,11 +9,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from pdev_core.arrays import Array
-from pdev_core.names import HOST_NAME
+from pdev_core.base.arrays import Array
+from pdev_core.base.sites import Site, site_text, user_site
+from pdev_core.model.names import HOST_NAME
 from pdev_core.runtime import spans
 from pdev_core.runtime.spans import Activity, Record, Span
-from pdev_core.sites import Site, site_text, user_site
 
 _SAMPLE = 256  # elements by which an array is recognised
 _MOST_REMEMBERED = 4096

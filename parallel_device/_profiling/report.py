@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 from parallel_device._profiling.findings import findings
 from parallel_device._profiling.recorded import Recorded, Total
-from pdev_core.names import HOST_NAME
+from pdev_core.base.texts import counted, size_text, table_text, time_text
+from pdev_core.model.names import HOST_NAME
 from pdev_core.runtime import spans
 from pdev_core.runtime.spans import Activity
-from pdev_core.texts import counted, size_text, table_text, time_text
 
 _MOST_ROWS = 20
 _SOURCE_WIDTH = 44

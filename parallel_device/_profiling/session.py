@@ -10,13 +10,13 @@ from typing import Self
 
 from parallel_device._profiling import chrome, report, timeline
 from parallel_device._profiling.recorded import Recorded
-from pdev_core import watching
-from pdev_core.errors import Error
-from pdev_core.names import HOST_NAME
-from pdev_core.runtime import here, watchers
-from pdev_core.runtime.interrupts import shield
-from pdev_core.runtime.observing import REPORT
-from pdev_core.runtime.pool import pool
+from pdev_core.base.errors import Error
+from pdev_core.model.names import HOST_NAME
+from pdev_core.runtime.caller import watchers, watching
+from pdev_core.runtime.caller.pool import pool
+from pdev_core.runtime.system.interrupts import shield
+from pdev_core.runtime.worker import here
+from pdev_core.runtime.worker.observing import REPORT
 
 _PATIENCE_AFTER_ERROR = 1.0  # seconds
 

@@ -9,12 +9,12 @@ from collections.abc import Iterator
 from parallel_device._profiling import report
 from parallel_device._profiling.findings import findings
 from parallel_device._profiling.recorded import Lane, Recorded
-from pdev_core import markup
-from pdev_core.markup import Html, element
-from pdev_core.names import HOST_NAME
+from pdev_core.base import markup
+from pdev_core.base.markup import Html, element
+from pdev_core.base.texts import time_text
+from pdev_core.model.names import HOST_NAME
 from pdev_core.runtime import spans
 from pdev_core.runtime.spans import Activity
-from pdev_core.texts import time_text
 
 _COLUMNS = 200
 _MOST_LANES = 16

@@ -12,7 +12,7 @@ import numpy as np
 from fsspec.implementations.local import LocalFileSystem
 
 import parallel_device as pdev
-from pdev_core.runtime.heap import heap
+from pdev_core.runtime.system.heap import heap
 
 FIXTURES = Path(__file__).parent / "fixtures"
 MANIFEST = "pdev-manifest.json"

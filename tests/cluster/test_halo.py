@@ -5,7 +5,7 @@ import pytest
 
 import parallel_device as pdev
 from helpers import check
-from pdev_core.runtime import here
+from pdev_core.runtime.worker import here
 
 
 @pytest.mark.parametrize("mode", ["constant", "wrap", "edge"])

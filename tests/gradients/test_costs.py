@@ -7,9 +7,9 @@ import pytest
 
 import parallel_device as pdev
 from helpers import assert_same, distinct, parts_of
-from pdev_core import dispatch
-from pdev_core.runtime.controller import controller
-from pdev_core.runtime.member import COLLECTIVE
+from pdev_core.eager import dispatch
+from pdev_core.runtime.caller.controller import controller
+from pdev_core.runtime.worker.member import COLLECTIVE
 
 SIZE = 1 << 20  # bytes in each array
 

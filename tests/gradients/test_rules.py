@@ -11,9 +11,9 @@ from rule_cases import CASES
 import parallel_device as pdev
 from helpers import assert_same, check, check_op, program, run_python
 from pdev_core.autodiff.backward import Backward
-from pdev_core.autodiff.rules import Joint
-from pdev_core.op import OPS, TRANSFER
-from pdev_core.runtime.member import COLLECTIVE
+from pdev_core.model.gradients import Joint
+from pdev_core.model.op import OPS, TRANSFER
+from pdev_core.runtime.worker.member import COLLECTIVE
 
 REAL_CASES = [case for case in CASES if not case.is_complex]
 # These have tests of their own.

@@ -194,7 +194,7 @@ def test_a_long_profile_keeps_its_totals_whole(device, events_of, monkeypatch):
 
 def test_a_closed_profile_leaves_nothing_on_an_ops_path(device):
     def traces_left():
-        from pdev_core.runtime import here, observing
+        from pdev_core.runtime.worker import here, observing
 
         return observing.observer is not None or "arrive" in vars(here.link)
 

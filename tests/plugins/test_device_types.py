@@ -15,7 +15,7 @@ from hypothesis.extra import numpy as npst
 
 import parallel_device as pdev
 from helpers import assert_same, check, check_op, distinct, parts_of
-from pdev_core.plugins import translating
+from pdev_core.backends import translating
 from plugins.kinds import Strict
 
 SHIFTS = (np.left_shift, np.right_shift)

@@ -16,7 +16,7 @@ import test_random
 import test_writes
 from gradients import rule_cases
 from helpers import check, is_in_sample, parts_of
-from pdev_core.structure import flatten
+from pdev_core.base.trees import flatten
 
 # NumPy warns from inside pickle, as it looks for the module of some of SciPy's ufuncs.
 pytestmark = pytest.mark.filterwarnings("ignore:numpy.core is deprecated")

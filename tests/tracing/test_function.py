@@ -13,7 +13,7 @@ import pytest
 
 import parallel_device as pdev
 from helpers import arrays, assert_same, check, distinct, parts_of
-from pdev_core.runtime.controller import controller
+from pdev_core.runtime.caller.controller import controller
 
 
 def counted(fn):
@@ -546,7 +546,7 @@ def test_retracing_warns_with_its_cause(make, cause):
 @pytest.mark.filterwarnings("ignore:.*was traced")
 def test_the_cache_is_bounded_and_plans_end_with_their_function(device):
     def plans():
-        from pdev_core.runtime import here
+        from pdev_core.runtime.worker import here
 
         return sum(type(x).__name__ == "Plan" for x in here.current_member().values.values())
 

@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 
 import parallel_device as pdev
 from helpers import distinct
-from pdev_core.op import Op, Shortcut
-from pdev_core.placement import apply
-from pdev_core.tracing import passes
+from pdev_core.compiler import passes
+from pdev_core.eager.placement import apply
+from pdev_core.model.op import Op, Shortcut
 
 PASSES = sorted(passes.enabled)
 ROWS = [slice(None, -2), slice(1, -1), slice(2, None), slice(-3, None, -1)]

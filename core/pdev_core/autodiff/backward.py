@@ -11,19 +11,19 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from pdev_core.arrays import as_array
 from pdev_core.autodiff.fitting import FIT, fit
 from pdev_core.autodiff.log import Node, Outline
-from pdev_core.autodiff.rules import Joint
-from pdev_core.devices import Device, Scope, scope
-from pdev_core.dispatch import execute
-from pdev_core.errors import GradientError
-from pdev_core.op import OPS
-from pdev_core.placement import move, read
-from pdev_core.reads import resolve
-from pdev_core.tensor import Tensor, wrap
-from pdev_core.uploads import upload
-from pdev_core.values import Traced, Value
+from pdev_core.base.arrays import as_array
+from pdev_core.base.errors import GradientError
+from pdev_core.eager.devices import Device, Scope, scope
+from pdev_core.eager.dispatch import execute
+from pdev_core.eager.placement import move, read
+from pdev_core.eager.tensor import Tensor, wrap
+from pdev_core.eager.transfer.download import resolve
+from pdev_core.eager.transfer.upload import upload
+from pdev_core.model.gradients import Joint
+from pdev_core.model.op import OPS
+from pdev_core.model.values import Traced, Value
 
 Term = dict[int, Value]  # by the id of the value whose gradient it is
 

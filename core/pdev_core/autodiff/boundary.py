@@ -8,12 +8,12 @@ import numpy as np
 
 from pdev_core.autodiff.backward import as_per_device, gradient_on
 from pdev_core.autodiff.fitting import fit, outline_attrs
-from pdev_core.dispatch import execute
-from pdev_core.errors import GradientError
-from pdev_core.op import OPS
-from pdev_core.placement import bring
-from pdev_core.tensor import Tensor
-from pdev_core.values import Value
+from pdev_core.base.errors import GradientError
+from pdev_core.eager.dispatch import execute
+from pdev_core.eager.placement import bring
+from pdev_core.eager.tensor import Tensor
+from pdev_core.model.op import OPS
+from pdev_core.model.values import Value
 
 
 def conjugated(value: Value) -> Value:

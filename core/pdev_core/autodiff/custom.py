@@ -10,27 +10,20 @@ from typing import Any
 import numpy as np
 
 from pdev_core.autodiff.log import Log
-from pdev_core.autodiff.rules import Joint
 from pdev_core.autodiff.supplied import for_user, from_user, one_for_each
-from pdev_core.errors import GradientError
-from pdev_core.moves import identity
-from pdev_core.op import Op, define
-from pdev_core.ops import rules
+from pdev_core.base.errors import GradientError
+from pdev_core.base.trees import Slot, StructureError, flatten, items_at_leaves, tree_map, unflatten
+from pdev_core.eager.aliasing.views import snapshot
+from pdev_core.eager.aliasing.writes import overwrite
+from pdev_core.eager.moves import identity
+from pdev_core.eager.placement import apply_where_it_lies, read
+from pdev_core.eager.recording import recording
+from pdev_core.eager.tensor import Tensor
+from pdev_core.model import rules
+from pdev_core.model.gradients import Joint
+from pdev_core.model.op import Op, define
+from pdev_core.model.values import Value
 from pdev_core.ops.creation import asarray
-from pdev_core.placement import apply_where_it_lies, read
-from pdev_core.recording import recording
-from pdev_core.structure import (
-    Slot,
-    StructureError,
-    flatten,
-    items_at_leaves,
-    tree_map,
-    unflatten,
-)
-from pdev_core.tensor import Tensor
-from pdev_core.values import Value
-from pdev_core.views import snapshot
-from pdev_core.writes import overwrite
 
 Function = Callable[..., Any]
 

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from pdev_core.arrays import SMALL_PRODUCT, Array, DType, Shape, broadcasts_to, suit_blas
-from pdev_core.autodiff.rules import unchanged
-from pdev_core.dispatch import execute
-from pdev_core.op import Shortcut, define
-from pdev_core.placement import apply
-from pdev_core.plans.sums import sum_as_product
-from pdev_core.values import Spec, Value, per_rank
+from pdev_core.autodiff.sums import sum_as_product
+from pdev_core.base.arrays import SMALL_PRODUCT, Array, DType, Shape, broadcasts_to, suit_blas
+from pdev_core.eager.dispatch import execute
+from pdev_core.eager.placement import apply
+from pdev_core.model.gradients import unchanged
+from pdev_core.model.op import Shortcut, define
+from pdev_core.model.values import Spec, Value, per_rank
 
 
 @functools.lru_cache(1024)

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from pdev_core.autodiff.tape import GradientTape
-from pdev_core.moves import identity
+from pdev_core.base.sites import warn
+from pdev_core.base.trees import tree_map
+from pdev_core.eager.moves import identity
+from pdev_core.eager.tensor import Tensor
 from pdev_core.ops.creation import asarray
-from pdev_core.sites import warn
-from pdev_core.structure import tree_map
-from pdev_core.tensor import Tensor
 
 Function = Callable[..., Any]
 

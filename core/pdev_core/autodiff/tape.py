@@ -14,18 +14,18 @@ import numpy as np
 from pdev_core.autodiff.backward import Backward
 from pdev_core.autodiff.boundary import conjugated, seed_for, zeros_for
 from pdev_core.autodiff.log import Log, Node
-from pdev_core.devices import on_device
-from pdev_core.dispatch import execute
-from pdev_core.errors import GradientError, TraceError
-from pdev_core.op import OPS
-from pdev_core.placement import apply, read
-from pdev_core.reads import resolve
-from pdev_core.recording import active_logs, active_trace, recording, set_logs
-from pdev_core.sites import warn
-from pdev_core.structure import StructureError, flatten, items_at_leaves, unflatten
-from pdev_core.tensor import Tensor, wrap
-from pdev_core.values import Value, frozen, ids, per_rank
-from pdev_core.views import View
+from pdev_core.base.errors import GradientError, TraceError
+from pdev_core.base.sites import warn
+from pdev_core.base.trees import StructureError, flatten, items_at_leaves, unflatten
+from pdev_core.eager.aliasing.views import View
+from pdev_core.eager.devices import on_device
+from pdev_core.eager.dispatch import execute
+from pdev_core.eager.placement import apply, read
+from pdev_core.eager.recording import active_logs, active_trace, recording, set_logs
+from pdev_core.eager.tensor import Tensor, wrap
+from pdev_core.eager.transfer.download import resolve
+from pdev_core.model.op import OPS
+from pdev_core.model.values import Value, frozen, ids, per_rank
 
 Unconnected = Literal["none", "zero"]
 

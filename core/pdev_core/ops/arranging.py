@@ -9,21 +9,21 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from pdev_core.arrays import Array, stand_in
-from pdev_core.autodiff.rules import Joint
-from pdev_core.op import OPS, Op, define
-from pdev_core.ops import rules
+from pdev_core.base.arrays import Array, stand_in
+from pdev_core.base.shipping import ship
+from pdev_core.base.trees import find
+from pdev_core.eager.placement import apply, choose_device
+from pdev_core.eager.tensor import Tensor
+from pdev_core.model import rules
+from pdev_core.model.gradients import Joint
+from pdev_core.model.op import OPS, Op, define
+from pdev_core.model.values import localize, per_rank
+from pdev_core.numpy_api.functions import HANDLERS, implements, numpy_op
 from pdev_core.ops.composing import along, composed, no_gradient, operand
 from pdev_core.ops.creation import arange, asarray, zeros
-from pdev_core.ops.functions import HANDLERS, implements, numpy_op
 from pdev_core.ops.indexing import ARRAY, SCATTER
 from pdev_core.ops.signatures import Function
 from pdev_core.ops.sizes import static_shape, with_static_sizes
-from pdev_core.placement import apply, choose_device
-from pdev_core.runtime.shipping import ship
-from pdev_core.structure import find
-from pdev_core.tensor import Tensor
-from pdev_core.values import localize, per_rank
 
 
 def sent_back(g: Any, x: Any, arrange: Callable[[Any], Any]) -> Any:

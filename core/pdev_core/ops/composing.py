@@ -9,16 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from pdev_core.arrays import as_array
 from pdev_core.autodiff.pullback import pullback
-from pdev_core.autodiff.rules import Joint
-from pdev_core.errors import GradientError
-from pdev_core.ops.functions import HANDLERS, F
+from pdev_core.base.arrays import as_array
+from pdev_core.base.errors import GradientError
+from pdev_core.base.trees import find
+from pdev_core.eager.placement import as_operand
+from pdev_core.eager.tensor import Tensor
+from pdev_core.model.gradients import Joint
+from pdev_core.model.values import Traced
+from pdev_core.numpy_api.functions import HANDLERS, F
 from pdev_core.ops.signatures import Function
-from pdev_core.placement import as_operand
-from pdev_core.structure import find
-from pdev_core.tensor import Tensor
-from pdev_core.values import Traced
 
 _signature = functools.cache(inspect.signature)
 

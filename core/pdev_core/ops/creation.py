@@ -8,21 +8,22 @@ from typing import Any
 
 import numpy as np
 
-from pdev_core.arrays import Array, as_array
-from pdev_core.autodiff.rules import unchanged
-from pdev_core.devices import HOST, Device, default_device, scope
-from pdev_core.dispatch import execute
-from pdev_core.moves import to_device
-from pdev_core.op import Op, define
-from pdev_core.ops import fallback, rules
-from pdev_core.ops.functions import implements, numpy_op
+from pdev_core.base.arrays import Array, as_array
+from pdev_core.base.trees import find
+from pdev_core.eager.devices import HOST, Device, default_device, scope
+from pdev_core.eager.dispatch import execute
+from pdev_core.eager.moves import to_device
+from pdev_core.eager.placement import as_operand, choose_device, read
+from pdev_core.eager.tensor import Tensor, wrap
+from pdev_core.eager.transfer.upload import upload
+from pdev_core.model import rules
+from pdev_core.model.gradients import unchanged
+from pdev_core.model.op import Op, define
+from pdev_core.model.scalars import Scalar
+from pdev_core.numpy_api.functions import implements, numpy_op
+from pdev_core.ops import fallback
 from pdev_core.ops.shapes import ASTYPE
 from pdev_core.ops.sizes import with_static_sizes
-from pdev_core.placement import as_operand, choose_device, read
-from pdev_core.structure import find
-from pdev_core.tensor import Tensor, wrap
-from pdev_core.tracing.scalars import Scalar
-from pdev_core.uploads import upload
 
 Where = str | Device | None
 

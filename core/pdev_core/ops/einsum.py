@@ -10,16 +10,16 @@ from typing import Any
 import numpy as np
 
 from pdev_core.autodiff.fitting import FIT
-from pdev_core.autodiff.rules import Joint
-from pdev_core.op import Op, define
-from pdev_core.ops import rules
+from pdev_core.eager.aliasing.views import derive
+from pdev_core.eager.placement import apply
+from pdev_core.model import rules
+from pdev_core.model.gradients import Joint
+from pdev_core.model.op import Op, define
+from pdev_core.model.values import per_rank
+from pdev_core.numpy_api.functions import implements
+from pdev_core.numpy_api.outputs import deliver_as
 from pdev_core.ops.arranging import sent_back
 from pdev_core.ops.composing import operand
-from pdev_core.ops.functions import implements
-from pdev_core.ops.outputs import deliver_as
-from pdev_core.placement import apply
-from pdev_core.values import per_rank
-from pdev_core.views import derive
 
 _LETTERS = string.ascii_uppercase + string.ascii_lowercase  # in the order of NumPy's numbers
 

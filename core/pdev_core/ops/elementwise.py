@@ -5,19 +5,20 @@ from typing import Any
 
 import numpy as np
 
-from pdev_core.arrays import Array
-from pdev_core.autodiff.rules import unchanged
-from pdev_core.op import Op, define
-from pdev_core.ops import fallback, rules
+from pdev_core.base.arrays import Array
+from pdev_core.base.trees import find
+from pdev_core.eager.aliasing.views import derive
+from pdev_core.eager.aliasing.writes import overwrite
+from pdev_core.eager.placement import apply
+from pdev_core.eager.tensor import Tensor
+from pdev_core.model import rules
+from pdev_core.model.gradients import unchanged
+from pdev_core.model.op import Op, define
+from pdev_core.model.values import Traced
+from pdev_core.numpy_api.functions import implements, numpy_op
+from pdev_core.numpy_api.outputs import deliver_as
+from pdev_core.ops import fallback
 from pdev_core.ops.composing import composed, is_complex, may_be_complex, nonzero, operand
-from pdev_core.ops.functions import implements, numpy_op
-from pdev_core.ops.outputs import deliver_as
-from pdev_core.placement import apply
-from pdev_core.structure import find
-from pdev_core.tensor import Tensor
-from pdev_core.values import Traced
-from pdev_core.views import derive
-from pdev_core.writes import overwrite
 
 numpy_op(
     np.where,

@@ -13,17 +13,17 @@ from typing import Any
 
 import numpy as np
 
-from pdev_core.autodiff.rules import Joint, unchanged
-from pdev_core.op import Op, define
-from pdev_core.ops import rules
+from pdev_core.eager.placement import apply
+from pdev_core.eager.transfer.download import fetch
+from pdev_core.model import rules
+from pdev_core.model.gradients import Joint, unchanged
+from pdev_core.model.op import Op, define
+from pdev_core.model.values import Traced, per_rank
+from pdev_core.numpy_api.functions import implements, numpy_op
 from pdev_core.ops.composing import conjugate, is_complex, nonzero
 from pdev_core.ops.creation import eye
-from pdev_core.ops.functions import implements, numpy_op
 from pdev_core.ops.shapes import transposed
 from pdev_core.ops.signatures import Function
-from pdev_core.placement import apply
-from pdev_core.reads import fetch
-from pdev_core.values import Traced, per_rank
 
 
 def cubic_flops(a: Any, *_: Any, **attrs: Any) -> float:

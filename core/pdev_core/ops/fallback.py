@@ -11,15 +11,17 @@ from typing import Any
 
 import numpy as np
 
-from pdev_core.arrays import as_array, read_only
-from pdev_core.devices import HOST, Device
-from pdev_core.dispatch import ask, host_arrays, host_value
-from pdev_core.errors import DivergenceError
-from pdev_core.op import OPS, Op
-from pdev_core.ops.signatures import Function, name_of, positional_names
-from pdev_core.placement import apply, bring, choose_device
-from pdev_core.recording import recording
-from pdev_core.results import (
+from pdev_core.base.arrays import as_array, read_only
+from pdev_core.base.errors import DivergenceError
+from pdev_core.base.shipping import ship
+from pdev_core.base.trees import Slot, substitute, tree_map
+from pdev_core.eager.aliasing.views import derive
+from pdev_core.eager.aliasing.writes import write
+from pdev_core.eager.devices import HOST, Device
+from pdev_core.eager.dispatch import ask, host_arrays, host_value
+from pdev_core.eager.placement import apply, bring, choose_device
+from pdev_core.eager.recording import recording
+from pdev_core.eager.results import (
     Handle,
     as_result_array,
     fetch_objects,
@@ -28,15 +30,13 @@ from pdev_core.results import (
     open_box,
     put_in_box,
 )
-from pdev_core.runtime.member import REQUEST, WRITE, encode_op
-from pdev_core.runtime.shipping import ship
-from pdev_core.steps import error_modes
-from pdev_core.structure import Slot, substitute, tree_map
-from pdev_core.tensor import Tensor, wrap
-from pdev_core.tracing.scalars import Scalar
-from pdev_core.values import need_data
-from pdev_core.views import derive
-from pdev_core.writes import write
+from pdev_core.eager.steps import error_modes
+from pdev_core.eager.tensor import Tensor, wrap
+from pdev_core.model.op import OPS, Op
+from pdev_core.model.scalars import Scalar
+from pdev_core.model.values import need_data
+from pdev_core.ops.signatures import Function, name_of, positional_names
+from pdev_core.runtime.worker.member import REQUEST, WRITE, encode_op
 
 # These give one array whose dtype follows from their inputs', so the caller need not wait for them.
 # For any other function it waits, to learn the result's structure and settle on one dtype.

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from pdev_core.op import OPS, define
-from pdev_core.ops import rules
+from pdev_core.eager.placement import apply
+from pdev_core.model import rules
+from pdev_core.model.op import OPS, define
+from pdev_core.model.values import per_rank
 from pdev_core.ops.composing import along, composed
 from pdev_core.ops.signatures import Function
 from pdev_core.ops.sizes import with_static_sizes
-from pdev_core.placement import apply
-from pdev_core.values import per_rank
 
 _FROM_REAL, _TO_REAL = ("rfft", "ihfft"), ("irfft", "hfft")
 # Each one's matrix, transposed, is that of this transform, but for lengths and weights.

@@ -9,17 +9,17 @@ from typing import Any
 
 import numpy as np
 
-from pdev_core.arrays import Array, Shape, as_array, broadcasts_to, is_masked, stand_in
-from pdev_core.autodiff.rules import unchanged
-from pdev_core.dispatch import SCALARS
-from pdev_core.op import Op, Shortcut, Store, define
-from pdev_core.ops import rules
+from pdev_core.base.arrays import Array, Shape, as_array, broadcasts_to, is_masked, stand_in
+from pdev_core.eager.aliasing.views import View, derive
+from pdev_core.eager.aliasing.writes import write
+from pdev_core.eager.dispatch import SCALARS
+from pdev_core.eager.placement import apply, as_operand
+from pdev_core.eager.tensor import Tensor
+from pdev_core.model import rules
+from pdev_core.model.gradients import unchanged
+from pdev_core.model.op import Op, Shortcut, Store, define
 from pdev_core.ops.sizes import static_shape, with_static_sizes
-from pdev_core.placement import apply, as_operand
-from pdev_core.runtime.member import WRITE
-from pdev_core.tensor import Tensor
-from pdev_core.views import View, derive
-from pdev_core.writes import write
+from pdev_core.runtime.worker.member import WRITE
 
 Pattern = tuple[Any, ...]
 ARRAY, INTEGER = "array", "integer"  # in a pattern: the next input, as it is or as a plain integer

@@ -9,16 +9,16 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from pdev_core.autodiff.rules import Joint
-from pdev_core.ops import rules
+from pdev_core.eager.placement import as_operand
+from pdev_core.eager.tensor import Tensor
+from pdev_core.model import rules
+from pdev_core.model.gradients import Joint
+from pdev_core.model.values import localize, per_rank
+from pdev_core.numpy_api.functions import implements, numpy_op
 from pdev_core.ops.composing import along, composed, operand
-from pdev_core.ops.functions import implements, numpy_op
 from pdev_core.ops.shapes import reshaped
 from pdev_core.ops.signatures import Function
 from pdev_core.ops.sizes import static_shape, with_static_sizes
-from pdev_core.placement import as_operand
-from pdev_core.tensor import Tensor
-from pdev_core.values import localize, per_rank
 
 
 def _concatenate_rule(kernel: rules.Kernel) -> rules.Rule:

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from pdev_core.arrays import Array, DType
-from pdev_core.op import define
-from pdev_core.ops import rules
+from pdev_core.base.arrays import Array, DType
+from pdev_core.model import rules
+from pdev_core.model.op import define
 
 
 def _view(x: Array, *, dtype: DType) -> Array:

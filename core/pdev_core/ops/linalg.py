@@ -8,10 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from pdev_core.arrays import Array
-from pdev_core.autodiff.rules import Joint
-from pdev_core.op import Op, define
-from pdev_core.ops import rules
+from pdev_core.base.arrays import Array
+from pdev_core.eager.placement import apply
+from pdev_core.model import rules
+from pdev_core.model.gradients import Joint
+from pdev_core.model.op import Op, define
+from pdev_core.model.rules import reduced_axes
+from pdev_core.model.values import per_rank
+from pdev_core.numpy_api.functions import implements, numpy_op
 from pdev_core.ops.composing import composed, conjugate, is_complex, nonzero, operand, through
 from pdev_core.ops.factorizations import (
     adjoint,
@@ -21,13 +25,9 @@ from pdev_core.ops.factorizations import (
     matrix_op,
     named,
 )
-from pdev_core.ops.functions import implements, numpy_op
 from pdev_core.ops.reductions import restored
-from pdev_core.ops.rules import reduced_axes
 from pdev_core.ops.shapes import reshaped, transposed
 from pdev_core.ops.sizes import shapes_by_device
-from pdev_core.placement import apply
-from pdev_core.values import per_rank
 
 
 def _solve(gs: Any, results: Any, inputs: Any, wanted: Any) -> list[Any]:

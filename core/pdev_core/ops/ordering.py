@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from pdev_core.arrays import Array
-from pdev_core.op import OPS, define
-from pdev_core.ops import rules
+from pdev_core.base.arrays import Array
+from pdev_core.eager.placement import apply
+from pdev_core.model import rules
+from pdev_core.model.op import OPS, define
+from pdev_core.model.rules import reduced_axes
+from pdev_core.numpy_api.functions import numpy_op
 from pdev_core.ops.composing import composed, missing, no_gradient, nonzero, through
-from pdev_core.ops.functions import numpy_op
-from pdev_core.ops.rules import reduced_axes
 from pdev_core.ops.signatures import Function
 from pdev_core.ops.sizes import static_shape
-from pdev_core.placement import apply
 
 
 def _ranks(x: Array, *, axis: Any) -> Array:

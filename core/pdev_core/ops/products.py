@@ -10,15 +10,15 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from pdev_core.ops import rules
+from pdev_core.model import rules
+from pdev_core.model.values import per_rank
+from pdev_core.numpy_api.functions import implements, numpy_op
 from pdev_core.ops.composing import composed, conjugate, operand, through
 from pdev_core.ops.creation import arange
-from pdev_core.ops.functions import implements, numpy_op
 from pdev_core.ops.shapes import reshaped
 from pdev_core.ops.sizes import shapes_by_device
 from pdev_core.ops.slopes import matmul_left, matmul_right
 from pdev_core.ops.ufuncs import product_flops
-from pdev_core.values import per_rank
 
 # tensordot, and what it covers
 

@@ -8,19 +8,19 @@ from typing import Any
 
 import numpy as np
 
-from pdev_core.arrays import Array, suit_blas
-from pdev_core.autodiff.rules import Joint
-from pdev_core.op import Shortcut, define
-from pdev_core.ops import rules
+from pdev_core.autodiff.sums import sum_as_product
+from pdev_core.base.arrays import Array, suit_blas
+from pdev_core.eager.placement import apply
+from pdev_core.model import rules
+from pdev_core.model.gradients import Joint
+from pdev_core.model.op import Shortcut, define
+from pdev_core.model.rules import reduced_axes
+from pdev_core.model.values import PerDevice, per_rank
+from pdev_core.numpy_api.functions import HANDLERS, implements, numpy_op
 from pdev_core.ops.composing import composed, conjugate, nonzero, operand
 from pdev_core.ops.creation import full
-from pdev_core.ops.functions import HANDLERS, implements, numpy_op
-from pdev_core.ops.rules import reduced_axes
 from pdev_core.ops.signatures import Function, positional_names
 from pdev_core.ops.sizes import shapes_of, with_static_sizes
-from pdev_core.placement import apply
-from pdev_core.plans.sums import sum_as_product
-from pdev_core.values import PerDevice, per_rank
 
 _PLAIN_OPTIONS = {"axis", "keepdims", "dtype"}
 

@@ -6,17 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from pdev_core.arrays import read_only
-from pdev_core.autodiff.rules import Joint
 from pdev_core.autodiff.supplied import for_user, from_user, one_for_each
-from pdev_core.op import Op
+from pdev_core.base.arrays import read_only
+from pdev_core.base.shipping import ship
+from pdev_core.base.trees import find
+from pdev_core.eager.placement import apply
+from pdev_core.eager.tensor import Tensor
+from pdev_core.model.gradients import Joint
+from pdev_core.model.op import Op
 from pdev_core.ops.signatures import Function
-from pdev_core.placement import apply
-from pdev_core.runtime.shipping import ship
-from pdev_core.structure import (
-    find,
-)
-from pdev_core.tensor import Tensor
 
 
 def _on_read_only(*inputs: Any, kernel: Function, attrs: dict[str, Any]) -> Any:

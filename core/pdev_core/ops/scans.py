@@ -6,19 +6,19 @@ from typing import Any
 
 import numpy as np
 
-from pdev_core.arrays import Array
-from pdev_core.autodiff.rules import Joint, unchanged
-from pdev_core.op import OPS, Op, define
-from pdev_core.ops import rules
+from pdev_core.base.arrays import Array
+from pdev_core.eager.placement import apply
+from pdev_core.model import rules
+from pdev_core.model.gradients import Joint, unchanged
+from pdev_core.model.op import OPS, Op, define
+from pdev_core.model.rules import reduced_axes
+from pdev_core.numpy_api.functions import numpy_op
 from pdev_core.ops.composing import along, composed, nonzero, through
-from pdev_core.ops.functions import numpy_op
 from pdev_core.ops.reductions import restored
-from pdev_core.ops.rules import reduced_axes
 from pdev_core.ops.signatures import Function
 from pdev_core.ops.sizes import static_shape
 from pdev_core.ops.slopes import floored
 from pdev_core.ops.ufuncs import UFUNC_OPS, method_op
-from pdev_core.placement import apply
 
 # The gradient of any accumulation is a linear recurrence, whose own gradient is another.
 

@@ -11,16 +11,16 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from pdev_core.arrays import Array, Shape, as_array, stand_in
-from pdev_core.autodiff.rules import unchanged
-from pdev_core.errors import GradientError
-from pdev_core.op import Shortcut, define
-from pdev_core.ops import rules
-from pdev_core.ops.functions import implements, numpy_op
+from pdev_core.base.arrays import Array, Shape, as_array, stand_in
+from pdev_core.base.errors import GradientError
+from pdev_core.eager.placement import apply, as_operand, bring, choose_device
+from pdev_core.eager.tensor import Tensor, wrap
+from pdev_core.model import rules
+from pdev_core.model.gradients import unchanged
+from pdev_core.model.op import Shortcut, define
+from pdev_core.model.values import per_rank
+from pdev_core.numpy_api.functions import implements, numpy_op
 from pdev_core.ops.sizes import shapes_by_device, shapes_of, static_shape
-from pdev_core.placement import apply, as_operand, bring, choose_device
-from pdev_core.tensor import Tensor, wrap
-from pdev_core.values import per_rank
 
 
 def _ravel_rule(kernel: rules.Kernel) -> rules.Rule:

@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from pdev_core.arrays import Shape
-from pdev_core.op import define
-from pdev_core.placement import apply_where_it_lies, read
-from pdev_core.reads import fetch
-from pdev_core.structure import find, substitute
-from pdev_core.tensor import Tensor
-from pdev_core.uploads import upload
-from pdev_core.values import Dimension, PerDevice, Value, per_rank
+from pdev_core.base.arrays import Shape
+from pdev_core.base.trees import find, substitute
+from pdev_core.eager.placement import apply_where_it_lies, read
+from pdev_core.eager.tensor import Tensor
+from pdev_core.eager.transfer.download import fetch
+from pdev_core.eager.transfer.upload import upload
+from pdev_core.model.op import define
+from pdev_core.model.values import Dimension, PerDevice, Value, per_rank
 
 _PLAIN = (int, float, bool, str, type(None))
 

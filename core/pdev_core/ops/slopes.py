@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from pdev_core.arrays import Array
-from pdev_core.autodiff.rules import Joint, unchanged
-from pdev_core.errors import GradientError
-from pdev_core.op import Op, define
+from pdev_core.base.arrays import Array
+from pdev_core.base.errors import GradientError
+from pdev_core.eager.placement import apply
+from pdev_core.eager.tensor import Tensor
+from pdev_core.model.gradients import Joint, unchanged
+from pdev_core.model.op import Op, define
 from pdev_core.ops.composing import conjugate, is_complex, nonzero, promoted
 from pdev_core.ops.shapes import flattened_to_matrix, transposed
 from pdev_core.ops.ufuncs import UFUNC_OPS
-from pdev_core.placement import apply
-from pdev_core.tensor import Tensor
 
 _LN2, _LN10, _DEGREE = math.log(2), math.log(10), math.pi / 180
 

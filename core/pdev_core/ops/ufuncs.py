@@ -11,17 +11,18 @@ from typing import Any
 
 import numpy as np
 
-from pdev_core.arrays import SMALL_PRODUCT, Array, suit_blas
-from pdev_core.op import OPS, Op, Shortcut, Store, define
-from pdev_core.ops import fallback, indexing, rules, special
+from pdev_core.base.arrays import SMALL_PRODUCT, Array, suit_blas
+from pdev_core.base.trees import find
+from pdev_core.eager.aliasing.writes import overwrite, write
+from pdev_core.eager.placement import apply
+from pdev_core.eager.tensor import Tensor
+from pdev_core.eager.transfer.download import known_spec
+from pdev_core.model import rules
+from pdev_core.model.op import OPS, Op, Shortcut, Store, define
+from pdev_core.numpy_api.outputs import deliver, widened
+from pdev_core.ops import fallback, indexing, special
 from pdev_core.ops.composing import operand, through
-from pdev_core.ops.outputs import deliver, widened
-from pdev_core.placement import apply
-from pdev_core.reads import known_spec
-from pdev_core.runtime.member import WRITE
-from pdev_core.structure import find
-from pdev_core.tensor import Tensor
-from pdev_core.writes import overwrite, write
+from pdev_core.runtime.worker.member import WRITE
 
 
 def _core_rule(ufunc: np.ufunc) -> rules.Rule:

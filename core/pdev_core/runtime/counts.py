@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from collections import defaultdict
 
-from pdev_core.names import HOST_NAME
+from pdev_core.model.names import HOST_NAME
 
 Labels = tuple[tuple[str, str], ...]  # each one's name and value, in the order declared
 Amounts = dict[tuple[str, Labels], float]

@@ -8,9 +8,9 @@ import traceback
 from contextlib import suppress
 from typing import Any
 
-from pdev_core.errors import Error
-from pdev_core.runtime.shipping import ship
-from pdev_core.sites import OWN_PACKAGES, Site, cell_name, is_library, package_of, site_text
+from pdev_core.base.errors import Error
+from pdev_core.base.shipping import ship
+from pdev_core.base.sites import OWN_PACKAGES, Site, cell_name, is_library, package_of, site_text
 
 
 class DeviceTraceback(Exception):

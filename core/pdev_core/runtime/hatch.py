@@ -16,8 +16,8 @@ from typing import Any
 
 from multiprocess.connection import Connection
 
-from pdev_core.runtime import semaphores
-from pdev_core.runtime.semaphores import Semaphore, post, try_wait
+from pdev_core.runtime.system import semaphores
+from pdev_core.runtime.system.semaphores import Semaphore, post, try_wait
 
 PATIENCE = 100  # looks, which last about as long as the other side's turn
 _TRAY, _SEMAPHORE = 4096, 64  # bytes for each direction, and of those before the message

@@ -7,7 +7,7 @@ import threading
 import time
 from typing import NamedTuple
 
-from pdev_core.sites import Site
+from pdev_core.base.sites import Site
 
 # What a span was spent on.
 OP = "op"

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from pdev_core.arrays import Array
-from pdev_core.op import Op, define
+from pdev_core.base.arrays import Array
+from pdev_core.eager.placement import apply
+from pdev_core.model.op import Op, define
 from pdev_core.ops.nn.calling import call, float_dtype, floats_like, masked, real_dtype, working
 from pdev_core.ops.nn.gaussian import DENSITY_AT_0, FAR, tail_and_bell
-from pdev_core.placement import apply
 
 _BLOCK = 1 << 14  # elements: the temporaries of a long formula then stay in cache
 

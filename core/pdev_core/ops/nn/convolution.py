@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from pdev_core.arrays import Array, DType, Shape
-from pdev_core.op import Op, define
+from pdev_core.base.arrays import Array, DType, Shape
+from pdev_core.eager.placement import apply
+from pdev_core.model.op import Op, define
+from pdev_core.model.rules import Outline
 from pdev_core.ops.nn.calling import call, float_dtype, real_dtype, working
 from pdev_core.ops.nn.windows import Slide, as_padding, as_pair, overlaps, slides, unless_too_small
-from pdev_core.ops.rules import Outline
 from pdev_core.ops.sizes import static_shape
-from pdev_core.placement import apply
 
 _PIECE = 1 << 17  # elements of patches at a time, so that they are still in cache for the product
 _FEWEST_PATCHES = 256  # in a piece, or BLAS spends its time packing the filters

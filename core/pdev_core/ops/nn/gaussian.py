@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from pdev_core.arrays import Array
+from pdev_core.base.arrays import Array
 
 FAR = 40.0  # beyond this, both the density and the tail are 0 in float64
 DENSITY_AT_0 = 1 / math.sqrt(2 * math.pi)

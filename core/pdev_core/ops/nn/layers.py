@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from pdev_core.arrays import Array
-from pdev_core.autodiff.rules import Joint, unchanged
-from pdev_core.op import Op, define
-from pdev_core.ops import rules
+from pdev_core.base.arrays import Array
+from pdev_core.eager.placement import apply
+from pdev_core.model import rules
+from pdev_core.model.gradients import Joint, unchanged
+from pdev_core.model.op import Op, define
 from pdev_core.ops.nn.calling import as_axis, axes_of, call, float_dtype, floats_like, working
-from pdev_core.placement import apply
 
 
 def _bias_add_rule(x: Any, bias: Any) -> rules.Outline:

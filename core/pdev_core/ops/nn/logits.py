@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from pdev_core.arrays import Array, DType
-from pdev_core.op import Op, define
+from pdev_core.base.arrays import Array, DType
+from pdev_core.eager.placement import apply
+from pdev_core.model.op import Op, define
+from pdev_core.model.rules import Outline, reduced_shape
 from pdev_core.ops.nn.calling import as_axis, axes_of, call, float_dtype, working
-from pdev_core.ops.rules import Outline, reduced_shape
-from pdev_core.placement import apply
 
 # NumPy reduces along a short contiguous axis one row at a time, and along any other with SIMD.
 _FEW_CLASSES = 48

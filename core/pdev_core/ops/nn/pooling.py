@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from pdev_core.arrays import Array, DType, Shape
-from pdev_core.op import Op, define
+from pdev_core.base.arrays import Array, DType, Shape
+from pdev_core.eager.placement import apply
+from pdev_core.model.op import Op, define
+from pdev_core.model.rules import Outline
 from pdev_core.ops.nn.calling import call, float_dtype, masked, real_dtype, working
 from pdev_core.ops.nn.windows import Slide, as_padding, as_pair, overlaps, slides, unless_too_small
-from pdev_core.ops.rules import Outline
 from pdev_core.ops.sizes import static_shape
-from pdev_core.placement import apply
 
 
 def _pooled_shape(x: Any, geometry: dict[str, Any]) -> Shape:

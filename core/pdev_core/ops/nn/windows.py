@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pdev_core.arrays import Shape
-from pdev_core.tensor import Tensor
+from pdev_core.base.arrays import Shape
+from pdev_core.eager.tensor import Tensor
 
 Pair = tuple[int, int]
 Index = tuple[slice, slice, slice]

@@ -4,8 +4,3 @@ Each callable is traced as a *branch*, and becomes a program in the attributes o
 branch uses from outside is an input of that node, and each outer tensor that it writes is one more
 result. A predicate is *uniform* if it is replicated, so that all devices go the same way.
 """
-
-from pdev_core.tracing.control.conditional import cond
-from pdev_core.tracing.control.loop import while_loop
-
-__all__ = ["cond", "while_loop"]

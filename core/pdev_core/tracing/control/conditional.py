@@ -9,12 +9,16 @@ from typing import Any
 import numpy as np
 
 from pdev_core.autodiff.pullback import pullback
-from pdev_core.autodiff.rules import Joint
-from pdev_core.devices import HOST, Device
-from pdev_core.moves import PER_DEVICE, only_on
-from pdev_core.placement import apply_where_it_lies, read
-from pdev_core.plans import running
-from pdev_core.tensor import Tensor, wrap
+from pdev_core.compiler.plans import running
+from pdev_core.eager.aliasing.writes import overwrite
+from pdev_core.eager.devices import HOST, Device
+from pdev_core.eager.moves import PER_DEVICE, only_on
+from pdev_core.eager.placement import apply_where_it_lies, read
+from pdev_core.eager.tensor import Tensor, wrap
+from pdev_core.model.gradients import Joint
+from pdev_core.model.program import Node, Program, subprograms
+from pdev_core.model.values import Value
+from pdev_core.tracing.capture.replay import replay
 from pdev_core.tracing.control.branch import (
     Branch,
     as_predicate,
@@ -31,10 +35,6 @@ from pdev_core.tracing.control.matching import (
     typed_beside,
 )
 from pdev_core.tracing.control.nodes import add_node, always_traced, as_programs, declare
-from pdev_core.tracing.program import Node, Program, subprograms
-from pdev_core.tracing.replay import replay
-from pdev_core.values import Value
-from pdev_core.writes import overwrite
 
 _BOTH = "the branches of cond"
 

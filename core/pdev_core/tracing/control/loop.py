@@ -12,16 +12,22 @@ from typing import Any
 
 import numpy as np
 
-from pdev_core.arrays import PYTHON_NUMBERS
-from pdev_core.devices import HOST, Device
-from pdev_core.dispatch import execute
-from pdev_core.errors import TraceError
-from pdev_core.moves import PER_DEVICE
+from pdev_core.base.arrays import PYTHON_NUMBERS
+from pdev_core.base.errors import TraceError
+from pdev_core.compiler.plans import running
+from pdev_core.eager.aliasing.writes import overwrite
+from pdev_core.eager.devices import HOST, Device
+from pdev_core.eager.dispatch import execute
+from pdev_core.eager.moves import PER_DEVICE
+from pdev_core.eager.placement import apply_where_it_lies, read
+from pdev_core.eager.recording import active_trace
+from pdev_core.eager.tensor import Tensor, wrap
+from pdev_core.model.program import Node, Program, subprograms
+from pdev_core.model.scalars import Scalar
+from pdev_core.model.values import Value
 from pdev_core.ops.creation import asarray, zeros
-from pdev_core.placement import apply_where_it_lies, read
-from pdev_core.plans import running
-from pdev_core.recording import active_trace
-from pdev_core.tensor import Tensor, wrap
+from pdev_core.tracing.capture.replay import replay
+from pdev_core.tracing.capture.templates import map_result
 from pdev_core.tracing.control.branch import (
     Branch,
     as_predicate,
@@ -38,13 +44,7 @@ from pdev_core.tracing.control.matching import (
     typed_beside,
 )
 from pdev_core.tracing.control.nodes import add_node, always_traced, as_programs, declare
-from pdev_core.tracing.program import Node, Program, subprograms
-from pdev_core.tracing.replay import replay
-from pdev_core.tracing.scalars import Scalar
-from pdev_core.tracing.templates import map_result
-from pdev_core.tracing.trials import depends_on_data
-from pdev_core.values import Value
-from pdev_core.writes import overwrite
+from pdev_core.tracing.shapes.trials import depends_on_data
 
 _BOTH = "while_loop's state and its body"
 

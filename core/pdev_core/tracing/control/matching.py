@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from pdev_core.devices import Device
-from pdev_core.errors import TraceError
+from pdev_core.base.errors import TraceError
+from pdev_core.base.trees import Slot
+from pdev_core.eager.devices import Device
+from pdev_core.model.values import Spec, Value, spec_of
 from pdev_core.ops.creation import asarray
-from pdev_core.structure import Slot
-from pdev_core.tracing.signature import items_of
-from pdev_core.tracing.templates import map_result
-from pdev_core.values import Spec, Value, spec_of
+from pdev_core.tracing.capture.templates import map_result
+from pdev_core.tracing.python_state.signature import items_of
 
 
 def take_apart(tree: Any) -> tuple[list[Any], Any]:

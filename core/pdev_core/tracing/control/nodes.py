@@ -7,16 +7,16 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from pdev_core.devices import Device
-from pdev_core.op import Op, define
-from pdev_core.recording import active_trace, recorded_by, recording
-from pdev_core.tensor import Tensor, wrap
+from pdev_core.compiler.stages import Executable
+from pdev_core.eager.devices import Device
+from pdev_core.eager.recording import active_trace, recorded_by, recording
+from pdev_core.eager.tensor import Tensor, wrap
+from pdev_core.model.op import Op, define
+from pdev_core.model.program import CONTROL, Node, Program, free_names
+from pdev_core.model.scalars import Scalar
+from pdev_core.model.values import Spec, Traced, Value
+from pdev_core.tracing.calls.function import Function
 from pdev_core.tracing.control.branch import Branch
-from pdev_core.tracing.function import Function
-from pdev_core.tracing.program import CONTROL, Node, Program, free_names
-from pdev_core.tracing.scalars import Scalar
-from pdev_core.tracing.stages import Executable
-from pdev_core.values import Spec, Traced, Value
 
 # Takes a node, the operands of a replay, and the device that replaces the node's, if any.
 Retrace = Callable[[Node, Sequence[Any], Device | None], list[Any]]

@@ -1,0 +1,1 @@
+"""The collectives, each with its gradient."""

@@ -1,0 +1,96 @@
+"""Collectives that reduce over devices, element by element."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any, Literal
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
+
+from pdev_collectives.ops.declaring import Outline, agreed, declare, on_tree, with_length
+from pdev_collectives.transport.folding import check_op, fold_each, identity, result_dtype
+from pdev_collectives.transport.link import Letter, Transport
+from pdev_core.base.arrays import Array, split_lengths
+from pdev_core.base.sites import warn
+from pdev_core.eager.recording import active_trace
+from pdev_core.eager.tensor import Tensor
+from pdev_core.model.values import Spec
+
+Reduction = Literal["sum", "prod", "min", "max", "mean", "any", "all"]
+
+
+def _warn_if_replicated(tensor: Tensor, attrs: dict[str, Any]) -> None:
+    spec = tensor._value.spec
+    is_sure = spec.replicated and not getattr(active_trace(), "is_abstract", False)
+    if is_sure and spec.group.parallel and attrs["op"] in ("sum", "prod", "mean"):
+        warn(
+            f"taking the {attrs['op']} over devices of a replicated tensor, which is one value "
+            "already. The results of all_reduce and global_*, and gradients of replicated "
+            "variables, need no more reducing. If you mean it, pass pdev.per_device(t)."
+        )
+
+
+def _all_reduce(link: Transport, *arrays: Array, op: str) -> list[Array]:
+    return link.all_reduce(arrays, op)
+
+
+def _all_reduce_rule(spec: Spec, op: str) -> Outline:
+    shapes, dtype = agreed("all_reduce", spec, None, op=op)
+    return shapes, result_dtype(op, dtype)
+
+
+ALL_REDUCE = declare("all_reduce", _all_reduce, _all_reduce_rule, True)
+
+
+def all_reduce(t: Any, op: Reduction = "sum") -> Any:
+    """The reduction over devices, as NumPy's over their stacked values. It is replicated."""
+    check_op(op)
+    return on_tree(ALL_REDUCE, t, {"op": op}, _warn_if_replicated)
+
+
+def _reduce_scatter(link: Transport, *arrays: Array, op: str, axis: int) -> list[Array]:
+    pieces = [np.array_split(x, link.size, normalize_axis_index(axis, x.ndim)) for x in arrays]
+    letters = [[parts[rank] for parts in pieces] for rank in range(link.size)]
+    call = link.call("reduce_scatter", arrays, None, op=op, axis=axis)
+    return link.exchange(call, letters, lambda letters: fold_each(op, letters))
+
+
+def _reduce_scatter_rule(spec: Spec, op: str, axis: int) -> Outline:
+    (shape, *others), dtype = agreed("reduce_scatter", spec, None, op=op, axis=axis)
+    lengths = split_lengths(shape[normalize_axis_index(axis, len(shape))], 1 + len(others))
+    return tuple(with_length(shape, axis, n) for n in lengths), result_dtype(op, dtype)
+
+
+REDUCE_SCATTER = declare("reduce_scatter", _reduce_scatter, _reduce_scatter_rule, False)
+
+
+def reduce_scatter(t: Any, op: Reduction = "sum", axis: int = 0) -> Any:
+    """On device i, part i of `np.array_split` of the reduction over devices."""
+    check_op(op)
+    return on_tree(REDUCE_SCATTER, t, {"op": op, "axis": operator.index(axis)}, _warn_if_replicated)
+
+
+def _prefix_reduce(link: Transport, *arrays: Array, op: str, exclusive: bool) -> list[Array]:
+    def read(letters: list[Letter]) -> list[Array]:
+        if exclusive and link.rank == 0:
+            return [identity(op, x.shape, x.dtype) for x in arrays]
+        return fold_each(op, letters[: link.rank + 1 - exclusive])
+
+    letters = [arrays if rank >= link.rank + exclusive else () for rank in range(link.size)]
+    call = link.call("prefix_reduce", arrays, None, op=op, exclusive=exclusive)
+    return link.exchange(call, letters, read)
+
+
+def _prefix_reduce_rule(spec: Spec, op: str, exclusive: bool) -> Outline:
+    shapes, dtype = agreed("prefix_reduce", spec, None, op=op, exclusive=exclusive)
+    return shapes, identity(op, (), dtype).dtype if exclusive else result_dtype(op, dtype)
+
+
+PREFIX_REDUCE = declare("prefix_reduce", _prefix_reduce, _prefix_reduce_rule, False)
+
+
+def prefix_reduce(t: Any, op: Reduction = "sum", exclusive: bool = False) -> Any:
+    """On device i, the reduction over devices 0 to i, or to i - 1 if `exclusive`."""
+    check_op(op)
+    return on_tree(PREFIX_REDUCE, t, {"op": op, "exclusive": bool(exclusive)})

@@ -1,0 +1,157 @@
+"""What carries a group's collectives. Their algorithms know nothing else of it."""
+
+from __future__ import annotations
+
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import numpy as np
+
+from pdev_collectives.transport.calls import Call, Leeway, describe, mismatch
+from pdev_collectives.transport.folding import fold_each
+from pdev_core.base.arrays import Array
+from pdev_core.runtime.counts import counts
+from pdev_core.runtime.failures import FailedInput, Failure, first_failure
+from pdev_core.runtime.worker import here
+
+if TYPE_CHECKING:
+    from pdev_collectives.transport.mail import Mail
+
+T = TypeVar("T")
+Letter = Sequence[Any]  # of arrays, with None for a gap
+
+_WITHDRAWN, _FINISHED, _EXPLAINING, _STUCK = 0, -1, -2, -3  # signatures that no call has
+
+
+class Transport:
+    """One device's end. As it stands it serves a group of one; a real one replaces `exchange`,
+    and may replace the other collectives with something faster that gives the same bits.
+
+    Each of them raises on every device unless all make the same call.
+    """
+
+    rank = 0
+    size = 1
+    pays_for_each_copy = False  # of a letter that goes to several devices
+    paths: tuple[str, ...] = ()  # of the running call's arrays, inside a user's function
+
+    def begin(self) -> None:
+        """Before an op. A group of one has nobody to keep in step with."""
+
+    def call(self, name: str, arrays: Sequence[Array], leeway: Leeway, /, **options: Any) -> Call:
+        outlines = tuple([(array.shape, array.dtype) for array in arrays])
+        return describe(name, outlines, tuple(options.items()), leeway, self.paths)
+
+    def exchange(
+        self, call: Call, letters: Sequence[Letter], read: Callable[[list[Letter]], T]
+    ) -> T:
+        """Send `letters[i]` to device i, and return `read` of the letters from each device.
+
+        The arrays are only lent: `read` must copy what it keeps.
+        """
+        return read(list(letters))
+
+    def join(self, call: Call, letter: Letter, axis: int) -> list[Array]:
+        """For each place in the letter, the devices' arrays concatenated."""
+
+        def read(letters: list[Letter]) -> list[Array]:
+            columns = [[part for part in parts if part is not None] for parts in zip(*letters)]
+            return [np.concatenate(parts, axis) for parts in columns]
+
+        return self.exchange(call, [letter] * self.size, read)
+
+    def join_filled(
+        self, call: Call, lengths: Sequence[Sequence[int]], fill: Callable[[list[Array]], None]
+    ) -> list[Array]:
+        """`join` for bytes that are yet to be made, so that they can be made in place.
+
+        Result i has `lengths[i][rank]` bytes from each rank. `fill` writes this device's part of
+        each, and keeps none of them.
+        """
+        parts = [np.empty(row[self.rank], np.uint8) for row in lengths]
+        fill(parts)
+        parts.reverse()  # so that each is freed as soon as it is joined
+        return [self.join(call, [parts.pop()], 0)[0] for _ in lengths]
+
+    def all_reduce(self, arrays: Sequence[Array], op: str) -> list[Array]:
+        call = self.call("all_reduce", arrays, None, op=op)
+        return self.exchange(call, [arrays] * self.size, lambda letters: fold_each(op, letters))
+
+    def waiting_ranks(self) -> list[int]:
+        return []
+
+
+class Link(Transport, ABC):
+    """A worker's end, which keeps it in lock step with its peers.
+
+    In a *round*, each device signs with its call. Invariant: no device leaves a round before all
+    have entered it, and all see the same signatures. If those differ, all spend one more round on
+    saying what they were doing, and raise. A device that cannot go on while a round is due, or
+    whose function has ended, still takes part. So a wait lasts only while a peer is on its way.
+
+    The worker calls `begin` before an op, `withdraw` after an error in one, and `finish` and then
+    `mail.clear` after a user's function. It reads `saw_failure` to tell a cause from its effects.
+    """
+
+    mail: Mail
+
+    def __init__(self, rank: int, names: Sequence[str]) -> None:
+        self.rank, self.size, self.names = rank, len(names), names
+        self.count = 0  # of rounds entered
+        self.owes_round = False
+        self.saw_failure = False
+
+    @abstractmethod
+    def arrive(self, signature: int) -> bool:
+        """Take part in a round, which settles `owes_round`. Returns whether all signed alike."""
+
+    @abstractmethod
+    def share(self, signature: int, message: Any) -> list[Any]:
+        """Every device's message, in a round that all are known to sign alike."""
+
+    @functools.cached_property
+    def between_devices(self) -> Any:
+        """On a plug-in worker, in a collective: what runs a kernel on the device's arrays."""
+        from pdev_collectives.transport.direct import connect  # which cpu workers never load
+
+        return connect(self)
+
+    def begin(self) -> None:
+        """Before an op: the peers will wait for this device, whatever happens to it."""
+        self.owes_round, self.saw_failure, self.paths = True, False, ()
+
+    def count_sent(self, letters: Sequence[Letter]) -> None:
+        """An array counts once, however many peers it is for."""
+        sent = {id(x): x for to, letter in enumerate(letters) if to != self.rank for x in letter}
+        counts.bytes_exchanged += sum([x.nbytes for x in sent.values() if x is not None])
+
+    def meet(self, call: Call) -> None:
+        if not self.arrive(call.signature):
+            raise self._explain(f"called {call.text}")
+
+    def withdraw(self, error: BaseException) -> None:
+        """After an error in a collective: attend the round that the peers wait in, if any."""
+        if self.owes_round:
+            failure = here.capture(error)
+            if not self.arrive(_WITHDRAWN):
+                self._explain(f"raised {type(error).__name__}", failure)
+
+    def give_up(self, doing: str) -> Exception:
+        """For a wait outside the rounds that can never end."""
+        self.arrive(_STUCK - self.rank)
+        return self._explain(doing)
+
+    def finish(self, failure: Failure | None) -> None:
+        """After a user's function: attend rounds until every device's has ended."""
+        while not self.arrive(_FINISHED):
+            self._explain("raised an exception" if failure else "returned", failure)
+
+    def _explain(self, doing: str, failure: Failure | None = None) -> Exception:
+        doings, failures = zip(*self.share(_EXPLAINING, (doing, failure)))
+        causes = [cause for cause in failures if cause is not None]
+        self.saw_failure = self.saw_failure or (bool(causes) and failure is None)
+        if causes and here.link is None:  # for an op, a peer's failure is a failed input
+            return FailedInput(first_failure(causes))
+        return mismatch(self.names, doings)

@@ -1,0 +1,241 @@
+"""One worker's end of the MPI transport.
+
+A round is one all-to-all of fixed *slots*, so it matches whatever the peers are doing. A slot has
+a header, and room for a small message. Anything more is sent only once a round has shown that all
+make the same call and have the memory for it, and nothing between there and its arrival may raise.
+MPI only moves bytes: `fold` does the arithmetic, so the bits are those of the other transport.
+"""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+from mpi4py import MPI
+
+from pdev_collectives.transport.calls import Call
+from pdev_collectives.transport.folding import as_stack, bound_fold, result_dtype
+from pdev_collectives.transport.link import Letter, Link
+from pdev_collectives.transport.mpi.buffers import (
+    Large,
+    bytes_of,
+    empty,
+    enclose,
+    is_small,
+    open_enclosed,
+)
+from pdev_collectives.transport.mpi.mail import MpiMail
+from pdev_collectives.transport.mpi.reduction import all_reduce_large
+from pdev_collectives.transport.mpi.waiting import pieces, wait, wait_all
+from pdev_core.base.arrays import Array, decode
+from pdev_core.runtime.counts import counts
+from pdev_core.runtime.failures import Failure
+
+T = TypeVar("T")
+# Where this device's arrays go in the slots, and what reduces each of them.
+_Plan = tuple[Call, list[Array], list[Callable[[], Any]]]
+
+_SIGNATURE, _LENGTH, _MAIL_SENT, _HAS_LARGE = range(4)  # the words of a header
+_HEADER_BYTES = 32
+
+
+def _room_for(parts: Sequence[Array | Large], axis: int) -> tuple[Array, list[Array]]:
+    """An empty array that is these parts joined, and the place of each in it."""
+    lengths = [part.shape[axis] for part in parts]
+    shape = list(parts[0].shape)
+    shape[axis] = sum(lengths)
+    whole = empty(tuple(shape), np.result_type(*{part.dtype for part in parts}))
+    return whole, np.split(whole, np.cumsum(lengths[:-1], dtype=np.intp), axis)
+
+
+class MpiLink(Link):
+    mail: MpiMail
+    pays_for_each_copy = True
+
+    def __init__(self, comm: Any, names: Sequence[str]) -> None:
+        super().__init__(comm.rank, names)
+        self.comm = comm
+        self.users_comm = comm.Dup()
+        self.mail = MpiMail(self)
+        slot = max(128, min(1024, (16 << 10) // self.size // 32 * 32))
+        self._out, self._in = np.zeros((2, self.size, slot), np.uint8)
+        self._headers_out, self._headers_in = (
+            slots[:, :_HEADER_BYTES].view(np.int64).T for slots in (self._out, self._in)
+        )
+        self._signatures_out, self._signatures_in = (
+            self._headers_out[_SIGNATURE],
+            self._headers_in[_SIGNATURE],
+        )
+        self._buffers = [self._out.data, MPI.BYTE], [self._in.data, MPI.BYTE]
+        self._room = slot - _HEADER_BYTES
+        self._plans: dict[tuple[Any, ...], _Plan] = {}
+
+    def arrive(self, signature: int) -> bool:
+        self.owes_round = False
+        self.count += 1
+        self._signatures_out.fill(signature)
+        done = self.comm.Ialltoall(*self._buffers).Test
+        if not done():
+            wait(done, 0, self.mail.pump, self.mail.answer_probes)
+        signatures: list[int] = self._signatures_in.tolist()
+        return signatures.count(signature) == self.size
+
+    def finish(self, failure: Failure | None) -> None:
+        self._headers_out[_MAIL_SENT] = self.mail.sent
+        super().finish(failure)
+        self.mail.due[:] = self._headers_in[_MAIL_SENT]
+
+    def free(self) -> None:
+        """All ranks call this. Nothing may be on its way: it would reach the next communicator
+        that gets the same number. So one on which the user has left a message is kept for ever."""
+        self.mail.settle_probes()
+        self.comm.Free()
+        if self.users_comm and not self.users_comm.Iprobe():
+            self.users_comm.Free()
+
+    # Pickled messages
+
+    def _write(self, messages: list[bytes], has_large: bool = False) -> None:
+        """Fill the next round's slots with the messages that fit, and the lengths of all."""
+        self._headers_out[_LENGTH] = list(map(len, messages))
+        self._headers_out[_HAS_LARGE] = has_large
+        for slot, message in zip(self._out, messages):
+            if len(message) <= self._room:
+                slot.data[_HEADER_BYTES : _HEADER_BYTES + len(message)] = message
+
+    def _read(self, messages: list[bytes]) -> list[Any]:
+        """After the round: deliver the rest of `messages`, and return those for this device."""
+        received: list[Any] = []
+        incoming = []
+        for source, length in enumerate(self._headers_in[_LENGTH].tolist()):
+            if length <= self._room:
+                received.append(self._in[source].data[_HEADER_BYTES:])
+            else:
+                received.append(bytearray(length))
+                incoming.append((source, received[-1]))
+        outgoing = [pair for pair in enumerate(messages) if len(pair[1]) > self._room]
+        self.transfer(outgoing, incoming)
+        self.owes_round = any(self._headers_in[_HAS_LARGE].tolist())
+        return list(map(pickle.loads, received))
+
+    def transfer(self, outgoing: list[tuple[int, Any]], incoming: list[tuple[int, Any]]) -> None:
+        comm = self.comm
+        requests = [comm.Irecv(x, source, 0) for source, data in incoming for x in pieces(data)]
+        requests += [comm.Isend(x, target, 0) for target, data in outgoing for x in pieces(data)]
+        if requests:
+            wait_all(requests, sum(len(data) for _, data in outgoing + incoming))
+
+    def share(self, signature: int, message: Any) -> list[Any]:
+        messages = [pickle.dumps(message)] * self.size
+        self._write(messages)
+        self.arrive(signature)
+        return self._read(messages)
+
+    def _announce(self, call: Call, letters: Sequence[Letter]) -> list[list[Any]]:
+        """Each device's enclosed letter to this one. If any array is large, a round is now due."""
+        self.count_sent(letters)
+        distinct = {id(letter): letter for letter in letters}
+        enclosed = {key: list(map(enclose, letter)) for key, letter in distinct.items()}
+        pickled = {key: pickle.dumps(letter) for key, letter in enclosed.items()}
+        messages = [pickled[id(letter)] for letter in letters]
+        self._write(messages, any(Large in map(type, letter) for letter in enclosed.values()))
+        self.meet(call)
+        return self._read(messages)
+
+    def exchange(
+        self, call: Call, letters: Sequence[Letter], read: Callable[[list[Letter]], T]
+    ) -> T:
+        own = letters[self.rank]
+        announced = self._announce(call, letters)
+        got: list[Letter] = [
+            own if source == self.rank else list(map(open_enclosed, letter))
+            for source, letter in enumerate(announced)
+        ]
+        if not self.owes_round:
+            return read(got)
+        incoming = [
+            (source, bytes_of(array))
+            for source, letter in enumerate(got)
+            for array, enclosed in zip(letter, announced[source])
+            if source != self.rank and type(enclosed) is Large
+        ]
+        large = [
+            (target, array)
+            for target, letter in enumerate(letters)
+            for array in letter
+            if target != self.rank and array is not None and not is_small(array)
+        ]
+        distinct = {id(array): array for _, array in large}
+        flat = {key: bytes_of(np.ascontiguousarray(array)) for key, array in distinct.items()}
+        self.meet(call)
+        self.transfer([(target, flat[id(array)]) for target, array in large], incoming)
+        return read(got)
+
+    def join(self, call: Call, letter: Letter, axis: int) -> list[Array]:
+        """Each large part is broadcast, straight into the result if it lies there in one piece."""
+        columns = zip(*self._announce(call, [letter] * self.size))
+        results, broadcasts, late = [], [], []
+        for own, column in zip(letter, columns):
+            parts = {
+                source: part if type(part) is Large else decode(part)
+                for source, part in enumerate(column)
+                if part is not None
+            }
+            if Large not in map(type, column):
+                results.append(np.concatenate(list(parts.values()), axis))
+                continue
+            result, places = _room_for(list(parts.values()), axis)
+            results.append(result)
+            for (source, part), place in zip(parts.items(), places):
+                if not isinstance(part, Large):
+                    place[...] = part
+                    continue
+                if not place.flags.c_contiguous:
+                    late.append((place, empty(place.shape, place.dtype)))
+                    place = late[-1][1]
+                if source == self.rank:
+                    place[...] = own
+                broadcasts.append((source, bytes_of(place)))
+        if self.owes_round:
+            self.meet(call)
+            requests = [
+                self.comm.Ibcast(x, root) for root, data in broadcasts for x in pieces(data)
+            ]
+            wait_all(requests, sum(len(data) for _, data in broadcasts))
+            for place, array in late:
+                place[...] = array
+        return results
+
+    # Reductions
+
+    def all_reduce(self, arrays: Sequence[Array], op: str) -> list[Array]:
+        if any(array.dtype.kind not in "biufcmM" for array in arrays):
+            return super().all_reduce(arrays, op)
+        key = (op, self.paths, *[(array.shape, array.dtype) for array in arrays])
+        call, places, folds = self._plans.get(key) or self._plan(key, arrays, op)
+        if self.size > 1:
+            counts.bytes_exchanged += call.nbytes
+        if len(folds) < len(arrays):
+            return all_reduce_large(self, call, arrays, op)
+        for place, array in zip(places, arrays):
+            place[...] = array
+        self.meet(call)
+        return [one() for one in folds]
+
+    def _plan(self, key: tuple[Any, ...], arrays: Sequence[Array], op: str) -> _Plan:
+        """A bucket that fits a slot travels in the round, and each device reduces all of it."""
+        offsets = [_HEADER_BYTES]
+        for array in arrays:
+            result_dtype(op, array.dtype)  # raises for a dtype that cannot be reduced
+            offsets.append(offsets[-1] + -(-array.nbytes // 16) * 16)
+        places, folds = [], []
+        if offsets[-1] <= _HEADER_BYTES + self._room:
+            for array, offset in zip(arrays, offsets):
+                places.append(as_stack(self._out[:, offset:], array))
+                folds.append(bound_fold(op, as_stack(self._in[:, offset:], array)))
+        if len(self._plans) > 256:
+            self._plans.clear()
+        plan = self._plans[key] = self.call("all_reduce", arrays, None, op=op), places, folds
+        return plan

@@ -1,0 +1,95 @@
+"""Arrays whose elements are picked from others."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
+
+from pdev_core.backends.array import Function, api, gather, implements, into, on_device, to_host
+from pdev_core.backends.library import library
+
+
+def _alike(arrays: Any, dtype: Any = None, casting: Any = "same_kind") -> list[Any]:
+    dtype = (
+        np.result_type(*[x if np.isscalar(x) else on_device(x) for x in arrays])
+        if dtype is None
+        else dtype
+    )
+    return [
+        on_device(x, dtype if np.isscalar(x) else None).astype(dtype, casting=casting, copy=False)
+        for x in arrays
+    ]
+
+
+@implements(np.concatenate)
+def _concatenate(arrays: Any, axis: Any = 0, out: Any = None, **how: Any) -> Any:
+    arrays = _alike(arrays, **how)
+    if axis is None:
+        arrays, axis = [x.ravel() for x in arrays], 0
+    return into(out, api("concat", arrays, axis=axis))
+
+
+@implements(np.where)
+def _where(condition: Any, *choices: Any) -> Any:
+    if not choices:
+        return np.nonzero(condition)
+    return api("where", on_device(condition, bool), *_alike(choices))
+
+
+def _picked(x: Any, axis: Any, pick: Function) -> Any:
+    """NumPy's `pick` works out from the places along an axis which of them to take."""
+    x = on_device(x)
+    length = x.size if axis is None else x.shape[normalize_axis_index(axis, x.ndim)]
+    return np.take(x, pick(np.arange(length)), axis)
+
+
+@implements(np.pad)
+def _pad(array: Any, pad_width: Any, mode: Any = "constant", **how: Any) -> Any:
+    repeats = mode in ("edge", "wrap", "reflect", "symmetric") and how.get("reflect_type") != "odd"
+    if not repeats and mode not in ("constant", "empty"):
+        raise library.lacks(f"pad with mode={mode!r} and {how}")
+    array = on_device(array).copy()
+    values = on_device(how.get("constant_values", 0), array.dtype)
+    values = np.broadcast_to(values, (array.ndim, 2))
+    if isinstance(pad_width, dict):
+        pad_width = [pad_width.get(i, pad_width.get(i - array.ndim, 0)) for i in range(array.ndim)]
+        pad_width = [np.broadcast_to(width, 2) for width in pad_width]
+    for axis, widths in enumerate(np.broadcast_to(to_host(pad_width), (array.ndim, 2))):
+        if not widths.any():
+            continue
+        if repeats:
+            array = _picked(array, axis, functools.partial(np.pad, pad_width=widths, mode=mode))
+            continue
+        before, after = (
+            np.broadcast_to(value, (*array.shape[:axis], width, *array.shape[axis + 1 :]))
+            for value, width in zip(values[axis], widths)
+        )
+        array = np.concatenate([before, array, after], axis)
+    return array
+
+
+@implements(np.delete)
+def _delete(arr: Any, obj: Any, axis: Any = None) -> Any:
+    return _picked(arr, axis, lambda places: np.delete(places, to_host(obj)))
+
+
+@implements(np.insert)
+def _insert(arr: Any, obj: Any, values: Any, axis: Any = None) -> Any:
+    arr = on_device(arr)
+    values = on_device(values, arr.dtype)
+    theirs = arr.size + np.arange(values.size).reshape(values.shape)
+    places = np.insert(np.arange(arr.size).reshape(arr.shape), to_host(obj), theirs, axis)
+    return gather(np.concatenate([arr, values], None), on_device(places))
+
+
+@implements(np.repeat)
+def _repeat(a: Any, repeats: Any, axis: Any = None) -> Any:
+    if not isinstance(repeats, int) or not np.ndim(a):
+        return _picked(np.atleast_1d(a), axis, lambda places: places.repeat(to_host(repeats)))
+    a, axis = (a.ravel(), 0) if axis is None else (a, normalize_axis_index(axis, a.ndim))
+    before, length, after = a.shape[:axis], a.shape[axis], a.shape[axis + 1 :]
+    spread = np.broadcast_to(np.expand_dims(a, axis + 1), (*before, length, repeats, *after))
+    return spread.copy().reshape((*before, length * repeats, *after))

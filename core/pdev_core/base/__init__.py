@@ -1,0 +1,1 @@
+"""What everything uses: errors, NumPy's arrays, trees, source lines and text."""

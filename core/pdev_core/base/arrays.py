@@ -1,0 +1,117 @@
+"""Plain NumPy arrays: which ones tensors hold, what their shapes allow, and how they travel."""
+
+import datetime
+import pickle
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pdev_core.base.trees import is_array_list
+
+Array = NDArray[Any]
+Shape = tuple[int, ...]
+DType = np.dtype[Any]
+
+PYTHON_NUMBERS = (bool, int, float, complex)
+SMALL_PRODUCT = 256 << 10  # bytes. `dot` is quicker to call than `matmul`, but clears its result
+
+
+def check_dtype(dtype: DType) -> DType:
+    if dtype.kind in "OV":
+        raise TypeError(
+            f"tensors hold booleans, numbers, strings, bytes and datetimes, not dtype {dtype}. "
+            "Convert with astype, split records or mixed columns into one array each, or pack "
+            "other objects for device.run."
+        )
+    return dtype if dtype.isnative else dtype.newbyteorder("=")
+
+
+def is_masked(value: Any) -> bool:
+    # Importing numpy.ma to ask would slow every start.
+    return "numpy.ma" in sys.modules and isinstance(value, np.ma.MaskedArray)
+
+
+def as_array(value: Any, dtype: Any = None) -> Array:
+    """`value` as an array that a tensor can hold. It may share `value`'s memory."""
+    if is_masked(value):
+        raise TypeError(
+            "a tensor cannot hold a masked array, whose mask would be lost. Pass a.filled(value), "
+            "or a.data and a.mask separately."
+        )
+    array = np.asarray(value, dtype)
+    if array.dtype == object and dtype is None and not isinstance(value, np.ndarray):
+        array = _without_objects(array)
+    check_dtype(array.dtype)
+    return array
+
+
+def _without_objects(array: Array) -> Array:
+    """Objects that are all of one sort, as pandas gives for text and nullable columns, or dates."""
+    items = array.ravel().tolist()
+    types = set(map(type, items))
+    if types and types <= {datetime.date, datetime.datetime}:
+        return array if any(getattr(x, "tzinfo", None) for x in items) else array.astype("M8")
+    if types == {datetime.timedelta}:
+        return array.astype("m8")
+    plain = not types & {list, tuple} and is_array_list(items)
+    return np.array(items).reshape(array.shape) if plain else array
+
+
+def is_array_like(value: Any) -> bool:
+    """Whether `value` stands for an array, and not for some other object."""
+    if isinstance(value, (*PYTHON_NUMBERS, str, bytes)):
+        return True
+    return hasattr(type(value), "__array__") or is_array_list(value)
+
+
+def common_dtype(dtypes: Sequence[Any]) -> DType:
+    """The one dtype of values that are to share a tensor."""
+    dtype: DType = np.result_type(*dtypes)
+    return check_dtype(dtype)
+
+
+def suit_blas(*arrays: Array) -> bool:
+    """Whether these all have one dtype, and BLAS has it too."""
+    return arrays[0].dtype.char in "fdFD" and all(x.dtype == arrays[0].dtype for x in arrays)
+
+
+def same_values(a: Array, b: Array) -> bool:
+    return bool(np.array_equal(a, b, equal_nan=a.dtype.kind in "fcmM"))
+
+
+def broadcasts_to(given: Shape, shape: Shape) -> bool:
+    return len(given) <= len(shape) and all(m in (1, n) for m, n in zip(given[::-1], shape[::-1]))
+
+
+def split_lengths(length: int, parts: int) -> list[int]:
+    """Those of `np.array_split`'s pieces."""
+    return [length // parts + (part < length % parts) for part in range(parts)]
+
+
+def stand_in(shape: Shape, dtype: Any) -> Array:
+    """An array of this shape that takes no memory, for asking NumPy what an op would give."""
+    return np.broadcast_to(np.zeros((), dtype), shape)
+
+
+def read_only(array: Array) -> Array:
+    view = array.view()
+    view.flags.writeable = False
+    return view
+
+
+def encode(array: Array) -> Any:
+    """A snapshot of a small array that pickles several times faster than the array does."""
+    if array.dtype.hasobject:
+        return pickle.dumps(array)
+    return array.dtype.str, array.shape, array.tobytes()
+
+
+def decode(encoded: Any) -> Array:
+    if type(encoded) is bytes:
+        array: Array = pickle.loads(encoded)
+        return array
+    dtype, shape, data = encoded
+    return np.ndarray(shape, dtype, bytearray(data))

@@ -1,0 +1,79 @@
+"""Who may write to an array: its only holder, or the tensor that has pinned its memory."""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from typing import Any
+
+import numpy as np
+
+from pdev_core.base.arrays import Array
+
+
+def _references(holder: Any, key: Any) -> int:
+    return sys.getrefcount(holder[key])
+
+
+def _base_references(array: Array) -> int:
+    return sys.getrefcount(array.base)
+
+
+# Measured, since what the interpreter itself adds to a count differs between versions.
+_ALONE = _references([np.empty(1)], 0)
+_BASE_ALONE = _base_references(np.empty(1)[:])
+
+
+def is_sole_owner(holder: Any, key: Any) -> bool:
+    """Whether `holder[key]` is the only way to reach its memory, so a write shows nowhere else.
+
+    A buffer that is not an array (bytes, a segment) counts as private when it is writable: memory
+    that other processes hold is always handed out read-only.
+    """
+    if _references(holder, key) > _ALONE:
+        return False
+    array = holder[key]
+    if not (array.flags.writeable and array.flags.forc):
+        return False
+    while isinstance(array.base, np.ndarray):
+        if _base_references(array) > _BASE_ALONE:
+            return False
+        array = array.base
+    return array.base is None or type(array.base) is bytearray or hasattr(array, "holder_flag")
+
+
+def make_writable(holder: Any, key: Any) -> Array:
+    """`holder[key]`, replaced by a copy first if anything else can see its memory."""
+    if not is_sole_owner(holder, key):
+        holder[key] = holder[key].copy(order="K")
+    array: Array = holder[key]
+    return array
+
+
+class Pin:
+    """The base of an array whose memory another library shares, and so may change at any time."""
+
+    def __init__(self, array: Array, owner: object) -> None:
+        self.__array_interface__ = array.__array_interface__
+        self.array, self.owner = array, weakref.ref(owner)
+
+
+def pin(array: Array, owner: object) -> Array:
+    return np.asarray(Pin(array, owner))
+
+
+def _pin_under(array: Any) -> Pin | None:
+    while isinstance(array, np.ndarray):
+        array = array.base
+    return array if type(array) is Pin else None
+
+
+def pinned_by(array: Array) -> object:
+    """The tensor that writes to this memory in place, if there is one."""
+    found = _pin_under(array)
+    return found and found.owner()
+
+
+def unpinned(array: Array) -> Array:
+    """An array that only changes when we change it."""
+    return array if array.base is None or _pin_under(array) is None else array.copy(order="K")

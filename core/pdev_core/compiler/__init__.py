@@ -1,0 +1,1 @@
+"""From a program to what its devices run: passes, lowering to recipes, and plans."""

@@ -1,0 +1,111 @@
+"""A plan while it is being built for one device."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+
+from pdev_core.base.arrays import DType, Shape
+from pdev_core.compiler import recipe as kinds
+from pdev_core.compiler.recipe import Instruction, Recipe
+from pdev_core.model.values import localize
+
+
+class Draft:
+    """It changes the recipe's instructions, so a recipe makes one draft."""
+
+    def __init__(self, recipe: Recipe, rank: int) -> None:
+        self.recipe = recipe
+        self.shapes: dict[int, Shape] = {}
+        self.dtypes: dict[int, DType] = {}
+        self.nbytes: dict[int, int] = {}
+        for register, (shapes, dtype) in recipe.outlines.items():
+            if shapes is not None and dtype is not None:
+                self._describe(register, shapes[rank], dtype)
+        self.setup: list[Instruction] = []  # run once, in the first call
+        self.instructions: list[Instruction] = []
+        self.outputs = recipe.outputs
+        self.constants = set(recipe.constants)
+        self.roots: dict[int, int] = {}  # for each view, the register that owns its memory
+        self.slices: dict[int, tuple[int, Any]] = {}  # for a basic view, its parent and index
+        self.claimed: set[int] = set()  # the inputs that are changed in place
+        self.mutated: set[int] = set()  # every root that is
+        self.buffers: dict[int, Any] = {}  # by register
+        self._fresh = itertools.count(-1, -1)
+        same: dict[int, int] = {}
+        for step in recipe.instructions:
+            step.rename(same)
+            if step.attrs or step.path:
+                step.attrs, step.path = localize((step.attrs, step.path), rank)
+            if step.kind == kinds.SAME:
+                same[step.outs[0]] = step.args[0]
+            else:
+                self.instructions.append(step)
+        self.outputs = [same.get(x, x) for x in self.outputs]
+
+    def root(self, register: int) -> int:
+        return self.roots.get(register, register)
+
+    def _describe(self, register: int, shape: Shape, dtype: DType) -> None:
+        self.shapes[register], self.dtypes[register] = shape, dtype
+        self.nbytes[register] = math.prod(shape) * dtype.itemsize
+
+    def new_register(self, shape: Shape | None, dtype: DType | None) -> int:
+        register = next(self._fresh)
+        if shape is not None and dtype is not None:
+            self._describe(register, shape, dtype)
+        return register
+
+
+def readers_of(draft: Draft) -> defaultdict[int, list[Instruction]]:
+    readers = defaultdict(list)
+    for step in draft.instructions:
+        for x in set(step.reads):
+            readers[x].append(step)
+    return readers
+
+
+def drop_unused_views(draft: Draft) -> None:
+    used = {*draft.outputs, *(x for step in draft.instructions for x in step.reads)}
+    draft.instructions = [
+        step for step in draft.instructions if step.kind != kinds.VIEW or step.outs[0] in used
+    ]
+
+
+def fold_constants(draft: Draft) -> None:
+    rest = []
+    for step in draft.instructions:
+        is_pure = step.is_built_in and step.kind in (
+            kinds.VIEW,
+            kinds.MAYBE_VIEW,
+            kinds.INTO,
+            kinds.CALL,
+        )
+        if is_pure and draft.constants.issuperset(step.reads):
+            draft.constants.update(step.outs)
+            draft.setup.append(step)
+        else:
+            rest.append(step)
+    draft.instructions = rest
+
+
+def is_elementwise(step: Instruction) -> bool:
+    function = step.function
+    is_ufunc = isinstance(function, np.ufunc) and function.signature is None
+    return step.kind == kinds.INTO and (is_ufunc or function is copy_into)
+
+
+def copy_into(x: Any, *, out: Any) -> None:
+    out[...] = x
+
+
+def can_fail(draft: Draft, step: Instruction) -> bool:
+    if step.modes is not None and "raise" in dict(step.modes).values():
+        return True
+    if step.kind in (kinds.INTO, kinds.STORE):  # integer powers and overflowing scalars raise
+        return draft.dtypes[step.outs[0]].kind not in "fcb"
+    return step.kind != kinds.VIEW

@@ -1,0 +1,120 @@
+"""From one device's nodes to the recipe that its workers build their plans from."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from pdev_core.compiler import passes
+from pdev_core.compiler import recipe as kinds
+from pdev_core.compiler.recipe import Instruction, Recipe
+from pdev_core.model.names import is_plugin
+from pdev_core.model.program import Name, Node, Program, all_nodes, names_in, subprograms
+from pdev_core.model.scalars import Scalar
+from pdev_core.model.values import Traced, Value
+from pdev_core.runtime.worker.member import COLLECTIVE, REPLACE, WRITE
+
+
+def has_collectives(nodes: Sequence[Node]) -> bool:
+    return any(node.op.role == COLLECTIVE for node in all_nodes(nodes))
+
+
+def _operand(x: Any) -> Any:
+    return x.id if isinstance(x, Name) else (x,)
+
+
+def _as_store(node: Node) -> Instruction | None:
+    """A write that is a ufunc or a copy into a basic view of its target."""
+    store = None if node.op.store is None else node.op.store(**node.attrs)
+    if store is None or any(x.spec.shapes is None for x in node.inputs if isinstance(x, Value)):
+        return None
+    if store.ufunc is None:
+        target, source = node.inputs
+        if not isinstance(source, Value) or source.spec.dtype != target.spec.dtype:
+            return None  # a conversion has rules and errors of its own
+    path = [(op.kernel, attrs) for op, attrs in store.path]
+    return Instruction(kinds.STORE, store.ufunc, [], [], {}, path=path)
+
+
+def _kind(node: Node) -> str:
+    op = node.op
+    shapes = [x.spec.shapes for x in (*node.inputs, *node.outputs) if isinstance(x, Value)]
+    if op.role == COLLECTIVE:
+        return kinds.COLLECTIVE
+    if op.role == WRITE:
+        return kinds.MUTATE
+    if None in shapes or op.results or node.assumed:
+        return kinds.CALL
+    if op.shares != "never":
+        is_sure = op.shares != "maybe" and len(node.inputs) == 1
+        return kinds.VIEW if is_sure else kinds.MAYBE_VIEW
+    return kinds.INTO if isinstance(op.kernel, np.ufunc) and not node.attrs else kinds.CALL
+
+
+def _control(node: Node) -> Instruction:
+    """Only a loop has `carried` state, which its body, the second program, may change in place."""
+    carried = node.attrs.get("carried", ())
+    recipes = [
+        lower(passes.optimise(program), held, is_transaction=False)
+        for program, held in zip(subprograms(node), ((), carried))
+    ]
+    return Instruction(kinds.CONTROL, node.op.kernel, [], [], {"carried": carried}, recipes=recipes)
+
+
+def _action(node: Node) -> Instruction:
+    """What the node does, without its registers and its origin."""
+    if subprograms(node):
+        return _control(node)
+    if node.op.role == WRITE and (store := _as_store(node)):
+        return store
+    if passes.gives_same_array(node):
+        return Instruction(kinds.SAME, None, [], [], {})
+    shortcut = None if node.assumed else node.op.shortcut
+    return Instruction(_kind(node), node.op.kernel, [], [], node.attrs, shortcut=shortcut)
+
+
+def _instruction(node: Node) -> Instruction:
+    inputs = node.inputs[1:] if node.op.role == REPLACE else node.inputs
+    step = _action(node)
+    step.args, step.outs = list(map(_operand, inputs)), [x.id for x in node.outputs]
+    step.name, step.site, step.modes = node.op.name, node.site, node.modes
+    step.several, step.assumed = node.op.results is not None, node.assumed
+    step.is_built_in = passes.is_built_in(node)
+    return step
+
+
+def _shows_layout(node: Node) -> bool:
+    """Whether it reads its input in memory order, as `ravel` and `reshape` can."""
+    return node.op.shares == "maybe" and node.attrs.get("order") in ("K", "A")
+
+
+def _passes_for(program: Program) -> frozenset[str]:
+    """Workers of other types pack nothing, and their peers must make the same calls."""
+    groups = {node.device._group for node in program.nodes}
+    is_mixed = any(is_plugin(name) for group in groups for name in group.leaves)
+    return frozenset(passes.enabled - {"packing"} if is_mixed else passes.enabled)
+
+
+def lower(program: Program, held: Sequence[int], is_transaction: bool) -> Recipe:
+    """The inputs at the positions `held` may be changed in place, and are replaced by the last
+    outputs. In a transaction, they are left as they were if anything fails."""
+    everything = [*program.inputs, *(x for node in program.nodes for x in node.outputs)]
+    instructions = list(map(_instruction, program.nodes))
+    if any(map(_shows_layout, program.nodes)):  # buffers are in C order, so let NumPy allocate
+        for step in [step for step in instructions if step.kind == kinds.INTO]:
+            step.kind = kinds.CALL
+    return Recipe(
+        instructions=instructions,
+        outlines={x.id: (x.spec.shapes, x.spec.dtype) for x in everything if isinstance(x, Value)},
+        inputs=[x.id for x in program.inputs],
+        constants={
+            x.id for x in program.inputs if is_transaction and type(x) not in (Traced, Scalar)
+        },
+        floats={x.id for x in program.inputs if type(x) is Scalar and type(x.value) is float},
+        outputs=[x.id for x in names_in(program.outputs)],
+        held=list(held),
+        is_transaction=is_transaction,
+        passes=_passes_for(program),
+    )

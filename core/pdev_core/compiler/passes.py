@@ -1,0 +1,131 @@
+"""The optimiser's passes on a whole program. Those that need a device's shapes are in plans/."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from pdev_core.model.op import OPS, TRANSFER
+from pdev_core.model.program import NOTE, SCALAR, Name, Node, Program, names_in, subprograms
+from pdev_core.model.values import Value
+from pdev_core.runtime.worker.member import COLLECTIVE
+from pdev_core.tracing.capture.replay import look_up
+
+# Each can be turned off, for tests and for finding a fault.
+enabled = {"dead", "repeated", "buckets", "constants", "in place", "buffers", "packing", "blocks"}
+
+
+def is_built_in(node: Node) -> bool:
+    """Whether the op is known to give the same result each time, and to do nothing else."""
+    return OPS.get(node.op.name) is node.op and not subprograms(node)
+
+
+def drop_dead(program: Program) -> Program:
+    live = {x.id for x in names_in(program.outputs)}
+    kept = []
+    for node in reversed(program.nodes):
+        is_check = node.assumed or node.op.is_check
+        if is_check or not live.isdisjoint(x.id for x in node.outputs):
+            live.update(x.id for x in names_in(node.inputs))
+            kept.append(node)
+    return Program(program.inputs, kept[::-1], program.outputs)
+
+
+def _passes_through(node: Node) -> Any:
+    """The input that is the node's result as it stands, if there is one."""
+    if node.op.is_identity not in ("always", "if alike") or not is_built_in(node):
+        return None
+    if not isinstance(source := node.inputs[-1], Value):
+        return None
+    given, wanted = source.spec, node.outputs[0].spec
+    is_alike = (given.shapes, given.dtype) == (wanted.shapes, wanted.dtype)
+    is_alike = is_alike and given.shapes is not None and node.attrs.get("order", "K") == "K"
+    return source if is_alike or node.op.is_identity == "always" else None
+
+
+def gives_same_array(node: Node) -> bool:
+    return _passes_through(node) is not None
+
+
+def merge_repeated(program: Program) -> Program:
+    """Also drops ops that only rename. After it, a name's kind may be that of an earlier one."""
+    renamed: dict[int, Any] = {}
+    seen: dict[Any, Node] = {}
+    kept = []
+    # Where kinds still matter, the value must keep its own name.
+    crossing = {x.id for node in program.nodes if node.op.role == TRANSFER for x in node.inputs}
+    crossing.update(x.id for x in names_in(program.outputs))
+    for node in program.nodes:
+        if renamed:
+            node = dataclasses.replace(node, inputs=look_up(renamed, node.inputs))
+        source = _passes_through(node)
+        if source is not None and node.outputs[0].id not in crossing:
+            renamed[node.outputs[0].id] = source
+            continue
+        if (is_built_in(node) and not node.assumed) or (node.op.role == SCALAR and node.outputs):
+            operands = [x.id if isinstance(x, Name) else (type(x), repr(x)) for x in node.inputs]
+            kinds = [x.spec for x in node.outputs if isinstance(x, Value)]
+            attrs = node.op.pickle_attrs(node.attrs) if node.attrs else None
+            first = seen.setdefault(
+                (node.op, node.device, attrs, node.modes, *operands, *kinds), node
+            )
+            if first is not node:
+                renamed.update(zip([x.id for x in node.outputs], first.outputs))
+                continue
+        kept.append(node)
+    return Program(program.inputs, kept, look_up(renamed, program.outputs))
+
+
+def _can_share_bucket(first: Node, node: Node) -> bool:
+    same = (node.op, node.device, node.attrs, node.modes)
+    return same == (first.op, first.device, first.attrs, first.modes)
+
+
+def _joined(bucket: Sequence[Node]) -> Node:
+    return dataclasses.replace(
+        bucket[0],
+        inputs=[x for node in bucket for x in node.inputs],
+        outputs=[x for node in bucket for x in node.outputs],
+        seconds=sum(node.seconds for node in bucket),
+    )
+
+
+def bucket_collectives(program: Program) -> Program:
+    """Hold a collective back, with all that needs it, for as long as others can join it."""
+    nodes: list[Node] = []
+    bucket: list[Node] = []
+    waiting: list[Node] = []
+    held: set[int] = set()
+
+    def flush() -> None:
+        nodes.extend([_joined(bucket), *waiting] if bucket else [])
+        for one in (bucket, waiting, held):
+            one.clear()
+
+    for node in program.nodes:
+        needs_bucket = not held.isdisjoint(x.id for x in names_in(node.inputs))
+        if node.op.role == COLLECTIVE and node.op.results is int:  # one result for each input
+            if bucket and (needs_bucket or not _can_share_bucket(bucket[0], node)):
+                flush()
+            bucket.append(node)
+        elif needs_bucket:
+            waiting.append(node)
+        else:
+            nodes.append(node)
+            continue
+        held.update(x.id for x in node.outputs)
+    flush()
+    return Program(program.inputs, nodes, program.outputs)
+
+
+_PASSES = [("dead", drop_dead), ("repeated", merge_repeated), ("buckets", bucket_collectives)]
+
+
+def optimise(program: Program) -> Program:
+    nodes = [node for node in program.nodes if node.op.role != NOTE]
+    program = Program(program.inputs, nodes, program.outputs)
+    for name, apply_pass in _PASSES:
+        if name in enabled:
+            program = apply_pass(program)
+    return program

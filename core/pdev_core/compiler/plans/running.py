@@ -1,0 +1,69 @@
+"""The commands that build and run a plan on a worker, and the kernels of control flow."""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Sequence
+from typing import Any
+
+from pdev_core.base.arrays import Array
+from pdev_core.base.errors import Error
+from pdev_core.compiler.plans.buffers import aligned
+from pdev_core.compiler.plans.plan import Plan
+from pdev_core.runtime.failures import FailedInput
+from pdev_core.runtime.system.heap import heap
+from pdev_core.runtime.worker import cancellation, here
+from pdev_core.runtime.worker.member import Member
+
+_WORTH_SHARING = 16 << 10
+
+
+def _allocate_shared(nbytes: int) -> Array:
+    return heap.allocate(nbytes) if nbytes > _WORTH_SHARING else aligned(nbytes)
+
+
+def build(recipe: bytes) -> Plan:
+    return Plan(pickle.loads(recipe), here.current_member().rank, _allocate_shared)
+
+
+def run(member: Member, out: tuple[int, ...], operands: Any) -> None:
+    plan_id, is_together, is_cancellable, held, inputs, scalars = operands
+    values, link = member.values, member.link
+    if is_together:
+        link.begin()
+    try:
+        arguments = link, values, held, *map(values.__getitem__, inputs), *scalars
+        if is_cancellable:
+            outputs = _cancellably(out[0], values[plan_id].run, arguments)
+        else:
+            outputs = values[plan_id].run(*arguments)
+    except BaseException as error:
+        if is_together:
+            link.withdraw(error)  # or the peers would wait for ever
+        raise
+    if outputs:
+        values.update(zip(out[1:], outputs))
+    for id in held if values.failed else ():
+        values.failed.pop(id, None)
+
+
+def _cancellably(ticket: int, run: Any, arguments: Any) -> Any:
+    try:
+        return cancellation.cancellable(ticket, run, arguments, {})
+    except cancellation.Cancelled:
+        # The caller has raised already, so this is no news to report.
+        raise FailedInput(here.capture(Error("its while_loop was cancelled"))) from None
+
+
+def cond(plans: Sequence[Plan], link: Any, pred: Any, *inputs: Any, carried: Any) -> list[Any]:
+    return plans[0 if pred else 1].run(link, None, (), *inputs)
+
+
+def while_loop(plans: Sequence[Plan], link: Any, *inputs: Any, carried: Any) -> list[Any]:
+    """The inputs at the positions `carried` are the state."""
+    (test, body), state = plans, list(inputs)
+    others = [x for position, x in enumerate(inputs) if position not in carried]
+    while test.run(link, None, (), *state)[0]:
+        cancellation.check()
+        body.run(link, state, carried, *others)
+    return [state[position] for position in carried]

@@ -1,0 +1,213 @@
+"""A draft as Python source. The text holds only names made here: all else reaches it as objects."""
+
+from __future__ import annotations
+
+import sys
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from pdev_core.base.arrays import Array
+from pdev_core.base.errors import TraceError
+from pdev_core.base.ownership import make_writable
+from pdev_core.compiler import recipe as kinds
+from pdev_core.compiler.draft import Draft
+from pdev_core.compiler.plans.buffers import last_uses
+from pdev_core.compiler.plans.scratch import LONG_ROW, Scratch
+from pdev_core.compiler.recipe import Instruction
+
+_WORTH_FREEING = 64 << 10
+
+
+def _holders_of_item(holder: list[Array]) -> int:
+    array = holder[0]
+    return sys.getrefcount(array)
+
+
+_SOLE_HOLDERS = _holders_of_item([np.empty(0)])
+
+
+def _apart(result: Any, *changing: Array) -> Array:
+    """A result as an array that shares no memory with arguments that will change."""
+    array = np.asarray(result)
+    for other in changing:
+        if array is other or (array.base is not None and np.may_share_memory(array, other)):
+            return array.copy()
+    return array
+
+
+def _as_assumed(array: Array, shape: Any, dtype: Any, name: str) -> None:
+    if (array.shape, array.dtype) != (shape, dtype):
+        raise TraceError(
+            f"{name} gave {array.dtype} {array.shape}, where its trace had {dtype} {shape}. A "
+            "traced function cannot use a shape or dtype that depends on data."
+        )
+
+
+def _name(register: int) -> str:
+    return f"r{register}" if register >= 0 else f"v{-register}"
+
+
+def _out(step: Instruction, name: str) -> str:
+    """It is quicker by position, which NumPy deprecates for two ufuncs."""
+    by_position = isinstance(step.function, np.ufunc) or step.function is np.ndarray.dot
+    return name if by_position and step.function not in (np.maximum, np.minimum) else f"out={name}"
+
+
+def _listed(names: Iterable[str]) -> str:
+    return "".join([f"{name}, " for name in names])
+
+
+class Source:
+    """Defines `setup(*inputs)`, to call once, and `run(link, holder, keys, *inputs)`."""
+
+    def __init__(self, draft: Draft, collective_follows: bool) -> None:
+        self._draft = draft
+        self.lines: list[str] = []
+        self.origins: list[Instruction | None] = []  # of each line
+        self.objects: dict[str, Any] = {"empty": np.empty, "asarray": np.asarray, "apart": _apart}
+        self.objects.update(claim=make_writable, check=_as_assumed, holders=sys.getrefcount)
+        self.objects.update(errstate=np.errstate, setbufsize=np.setbufsize)
+        self.objects.update({_name(x): buffer for x, buffer in draft.buffers.items()})
+        self._object_names: dict[int, str] = {}
+        self._step: Instruction | None = None
+        self._write_setup()
+        self._write_run(collective_follows)
+
+    def _line(self, text: str, depth: int = 1) -> None:
+        self.lines.append("    " * depth + text)
+        self.origins.append(self._step)
+
+    def _object(self, value: Any) -> str:
+        """One name for each object, since compiling pays for each name."""
+        if id(value) not in self._object_names:
+            name = self._object_names[id(value)] = f"c{len(self.objects)}"
+            self.objects[name] = value
+        return self._object_names[id(value)]
+
+    def _operand(self, x: Any) -> str:
+        return _name(x) if type(x) is int else self._object(x[0])
+
+    def _function(self, step: Instruction) -> str:
+        if step.modes is None:
+            return self._object(step.function)
+        function = step.function
+        return self._object(np.errstate(**dict(step.modes))(lambda *a, **k: function(*a, **k)))
+
+    def _parameters(self) -> str:
+        recipe = self._draft.recipe
+        return _listed(_name(x) for i, x in enumerate(recipe.inputs) if i not in recipe.held)
+
+    def _write_setup(self) -> None:
+        self._line(f"def setup({self._parameters()}):", 0)
+        for step in self._draft.setup:
+            self._line(f"global {', '.join(map(_name, step.outs))}")
+            self._write(step)
+        self._step = None
+        self._line("pass")
+
+    def _write_run(self, collective_follows: bool) -> None:
+        draft, recipe, steps = self._draft, self._draft.recipe, self._draft.instructions
+        self._line(f"def run(link, holder, keys, {self._parameters()}):", 0)
+        endings = last_uses(draft)
+        leaving = set(map(draft.root, draft.outputs))
+        used = leaving.union(*endings)
+        for place, position in enumerate(recipe.held):
+            x = recipe.inputs[position]
+            if x in draft.claimed:
+                self._write_claim(_name(x), f"keys[{place}]")
+            elif x in used:
+                self._line(f"{_name(x)} = holder[keys[{place}]]")
+        collectives = [step for step in steps if step.kind == kinds.COLLECTIVE]
+        family = defaultdict(list)
+        for step, ending in zip(steps, endings):
+            self._write(step)
+            if step.kind == kinds.COLLECTIVE and (
+                collective_follows or step is not collectives[-1]
+            ):
+                self._line("link.begin()")
+            for x in [] if step.in_place else step.outs:
+                if draft.root(x) not in draft.buffers:
+                    family[draft.root(x)].append(x)
+            for root in ending:
+                is_large = draft.nbytes.get(root, _WORTH_FREEING) >= _WORTH_FREEING
+                if is_large and root in family and root not in leaving:
+                    self._line(f"del {_listed(map(_name, family.pop(root)))}")
+        self._step = None
+        count = len(draft.outputs) - len(recipe.held)
+        for place, x in enumerate(draft.outputs[count:]):
+            self._line(f"holder[keys[{place}]] = {_name(x)}")
+        self._line(f"return [{_listed(map(_name, draft.outputs[:count]))}]")
+
+    def _write_claim(self, name: str, key: str) -> None:
+        """`make_writable`, with its usual case inline."""
+        self._line(f"{name} = holder[{key}]")
+        shared = f"holders({name}) > {_SOLE_HOLDERS} or {name}.base is not None"
+        self._line(f"if {shared} or not {name}.flags.writeable:")
+        self._line(f"del {name}", 2)
+        self._line(f"{name} = claim(holder, {key})", 2)
+
+    def _allocate(self, outs: Sequence[int]) -> None:
+        draft = self._draft
+        for x in [x for x in outs if x not in draft.buffers]:
+            shape, dtype = self._object(draft.shapes[x]), self._object(draft.dtypes[x])
+            self._line(f"{_name(x)} = empty({shape}, {dtype})")
+
+    def _write(self, step: Instruction) -> None:
+        self._step, draft = step, self._draft
+        if step.kind == kinds.BLOCKS:
+            self._write_blocks(step)
+            return
+        function, args = self._function(step), _listed(map(self._operand, step.args))
+        outs = list(map(_name, step.outs))
+        if step.kind == kinds.INTO:
+            self._allocate([] if step.in_place else step.outs)
+            self._line(f"{function}({args}{_out(step, outs[0])})")
+        elif step.kind == kinds.MUTATE:
+            self._line(f"{function}({args})")
+        elif step.kind in (kinds.VIEW, kinds.MAYBE_VIEW):
+            self._line(f"{outs[0]} = {function}({args})")
+        else:
+            link = "" if step.kind == kinds.CALL else "link, "
+            targets = f"[{_listed(outs)}]" if step.several else outs[0]
+            self._line(f"{targets} = {function}({link}{args})")
+            roots = {x: draft.root(x) for x in step.reads if step.kind != kinds.COLLECTIVE}
+            changing = [
+                x for x, root in roots.items() if root in draft.buffers or root in draft.mutated
+            ]
+            for x, out in zip(step.outs, outs):
+                if changing:
+                    self._line(f"{out} = apart({out}, {_listed(map(_name, changing))})")
+                elif step.kind == kinds.CALL or not draft.shapes.get(x):
+                    self._line(f"{out} = asarray({out})")
+                if step.assumed:
+                    outline = draft.shapes[x], draft.dtypes[x], step.name
+                    self._line(f"check({out}, *{self._object(outline)})")
+
+    def _write_blocks(self, step: Instruction) -> None:
+        draft, scratch = self._draft, Scratch(self._draft, step)
+        self._allocate(step.outs)
+        names = {x: _name(x) for x in (*step.args, *step.outs)}
+        names.update({x: f"s{place}" for x, place in scratch.places.items()})
+        self._line("with errstate():")
+        if scratch.is_unbuffered:
+            self._line(f"setbufsize({LONG_ROW})", 2)
+        arrays = _listed(f"s{place}" for place in range(len(scratch.blocks[0]) - 1))
+        self._line(f"for rows, {arrays}in {self._object(scratch.blocks)}:", 2)
+        for slide, window in scratch.slides:
+            sources = _listed(map(_name, (window.source, window.margins)))
+            self._line(f"{self._object(slide)}({sources}rows)", 3)
+        cut: list[str] = []
+        for x in (*step.args, *step.outs):
+            shape = draft.shapes.get(x, ())
+            if len(shape) == len(scratch.shape) and shape[0] == scratch.shape[0]:
+                cut.append(f"b{len(cut)}")
+                self._line(f"{cut[-1]} = {names[x]}[rows]", 3)
+                names[x] = cut[-1]
+        for one in step.body:
+            self._step = one
+            args = _listed(names[x] if type(x) is int else self._operand(x) for x in one.args)
+            self._line(f"{self._function(one)}({args}{_out(one, names[one.outs[0]])})", 3)
+        self._line(f"del {_listed(cut)}" if cut else "pass")

@@ -1,0 +1,79 @@
+"""What a plan is built from. A *register* is an integer that names one array."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from pdev_core.base.arrays import DType, Shape
+from pdev_core.base.sites import Site
+
+# What an instruction does with its function.
+SAME = "same"  # nothing: its result is its argument
+VIEW = "view"  # function(x) is a view of x
+MAYBE_VIEW = "maybe view"  # or else a copy
+INTO = "into"  # function(*args, out=result)
+CALL = "call"  # function(*args) gives the results, which may be any of its arguments
+COLLECTIVE = "collective"  # the same, with the transport first
+CONTROL = "control"  # the same, with the transport and the plans of `recipes` first
+MUTATE = "mutate"  # function(x, *args) changes x, which is the result
+STORE = "store"  # the same for a ufunc, or a copy if None, into the view of x that `path` gives
+BLOCKS = "blocks"  # runs the INTO instructions of `body`, a few rows at a time
+
+
+class Window(NamedTuple):
+    """Stands for the halo of `source`. A view of that is a row offset, and the other slices."""
+
+    source: int
+    margins: int
+    width: int
+    views: dict[int, tuple[int, tuple[slice, ...]]]
+
+
+@dataclass(eq=False)
+class Instruction:
+    kind: str
+    function: Any
+    args: list[Any]  # registers, and constants in 1-tuples; `set_args` changes its registers
+    outs: list[int]
+    attrs: dict[str, Any]
+    several: bool = False  # whether the function returns a sequence
+    name: str = ""
+    site: Site = ("", 0)
+    modes: Any = None
+    shortcut: Any = None  # its op's
+    is_built_in: bool = False
+    assumed: bool = False
+    is_broadcast: bool = False
+    in_place: bool = False  # whether its result already exists
+    path: Sequence[Any] = ()
+    windows: Sequence[Window] = ()
+    recipes: Sequence[Recipe] = ()
+    body: list[Instruction] = field(default_factory=list)
+
+    @functools.cached_property
+    def reads(self) -> list[int]:
+        return [x for x in self.args if type(x) is int]
+
+    def set_args(self, args: list[Any]) -> None:
+        self.args = args
+        vars(self).pop("reads", None)
+
+    def rename(self, registers: dict[int, int]) -> None:
+        if not registers.keys().isdisjoint(self.reads):
+            self.set_args([registers.get(x, x) if type(x) is int else x for x in self.args])
+
+
+@dataclass(eq=False)
+class Recipe:
+    instructions: list[Instruction]
+    outlines: dict[int, tuple[tuple[Shape, ...] | None, DType | None]]  # scalars have none
+    inputs: list[int]
+    constants: set[int]  # the inputs that are the same in every call
+    floats: set[int]  # the inputs that are Python floats
+    outputs: list[int]
+    held: list[int]  # positions of inputs that it may change, and that the last outputs replace
+    is_transaction: bool
+    passes: frozenset[str]

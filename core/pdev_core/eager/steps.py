@@ -1,0 +1,157 @@
+"""A step is an op that has been checked against its inputs' specs, and is ready to send."""
+
+from __future__ import annotations
+
+import contextvars
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from pdev_core.base.arrays import Shape, check_dtype, stand_in
+from pdev_core.base.trees import find
+from pdev_core.model.groups import Group
+from pdev_core.model.op import Op
+from pdev_core.model.values import PerDevice, Spec, Value, localize, need_data, spec_of
+from pdev_core.runtime.caller.pool import pool
+from pdev_core.runtime.system import machine
+from pdev_core.runtime.worker.member import COLLECTIVE, REPLACE, WRITE, encode_op
+
+# Estimates that pace the queue. They err on the slow side, which only makes it shorter.
+_SECONDS_PER_OP = 20e-6
+_SECONDS_PER_ELEMENT = 2e-9
+_SECONDS_PER_FLOP = 5e-11
+_UNRULED_FACTOR = 10  # for ops of which nothing is known
+
+
+class Step:
+    __slots__ = ("code", "seconds", "spec", "specs")
+
+    code: bytes
+    seconds: float
+    specs: list[Spec]
+    spec: Spec | None  # if the op has a single result
+
+
+def _find_errstate() -> contextvars.ContextVar[Any]:
+    with np.errstate():
+        return next(iter(contextvars.copy_context()))
+
+
+# Where NumPy keeps `np.errstate`. Seeing that it is unset is much faster than `np.geterr`.
+numpy_errstate = contextvars.Context().run(_find_errstate)
+
+
+def error_modes() -> tuple[tuple[str, str], ...]:
+    """`np.geterr()` for a worker, which cannot call the caller's handlers."""
+    modes = np.geterr().items()
+    return tuple((kind, "warn" if mode in ("call", "log") else str(mode)) for kind, mode in modes)
+
+
+def _shape_on(value: Value, rank: int) -> Shape | None:
+    return None if value.spec.shapes is None else value.spec.shapes[rank]
+
+
+def _stand_in(x: Any, rank: int) -> Any:
+    if not isinstance(x, Value):  # a step serves every scalar of a type, so hide its value
+        return None if x is None else type(x)(1)
+    shape = _shape_on(x, rank)
+    return None if shape is None else stand_in(shape, x.spec.dtype)
+
+
+def _infer_locally(
+    op: Op, group: Group, operands: Sequence[Any], attrs: dict[str, Any], varies: bool
+) -> tuple[list[Any] | None, float]:
+    """Each result's shapes and dtype, and the most work for a device, by the op's rule."""
+    assert op.rule is not None
+    by_case: dict[Any, Any] = {}
+    per_rank, flops = [], 0.0
+    for rank in range(group.size):
+        shapes = [_shape_on(x, rank) for x in operands if isinstance(x, Value)]
+        case = rank if varies else tuple(shapes)
+        if case not in by_case:
+            arguments, local = [_stand_in(x, rank) for x in operands], localize(attrs, rank)
+            try:
+                with np.errstate(all="ignore"):
+                    by_case[case] = op.rule(*arguments, **local)
+            except Exception as error:
+                error.add_note(f"In {op.name} on {group.names[rank]}, with shapes {shapes}")
+                raise
+            flops = max(flops, op.flops(*arguments, **local) if op.flops else 0)
+        per_rank.append(by_case[case] if op.results else [by_case[case]])
+    if any(outline is None for outline in by_case.values()):
+        return None, flops
+    outlines = [
+        (tuple(tuple(map(int, shape)) for shape, _ in results), results[0][1])
+        for results in zip(*per_rank)
+    ]
+    return outlines, flops
+
+
+def _data_decides_dtype(op: Op, shapes: Any, dtype: Any) -> bool:
+    """NumPy's string scalars shrink to fit, and parsed dates take their unit from the text."""
+    dtype = np.dtype(dtype)
+    if dtype.kind in "SUT":
+        return op.scalar and op.shares == "never" and () in shapes
+    return dtype.kind == "M" and np.datetime_data(dtype)[0] == "generic"
+
+
+def infer(
+    op: Op, group: Group, operands: Sequence[Any], attrs: dict[str, Any]
+) -> tuple[list[Spec], float]:
+    """The specs of an op's results, and its cost. Raises what the inputs show to be wrong."""
+    inputs = [x.spec for x in operands if isinstance(x, Value)]
+    varies = bool(find(attrs, PerDevice))
+    replicated = op.replicated
+    if replicated is None:
+        replicated = not varies and all(spec.replicated for spec in inputs)
+    outlines, flops = None, 0.0
+    are_known = all(spec.shapes is not None for spec in inputs)
+    if op.rule is not None and (are_known or not op.rule_reads_inputs):
+        if op.role == COLLECTIVE:
+            outlines = op.rule(*inputs, **attrs)
+        else:
+            outlines, flops = _infer_locally(op, group, operands, attrs, varies)
+    elements = sum(spec.size for spec in inputs)
+    if op.role in (WRITE, REPLACE):
+        target = inputs[0]
+        specs = [spec_of(group, replicated, target.dtype, target.shapes, False, target.size)]
+    elif outlines is None or any(_data_decides_dtype(op, *outline) for outline in outlines):
+        guess = 1 << max([spec.size for spec in inputs], default=0).bit_length() >> 1
+        unknown = spec_of(group, replicated, scalar=op.scalar, size=guess)
+        specs = [unknown] * (op.results(len(operands)) if op.results else 1)
+        elements *= _UNRULED_FACTOR
+    else:
+        specs = []
+        for shapes, dtype in outlines:
+            dtype = np.dtype(dtype)
+            check_dtype(dtype)
+            specs.append(spec_of(group, replicated, dtype, shapes, op.scalar))
+            if op.shares == "never":
+                nbytes = max(map(math.prod, shapes)) * dtype.itemsize
+                machine.check_allocation(
+                    nbytes, f"{op.name} of shape {max(shapes)}", pool.memory_of(group)
+                )
+        elements = 0 if op.shares == "always" else elements + sum(spec.size for spec in specs)
+    return specs, _SECONDS_PER_OP + elements * _SECONDS_PER_ELEMENT + flops * _SECONDS_PER_FLOP
+
+
+def make_step(
+    op: Op, group: Group, operands: Sequence[Any], attrs: dict[str, Any], key: tuple[Any, ...]
+) -> Step:
+    """`key` is the op, its pickled attributes, the error modes, and each operand's spec or type."""
+    for x in operands:
+        need_data(x)
+    step = Step()
+    step.specs, step.seconds = infer(op, group, operands, attrs)
+    step.spec = None if op.results else step.specs[0]
+    step.code = encode_op(op.name, op.role, op.shipped, key[1], key[2])
+    pool.open(group)
+    if op.prepare is not None:
+        op.prepare(group)
+    if len(step.code) < 4096:  # larger ones carry data, and rarely come again
+        if len(group.steps) > 4096:
+            group.steps.clear()
+        group.steps[key] = step
+    return step

@@ -1,0 +1,1 @@
+"""What a program is: groups of devices, values and their specs, ops and their forms."""

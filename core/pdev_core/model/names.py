@@ -1,0 +1,57 @@
+"""Device names, in our spelling and TensorFlow's."""
+
+import re
+
+from pdev_core.backends import registry
+
+HOST_NAME = "host"
+MAX_DEVICES = 1024
+
+_LOCAL = re.compile(
+    r"/?(?:job:localhost/(?:replica:0/)?(?:task:0/)?|replica:0/)?(?:device:)?cpu:([0-9]{1,9})"
+)
+_TASK = re.compile(r"/?(?:job:worker/)?(?:replica:0/)?task:([0-9]{1,9})(?:/(?:device:)?cpu:0)?")
+_PLUGIN = re.compile(
+    r"/?(?:job:localhost/(?:replica:0/)?(?:task:0/)?|replica:0/)?(?:device:)?"
+    rf"({registry.NAME}):([0-9]{{1,9}})(?:\.([0-9]{{1,9}}))?"
+)
+
+
+def task_name(task: int) -> str:
+    return f"task:{task}/cpu:0"
+
+
+def is_task(name: str) -> bool:
+    """Whether a canonical name is that of a cluster's worker."""
+    return name.startswith("task:")
+
+
+def is_plugin(name: str) -> bool:
+    """Whether a worker's canonical name is of a type other than `cpu`."""
+    return not name.startswith(("cpu:", "task:"))
+
+
+def type_of(name: str) -> str:
+    return name.partition(":")[0]
+
+
+def canonical(name: str) -> str:
+    """`host`, `cpu:N`, `task:N/cpu:0`, or for a registered type `name:N` or `name:N.M`."""
+    if not isinstance(name, str):
+        raise TypeError(f"expected a device or a name such as 'cpu:0', not {name!r}")
+    lowered = name.strip().lower()
+    if lowered == HOST_NAME:
+        return HOST_NAME
+    if match := _TASK.fullmatch(lowered):
+        return task_name(int(match[1]))
+    match = _LOCAL.fullmatch(lowered)
+    if match is None and (other := _PLUGIN.fullmatch(lowered)) and registry.is_known(other[1]):
+        further = int(other[3] or 0)
+        return f"{other[1]}:{int(other[2])}" + (f".{further}" if further else "")
+    if match is None or int(match[1]) >= MAX_DEVICES:
+        raise ValueError(
+            f"unknown device {name!r}: use 'host', 'cpu:0' to 'cpu:{MAX_DEVICES - 1}', or for "
+            f"rank N of a cluster 'task:N/cpu:0'. The types are {', '.join(registry.known_types())}"
+            "; pdev.register_device_type adds others."
+        )
+    return f"cpu:{int(match[1])}"

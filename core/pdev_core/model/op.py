@@ -1,0 +1,103 @@
+"""An op is one declaration: a name, a kernel, a shape rule and a gradient."""
+
+from __future__ import annotations
+
+import functools
+import pickle
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+from pdev_core.base.shipping import ship
+from pdev_core.runtime.worker.member import COMPUTE
+
+if TYPE_CHECKING:
+    from pdev_core.model.groups import Group
+
+# The role of an op between devices. Its kernel runs in the caller, on the result's device and the
+# input values, and its rule takes that device and their specs, and gives the result's spec.
+TRANSFER = "transfer"
+
+Sharing = Literal["never", "maybe", "always", "read-only"]
+
+
+class Shortcut(NamedTuple):
+    """A cheaper call that a plan makes in place of a kernel.
+
+    It is `function(*constants, *inputs, out=result)`, or `function(x)` if that gives a view. The
+    inputs may have any layout, and `out` is in C order.
+    """
+
+    function: Callable[..., Any]
+    attrs: dict[str, Any] | None = None  # the function's keyword arguments
+    constants: tuple[Any, ...] = ()
+    is_view: bool = False
+    pattern: tuple[Any, ...] | None = None  # the basic index that gives this view, if one does
+
+
+class Store(NamedTuple):
+    """A write in the form that a plan can fuse: `ufunc(view, *operands, out=view)`, or a copy."""
+
+    ufunc: Any = None
+    path: Sequence[tuple[Op, dict[str, Any]]] = ()  # the ops that lead from the target to the view
+
+
+@dataclass(eq=False)
+class Op:
+    """`kernel(*arrays, **attributes)` runs on each device.
+
+    `rule` takes the same arguments, with stand-ins that hold no data, and returns the result's
+    `(shape, dtype)`, or a list of them if there are several, or raises what the kernel would. If
+    there is no rule, or it returns None, these are unknown until someone asks the devices. A
+    collective's rule takes specs, and returns `(shapes, dtype)` with one shape for each device.
+    """
+
+    name: str
+    kernel: Callable[..., Any]
+    rule: Callable[..., Any] | None = None
+    gradient: Any = None  # see autodiff/rules.py
+    role: str = COMPUTE
+    rule_reads_inputs: bool = True  # if not, it is also asked about unknown ones, and gets None
+    # How many results, as a function of the number of inputs; None for a single one.
+    results: Callable[[int], int] | None = None
+    replicated: bool | None = None  # the result's kind, if it does not follow from the inputs'
+    shares: Sharing = "never"  # whether NumPy's result is a view of the first input
+    scalar: bool = True  # whether NumPy gives a scalar, and not an array, for a 0-d result
+    flops: Callable[..., float] | None = None  # where they outgrow the sizes; called as `rule` is
+    prepare: Callable[[Group], None] | None = None  # readies a group for this op
+    pickle_attrs: Callable[[Any], bytes] = pickle.dumps
+    # Whether libraries may rightly differ by more than rounding, as in an eigenvector's sign.
+    has_many_answers: bool = False
+
+    # The rest is for traced functions.
+    is_check: bool = False  # whether it runs even if its result is unused
+    expand: Callable[..., Any] | None = None  # traces it again, if its attributes hold programs
+    # When its last input can serve as its result: "if alike" in shape and dtype.
+    is_identity: Literal["never", "if alike", "always"] = "never"
+    # Whether its result lies in C order. Left out, it is "as inputs", but for a view "unsure".
+    c_order: Literal["always", "as inputs", "unsure"] | None = None
+    # `shortcut(result, *inputs, **attributes)`, with stand-ins, as a device builds its plan.
+    shortcut: Callable[..., Shortcut | None] | None = None
+    store: Callable[..., Store | None] | None = None  # for a write; takes its attributes
+
+    @functools.cached_property
+    def shipped(self) -> bytes:
+        return ship(self.kernel)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _received, (self.name, self.shipped)
+
+
+def _received(name: str, shipped: bytes) -> Op:
+    return Op(name, pickle.loads(shipped))
+
+
+OPS: dict[str, Op] = {}
+
+
+def define(name: str, kernel: Callable[..., Any], rule: Any = None, **properties: Any) -> Op:
+    """Declare an op, and enter it in the table."""
+    if name in OPS:
+        raise ValueError(f"there is already an op named {name!r}")
+    op = OPS[name] = Op(name, kernel, rule, **properties)
+    return op

@@ -1,0 +1,72 @@
+"""A program is a list of ops on values that never change. A write gives a new value."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from pdev_core.base.sites import Site
+from pdev_core.base.trees import find
+from pdev_core.model.op import Op
+from pdev_core.model.scalars import Scalar
+from pdev_core.model.values import Dimension, Value
+
+if TYPE_CHECKING:
+    from pdev_core.eager.devices import Device
+
+# Roles that only nodes have.
+SCALAR = "scalar"  # Python arithmetic on float arguments, done by the caller
+NOTE = "note"  # tells tapes that its results have a custom gradient
+CONTROL = "control"  # runs the programs in its attributes
+MACRO = "macro"  # its kernel takes the device and tensors, and runs other ops
+
+MACROS: dict[str, Op] = {}  # those that other packages declare
+
+Name = Value | Scalar  # what a node can make. A value that is not traced is a constant.
+
+
+@dataclass(eq=False)
+class Node:
+    op: Op
+    device: Device
+    inputs: list[Any]  # names, and constant scalars
+    outputs: list[Any]
+    attrs: dict[str, Any]
+    site: Site
+    modes: Any = None  # np.errstate's
+    seconds: float = 0.0
+    alone: Any = None  # how to run it by itself, once that has been needed
+    assumed: bool = False  # whether its results' shapes were found by trial, and must be checked
+
+
+@dataclass(eq=False)
+class Program:
+    inputs: list[Any]
+    nodes: list[Node]
+    outputs: list[Any]
+
+
+def names_in(operands: Iterable[Any]) -> list[Any]:
+    return [x for x in operands if isinstance(x, Name)]
+
+
+def free_names(nodes: Sequence[Node], outputs: Sequence[Any]) -> list[Any]:
+    """What these nodes and outputs use and do not make, in order of first use."""
+    made = {x.id for node in nodes if node.op.role != NOTE for x in node.outputs}
+    used = [x for node in nodes for x in names_in(node.inputs)]
+    used += [one.value for node in nodes if node.attrs for one in find(node.attrs, Dimension)]
+    used += names_in(outputs)
+    return list({x.id: x for x in used if x.id not in made}.values())
+
+
+def subprograms(node: Node) -> Sequence[Program]:
+    programs: Sequence[Program] = node.attrs.get("programs", ())
+    return programs
+
+
+def all_nodes(nodes: Iterable[Node]) -> Iterable[Node]:
+    for node in nodes:
+        yield node
+        for program in subprograms(node):
+            yield from all_nodes(program.nodes)

@@ -1,0 +1,148 @@
+"""Shape rules that many ops share. They work out the shape, and ask NumPy for the dtype and errors.
+
+Each takes a kernel and returns its rule.
+"""
+
+import threading
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
+
+from pdev_core.base.arrays import DType, Shape, stand_in
+
+Kernel = Callable[..., Any]
+Outline = tuple[Shape, DType]
+Rule = Callable[..., Any]
+
+_probing = threading.RLock()
+
+
+def shrunk(x: Any, most: int = 1) -> Any:
+    """An array of ones with `x`'s rank and dtype, and no axis longer than `most`."""
+    if not isinstance(x, np.ndarray):
+        return x
+    ones = np.ones([min(length, most) for length in x.shape], np.uint8)
+    return np.zeros(ones.shape, x.dtype) if x.dtype.kind in "mM" else ones.astype(x.dtype)
+
+
+def emptied(x: Any) -> Any:
+    """With no elements there is nothing to parse or overflow, and the dtype is an array's."""
+    return np.empty(0, x.dtype) if isinstance(x, np.ndarray) else x
+
+
+def quietly(kernel: Kernel, /, *inputs: Any, **attrs: Any) -> Any:
+    with _probing, warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
+        return kernel(*inputs, **attrs)
+
+
+def probe(kernel: Kernel, /, *inputs: Any, **attrs: Any) -> Any:
+    """The kernel's result for tiny inputs. Its warnings are left to the real run."""
+    return quietly(kernel, *map(shrunk, inputs), **attrs)
+
+
+def dtype_of(result: Any) -> DType:
+    return np.asarray(result).dtype
+
+
+def outline(result: Any) -> Outline:
+    return np.shape(result), dtype_of(result)
+
+
+def view(kernel: Kernel) -> Rule:
+    """For kernels that move no data, and so can run on the stand-ins themselves."""
+    return lambda *inputs, **attrs: outline(kernel(*inputs, **attrs))
+
+
+def same_shape(kernel: Kernel) -> Rule:
+    return lambda x, *rest, **attrs: (np.shape(x), dtype_of(probe(kernel, x, *rest, **attrs)))
+
+
+def hollow(kernel: Kernel) -> Rule:
+    """For kernels that only move elements, and so can move ones of no size."""
+
+    def rule(x: Any, **attrs: Any) -> Outline:
+        return np.shape(kernel(stand_in(np.shape(x), np.dtype([])), **attrs)), dtype_of(x)
+
+    return rule
+
+
+def _identities(shape: Shape) -> Any:
+    return (
+        np.broadcast_to(np.eye(shape[-2], shape[-1]), shape) if len(shape) > 1 else np.ones(shape)
+    )
+
+
+def miniature(kernel: Kernel, fill: Callable[[Shape], Any] = _identities) -> Rule:
+    """For kernels whose results' lengths are all among their inputs', or less than 4.
+
+    The kernel runs on small inputs whose lengths compare as the real ones do.
+    """
+
+    def rule(*inputs: Any, **attrs: Any) -> Any:
+        real = dict(enumerate(sorted({n for x in inputs for n in np.shape(x) if n > 3}), 4))
+        small = {length: stand for stand, length in real.items()}
+        models = [
+            fill(tuple(small.get(n, n) for n in x.shape)).astype(np.uint8).astype(x.dtype)
+            if isinstance(x, np.ndarray)
+            else x
+            for x in inputs
+        ]
+        try:
+            result = quietly(kernel, *models, **attrs)
+        except ValueError:
+            result = None
+        if result is None:  # raise it again, with the real lengths in the message
+            result, real = quietly(kernel, *inputs, **attrs), {}
+        outlines = [
+            (tuple(real.get(n, n) for n in np.shape(one)), dtype_of(one))
+            for one in (result if isinstance(result, tuple) else [result])
+        ]
+        return outlines if isinstance(result, tuple) else outlines[0]
+
+    return rule
+
+
+def broadcasting(kernel: Kernel) -> Rule:
+    """For elementwise kernels, with one result or several."""
+
+    def rule(*inputs: Any, **attrs: Any) -> Any:
+        shape = np.broadcast_shapes(*map(np.shape, inputs))
+        result = probe(kernel, *map(emptied, inputs), **attrs)
+        if isinstance(result, tuple):
+            return [(shape, dtype_of(one)) for one in result]
+        return shape, dtype_of(result)
+
+    return rule
+
+
+def reduced_axes(axis: Any, rank: int) -> tuple[int, ...]:
+    return tuple(range(rank)) if axis is None or not rank else normalize_axis_tuple(axis, rank)
+
+
+def reduced_shape(shape: Shape, axis: Any, keepdims: bool) -> Shape:
+    axes = reduced_axes(axis, len(shape))
+    return tuple(1 if i in axes else n for i, n in enumerate(shape) if keepdims or i not in axes)
+
+
+def reducing(kernel: Kernel, default_axis: Any = None) -> Rule:
+    def rule(x: Any, **attrs: Any) -> Outline | None:
+        if np.ndim(attrs.get("where", 0)) or np.ndim(attrs.get("mean", 0)):
+            return None
+        dtype = dtype_of(probe(kernel, x, **attrs))
+        axis, keepdims = attrs.get("axis", default_axis), attrs.get("keepdims", False)
+        return reduced_shape(np.shape(x), axis, keepdims), dtype
+
+    return rule
+
+
+def along_axis(kernel: Kernel) -> Rule:
+    """For kernels that keep the shape, but flatten it when they have no axis."""
+
+    def rule(x: Any, **attrs: Any) -> Outline:
+        result = probe(kernel, x, **attrs)
+        return np.shape(x) if np.ndim(result) == np.ndim(x) else (np.size(x),), dtype_of(result)
+
+    return rule

@@ -1,0 +1,166 @@
+"""What lies under a tensor: a value that never changes, and what is known of it."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import weakref
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any
+
+from pdev_core.base.arrays import Array, DType, Shape
+from pdev_core.base.ownership import unpinned
+from pdev_core.base.trees import substitute
+from pdev_core.eager.recording import active_trace
+from pdev_core.model.scalars import Scalar
+
+if TYPE_CHECKING:
+    from pdev_core.eager.devices import Device
+    from pdev_core.model.groups import Group
+
+# Ids rise with program order. The low bit says "replicated", so that after a restart a worker can
+# tell which of its values to hand to a new peer.
+ids = itertools.count(2, 2)
+
+
+def is_replicated(id: int) -> bool:
+    return bool(id & 1)
+
+
+class Spec:
+    """A value's group, kind, dtype and shapes. Equal specs are one object, and so hash quickly.
+
+    Where dtype and shapes depend on data they are None until someone asks, and `size` is a guess.
+    """
+
+    __slots__ = ("__weakref__", "dtype", "group", "replicated", "scalar", "shapes", "size")
+
+    group: Group
+    replicated: bool
+    dtype: DType | None
+    shapes: tuple[Shape, ...] | None
+    scalar: bool  # where it is 0-d, NumPy would have a scalar and not an array
+    size: int  # elements on the fullest device
+
+
+_specs: dict[tuple[Any, ...], Spec] = {}
+_sweep_at = 20_000
+
+
+def _sweep() -> None:
+    """Forget the specs that nothing else holds. A weak dictionary would slow every host op."""
+    global _sweep_at
+    alive = weakref.WeakValueDictionary(_specs)
+    _specs.clear()
+    _specs.update(alive)
+    _sweep_at = max(20_000, 2 * len(_specs))
+
+
+def spec_of(
+    group: Group,
+    replicated: bool,
+    dtype: DType | None = None,
+    shapes: tuple[Shape, ...] | None = None,
+    scalar: bool = False,
+    size: int = 0,
+) -> Spec:
+    if shapes is not None:
+        scalar, size = scalar and () in shapes, 0
+    key = (group, replicated or not group.parallel, dtype, shapes, scalar, size)
+    spec = _specs.get(key)
+    if spec is None:
+        if len(_specs) > _sweep_at:
+            _sweep()
+        spec = Spec()
+        spec.group, spec.replicated, spec.dtype, spec.shapes, spec.scalar, spec.size = key
+        if shapes is not None and None not in shapes[0]:  # a trace from specs may not know all
+            spec.size = max(map(math.prod, shapes))
+        _specs[key] = spec
+    return spec
+
+
+class Value:
+    """One array (or object) on each worker of a device, which they store under `id`."""
+
+    # `__del__` is a slot that holds a C callable, which queues the value's release. A method would
+    # be slower, and Python would swallow a Ctrl-C that landed in it.
+    __slots__ = ("__del__", "device", "id", "mirrors", "spec")
+
+    id: int
+    spec: Spec
+    device: Device
+    mirrors: dict[Group, tuple[Any, Value]] | None  # its copies on clusters
+    __del__: Callable[[], None]
+
+
+class HostValue(Value):
+    """An array in this process. It is boxed so that a write can tell whether it is shared."""
+
+    __slots__ = ("box",)
+
+    box: list[Array]
+
+
+def with_array(value: Value, array: Array) -> HostValue:
+    """The same host value, to a tape, in another array."""
+    same = HostValue()
+    same.id, same.spec, same.device, same.box = value.id, value.spec, value.device, [array]
+    return same
+
+
+def frozen(value: Any) -> Any:
+    """A value to keep for later. The only ones that can change lie in memory shared by DLPack."""
+    if type(value) is not HostValue:
+        return value
+    array = unpinned(value.box[0])
+    return value if array is value.box[0] else with_array(value, array)
+
+
+class Traced(Value):
+    """Stands for a value while a function is traced. It has a spec, and no data."""
+
+    __slots__ = ("trace",)
+
+    trace: Any
+
+
+def need_data(value: Any) -> None:
+    """Raise if `value` only stands for one, or if a trace would take it for a constant."""
+    if type(value) in (Traced, Scalar):
+        raise value.trace.no_data_error()
+    trace = active_trace()
+    if trace is not None and isinstance(value, Value) and value.id < trace.root.first_id:
+        raise trace.no_data_error()
+
+
+class Dimension:
+    """An op's attribute that is the length of an axis, in a trace that does not know it."""
+
+    def __init__(self, value: Value, axis: int) -> None:
+        self.value, self.axis = value, axis
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return tuple, ((self.value.id, self.axis),)  # only ever pickled for a cache's key
+
+
+class PerDevice:
+    """An op's attribute that has one value for each device, such as a ragged dimension."""
+
+    __slots__ = ("values",)
+
+    def __init__(self, values: Iterable[Any]) -> None:
+        self.values = tuple(values)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return PerDevice, (self.values,)
+
+
+def per_rank(values: Iterable[Any]) -> Any:
+    """The one value if all are equal, else a `PerDevice` of them."""
+    values = tuple(values)
+    return values[0] if values.count(values[0]) == len(values) else PerDevice(values)
+
+
+def localize(attrs: Any, rank: int) -> Any:
+    """Attributes as device `rank` sees them."""
+    return substitute(attrs, PerDevice, lambda attr: attr.values[rank])

@@ -1,0 +1,1 @@
+"""How NumPy's calls on tensors find their ops."""

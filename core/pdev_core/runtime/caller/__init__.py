@@ -1,0 +1,1 @@
+"""The user's process, which starts workers, queues their commands and waits for replies."""

@@ -1,0 +1,1 @@
+"""What the caller and its workers use of Linux: memory, cores, signals and sockets."""

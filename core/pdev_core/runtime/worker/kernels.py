@@ -1,0 +1,29 @@
+"""The kernels of the runtime's own commands, which run on a worker."""
+
+from typing import Any
+
+from pdev_core.runtime.worker import here
+
+
+def join_group(names: tuple[str, ...], addresses: tuple[int, ...]) -> None:
+    member = here.current_member()
+    member.rank, member.names, member.addresses = addresses.index(here.address), names, addresses
+    member.link = None
+
+
+def value_in_group(number: int, id: int) -> Any:
+    return (here.members.get(number) or here.current_member()).values[id]
+
+
+def leave_group(number: int) -> None:
+    del here.members[number]
+
+
+def check_plugin() -> None:
+    here.plugin.check()
+
+
+def finish_work() -> None:
+    """A GPU has a queue of its own. The pings that pace the caller do not wait for it."""
+    if here.plugin:
+        here.plugin.synchronize()

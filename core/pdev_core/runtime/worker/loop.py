@@ -1,0 +1,120 @@
+"""A worker's loop: it runs the caller's commands, in order, until the caller goes."""
+
+import ctypes
+import os
+import pickle
+import select
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+from pdev_core.base.shipping import ship
+from pdev_core.runtime.hatch import PATIENCE, Hatch
+from pdev_core.runtime.system.channel import Channel, framed
+from pdev_core.runtime.system.heap import TRIM_SECONDS, Block, heap
+from pdev_core.runtime.worker import cancellation, here, observing
+from pdev_core.runtime.worker.member import REQUEST, Member
+
+SPIN_SECONDS = 500e-6  # waking a sleeping core costs more than most ops
+
+
+class Loop:
+    def __init__(
+        self, connection: Any, hatch: Hatch | None, after_caller: Callable[[], object]
+    ) -> None:
+        self._hatch = hatch
+        self._reply_hatch: Hatch | None = None  # while a reply would be the batch's first message
+        self._after_caller = after_caller
+        self._channel = Channel(connection)
+        self._poller = select.poll()
+        self._poller.register(self._channel.fd, select.POLLIN)
+        self._sending = threading.Lock()
+        self._warned: set[tuple[Any, ...]] = set()
+        self._trim_malloc = getattr(ctypes.CDLL(None), "malloc_trim", None)
+
+    def send(self, message: tuple[Any, ...]) -> None:
+        pickled = pickle.dumps(message)
+        hatch, self._reply_hatch = self._reply_hatch, None
+        if message[0] == "reply":
+            self._warned.clear()
+            if hatch is not None and hatch.put(pickled):
+                return
+        with self._sending:  # a user's threads may warn
+            self._channel.send(framed(pickled))
+
+    def show_warning(self, message: Any, category: type, filename: str, line: int, *_: Any) -> None:
+        if not here.command or Block.forked:
+            return
+        # An op's warning belongs to the line that called it; a user's function has its own lines.
+        if pickle.loads(here.command[1])[1] != REQUEST or "numpy" in filename.split(os.sep):
+            filename, line = here.command[4]
+        key = (str(message), category, filename, line)
+        if key not in self._warned and len(self._warned) < 1000:
+            self._warned.add(key)
+            self.send(("warning", (str(message), ship(category), filename, line)))
+
+    def _wait(self) -> None:
+        poll = self._poller.poll
+        deadline = time.monotonic() + SPIN_SECONDS
+        while not poll(0):
+            if self._serve_hatch():
+                deadline = time.monotonic() + SPIN_SECONDS
+            os.sched_yield()
+            if time.monotonic() > deadline:
+                heap.trim()
+                busy = True
+                while not poll(TRIM_SECONDS * 1000):
+                    heap.trim()
+                    observing.hand_in(self.send)  # so that little is lost with this worker
+                    if busy and self._trim_malloc is not None:
+                        self._trim_malloc(0)
+                    busy = False
+                return
+
+    def run(self) -> None:
+        self.send(("ready",))
+        while True:
+            self._wait()
+            messages = self._channel.receive()
+            self._serve_hatch()  # the caller may have used it just as we went to sleep
+            for message in messages:
+                if message:
+                    self._execute(*pickle.loads(message))
+                else:
+                    self._forget_caller()
+            heap.trim()
+
+    def _serve_hatch(self) -> bool:
+        """Run the batch that is there, if any, and those that follow it at once."""
+        hatch = self._hatch
+        if hatch is None or (batch := hatch.take()) is None:
+            return False
+        while batch is not None:
+            self._reply_hatch = hatch
+            self._execute(*batch)
+            batch = hatch.take(PATIENCE)
+        return True
+
+    def _execute(self, number: int, commands: list[Any]) -> None:
+        member = here.member = here.members.get(number) or self._add_member(number)
+        if observing.observer is None:
+            member.execute(commands)
+        else:
+            observing.observer.execute(member, commands)
+
+    def _forget_caller(self) -> None:
+        """A cluster's caller has gone. An empty message says so, and is the answer too."""
+        for member in here.members.values():
+            member.values.clear()
+        here.members.clear()
+        self._warned.clear()
+        observing.forget_caller()
+        cancellation.next_caller()
+        self._after_caller()
+        with self._sending:
+            self._channel.send(framed(b""))
+
+    def _add_member(self, number: int) -> Member:
+        member = here.members[number] = (here.plugin.member if here.plugin else Member)(self.send)
+        return member

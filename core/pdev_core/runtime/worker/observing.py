@@ -1,0 +1,202 @@
+"""What a worker tells of itself: its counts, its memory, and while a profile is open its time.
+
+To time commands, the worker's loop hands each batch to `Observer`, which wraps what it needs for
+as long as it lives. So nothing on an op's path asks whether a profile is open.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import pickle
+import sys
+import time
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import numpy as np
+
+from pdev_core.base.sites import user_site
+from pdev_core.runtime import spans
+from pdev_core.runtime.counts import counts
+from pdev_core.runtime.spans import Recorder
+from pdev_core.runtime.system import machine
+from pdev_core.runtime.worker import here, member
+from pdev_core.runtime.worker.member import REQUEST, Member, plain_code
+
+_KINDS = {
+    **dict.fromkeys(["upload", "read", "pack", "unpack", "repr", "copy"], spans.TRANSFER),
+    **dict.fromkeys(["run", "map"], spans.PYTHON),
+}
+_WAITING = "for peers"
+
+
+@functools.lru_cache(256)
+def _classify(code: bytes) -> tuple[str, str, int]:
+    """A command's kind and name, and whether it is a call of its own or serves another."""
+    name, role, kernel = pickle.loads(code)[:3]
+    if name in _KINDS:
+        is_call = _KINDS[name] != spans.PYTHON or pickle.loads(kernel)[1] in ("_run", "_call")
+        return _KINDS[name], name, is_call
+    if name == "function" and role == member.KEEP:
+        return spans.SETUP, name, 1
+    return spans.COLLECTIVE if role == member.COLLECTIVE else spans.OP, name, role != REQUEST
+
+
+class _PlanTracer:
+    """Times the ops of one call of a plan, by the lines of its source."""
+
+    def __init__(self, recorder: Recorder, steps: list[Any]) -> None:
+        self._recorder, self._steps = recorder, steps
+        self._step: Any = None
+        self._seen: set[Any] = set()  # a chain that runs in blocks comes back to each op
+        self._exchanged = 0  # when the step began
+
+    def __call__(self, frame: FrameType, event: str, _: Any) -> Any:
+        step = None if event == "return" else self._steps[frame.f_lineno - 1]
+        if step is not self._step:
+            if self._step is not None:
+                is_call = self._step.kind != "blocks" and self._step not in self._seen
+                sends = self._step.kind == "collective"
+                self._recorder.end(is_call, sends * (counts.bytes_exchanged - self._exchanged))
+                self._seen.add(self._step)
+            if step is not None:
+                kind = spans.COLLECTIVE if step.kind == "collective" else spans.OP
+                self._recorder.begin((kind, step.name, step.site))
+            self._step, self._exchanged = step, counts.bytes_exchanged
+        return self
+
+
+class Observer:
+    def __init__(self) -> None:
+        self.recorder = Recorder(False, None)
+        self._wrapped: dict[Any, list[str]] = {}
+
+    def execute(self, member: Member, commands: list[tuple[Any, ...]]) -> None:
+        recorder = self.recorder
+        for command in commands:
+            if len(command) == 2 or command[0] == -1:  # a free, or a question like this module's
+                member.execute([command])
+                continue
+            if member.link is not None and member.link not in self._wrapped:
+                self._wrap_link(member.link)
+            kind, name, calls = _classify(command[1])
+            if kind == spans.OP and not command[4][1]:  # the runtime's own
+                kind, name, calls = spans.SETUP, name.lstrip("_"), 1
+            tracer, exchanged = sys.gettrace(), counts.bytes_exchanged
+            if name == "function":
+                sys.settrace(self._on_call)
+            recorder.begin((kind, name, command[4]))
+            member.execute([command])
+            is_collective = kind == spans.COLLECTIVE
+            recorder.end(calls, counts.bytes_exchanged - exchanged if is_collective else 0)
+            if name == "function":
+                sys.settrace(tracer)
+
+    def _on_call(self, frame: FrameType, event: str, _: Any) -> Any:
+        if frame.f_code.co_filename == "<plan>" and frame.f_code.co_name != "<module>":
+            return _PlanTracer(self.recorder, frame.f_globals["steps"])
+        return None
+
+    def _wrap_link(self, link: Any) -> None:
+        for owner, names, wrapper in [
+            (link, ["arrive"], self._wait),
+            (link, ["exchange", "join", "all_reduce"], self._collective),
+            (link.mail, ["_next"], self._wait),
+            (link.mail, ["send", "recv"], self._collective),
+        ]:
+            self._wrapped.setdefault(owner, []).extend(names)
+            for name in names:
+                setattr(owner, name, functools.partial(wrapper, getattr(owner, name)))
+
+    def _wait(self, method: Callable[..., Any], *args: Any) -> Any:
+        current = self.recorder.current
+        if current is None or current[0] == spans.WAIT:
+            return method(*args)
+        self.recorder.begin((spans.WAIT, f"{current[1]} {_WAITING}", current[2]))
+        try:
+            return method(*args)
+        finally:
+            self.recorder.end()
+
+    def _collective(self, method: Callable[..., Any], *args: Any) -> Any:
+        """Inside a user's function, where no command says what is called."""
+        current = self.recorder.current
+        if current is None or current[0] != spans.PYTHON:
+            return method(*args)
+        name, exchanged = method.__name__, counts.bytes_exchanged
+        if name in ("exchange", "join"):
+            name = args[0].text.partition("(")[0]
+        self.recorder.begin((spans.COLLECTIVE, name, user_site()))
+        try:
+            return method(*args)
+        finally:
+            self.recorder.end(1, counts.bytes_exchanged - exchanged)
+
+    def close(self) -> None:
+        for owner, names in self._wrapped.items():
+            for name in names:
+                delattr(owner, name)
+
+
+observer: Observer | None = None
+_most_live = 0
+
+
+def observe(keep: bool, echo: bool) -> None:
+    """From the next batch on, keep a record of each command, or print it, or neither."""
+    global observer
+    if keep or echo:
+        observer = observer or Observer()
+        observer.recorder.keeps, observer.recorder.echo_as = keep, "" if echo else None
+    elif observer is not None:
+        observer.close()
+        observer = None
+
+
+def hand_in(send: Callable[[Any], None]) -> None:
+    amounts, record = counts.take(), observer and observer.recorder.take()
+    if amounts or (record and record.totals):
+        send(("observed", amounts, record))
+
+
+def report(*settings: bool) -> float:
+    """Hand in what has been counted and recorded, take any new settings, and tell the time."""
+    hand_in(here.current_member().send)
+    if settings:
+        observe(*settings)
+    return time.monotonic()
+
+
+def _live_bytes() -> int:
+    """Of the arrays that tensors hold. A view keeps its whole base, which counts once."""
+    held = [value for one in here.members.values() for value in one.values.values()]
+    if here.plugin:
+        return int(here.plugin.live_bytes(held))
+    buffers = {}
+    for array in held:
+        if type(array) is np.ndarray:
+            while isinstance(array.base, np.ndarray):
+                array = array.base
+            buffers[id(array)] = array.nbytes
+    return sum(buffers.values())
+
+
+def memory() -> tuple[int, int, int]:
+    """The bytes that tensors hold, that the process has resident, and the most of either so far."""
+    global _most_live
+    report()
+    live = _live_bytes()
+    _most_live = max(_most_live, live)
+    resident, peak = machine.resident_bytes(os.getpid())
+    return live, resident, max(peak, _most_live)
+
+
+def forget_caller() -> None:
+    observe(False, False)
+    counts.take()
+
+
+REPORT = plain_code("report", REQUEST, report)
+MEMORY = plain_code("report", REQUEST, memory)

@@ -1,0 +1,1 @@
+"""From a call of a traced function to the trace that serves it."""

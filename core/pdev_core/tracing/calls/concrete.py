@@ -1,0 +1,142 @@
+"""A function as traced for one signature."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from pdev_core.base.trees import flatten
+from pdev_core.compiler.stages import Executable
+from pdev_core.eager.aliasing.views import View, root_of
+from pdev_core.eager.aliasing.writes import overwrite
+from pdev_core.eager.placement import read
+from pdev_core.eager.recording import recorded_by
+from pdev_core.eager.tensor import Tensor, wrap
+from pdev_core.eager.variable import Variable
+from pdev_core.model.program import Program
+from pdev_core.model.scalars import Scalar
+from pdev_core.tracing.calls.overlap import Tangled, shows_same_memory, tangled_places
+from pdev_core.tracing.capture.replay import Names, replay
+from pdev_core.tracing.capture.templates import build_result, make_template
+from pdev_core.tracing.capture.trace import Capture, Trace, stored_value
+from pdev_core.tracing.python_state.holders import Holdings
+
+
+def stand_in_for(trace: Trace, tensor: Tensor) -> Capture:
+    value = trace.placeholder(tensor)
+    stand_in: Any = object.__new__(Variable if tensor._fixed_kind else Tensor)
+    stand_in._value, stand_in._views = value, None
+    if isinstance(tensor, Variable):
+        stand_in.trainable = tensor.trainable
+    return Capture(tensor, stand_in, value)
+
+
+def _is_at(place: int, tensor: Tensor, inputs: Sequence[Any]) -> bool:
+    return inputs[place] is tensor
+
+
+def _captures(trace: Trace) -> list[Capture]:
+    return [capture for key, capture in trace.captures.items() if key not in trace.arguments]
+
+
+class Concrete:
+    """Its inputs are those of the call, then the tensors that it captured."""
+
+    def __init__(
+        self, trace: Trace, given: Sequence[Any], call: Callable[[], Any], tangled: set[int]
+    ) -> None:
+        """`given` has a `Capture` or a `Scalar` for each of the call's inputs. `call` uses them,
+        but at the `tangled` places the tensors themselves."""
+        self.written: list[int] = []
+        self._differentiated: set[int] = set()
+        self._tangled = tangled
+        trace.on_gradient = functools.partial(self._note_gradient, trace, given)
+        with trace.recording():
+            result = call()
+            with recorded_by((), trace):
+                self.template, outputs = make_template(trace, result, given)
+            self.result_specs = [x._value.spec for x in flatten(result)[0] if isinstance(x, Tensor)]
+            captures = _captures(trace)
+            inputs = [*given, *captures]
+            finals = {
+                place: stored_value(x.stand_in)
+                for place, x in enumerate(inputs)
+                if type(x) is Capture and not any(x is earlier for earlier in given[:place])
+                if stored_value(x.stand_in) is not x.initial
+            }
+        self.written = list(finals)
+        self._check_overlap(trace, given)
+        self.captured = [capture.tensor for capture in captures]
+        names = [x if type(x) is Scalar else x.initial for x in inputs]
+        self.program = Program(names, trace.nodes, [*outputs, *finals.values()])
+        self._specs = [(c.tensor, c.initial.spec) for c in captures if not c.tensor._fixed_kind]
+        self._devices = list({id(n.device): n.device for n in trace.nodes}.values())
+        # An argument that the function also reached by another way must be that tensor each time.
+        self._conditions = trace.conditions + [
+            functools.partial(_is_at, place, x.tensor)
+            for place, x in enumerate(given)
+            if type(x) is Capture and id(x.tensor) in trace.captures
+        ]
+        self._conditions += [shows_same_memory(place, given[place].tensor) for place in tangled]
+        self._in_place = [place for place in finals if type(inputs[place].tensor) is not View]
+        self.captured_ids = set(map(id, self.captured))
+        self.keeps: Any = None  # whatever its signature knows by id
+        self.rebinds = False  # whether its result comes with the names and items to rebind
+        self.may_keep_state = False
+        self.holdings: Holdings | None = None
+        trace.release()
+
+    @functools.cached_property
+    def executable(self) -> Executable:
+        return Executable(self.program, self.written, self._in_place)
+
+    def admit(self, inputs: Sequence[Any]) -> Names | None:
+        """The start of a run, if this trace serves a call with its signature and these inputs."""
+        for tensor, spec in self._specs:
+            if tensor._value.spec is not spec:
+                return None
+        for condition in self._conditions:
+            if not condition(inputs):
+                return None
+        for device in self._devices:
+            if device._closed:
+                return None
+        may_overlap = View in map(type, inputs) or not self.captured_ids.isdisjoint(map(id, inputs))
+        if may_overlap and self._newly_tangled(inputs, self.captured):
+            return None
+        return self.executable.admit(inputs)
+
+    def _newly_tangled(self, inputs: Sequence[Any], captured: Sequence[Tensor]) -> set[int]:
+        return tangled_places(inputs, captured, self.written, self._differentiated) - self._tangled
+
+    def _note_gradient(self, trace: Trace, given: Sequence[Any], sources: Sequence[Tensor]) -> None:
+        roots = {id(root_of(x)) for x in sources}
+        for place, x in enumerate([*given, *_captures(trace)]):
+            if type(x) is Capture and not roots.isdisjoint((id(x.tensor), id(x.stand_in))):
+                self._differentiated.add(place)
+        self._check_overlap(trace, given)
+
+    def _check_overlap(self, trace: Trace, given: Sequence[Any]) -> None:
+        inputs = [x.tensor if type(x) is Capture else None for x in given]
+        captured = [capture.tensor for capture in _captures(trace)]
+        if found := self._newly_tangled(inputs, captured):
+            raise Tangled(found)
+
+    def run(self, names: Names, inputs: list[Any]) -> Any:
+        inputs = inputs + self.captured
+        outputs = self.executable.run(names, inputs)
+        return None if self.template is None else build_result(self.template, outputs, inputs)
+
+    def replay(self, inputs: list[Any]) -> Any:
+        inputs = inputs + self.captured
+        outputs = replay(self.program, [read(x) if isinstance(x, Tensor) else x for x in inputs])
+        return finish_call(self.template, self.written, outputs, inputs)
+
+
+def finish_call(template: Any, written: Sequence[int], outputs: list[Any], inputs: Any) -> Any:
+    """After a replay: do the writes, and build the result."""
+    count = len(outputs) - len(written)
+    for place, final in zip(written, outputs[count:]):
+        overwrite(inputs[place], wrap(final))
+    return build_result(template, outputs[:count], inputs)

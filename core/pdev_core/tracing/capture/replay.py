@@ -1,0 +1,128 @@
+"""Run a program op by op, through the same dispatch as any other code.
+
+This is how a tape or another trace sees what a traced function does.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import numpy as np
+
+from pdev_core.base.errors import TraceError
+from pdev_core.base.trees import substitute
+from pdev_core.eager.aliasing.writes import write_to_root
+from pdev_core.eager.devices import Device
+from pdev_core.eager.dispatch import execute
+from pdev_core.eager.moves import identity
+from pdev_core.eager.placement import MOVE, bring, read, transfer
+from pdev_core.eager.recording import Recording, active_trace, recording
+from pdev_core.eager.tensor import wrap
+from pdev_core.eager.transfer.download import resolve
+from pdev_core.model.gradients import Joint
+from pdev_core.model.op import TRANSFER, Op
+from pdev_core.model.program import MACRO, NOTE, SCALAR, Name, Node, Program, free_names, names_in
+from pdev_core.model.scalars import pinned
+from pdev_core.model.values import Dimension, Value, per_rank
+from pdev_core.runtime.worker.member import REPLACE, WRITE
+from pdev_core.tracing.capture.trace import GUARD, calculate
+
+Names = dict[int, Any]
+
+
+def look_up(names: Names, operands: Sequence[Any]) -> list[Any]:
+    return [names.get(x.id, x) if isinstance(x, Name) else x for x in operands]
+
+
+def replay(program: Program, inputs: Sequence[Any], device: Device | None = None) -> list[Any]:
+    """The program's outputs for these values and scalars: on the devices that it was traced on,
+    or else all on `device`, where the inputs lie."""
+    names: Names = {name.id: x for name, x in zip(program.inputs, inputs, strict=True)}
+    last_uses = {x.id: node for node in program.nodes for x in names_in(node.inputs)}
+    if device is None and all(node.op.role != NOTE for node in program.nodes):
+        for x in names_in(program.outputs):
+            last_uses.pop(x.id, None)
+    else:
+        last_uses.clear()  # attributes and custom gradients may need any value later
+    if device is not None:
+        constants = [x for x in free_names(program.nodes, program.outputs) if x.id not in names]
+        names.update({x.id: bring(wrap(x), device) for x in constants})
+    for node in program.nodes:
+        if node.op.role == NOTE:
+            note(node, names)
+            continue
+        operands, attrs = look_up(names, node.inputs), node.attrs
+        for x in names_in(node.inputs):
+            if last_uses.get(x.id) is node:
+                names.pop(x.id, None)
+        if device is not None:
+            attrs = substitute(attrs, Dimension, functools.partial(_length, names))
+        with nullcontext() if node.modes is None else np.errstate(**dict(node.modes)):
+            results = _run(node, operands, attrs, device)
+        names.update(zip([x.id for x in node.outputs], results, strict=True))
+    return look_up(names, program.outputs)
+
+
+def _length(names: Names, dimension: Dimension) -> Any:
+    return per_rank(shape[dimension.axis] for shape in resolve(names[dimension.value.id])[1])
+
+
+def _run_scalar(op: Op, operands: list[Any]) -> list[Any]:
+    if op is not GUARD:
+        return [calculate(op.kernel, operands)]
+    if not op.kernel(*pinned(operands)):
+        raise TraceError(
+            f"this graph's Python code read a float argument, and holds only where that gives "
+            f"{operands[1]}, not {operands[0]}. Trace it again with the new value."
+        )
+    return []
+
+
+def _run(node: Node, operands: list[Any], attrs: Any, override: Device | None) -> Sequence[Any]:
+    op, device = node.op, override or node.device
+    if op.role == SCALAR:
+        return _run_scalar(op, operands)
+    if op.role == MACRO:
+        tensors = [wrap(x) if isinstance(x, Value) else x for x in operands]
+        return list(map(read, op.kernel(device, *tensors, **attrs)))
+    if op.role == TRANSFER:
+        if override is not None and op is not MOVE:
+            raise TraceError("a graph from specs runs on one device: it cannot pack or split one")
+        return operands if override else [transfer(op, device, operands, **attrs)]
+    if op.role in (WRITE, REPLACE):
+        target = wrap(operands.pop(0))
+        if op.role == REPLACE:
+            attrs = {**attrs, "shape": per_rank(target.shapes)}
+        if (trace := active_trace()) is not None:  # this tensor is no capture, even of a constant
+            target = identity(target) if target._value.id < trace.first_id else target
+        write_to_root(op, target, operands, attrs)
+        return [target._value]
+    if op.expand is not None:
+        results: Sequence[Any] = op.expand(node, operands, override)
+        return results
+    result = execute(op, device, operands, attrs)
+    return result if op.results else [result]
+
+
+def note(node: Node, names: Names) -> None:
+    active = recording.get()
+    if active is not None:
+        rule = functools.partial(_with_names, node.op.gradient.rule, names)
+        op = Op(node.op.name, node.op.kernel, gradient=Joint(rule, exact=True))
+        inputs, results = look_up(names, node.inputs), look_up(names, node.outputs)
+        active.note(op, inputs, results, {})
+        if active.trace is not None:
+            active.trace.note_gradient(op, inputs, results)
+
+
+def _with_names(rule: Any, names: Names, /, *arguments: Any) -> Any:
+    """A user's `backward` holds tensors from the trace. They mean this call's values."""
+    active = recording.get() or Recording(())
+    token = recording.set(active._replace(renamed=(names, *active.renamed)))
+    try:
+        return rule(*arguments)
+    finally:
+        recording.reset(token)

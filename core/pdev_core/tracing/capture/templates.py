@@ -1,0 +1,108 @@
+"""A function's result with the tensors taken out, for each call to fill."""
+
+from __future__ import annotations
+
+import collections
+import copy
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pdev_core.base.trees import Slot, find, rebuild
+from pdev_core.eager.aliasing.views import View, derive, lineage, root_of
+from pdev_core.eager.placement import read
+from pdev_core.eager.tensor import Tensor, wrap
+from pdev_core.model.op import Op
+from pdev_core.model.scalars import Scalar, pinned
+from pdev_core.model.values import Dimension, Value
+from pdev_core.tracing.capture.trace import Capture, Trace
+from pdev_core.tracing.python_state.signature import items_of
+
+# A template is made of a `Slot` for each of the program's outputs, constants, and these two.
+
+
+class Given(NamedTuple):
+    """One of the inputs itself."""
+
+    place: int
+
+
+class ViewOf(NamedTuple):
+    """A live view of an input, or of an output."""
+
+    base: Any
+    op: Op
+    attrs: dict[str, Any]
+    operands: Sequence[Any]
+
+
+def map_result(fn: Callable[[Any], Any], x: Any) -> Any:
+    children = None if type(x) in (Slot, Given, ViewOf) else items_of(x)
+    if children is None:
+        return fn(x)
+    return rebuild(x, {key: map_result(fn, child) for key, child in children.items()})
+
+
+def build_result(template: Any, outputs: Sequence[Any], inputs: Sequence[Any]) -> Any:
+    if template is None:
+        return None
+    made = [wrap(x) if hasattr(x, "spec") else x for x in outputs]
+    if type(template) is Slot:
+        return made[template.index]
+
+    def fill(part: Any) -> Any:
+        if type(part) is Slot:
+            return made[part.index]
+        if type(part) is Given:
+            return inputs[part.place]
+        if type(part) is ViewOf:
+            return derive(part.op, fill(part.base), *map(fill, part.operands), **part.attrs)
+        return copy.copy(part) if isinstance(part, (np.ndarray, set, bytearray)) else part
+
+    return map_result(fill, template)
+
+
+def make_template(trace: Trace, result: Any, given: Sequence[Any]) -> tuple[Any, list[Any]]:
+    """The template, and the names that its slots stand for."""
+    outputs: list[Any] = []
+    parts: dict[int, Any] = {}  # by the tensor's identity
+    for place, x in reversed(list(enumerate(given))):
+        if type(x) is Capture:
+            parts[id(x.stand_in)] = Given(place)
+    returned: dict[int, Any] = {}
+    map_result(lambda x: returned.setdefault(id(x), x), result)
+    sharers = collections.Counter(id(root_of(x)) for x in returned.values())
+
+    def stays_a_view(x: View) -> bool:
+        """Whether the caller could tell it from a copy."""
+        root = id(root_of(x))
+        is_shared = sharers[root] > 1 or root in parts or root in trace.captures
+        is_read_only = any(view._derivation.op.shares == "read-only" for view in lineage(x))
+        return (is_shared or is_read_only) and not find(x._derivation.attrs, Dimension)
+
+    def slot_for(name: Any) -> Slot:
+        trace.check_visible(name)
+        outputs.append(name)
+        return Slot(len(outputs) - 1)
+
+    def new_part(x: Any) -> Any:
+        if type(x) is Scalar:
+            return slot_for(x)
+        value = read(x)
+        if id(x) in trace.captures:
+            stand_in = trace.captures[id(x)].stand_in
+            others = [key for key in trace.captures if key not in trace.arguments]
+            return parts.get(id(stand_in)) or Given(len(given) + others.index(id(x)))
+        if lineage(x) and stays_a_view(x):
+            op, operands, attrs = x._derivation
+            operands = [slot_for(one) if isinstance(one, Value) else one for one in operands]
+            return ViewOf(part_for(x._parent), op, pinned(attrs), pinned(operands))
+        return slot_for(value)
+
+    def part_for(x: Any) -> Any:
+        if id(x) not in parts and isinstance(x, (Tensor, Scalar)):
+            parts[id(x)] = new_part(x)
+        return parts.get(id(x), x)
+
+    return map_result(part_for, result), outputs

@@ -1,0 +1,273 @@
+"""A trace in progress: ops append nodes to it, in place of running.
+
+A tensor from outside is never changed. The trace gives it a *stand-in*, a tensor of its own that
+takes the reads and writes, and each call then reads the real tensor and writes it back.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pdev_core.base.errors import TraceError
+from pdev_core.base.sites import user_site
+from pdev_core.base.trees import substitute
+from pdev_core.eager.devices import HOST, Device
+from pdev_core.eager.placement import apply, read, transfer
+from pdev_core.eager.recording import active_logs, recorded_by, recording
+from pdev_core.eager.steps import error_modes, infer, numpy_errstate
+from pdev_core.eager.tensor import Tensor, wrap
+from pdev_core.eager.transfer.download import known_spec
+from pdev_core.model.groups import Group
+from pdev_core.model.op import Op
+from pdev_core.model.program import NOTE, SCALAR, Node
+from pdev_core.model.scalars import Scalar, check_guard, pinned
+from pdev_core.model.values import Spec, Traced, Value, ids
+from pdev_core.ops.ufuncs import UFUNC_OPS
+from pdev_core.tracing.shapes import layouts, trials
+
+GUARD = Op("guard", check_guard, role=SCALAR, is_check=True)
+
+
+@functools.cache
+def scalar_op(function: Callable[..., Any]) -> Op:
+    return Op(function.__name__, function, role=SCALAR)
+
+
+def calculate(function: Callable[..., Any], operands: Sequence[Any]) -> Any:
+    """Arithmetic on numbers, of which some may stand for an open trace's."""
+    for x in operands:
+        if type(x) is Scalar:
+            if not x.trace.is_open:
+                raise x.trace.no_data_error()
+            return x.trace.add_scalar(function, operands)
+    return function(*operands)
+
+
+class VariableCreated(BaseException):
+    """Ends a first trace, so that the call can run eagerly and make its variables."""
+
+
+class Capture(NamedTuple):
+    tensor: Tensor
+    stand_in: Tensor
+    initial: Value
+
+
+def stored_value(tensor: Any) -> Value:
+    """A tensor's value, without telling any tape or trace that it was read."""
+    value: Value = tensor._current if tensor._fixed_kind else tensor._value
+    return value
+
+
+class Trace:
+    is_abstract = False
+
+    def __init__(self, name: str, parent: Trace | None = None) -> None:
+        self.name, self.parent = name, parent
+        self.first_id = next(ids)  # values with a later one were made inside
+        self.is_open = True
+        self.may_run_eagerly = False
+        self.outer_logs: tuple[Any, ...] = ()  # of the tapes around a branch
+        self.conditions: list[Callable[[Any], bool]] = []  # on the calls that it may serve
+        self.inlined: set[Any] = set()  # the traced functions that were called inside
+        self.on_gradient: Callable[[Sequence[Tensor]], None] | None = None  # takes its sources
+        self.nodes: list[Node] = []
+        self.makers: dict[int, Node] = {}
+        self.captures: dict[int, Capture] = {}  # by the tensor's identity
+        self.arguments: dict[int, Capture] = {}  # the same, for those that the caller passed
+        self.steps: dict[Any, Any] = {} if parent is None else parent.steps
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        try:
+            with recorded_by((), self):
+                yield
+        finally:
+            self.is_open = False
+
+    def release(self) -> None:
+        """Traced values point here. Without this, only the cycle collector would free a program."""
+        self.nodes, self.makers, self.captures, self.arguments, self.steps = [], {}, {}, {}, {}
+        self.outer_logs, self.conditions, self.inlined, self.on_gradient = (), [], set(), None
+
+    def inner(self, name: str) -> Trace:
+        trace = type(self)(name, self)
+        trace.outer_logs = active_logs()
+        return trace
+
+    def sees(self, other: Trace | None) -> bool:
+        return other is self or (self.parent is not None and self.parent.sees(other))
+
+    @property
+    def root(self) -> Trace:
+        return self if self.parent is None else self.parent.root
+
+    # Names
+
+    def new_value(self, device: Device, spec: Spec) -> Traced:
+        value = Traced()
+        value.id, value.spec, value.device, value.trace = next(ids), spec, device, self
+        return value
+
+    def new_scalar(self, example: Any) -> Scalar:
+        scalar = Scalar()
+        scalar.id, scalar.value, scalar.trace = next(ids), example, self
+        return scalar
+
+    def placeholder(self, tensor: Tensor) -> Traced:
+        with recorded_by((), None):
+            value = tensor._value
+            value.device._check_open()
+            return self.new_value(value.device, known_spec(value))
+
+    def stand_in(self, tensor: Tensor) -> Tensor:
+        """The tensor that holds this one's value in the trace: itself, if it was made there."""
+        if id(tensor) in self.captures:
+            return self.captures[id(tensor)].stand_in
+        value = stored_value(tensor)
+        if value.id > self.first_id:
+            return tensor
+        self.check_visible(value)
+        if self.parent is not None:
+            outer = self.parent.stand_in(tensor)
+            value = stored_value(outer)
+            return self.captures.setdefault(id(outer), Capture(tensor, wrap(value), value)).stand_in
+        capture = self.arguments.get(id(tensor))
+        if capture is None:
+            value = self.placeholder(tensor)
+            capture = Capture(tensor, wrap(value), value)
+        self.captures[id(tensor)] = capture
+        return capture.stand_in
+
+    def twins(self, tensor: Tensor) -> list[Tensor]:
+        """The tensors that a write to this one changes, with the stand-in first."""
+        stand_in = self.stand_in(tensor)
+        same = [c.tensor for c in self.arguments.values() if c.stand_in is stand_in]
+        return [stand_in, tensor, *same]
+
+    def check_visible(self, x: Any) -> None:
+        if type(x) in (Traced, Scalar) and not self.sees(x.trace):
+            raise x.trace.no_data_error()
+
+    def no_data_error(self) -> TraceError:
+        if not self.is_open:
+            return TraceError(
+                f"this value was made while {self.name} was traced, and does not exist outside it. "
+                "Return it from there (by itself, or in a tuple, list, dict or dataclass), or "
+                "assign it to a variable. State that lasts between calls must be a pdev.Variable, "
+                "or be made outside."
+            )
+        return TraceError(
+            f"a tensor has no value while {self.name} is traced, so Python cannot branch on it or "
+            "read it, nor can it be a shape or a slice's bound. Use pdev.cond, pdev.while_loop or "
+            "np.where; for `and`, `or` and `not`, &, | and ~; for x[i : i + n], "
+            "x[i + np.arange(n)]; or return it and read it outside. Nor can it be written into a "
+            "NumPy array: make that with pdev.zeros, or write `a = a + t` for `a += t`."
+        )
+
+    # Nodes
+
+    def add(self, op: Op, device: Device, inputs: Any, outputs: Any, attrs: Any) -> Node:
+        if not self.is_open:
+            raise self.no_data_error()
+        for x in inputs:
+            self.check_visible(x)
+        modes = None if numpy_errstate.get(None) is None else error_modes()
+        node = Node(op, device, list(inputs), list(outputs), attrs, user_site(2), modes)
+        self.nodes.append(node)
+        if op.role != NOTE:
+            self.makers.update({x.id: node for x in outputs})
+        return node
+
+    def infer(self, op: Op, group: Group, operands: list[Any], attrs: Any) -> Any:
+        examples = [x.value if type(x) is Scalar else x for x in operands]
+        kinds = [x.spec if isinstance(x, Value) else type(x) for x in examples]
+        key = (op, group, op.pickle_attrs(attrs) if attrs else None, *kinds)
+        if key not in self.steps:
+            self.steps[key] = self._infer(op, group, examples, attrs)
+        return self.steps[key]
+
+    def _infer(self, op: Op, group: Group, operands: list[Any], attrs: Any) -> Any:
+        return infer(op, group, operands, attrs)
+
+    def add_op(
+        self, op: Op, device: Device, operands: Sequence[Any], attrs: dict[str, Any]
+    ) -> tuple[list[Any], dict[str, Any], Any]:
+        """Returns the operands and attributes as recorded, and the result or results."""
+        operands, attrs = list(operands), self._frozen(attrs)
+        specs, seconds = self.infer(op, device._group, operands, attrs)
+        results = [self.new_value(device, spec) for spec in specs]
+        self.add(op, device, operands, results, attrs).seconds = seconds
+        return operands, attrs, results if op.results else results[0]
+
+    def _frozen(self, attrs: dict[str, Any]) -> dict[str, Any]:
+        """Attributes as a node keeps them, which no later write or call can change."""
+        if not self.is_abstract and "shape" in attrs:
+            shapes = getattr(attrs["shape"], "values", [attrs["shape"]])
+            if any(type(shape) is tuple and None in shape for shape in shapes):
+                raise trials.depends_on_data("a shape that this needs")
+        frozen: dict[str, Any] = attrs and pinned(substitute(attrs, np.ndarray, np.copy))
+        return frozen
+
+    def add_transfer(self, op: Op, device: Device, values: Sequence[Value], attrs: Any) -> Value:
+        if self.parent is not None and not any(getattr(x, "trace", 0) is self for x in values):
+            for capture in self.captures.values():  # a branch is on one device, so move it before
+                with recorded_by(self.outer_logs, self.parent):
+                    read(capture.tensor)
+            with recorded_by(self.outer_logs, self.parent):
+                moved: Value = transfer(op, device, values, **attrs)
+            return moved
+        assert op.rule is not None
+        result = self.new_value(device, op.rule(device, *[x.spec for x in values], **attrs))
+        self.add(op, device, values, [result], attrs)
+        return result
+
+    def add_call(self, op: Op, device: Device, values: Sequence[Value], attrs: Any) -> Any:
+        return trials.add_call(self, op, device, values, self._frozen(attrs))
+
+    def note_gradient(self, op: Op, inputs: Sequence[Value], results: Sequence[Value]) -> None:
+        self.add(Op(op.name, op.kernel, gradient=op.gradient, role=NOTE), HOST, inputs, results, {})
+
+    def add_scalar(self, function: Callable[..., Any], operands: Sequence[Any]) -> Any:
+        root, active = self.root, recording.get()
+        if not root.is_open and active is not None and active.renamed:
+            return calculate(function, list(map(active.meaning, operands)))
+        result = root.new_scalar(function(*[x.value if type(x) is Scalar else x for x in operands]))
+        root.add(scalar_op(function), HOST, operands, [result], {})
+        return result
+
+    def pin(self, scalar: Scalar) -> Any:
+        """A scalar's value. The trace then serves only the calls in which it has that value."""
+        active = recording.get()
+        if not self.is_open and active is not None and active.meaning(scalar) is not scalar:
+            return pinned(active.meaning(scalar))
+        self.add(GUARD, HOST, [scalar, scalar.value], [], {})
+        return scalar.value
+
+    def apply_ufunc(self, ufunc: np.ufunc, inputs: Sequence[Any]) -> Any:
+        return apply(UFUNC_OPS[ufunc], *inputs)
+
+    # Questions that eager code asks the devices
+
+    def resolve(self, value: Traced) -> Any:
+        return trials.resolve(self, value)
+
+    def shares_memory(self, view: Value) -> bool:
+        return layouts.shares_memory(self, view)
+
+    def maker_of(self, value: Value) -> Node | None:
+        found = self.makers.get(value.id)
+        return found if found or self.parent is None else self.parent.maker_of(value)
+
+    def creating_variable(self) -> None:
+        if self.root.may_run_eagerly:
+            raise VariableCreated
+        raise TraceError(
+            f"{self.root.name} creates a variable (or a generator), which a traced function may do "
+            "only in its first call. Create it outside, or keep the one from the first call."
+        )

@@ -1,0 +1,1 @@
+"""Traces as objects that users list, call, save and load."""

@@ -1,0 +1,194 @@
+"""Tracing from specs, for a graph that takes any device, kind and shards that fit them.
+
+Whatever would expand differently for different kinds or lengths (`global_*`, a tape's gradient) is
+recorded whole, as a *macro*, and expands when the graph is called.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import operator
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from pdev_core.autodiff.tape import GradientTape
+from pdev_core.base.errors import TraceError
+from pdev_core.base.trees import Slot, find, flatten, substitute, unflatten
+from pdev_core.eager.devices import Device
+from pdev_core.eager.moves import identity
+from pdev_core.eager.placement import bring, choose_device, read
+from pdev_core.eager.recording import recording
+from pdev_core.eager.steps import infer
+from pdev_core.eager.tensor import Tensor, wrap
+from pdev_core.model.groups import Group
+from pdev_core.model.op import Op
+from pdev_core.model.program import MACRO, NOTE, Program, free_names
+from pdev_core.model.scalars import Scalar
+from pdev_core.model.values import Dimension, Spec, Traced, Value, spec_of
+from pdev_core.numpy_api.functions import handled_names
+from pdev_core.ops import fallback
+from pdev_core.ops.signatures import name_of
+from pdev_core.runtime.worker.member import COLLECTIVE, REPLACE, WRITE
+from pdev_core.tracing.capture.replay import replay
+from pdev_core.tracing.capture.trace import Trace
+from pdev_core.tracing.shapes.guesses import USUAL_LENGTH, Outline, guesses, outlines, shape_of
+
+_SEVERAL_RESULTS = ("nonzero", "unique", "histogram")  # beyond those that ops/ lists
+
+
+def abstract_spec(group: Group, replicated: bool, outline: Outline, scalar: bool = False) -> Spec:
+    shape, dtype = outline
+    shapes: Any = None if shape is None else (shape,) * group.size
+    return spec_of(group, replicated, dtype, shapes, scalar)
+
+
+class _UnknownShapes:
+    def __iter__(self) -> Any:
+        raise TraceError("this needs a tensor's rank, which is not known: give its TensorSpec one")
+
+
+class AbstractTrace(Trace):
+    is_abstract = True
+
+    def resolve(self, value: Traced) -> Any:
+        if value.spec.dtype is None:
+            raise TraceError("this needs a dtype that cannot be told from the TensorSpecs alone")
+        return value.spec.dtype, value.spec.shapes or _UnknownShapes()
+
+    def _infer(self, op: Op, group: Group, operands: list[Any], attrs: Any) -> Any:
+        specs = [x.spec for x in operands if isinstance(x, Value)]
+        replicated = all(s.replicated for s in specs) if op.replicated is None else op.replicated
+        if op.role in (WRITE, REPLACE):
+            return [spec_of(group, replicated, specs[0].dtype, specs[0].shapes)], 0.0
+        is_open = any(s.shapes is None or None in s.shapes[0] for s in specs)
+        if not (is_open or find(attrs, Dimension) or op.role == COLLECTIVE):
+            found, seconds = infer(op, group, operands, attrs)
+            if found[0].shapes is not None:
+                return found, seconds
+        guessed = outlines(self, op, group, operands, attrs)
+        return [abstract_spec(group, replicated, outline, op.scalar) for outline in guessed], 0.0
+
+    # Macros
+
+    def add_macro(self, op: Op, inputs: Sequence[Any], like: Sequence[Value], attrs: Any) -> Any:
+        """`like` are values with the results' devices and specs."""
+        results = [self.new_value(x.device, x.spec) for x in like]
+        self.add(op, like[0].device, inputs, results, attrs)
+        active = recording.get()
+        assert active is not None
+        active.note(op, inputs, results, attrs)
+        return results
+
+    def add_reduction(self, op: Op, tensor: Tensor, plain: Any, options: Any) -> Tensor:
+        """A reduction over all devices' shards, which has the shape of the `plain` one."""
+        value, count = read(tensor), len(self.nodes)
+        like = self.new_value(value.device, value.spec)
+        if value.spec.shapes is not None and () in value.spec.shapes:
+            like.spec = abstract_spec(value.spec.group, True, ((1,), value.spec.dtype))
+        spec = plain(wrap(like), **options)._value.spec
+        del self.nodes[count:]
+        like.spec = spec_of(spec.group, True, spec.dtype, spec.shapes, spec.scalar)
+        return wrap(self.add_macro(op, [value], [like], options)[0])
+
+    def add_function(self, function: Any, args: Any, kwargs: Any) -> Any:
+        """A NumPy function whose recipe needs lengths. None if that is not what it lacks."""
+        inputs, name = find((list(args), kwargs), (Tensor, Scalar)), name_of(function)
+        slots = map(Slot, itertools.count())
+        arguments = substitute((list(args), kwargs), (Tensor, Scalar), lambda _: next(slots))
+        attrs = self._frozen({"name": name, "arguments": arguments})
+        device = choose_device(inputs)
+        operands = [bring(x, device) for x in inputs]
+        examples = [x.value if type(x) is Scalar else x for x in operands]
+        if numpy_function(name) is not function or (made := _tried(examples, attrs)) is None:
+            return None
+        leaves, skeleton = made
+        trial = Op(name, _leaves_of_call, results=lambda _: len(leaves))
+        group = device._group
+        replicated = all(x.spec.replicated for x in operands if isinstance(x, Value))
+        like = [
+            self.new_value(device, abstract_spec(group, replicated, outline, True))
+            for outline in outlines(self, trial, group, examples, attrs)
+        ]
+        return unflatten(skeleton, map(wrap, self.add_macro(NUMPY, operands, like, attrs)))
+
+    def add_gradient(
+        self, recorded: Any, targets: list[Value], weights: list[Any], versions: list[list[int]]
+    ) -> list[Value | None]:
+        """`recorded` are a tape's nodes. The macro runs them again, under a tape of its own."""
+        made = {x.id for node in recorded for x in node.results}
+        nodes = [node for node in self.nodes if not made.isdisjoint(x.id for x in node.outputs)]
+        needed = {x.id for x in targets}
+        for node in reversed(recorded):
+            if not needed.isdisjoint(x.id for x in node.results):
+                needed.update(node.tracked)
+        names = {
+            x.id: x for n in nodes if n.op.role != NOTE for x in n.inputs if isinstance(x, Value)
+        }
+        names.update({x.id: x for x in targets})
+        sources = [names[id] for some in versions for id in some if id in needed]
+        if not sources:
+            return [None] * len(versions)
+        outputs = [*targets, *sources]
+        program = Program(free_names(nodes, outputs), nodes, outputs)
+        given = [read(x) if isinstance(x, Tensor) else x for x in weights]
+        found = iter(
+            self.add_macro(GRADIENT, [*program.inputs, *given], sources, {"programs": [program]})
+        )
+        terms = [[wrap(next(found)) for id in some if id in needed] for some in versions]
+        return [read(sum(some[1:], some[0])) if some else None for some in terms]
+
+
+def numpy_function(name: str) -> Any:
+    """The function with this name below `numpy`, if it is one of those that only compute."""
+    if name in handled_names() or name in _SEVERAL_RESULTS or fallback.ops_named(name):
+        with contextlib.suppress(AttributeError):
+            return operator.attrgetter(name)(np)
+    return None
+
+
+def _call_by_name(*inputs: Any, name: str, arguments: Any) -> Any:
+    args, kwargs = substitute(arguments, Slot, lambda slot: inputs[slot.index])
+    return numpy_function(name)(*args, **kwargs)
+
+
+def _leaves_of_call(*inputs: Any, **attrs: Any) -> list[Any]:
+    return flatten(_call_by_name(*inputs, **attrs))[0]
+
+
+def _tried(operands: Sequence[Any], attrs: Any) -> Any:
+    """A function's leaves and skeleton for some lengths, if it gives arrays of its own."""
+    specs = [x.spec for x in operands if isinstance(x, Value)]
+    for shapes, _ in guesses(list(map(shape_of, specs)), 0, [USUAL_LENGTH]):
+        arrays = [np.ones(shape, spec.dtype) for shape, spec in zip(shapes, specs)]
+        rest = iter(arrays)
+        inputs = [next(rest) if isinstance(x, Value) else x for x in operands]
+        with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
+            leaves, skeleton = flatten(_call_by_name(*inputs, **attrs))
+            is_view = any(np.may_share_memory(a, b) for a in arrays for b in leaves)
+            return (leaves, skeleton) if leaves and not is_view else None
+    return None
+
+
+def _gradient(device: Device, *operands: Any, programs: Sequence[Program]) -> list[Tensor]:
+    (program,) = programs
+    count = len(program.inputs)
+    inputs = [identity(x) if isinstance(x, Tensor) else x for x in operands[:count]]
+    weights = list(operands[count:])
+    with GradientTape._without_variables() as tape:
+        tape.watch([x for x in inputs if isinstance(x, Tensor)])
+        values = [read(x) if isinstance(x, Tensor) else x for x in inputs]
+        outputs = list(map(wrap, replay(program, values, device)))
+    found: list[Tensor] = tape.gradient(
+        outputs[: len(weights)], outputs[len(weights) :], weights, "zero"
+    )
+    return found
+
+
+NUMPY = Op(
+    "numpy", lambda _, *inputs, **attrs: _leaves_of_call(*inputs, **attrs), role=MACRO, results=int
+)
+GRADIENT = Op("gradient", _gradient, role=MACRO, results=int)

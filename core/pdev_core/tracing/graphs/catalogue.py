@@ -1,0 +1,37 @@
+"""The ops that a saved graph can name. A file can bring no others."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Iterator
+
+import numpy as np
+
+from pdev_core.model.op import OPS, Op
+from pdev_core.model.program import MACROS
+from pdev_core.ops import fallback, ufuncs
+from pdev_core.tracing.capture.trace import GUARD, scalar_op
+from pdev_core.tracing.control import conditional, loop  # noqa: F401 (they declare ops)
+from pdev_core.tracing.graphs.abstract import GRADIENT, NUMPY
+
+_OPERATORS = "add sub mul truediv floordiv mod pow lt gt le ge eq ne neg pos abs truth and_ or_"
+
+
+def _ops_named(name: str) -> Iterator[Op]:
+    yield from (GUARD, GRADIENT, NUMPY, scalar_op(int), scalar_op(round), *MACROS.values())
+    if name in _OPERATORS.split():
+        yield scalar_op(getattr(operator, name))
+    if name in OPS:
+        yield OPS[name]
+    # A variant is named after its ufunc, as in "add.at" and "add with where=".
+    ufunc = getattr(OPS.get(name.replace(".", " ").partition(" ")[0]), "kernel", None)
+    if isinstance(ufunc, np.ufunc):
+        yield from ufuncs.variants(ufunc)
+        yield scalar_op(ufunc)
+    yield from fallback.ops_named(name)
+
+
+@functools.lru_cache(4096)
+def find_op(name: str, role: str) -> Op | None:
+    return next((op for op in _ops_named(name) if (op.name, op.role) == (name, role)), None)

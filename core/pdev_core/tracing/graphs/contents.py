@@ -1,0 +1,127 @@
+"""What a graph holds, whether it was traced or loaded, and how a call's arguments reach it."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+from pdev_core.base.errors import TraceError
+from pdev_core.base.trees import Slot
+from pdev_core.eager.devices import HOST, Device
+from pdev_core.eager.placement import bring, choose_device, read
+from pdev_core.eager.tensor import Tensor
+from pdev_core.model.program import Program
+from pdev_core.model.scalars import Scalar
+from pdev_core.ops.creation import asarray
+from pdev_core.tracing.calls.concrete import finish_call
+from pdev_core.tracing.calls.function import Function
+from pdev_core.tracing.capture.replay import replay
+from pdev_core.tracing.python_state.signature import items_of
+
+
+def _fits(shape: Any, given: tuple[int, ...]) -> bool:
+    if shape is None:
+        return True
+    return len(shape) == len(given) and all(n in (None, m) for n, m in zip(shape, given))
+
+
+@dataclasses.dataclass
+class Expected:
+    """What an argument must be. `shapes` has one for every device, or one for each."""
+
+    dtype: Any
+    shapes: tuple[Any, ...]
+    replicated: bool | None  # None for either kind
+
+    def check(self, tensor: Tensor, where: str) -> None:
+        given = tensor.shapes
+        shapes = self.shapes * len(given) if len(self.shapes) == 1 else self.shapes
+        same_kind = self.replicated in (None, tensor.replicated)
+        same_shapes = len(shapes) == len(given) and all(map(_fits, shapes, given))
+        if not (same_kind and tensor.dtype == self.dtype and same_shapes):
+            kinds = {None: "", True: "replicated ", False: "per-device "}
+            raise TraceError(
+                f"{where} must be {kinds[self.replicated]}{self.dtype} with shapes {self.shapes}, "
+                f"and is {kinds[tensor.replicated]}{tensor.dtype} with shapes {given}. To take "
+                "others, trace from pdev.TensorSpec, with None for what varies."
+            )
+
+
+@dataclasses.dataclass
+class Contents:
+    """The program's inputs are the arguments' and then those in `bound`."""
+
+    name: str
+    program: Program
+    arguments: Any  # the structure of (args, kwargs), with a slot for each input
+    expected: list[Expected | None]  # None for a float
+    bound: list[Any]  # captured tensors, and floats
+    written: list[int]
+    template: Any
+    size: int | None  # the number of devices, if it is fixed
+    is_placed: bool  # whether its nodes keep their devices, or go where the inputs are
+    device: Device | None = None  # where they go if no input says
+
+
+def _matched(template: Any, given: Any, where: str) -> Iterator[tuple[int, Any, str]]:
+    if type(template) is Slot:
+        yield template.index, given, where
+    elif (items := items_of(template)) is None:
+        if not (given is template or (type(given) is type(template) and given == template)):
+            raise TraceError(f"{where} was {template!r} when traced, and cannot be {given!r}")
+    else:
+        theirs = items_of(given)
+        if theirs is None or theirs.keys() != items.keys():
+            found = type(given).__name__ if theirs is None else list(theirs)
+            raise TraceError(f"{where} must have the items {list(items)}, as traced, not {found}")
+        for key, item in items.items():
+            yield from _matched(item, theirs[key], f"{where}[{key!r}]")
+
+
+def _as_input(x: Any, expected: Expected | None, where: str) -> Any:
+    is_number = isinstance(x, (Scalar, int, float))
+    if expected is None:
+        if not is_number:
+            raise TraceError(f"{where} must be a float, not a {type(x).__name__}")
+        return float(x) if isinstance(x, int) else x
+    tensor = x if isinstance(x, Tensor) else asarray(x, expected.dtype if is_number else None)
+    expected.check(tensor, where)
+    return tensor
+
+
+def _inputs(contents: Contents, args: Any, kwargs: Any) -> list[Any]:
+    inputs: list[Any] = [None] * len(contents.expected)
+    for part, given, label in zip(contents.arguments, (args, kwargs), ("args", "kwargs")):
+        for index, x, where in _matched(part, given, f"{contents.name}'s {label}"):
+            inputs[index] = _as_input(x, contents.expected[index], where)
+    first: dict[int, Any] = {}
+    for name, x in zip(contents.program.inputs, inputs):
+        if first.setdefault(name.id, x) is not x:
+            raise TraceError(f"{contents.name} was traced with one tensor as two arguments")
+    return inputs + contents.bound
+
+
+def callable_for(contents: Contents, path: str | None = None) -> Function:
+    def run(*args: Any, **kwargs: Any) -> Any:
+        inputs, device = _inputs(contents, args, kwargs), None
+        values = [read(x) if isinstance(x, Tensor) else x for x in inputs]
+        if not contents.is_placed:
+            device = choose_device(inputs)
+            device = contents.device if device is HOST and contents.device else device
+            values = [bring(x, device) for x in inputs]
+            if contents.size not in (None, device._group.size):
+                raise TraceError(
+                    f"{contents.name} was traced on {contents.size} devices, and cannot run on "
+                    f"{device}. A graph from pdev.TensorSpec takes any number."
+                )
+        try:
+            outputs = replay(contents.program, values, device)
+        except Exception as error:
+            if path is not None:
+                error.add_note(f"In the graph that was loaded from {path}")
+            raise
+        return finish_call(contents.template, contents.written, outputs, inputs)
+
+    run.__name__ = run.__qualname__ = contents.name
+    return Function(run)

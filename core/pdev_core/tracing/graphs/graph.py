@@ -1,0 +1,166 @@
+"""`Graph`: a traced function that can be read, called and saved."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from pdev_core.base.arguments import integer
+from pdev_core.base.arrays import check_dtype
+from pdev_core.base.errors import TraceError
+from pdev_core.base.trees import Slot, find
+from pdev_core.eager.devices import HOST
+from pdev_core.eager.recording import recorded_by
+from pdev_core.eager.tensor import wrap
+from pdev_core.model.program import Program, all_nodes
+from pdev_core.model.values import PerDevice, Spec, Value
+from pdev_core.runtime.worker.member import COLLECTIVE
+from pdev_core.tracing.calls.concrete import Concrete
+from pdev_core.tracing.calls.function import Call, Function
+from pdev_core.tracing.calls.overlap import until_untangled
+from pdev_core.tracing.capture.templates import map_result
+from pdev_core.tracing.graphs.abstract import AbstractTrace, abstract_spec
+from pdev_core.tracing.graphs.contents import Contents, Expected, callable_for
+from pdev_core.tracing.graphs.listing import listing
+from pdev_core.tracing.graphs.picture import graph_html
+from pdev_core.tracing.python_state.signature import with_inputs
+from pdev_core.tracing.shapes.guesses import shape_of
+
+
+class TensorSpec:
+    """A tensor's shape on one device, and its dtype. None is an unknown dimension, or rank."""
+
+    def __init__(self, shape: Sequence[int | None] | None, dtype: Any = float) -> None:
+        self.shape = shape
+        if shape is not None:
+            if not np.iterable(shape):
+                raise TypeError(f"shape must be a tuple, such as (3, None), or None, not {shape!r}")
+            self.shape = tuple(n if n is None else integer("a length in shape", n) for n in shape)
+            if any(n is not None and n < 0 for n in self.shape):
+                raise ValueError(f"an unknown dimension is None, and none is negative: not {shape}")
+        self.dtype = None if dtype is None else check_dtype(np.dtype(dtype))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, TensorSpec) and repr(self) == repr(other)
+
+    def __hash__(self) -> int:
+        return hash(repr(self))
+
+    def __repr__(self) -> str:
+        return f"TensorSpec({self.shape}, {self.dtype and repr(str(self.dtype))})"
+
+
+class Graph:
+    """A traced function. `str` lists its ops, and a call takes arguments like those traced."""
+
+    def __init__(self, contents: Contents, output_specs: list[TensorSpec]) -> None:
+        self._contents, self.output_specs = contents, output_specs
+        self._function = callable_for(contents)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._function(*args, **kwargs)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the ops and the captured tensors' present values, for `pdev.load_function`."""
+        from pdev_core.tracing.graphs.saving import save_graph  # fsspec is slow to import
+
+        save_graph(self._contents, path)
+
+    def __str__(self) -> str:
+        contents = self._contents
+        return listing(contents.name, contents.program, len(contents.expected), contents.written)
+
+    def __repr__(self) -> str:
+        return str(self)
+
+    def _repr_html_(self) -> str:
+        return graph_html(self._contents.name, self._contents.program, str(self))
+
+
+def _expected(x: Any, is_abstract: bool) -> Expected | None:
+    if not isinstance(x, Value):
+        return None
+    spec: Spec = x.spec
+    shapes = spec.shapes or (None,)
+    return Expected(
+        spec.dtype,
+        shapes[:1] if spec.replicated else shapes,
+        None if is_abstract else spec.replicated,
+    )
+
+
+def _fixed_size(program: Program, is_abstract: bool) -> int | None:
+    """Whatever was per-device while tracing has fixed the number of devices."""
+    sizes = [
+        x.spec.group.size for x in program.inputs if isinstance(x, Value) and not x.spec.replicated
+    ]
+    for node in all_nodes(program.nodes):
+        constants = [x for x in node.inputs if type(x) is Value and not x.spec.replicated]
+        if (
+            constants
+            or find(node.attrs, PerDevice)
+            or (node.op.role == COLLECTIVE and not is_abstract)
+        ):
+            sizes.append(node.device._group.size)
+    return max(sizes, default=None)
+
+
+def _from_specs(
+    function: Function, call: Call, trace: AbstractTrace, tangled: set[int]
+) -> Concrete:
+    try:
+        return function._trace(call, trace, tangled)
+    except TypeError as error:
+        if "None" not in str(error):
+            raise
+        raise TraceError(
+            f"{function._name} needs a length that its TensorSpec leaves unknown ({error}). Give "
+            "that length, or use pdev.local_shape(t), or -1 in a reshape."
+        ) from error
+
+
+def graph_of(function: Function, args: Any, kwargs: Any) -> Graph:
+    return until_untangled(functools.partial(_graph_of, function, args, kwargs))
+
+
+def _graph_of(function: Function, args: Any, kwargs: Any, tangled: set[int]) -> Graph:
+    trace, specs = AbstractTrace(function._name), []
+
+    def placed(x: Any) -> Any:
+        if not isinstance(x, TensorSpec):
+            return x
+        specs.append(x)
+        outline: Any = x.shape, x.dtype
+        return wrap(trace.new_value(HOST, abstract_spec(HOST._group, True, outline)))
+
+    with recorded_by((), None):
+        args, kwargs = map_result(placed, (args, kwargs))
+        call = Call(args, kwargs, function._outer.read())
+        if specs:
+            concrete = _from_specs(function, call, trace, tangled)
+        else:
+            concrete = function._find(call, False)[0]
+    if concrete.rebinds:
+        raise TraceError(
+            f"{function._name} rebinds a global or closure name, or an item of an argument, which "
+            "a graph cannot do. Return the new value, or assign it to a pdev.Variable."
+        )
+    slots = map(Slot, range(len(call.inputs)))
+    arguments = with_inputs((args, kwargs), slots)
+    count = len(call.inputs) - len(list(slots))
+    contents = Contents(
+        name=function._name,
+        program=concrete.program,
+        arguments=arguments,
+        expected=[_expected(x, bool(specs)) for x in concrete.program.inputs[:count]],
+        bound=[*call.inputs[count:], *concrete.captured],
+        written=concrete.written,
+        template=concrete.template,
+        size=_fixed_size(concrete.program, bool(specs)),
+        is_placed=not specs,
+    )
+    return Graph(contents, [TensorSpec(shape_of(s), s.dtype) for s in concrete.result_specs])

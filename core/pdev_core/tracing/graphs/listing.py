@@ -1,0 +1,76 @@
+"""A program as text."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from pdev_core.base.trees import substitute
+from pdev_core.model.op import Op
+from pdev_core.model.program import NOTE, Name, Program, free_names, subprograms
+from pdev_core.model.values import Dimension, PerDevice, Value
+from pdev_core.tracing.shapes.guesses import shape_of
+
+
+def _outline(x: Any) -> str:
+    if not isinstance(x, Value):
+        return type(x.value).__name__
+    shape = shape_of(x.spec)
+    text = f"{x.spec.dtype or 'unknown'} {'(...)' if shape is None else shape}"
+    return text if x.spec.replicated else f"{text} per-device"
+
+
+class _Text(str):
+    def __repr__(self) -> str:
+        return str(self)
+
+
+class _Lister:
+    def __init__(self) -> None:
+        self._numbers: dict[int, int] = {}
+
+    def name(self, x: Any) -> str:
+        if not isinstance(x, Name):
+            return repr(x)
+        return f"%{self._numbers.setdefault(x.id, len(self._numbers))}"
+
+    def typed(self, names: Sequence[Any]) -> str:
+        return ", ".join(f"{self.name(x)}: {_outline(x)}" for x in names)
+
+    def _attribute(self, x: Any) -> _Text:
+        if isinstance(x, PerDevice):
+            return _Text(f"({' | '.join(map(repr, x.values))})")
+        if isinstance(x, Dimension):
+            return _Text(f"{self.name(x.value)}.shape[{x.axis}]")
+        return _Text(x.name if isinstance(x, Op) else x)
+
+    def lines(self, program: Program) -> Iterator[str]:
+        for node in program.nodes:
+            if node.op.role == NOTE:
+                continue
+            attrs = substitute(node.attrs, (PerDevice, Dimension, Op, np.dtype), self._attribute)
+            arguments = [*map(self.name, node.inputs)]
+            arguments += [f"{key}={x!r}" for key, x in attrs.items() if key != "programs"]
+            results = f"{self.typed(node.outputs)} = " if node.outputs else ""
+            yield f"{results}{node.op.name}({', '.join(arguments)})"
+            for inner in subprograms(node):
+                yield f"  with {', '.join(map(self.name, inner.inputs)) or 'nothing'}:"
+                yield from (f"    {line}" for line in self.lines(inner))
+                yield f"    give {', '.join(map(self.name, inner.outputs))}"
+
+
+def listing(name: str, program: Program, arguments: int, written: Sequence[int]) -> str:
+    lister, inputs = _Lister(), program.inputs
+    head = f"graph {name}({lister.typed(inputs[:arguments])}):"
+    lines = [f"captured {lister.typed([x])}" for x in inputs[arguments:]]
+    known = {x.id for x in inputs}
+    constants = [x for x in free_names(program.nodes, program.outputs) if x.id not in known]
+    lines += [f"constant {lister.typed([x])}" for x in constants]
+    lines += lister.lines(program)
+    count = len(program.outputs) - len(written)
+    for place, final in zip(written, program.outputs[count:]):
+        lines.append(f"write {lister.name(final)} to {lister.name(inputs[place])}")
+    lines.append(f"return {', '.join(map(lister.name, program.outputs[:count]))}".rstrip())
+    return "\n  ".join([head, *lines])

@@ -1,0 +1,163 @@
+"""Saving a graph, as an .npz of arrays and one JSON text. docs/graph-format.md specifies it."""
+
+from __future__ import annotations
+
+import json
+import os
+import uuid
+from typing import Any
+
+import fsspec
+import numpy as np
+
+from pdev_core.base.arrays import Array
+from pdev_core.base.errors import CheckpointError
+from pdev_core.base.trees import Slot
+from pdev_core.eager.placement import MOVE
+from pdev_core.eager.recording import recorded_by
+from pdev_core.eager.tensor import Tensor
+from pdev_core.eager.transfer.download import fetch
+from pdev_core.model.op import TRANSFER, Op
+from pdev_core.model.program import NOTE, Name, Node, Program, free_names
+from pdev_core.model.values import Dimension, PerDevice, Traced, Value
+from pdev_core.tracing.capture.templates import Given, ViewOf
+from pdev_core.tracing.graphs.catalogue import find_op
+from pdev_core.tracing.graphs.contents import Contents
+from pdev_core.tracing.python_state.signature import items_of
+
+FORMAT, VERSION = "parallel-device graph", 1
+PYTHON_TYPES = {kind.__name__: kind for kind in (bool, int, float, complex, str, bytes)}
+Path = str | os.PathLike[str]
+
+
+class _Writer:
+    def __init__(self) -> None:
+        self.arrays: dict[str, Array] = {}
+        self._numbers: dict[int, int] = {}
+
+    def array(self, array: Array) -> str:
+        if array.dtype.hasobject:
+            raise CheckpointError(
+                f"a saved graph cannot hold {array.dtype}: use fixed-width strings"
+            )
+        key = f"a{len(self.arrays)}"
+        self.arrays[key] = array
+        return key
+
+    def tensor(self, value: Value) -> dict[str, Any]:
+        return {"replicated": value.spec.replicated, "arrays": list(map(self.array, fetch(value)))}
+
+    def op(self, op: Op) -> list[str]:
+        if (
+            op.role == NOTE
+            or find_op(op.name, op.role) is not op
+            or (op.role == TRANSFER and op is not MOVE)
+        ):
+            raise CheckpointError(
+                f"a saved graph holds only built-in ops on one device, and {op.name} is not one. "
+                "Write it in NumPy's functions, or do it outside the saved function."
+            )
+        return [op.name, op.role]
+
+    def program(self, program: Program) -> dict[str, Any]:
+        def node(one: Node) -> dict[str, Any]:
+            op = self.op(one.op)
+            parts = {"inputs": one.inputs, "outputs": one.outputs, "attrs": one.attrs}
+            parts = {key: self.data(part) for key, part in parts.items()}
+            return {"op": op, **parts, "errstate": self.data(one.modes)}
+
+        inputs, nodes = self.data(program.inputs), list(map(node, program.nodes))
+        return {"inputs": inputs, "nodes": nodes, "outputs": self.data(program.outputs)}
+
+    def data(self, x: Any) -> Any:
+        """JSON's own values stand for themselves, and `{tag: content}` for any other."""
+        if x is None or type(x) in (bool, int, str):
+            return x
+        if type(x) is list:
+            return list(map(self.data, x))
+        return dict([self._tagged(x)])
+
+    def _tagged(self, x: Any) -> tuple[str, Any]:
+        if isinstance(x, Name):
+            return "name", self._numbers.setdefault(x.id, len(self._numbers))
+        if isinstance(x, (np.ndarray, np.generic)):
+            return "array" if isinstance(x, np.ndarray) else "scalar", self.array(np.asarray(x))
+        if isinstance(x, type) and (x in PYTHON_TYPES.values() or issubclass(x, np.generic)):
+            return ("type", x.__name__) if x in PYTHON_TYPES.values() else self._tagged(np.dtype(x))
+        if isinstance(x, np.dtype):
+            return "dtype", "T" if x.kind == "T" else x.str
+        if type(x) in (float, complex):
+            return type(x).__name__, repr(x)
+        match x:
+            case bytes():
+                return "bytes", x.hex()
+            case slice():
+                return "slice", self.data([x.start, x.stop, x.step])
+            case PerDevice():
+                return "per_device", self.data(list(x.values))
+            case Dimension():
+                return "dimension", self.data([x.value, x.axis])
+            case Op():
+                return "op", self.op(x)
+            case Program():
+                return "program", self.program(x)
+            case Slot():
+                return "slot", x.index
+            case Given():
+                return "given", x.place
+            case ViewOf():
+                return "view", self.data(list(x))
+            case tuple():
+                return "tuple", self.data(list(x))
+        if x is ...:
+            return "ellipsis", None
+        if (items := items_of(x)) is not None:
+            return "dict", [self.data([key, item]) for key, item in items.items()]
+        raise CheckpointError(
+            f"a saved graph holds tensors, numbers and strings, and no {type(x).__name__}. "
+            "Capture it, in place of passing or returning it."
+        )
+
+
+def _bound(writer: _Writer, x: Any) -> Any:
+    if not isinstance(x, Tensor):
+        return {"value": writer.data(x)}
+    return {**writer.tensor(x._value), "trainable": getattr(x, "trainable", None)}
+
+
+def save_graph(contents: Contents, path: Path) -> None:
+    writer, program = _Writer(), contents.program
+    constants = [x for x in free_names(program.nodes, program.outputs) if type(x) is not Traced]
+    with recorded_by((), None):
+        document = {
+            "format": FORMAT,
+            "version": VERSION,
+            "name": contents.name,
+            "devices": contents.size,
+            "program": writer.program(program),
+            "arguments": writer.data(contents.arguments),
+            "expected": [
+                x and writer.data([x.dtype, x.shapes, x.replicated]) for x in contents.expected
+            ],
+            "captured": [_bound(writer, x) for x in contents.bound],
+            "constants": [
+                {**writer.data(x), **writer.tensor(x)} for x in constants if isinstance(x, Value)
+            ],
+            "written": contents.written,
+            "result": writer.data(contents.template),
+        }
+    text = np.frombuffer(json.dumps(document).encode(), np.uint8)
+    files, target = fsspec.url_to_fs(os.fspath(path))
+    if files.isdir(target):
+        raise CheckpointError(f"{path} is a folder, and a saved graph is one file")
+    draft = f"{target}.{uuid.uuid4().hex}.partial"  # so that a failure leaves the old file whole
+    try:
+        files.makedirs(files._parent(target), exist_ok=True)
+        with files.open(draft, "wb") as file:
+            np.savez(file, allow_pickle=False, graph=text, **writer.arrays)
+        files.mv(draft, target)
+    except OSError as error:
+        raise CheckpointError(f"cannot write the graph to {path}: {error}") from error
+    finally:
+        if files.exists(draft):
+            files.rm(draft)

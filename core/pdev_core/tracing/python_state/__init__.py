@@ -1,0 +1,1 @@
+"""The arguments, names and objects that a traced function reads and rebinds."""

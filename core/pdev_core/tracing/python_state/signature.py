@@ -1,0 +1,149 @@
+"""What makes two calls the same to a trace, and which parts of a call are its inputs."""
+
+from __future__ import annotations
+
+import copy
+import functools
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from pdev_core.base.arrays import as_array
+from pdev_core.base.trees import children_of, find, rebuild
+from pdev_core.eager.aliasing.views import View, root_of
+from pdev_core.eager.dispatch import host_value
+from pdev_core.eager.tensor import Tensor, wrap
+from pdev_core.model.scalars import Scalar
+from pdev_core.model.values import Traced
+from pdev_core.tracing.capture.trace import stored_value
+
+FLOATS = frozenset([float, np.float16, np.float32, np.float64, np.longdouble])
+_SIMPLE = frozenset([int, bool, str, bytes, type(None)])
+
+
+class Identity:
+    """An object in a signature, which it keeps alive so that no other can take its id."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+    def __eq__(self, other: Any) -> bool:
+        return type(other) is Identity and other.value is self.value
+
+
+class _Equality:
+    """An object that cannot be hashed, as it was."""
+
+    def __init__(self, value: Any) -> None:
+        self._original, self._snapshot = value, copy.copy(value)
+
+    def __hash__(self) -> int:
+        return hash(type(self._snapshot))
+
+    def __eq__(self, other: Any) -> bool:
+        if type(other) is not _Equality or type(other._snapshot) is not type(self._snapshot):
+            return False
+        try:
+            return bool(self._snapshot == other._snapshot)
+        except Exception:  # it holds arrays or tensors, and different ones
+            return False
+
+
+def _is_array(x: Any) -> bool:
+    return hasattr(type(x), "__array__") and not isinstance(x, (np.generic, Scalar))
+
+
+def items_of(x: Any) -> dict[Any, Any] | None:
+    """A container's items, where a list of numbers is a container too."""
+    return dict(enumerate(x)) if type(x) is list else children_of(x)
+
+
+def scan(x: Any, key: list[Any], inputs: list[Any]) -> None:
+    """Add an argument's part of the signature to `key`, and its run-time inputs to `inputs`."""
+    kind = type(x)
+    if isinstance(x, Tensor):
+        value = x._value
+        if value.spec.shapes is None:
+            x.shapes  # noqa: B018 (waits for them)
+        role = x.trainable if x._fixed_kind else kind is View and "view"  # type: ignore[attr-defined]
+        key += value.spec, value.device._serial, x._fixed_kind, role
+        inputs.append(x)
+    elif kind in FLOATS:
+        key.append(kind)
+        inputs.append(x)
+    elif kind in _SIMPLE:
+        key += kind, x
+    elif kind is tuple or kind is list:
+        key += kind, len(x)
+        for item in x:
+            scan(item, key, inputs)
+    elif (children := children_of(x)) is not None:
+        key += kind, tuple(children)
+        for item in children.values():
+            scan(item, key, inputs)
+    elif _is_array(x):
+        array = as_array(x)
+        key += np.ndarray, array.shape, array.dtype
+        inputs.append(x)
+    elif isinstance(x, (complex, np.generic)):  # equal ones may differ in a sign, or in a unit
+        key += kind, repr(x)
+    else:
+        key += kind, x if isinstance(x, Hashable) else _Equality(x)
+
+
+def is_input(x: Any) -> bool:
+    return isinstance(x, Tensor) or type(x) in FLOATS
+
+
+def with_inputs(x: Any, inputs: Iterator[Any]) -> Any:
+    """An argument with others in place of the inputs that `scan` found."""
+    if is_input(x):
+        return next(inputs)
+    children = items_of(x)
+    if children is None:
+        return next(inputs) if _is_array(x) else x
+    changed = {name: with_inputs(child, inputs) for name, child in children.items()}
+    return x if all(changed[name] is children[name] for name in changed) else rebuild(x, changed)
+
+
+def as_tensor(array: Any) -> Tensor:
+    """A host array as an input. It is read now."""
+    array = as_array(array)
+    return wrap(host_value(np.array(array, array.dtype.newbyteorder("="))))
+
+
+def is_plain(x: Any) -> bool:
+    return type(x) in _SIMPLE or isinstance(x, (float, complex, np.generic))
+
+
+@functools.lru_cache(1024)
+def _is_known_by_identity(kind: Any) -> bool:
+    return not (
+        kind in _SIMPLE or kind is tuple or issubclass(kind, (Tensor, float, complex, np.generic))
+    )
+
+
+def scan_named(named: Sequence[Any], key: list[Any], inputs: list[Any]) -> None:
+    """The same for what global and closure names hold, of which nothing deeper is read again."""
+    for x in named:
+        kind: Any = type(x)
+        if _is_known_by_identity(kind):
+            key.append(id(x))
+        elif type(x) is tuple:
+            key.append(repr(x) if all(map(is_plain, x)) else id(x))
+        elif type(x) in FLOATS or isinstance(x, Tensor):
+            scan(x, key, inputs)
+        else:
+            key += type(x), repr(x)
+
+
+def holds_traced(x: Any) -> bool:
+    """Whether this is, or contains, something that exists only in a trace."""
+    return any(
+        type(one) is Scalar or type(stored_value(root_of(one))) is Traced
+        for one in find(x, (Tensor, Scalar))
+    )

@@ -1,0 +1,1 @@
+"""What a trace does where eager code would ask the devices about a shape or a layout."""
