@@ -31,6 +31,7 @@ from pdev_core.autodiff.checking import check_gradients
 from pdev_core.autodiff.custom import custom_gradient, identity_n, stop_gradient
 from pdev_core.autodiff.functional import grad, value_and_grad
 from pdev_core.autodiff.tape import GradientTape
+from pdev_core.backends import registry as _registry
 from pdev_core.backends.registry import register_device_type
 from pdev_core.base.errors import (
     CheckpointError,
@@ -50,6 +51,7 @@ from pdev_core.eager.moves import per_device
 from pdev_core.eager.results import Handle
 from pdev_core.eager.tensor import Tensor
 from pdev_core.eager.variable import Variable
+from pdev_core.model import names as _names
 from pdev_core.ops.creation import (
     arange,
     asarray,
@@ -146,6 +148,7 @@ for _public in map(globals().get, __all__):
     if isinstance(_public, type) and _public.__module__.startswith(("pdev_", f"{__name__}.")):
         _public.__module__ = __name__
 
+_names.device_types = _registry
 Tensor._namespace = sys.modules[__name__]
 
 if os.environ.get("PDEV_DEBUG", "0") not in ("", "0"):

@@ -11,9 +11,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
-import numpy as np
-
 from pdev_core.base.arrays import read_only
+from pdev_core.base.errstate import errstate
 from pdev_core.base.ownership import make_writable
 from pdev_core.ops.random import streams
 from pdev_core.runtime.worker import here
@@ -63,7 +62,7 @@ class Delivery:
         sys.path[:] = path + [entry for entry in here.own_path if entry not in path]
         _change_directory(directory)
         try:
-            with np.errstate(**dict(modes)):
+            with errstate(modes):
                 yield
         finally:
             for stream in (sys.stdout, sys.stderr):

@@ -15,9 +15,10 @@ from pdev_core.base.arguments import integer
 from pdev_core.base.arrays import DType
 from pdev_core.base.trees import tree_map
 from pdev_core.eager import dispatch
-from pdev_core.eager.devices import Device, Executor, Options, Placement, enter_scope, leave_scope
+from pdev_core.eager.devices import Executor, Placement, WorkerDevice, enter_scope, leave_scope
 from pdev_core.eager.tensor import Tensor
-from pdev_core.model.groups import group_of
+from pdev_core.model.devices import Device
+from pdev_core.model.groups import Options, group_of
 from pdev_core.model.names import HOST_NAME, MAX_DEVICES, canonical
 from pdev_core.runtime.caller.controller import controller
 from pdev_core.runtime.caller.pool import pool
@@ -78,7 +79,7 @@ def _as_dtype(dtype: Any) -> DType | None:
         ) from None
 
 
-class ParallelDevice(Device):
+class ParallelDevice(WorkerDevice):
     """N devices that act as one: an op on its tensors runs on each device's own array.
 
     `components` is a count, or a list of names and other parallel devices; by default there is one
@@ -97,7 +98,7 @@ class ParallelDevice(Device):
         threads: int | None = None,
         timeout: float | None = None,
     ) -> None:
-        if here.command:
+        if here.is_busy():
             raise RuntimeError(
                 "a worker cannot start workers. If a module makes a ParallelDevice as it is "
                 "imported, move that into a function, or under `if __name__ == '__main__':`."
@@ -117,8 +118,7 @@ class ParallelDevice(Device):
 
     @property
     def _options(self) -> Options:
-        options: Options = self._group.options
-        return options
+        return self._group.options
 
     @property
     def components(self) -> tuple[Any, ...]:

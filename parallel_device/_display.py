@@ -6,11 +6,11 @@ from contextlib import suppress
 
 from pdev_core.base import markup
 from pdev_core.base.texts import counted, size_text
-from pdev_core.eager.devices import Device
+from pdev_core.model.devices import Device
+from pdev_core.model.groups import Worker
 from pdev_core.runtime.caller import watching
 from pdev_core.runtime.caller.controller import controller
 from pdev_core.runtime.caller.pool import pool
-from pdev_core.runtime.caller.process import Worker
 from pdev_core.runtime.system import machine
 from pdev_core.runtime.system.interrupts import shield
 from pdev_core.runtime.worker.observing import MEMORY

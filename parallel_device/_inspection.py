@@ -4,7 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from pdev_core.eager.devices import HOST, Device, as_device, default_device
+from pdev_core.eager.devices import as_device, default_device
+from pdev_core.model.devices import HOST, Device
 from pdev_core.model.names import MAX_DEVICES
 from pdev_core.runtime.system import machine
 

@@ -12,16 +12,17 @@ from parallel_device._delivery import Delivery
 from parallel_device._running import call_users_function
 from parallel_device._shipment import Shipment
 from pdev_core.base.sites import user_site
-from pdev_core.eager.devices import Device
 from pdev_core.eager.dispatch import ask
 from pdev_core.eager.results import for_caller, new_box
+from pdev_core.model.devices import Device
 from pdev_core.model.values import ids
+from pdev_core.runtime import spans
 from pdev_core.runtime.caller.connections import Replies
 from pdev_core.runtime.caller.controller import controller
 from pdev_core.runtime.caller.pool import pool
+from pdev_core.runtime.protocol import REQUEST, Command, plain_code
 from pdev_core.runtime.system.interrupts import shield
 from pdev_core.runtime.worker import here
-from pdev_core.runtime.worker.member import REQUEST, plain_code
 
 
 def _load(box: int, *operands: Any) -> None:
@@ -35,8 +36,8 @@ def _call(loaded: Any, *operands: Any) -> bytes:
     return for_caller(call_users_function(Delivery(*operands), lambda _, item: fn(*item[0], *args)))
 
 
-_LOAD = plain_code("map", REQUEST, _load)
-_CALL = plain_code("map", REQUEST, _call)
+_LOAD = plain_code("map", REQUEST, _load, spans.PYTHON, is_call=False)
+_CALL = plain_code("map", REQUEST, _call, spans.PYTHON)
 
 
 def _progress_bar(total: int) -> Any:
@@ -69,7 +70,7 @@ def map_items(
                 ticket = next(ids)
                 running[rank] = index, ticket, controller.expect(ticket)
                 operands = [box.id, *parcel.operands()]
-                controller.commands.append(((group.number, rank), _CALL, ticket, operands, site))
+                controller.enqueue(Command((group.number, rank), _CALL, ticket, operands, site))
             controller.flush()
             return
 

@@ -21,11 +21,12 @@ from pdev_core.base.arrays import (
 from pdev_core.base.errors import PlacementError
 from pdev_core.base.trees import flatten, unflatten
 from pdev_core.eager import moves
-from pdev_core.eager.devices import Device, as_device
+from pdev_core.eager.devices import as_device
 from pdev_core.eager.results import Handle, fetch_objects, upload_objects
 from pdev_core.eager.tensor import Tensor, wrap
 from pdev_core.eager.transfer.download import divergence, fetch
 from pdev_core.eager.transfer.upload import upload
+from pdev_core.model.devices import Device
 from pdev_core.model.groups import Layout
 
 

@@ -7,37 +7,40 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 from parallel_device._delivery import Delivery
 from parallel_device._shipment import Shipment
+from pdev_collectives.transport.link import current_link
 from pdev_collectives.transport.wiring import connect
 from pdev_core.base.sites import user_site
-from pdev_core.eager.devices import Device
 from pdev_core.eager.results import new_box, note_without_gradient, open_box, put_in_box
+from pdev_core.model.devices import Device
 from pdev_core.model.values import ids
+from pdev_core.runtime import spans
 from pdev_core.runtime.caller.connections import Replies
 from pdev_core.runtime.caller.controller import controller
 from pdev_core.runtime.caller.pool import pool
 from pdev_core.runtime.failures import Failure
+from pdev_core.runtime.protocol import REQUEST, Command, constants, plain_code
 from pdev_core.runtime.system.interrupts import shield
 from pdev_core.runtime.worker import cancellation, here
-from pdev_core.runtime.worker.member import REQUEST, plain_code
 
 _GRACE_SECONDS = 1.0  # after a failure, for the others to end or fail by themselves
 
 
 def call_users_function(delivery: Delivery, use: Callable[[Any, Any], Any]) -> Any:
     """On a worker: `use(fn, arguments)`, which the caller can cancel."""
+    ticket = cast(int, here.current_member().command.out)
     with delivery.setting():
         try:
-            return cancellation.cancellable(here.command[2], use, delivery.open(), {})
+            return cancellation.cancellable(ticket, use, delivery.open(), {})
         except cancellation.Cancelled:
             return None
 
 
 def _run(box: int, *operands: Any) -> bytes | None:
-    delivery, link = Delivery(*operands), here.current_member().link
+    delivery, link = Delivery(*operands), current_link()
     link.saw_failure, here.link = False, link
     try:
         result = call_users_function(delivery, lambda fn, given: fn(*given[0], **given[1]))
@@ -48,16 +51,16 @@ def _run(box: int, *operands: Any) -> bytes | None:
 
 
 def _finish(ticket: int) -> None:
-    member = here.current_member()
-    member.link.finish(member.failed_request(ticket))
+    link = current_link()
+    link.finish(here.current_member().failed_request(ticket))
     try:
-        member.link.mail.clear()
+        link.mail.clear()
     finally:
-        member.link.finish(None)  # or a peer's next run could send while this one still clears
+        link.finish(None)  # or a peer's next run could send while this one still clears
 
 
-_RUN = plain_code("run", REQUEST, _run)
-_FINISH = plain_code("run", REQUEST, _finish)
+_RUN = plain_code("run", REQUEST, _run, spans.PYTHON)
+_FINISH = plain_code("run", REQUEST, _finish, spans.PYTHON, is_call=False)
 
 
 def _wait(device: Device, replies: Replies, endings: Replies) -> None:
@@ -85,11 +88,9 @@ def run(device: Device, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     ticket, last_ticket = next(ids), next(ids)
     replies, endings = controller.expect(ticket), controller.expect(last_ticket)
     try:
-        controller.commands.extend(
-            [
-                (group.number, _RUN, ticket, [(box.id,), *shipment.operands()], site),
-                (group.number, _FINISH, last_ticket, [(ticket,)], site),
-            ]
+        controller.enqueue(
+            Command(group.number, _RUN, ticket, [(box.id,), *shipment.operands()], site),
+            Command(group.number, _FINISH, last_ticket, constants(ticket), site),
         )
         _wait(device, replies, endings)
     finally:

@@ -68,7 +68,7 @@ class Counter:
 
 def _collect() -> _Iterator[tuple[str, str, _counts.Labels, float]]:
     """Each device's amounts, once it has done all that is queued."""
-    if _here.command:
+    if _here.is_busy():
         raise _Error("counters are read in the caller, which sums them, and not inside run or map")
     workers, timeout = _watching.living_workers(), _watching.shortest_timeout()
     memory = _watching.ask_workers(workers, _observing.MEMORY, timeout)

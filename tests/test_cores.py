@@ -66,7 +66,7 @@ def test_ctrl_c_in_the_middle_of_a_move_leaves_nothing_pinned(monkeypatch):
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # background jobs have none
     try:
         with pytest.raises(KeyboardInterrupt):
-            cores.leave_core(min(ALLOWED))
+            cores._move(0, {min(ALLOWED)})
         assert os.sched_getaffinity(0) == ALLOWED
     finally:
         set_affinity(0, ALLOWED)

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from pdev_collectives.ops.movement import BROADCAST
+from pdev_collectives.transport.link import current_link
 from pdev_collectives.transport.wiring import connect
 from pdev_core.base.arrays import Array, same_values
 from pdev_core.base.shipping import ship
@@ -28,18 +29,13 @@ def _is_plain(value: Any) -> bool:
 
 def _take_from(source: int) -> None:
     member = here.current_member()
-    link, values = member.link, member.values
+    link, values = current_link(), member.values
 
     def on_host(id: int) -> Any:
         return here.plugin.to_host(values[id]) if here.plugin else values[id]
 
     def shared(array: Any) -> Array:
-        link.begin()
-        try:
-            result: Array = BROADCAST.kernel(link, array, root=source)[0]
-        except BaseException as error:
-            link.withdraw(error)
-            raise
+        result: Array = link.attend(lambda: BROADCAST.kernel(link, array, root=source))[0]
         return result
 
     arrays, objects, failed = [], {}, {}

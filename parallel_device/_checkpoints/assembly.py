@@ -12,8 +12,8 @@ from parallel_device._checkpoints.checksums import CheckedReader, DataFile
 from parallel_device._checkpoints.dtypes import is_strings, join_strings
 from parallel_device._checkpoints.folder import PIECE_BYTES, Folder, damaged
 from parallel_device._checkpoints.shares import Cut, Share
+from pdev_collectives.transport.link import current_link
 from pdev_core.base.arrays import Array, DType, Shape
-from pdev_core.runtime.worker import here
 
 
 class Copy(NamedTuple):
@@ -166,5 +166,6 @@ class JointAssembly(Assembly):
         del self._buffers
 
     def finish(self) -> tuple[Array, ...]:
-        joined = here.link.join_filled(here.link.call("load", (), None), self._lengths, self._fill)
+        link = current_link()
+        joined = link.join_filled(link.call("load", (), None), self._lengths, self._fill)
         return tuple(np.ndarray(*outline, data) for outline, data in zip(self._outlines, joined))

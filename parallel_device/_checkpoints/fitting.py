@@ -11,9 +11,9 @@ from parallel_device._checkpoints.manifest import Stored
 from parallel_device._checkpoints.shares import Share, split, whole
 from pdev_collectives.ops.movement import all_gather
 from pdev_core.base.arrays import Shape, split_lengths
-from pdev_core.eager.devices import Device
 from pdev_core.eager.tensor import Tensor, wrap
 from pdev_core.eager.variable import Variable
+from pdev_core.model.devices import Device
 
 
 class Mismatch(Exception):

@@ -7,9 +7,9 @@ from typing import Any
 
 from parallel_device._running import run
 from pdev_core.base.errors import TraceError
-from pdev_core.eager.devices import Device
 from pdev_core.eager.recording import active_trace
 from pdev_core.eager.results import fetch_objects, upload_objects
+from pdev_core.model.devices import Device
 from pdev_core.runtime.worker import here
 
 

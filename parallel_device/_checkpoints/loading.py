@@ -18,11 +18,12 @@ from parallel_device._checkpoints.manifest import Stored
 from parallel_device._checkpoints.trees import Path, children, describe, leaves
 from pdev_core.base.errors import CheckpointError
 from pdev_core.base.trees import is_array_list, rebuild
-from pdev_core.eager.devices import Device, default_device, on_device
+from pdev_core.eager.devices import default_device, on_device
 from pdev_core.eager.dispatch import synchronize
 from pdev_core.eager.tensor import Tensor, wrap
 from pdev_core.eager.transfer.upload import upload
 from pdev_core.eager.variable import Variable
+from pdev_core.model.devices import Device
 from pdev_core.ops.random import streams
 from pdev_core.ops.random.generator import Generator
 from pdev_core.runtime.system.interrupts import shield

@@ -14,11 +14,11 @@ from parallel_device._checkpoints.jobs import Jobs
 from parallel_device._checkpoints.manifest import Stored
 from parallel_device._checkpoints.shares import Share, divide, whole
 from pdev_core.base.arrays import Array
-from pdev_core.eager.devices import HOST, Device
 from pdev_core.eager.dispatch import host_value
 from pdev_core.eager.tensor import Tensor, wrap
 from pdev_core.eager.transfer.copy import assemble
 from pdev_core.eager.transfer.upload import upload
+from pdev_core.model.devices import HOST, Device
 
 
 def _batches(copies: Iterator[Copy]) -> Iterator[list[Copy]]:

@@ -98,7 +98,7 @@ class Cluster:
 
 
 def _check_caller() -> None:
-    if here.command:
+    if here.is_busy():
         raise RuntimeError(
             "a worker cannot attach a cluster. If a module does so as it is imported, move that "
             "into a function, or under `if __name__ == '__main__':`."

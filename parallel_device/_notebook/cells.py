@@ -9,9 +9,9 @@ import traceback
 from contextlib import suppress
 from typing import Any
 
+from pdev_core.model.groups import Worker
 from pdev_core.runtime.caller import output, watching
 from pdev_core.runtime.caller.controller import controller
-from pdev_core.runtime.caller.process import Worker
 from pdev_core.runtime.failures import Failure
 
 _PATIENCE = 2.0  # seconds. What is queued is about one second of work.

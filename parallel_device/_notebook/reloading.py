@@ -15,7 +15,7 @@ from typing import Any
 from pdev_core.base.sites import OWN_PACKAGES
 from pdev_core.runtime.caller import watching
 from pdev_core.runtime.caller.controller import controller
-from pdev_core.runtime.worker.member import REQUEST, plain_code
+from pdev_core.runtime.protocol import REQUEST, plain_code
 
 _old_objects: dict[Any, Any] = {}
 

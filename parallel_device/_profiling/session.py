@@ -39,7 +39,7 @@ class Profile:
         self._recorded = Recorded()
 
     def __enter__(self) -> Self:
-        if here.command:
+        if here.is_busy():
             raise Error("open a profile in the caller, around device.run, and not inside it")
         if self._recorded in watchers.profiles:
             raise Error("this profile is open already. Call pdev.profile() for another.")

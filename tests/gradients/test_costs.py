@@ -8,8 +8,8 @@ import pytest
 import parallel_device as pdev
 from helpers import assert_same, distinct, parts_of
 from pdev_core.eager import dispatch
+from pdev_core.model.op import COLLECTIVE
 from pdev_core.runtime.caller.controller import controller
-from pdev_core.runtime.worker.member import COLLECTIVE
 
 SIZE = 1 << 20  # bytes in each array
 
@@ -83,7 +83,6 @@ def test_neither_pass_waits_for_the_devices(devices, monkeypatch):
     expected = pdev.grad(loss, (0, 1))(parameters, x)  # the first call also connects the workers
     with monkeypatch.context() as patch:
         patch.setattr(type(controller), "ask", refuse)
-        patch.setattr(type(controller), "ask_first", refuse)
         found = pdev.grad(loss, (0, 1))(parameters, x)
         with pytest.raises(AssertionError, match="waited"):
             np.asarray(found[0][0])

@@ -12,13 +12,12 @@ import parallel_device as pdev
 from helpers import assert_same, check, check_op, program, run_python
 from pdev_core.autodiff.backward import Backward
 from pdev_core.model.gradients import Joint
-from pdev_core.model.op import OPS, TRANSFER
-from pdev_core.runtime.worker.member import COLLECTIVE
+from pdev_core.model.op import COLLECTIVE, OPS, TRANSFER
 
 REAL_CASES = [case for case in CASES if not case.is_complex]
 # These have tests of their own.
 OTHER_ROLES = (COLLECTIVE, TRANSFER)
-OTHER_MODULES = {"pdev_collectives", "moves", "custom", "nn", "sampling", "tracing"}
+OTHER_MODULES = {"pdev_collectives", "moves", "custom", "nn", "draws", "tracing"}
 
 
 def each(cases):

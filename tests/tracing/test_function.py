@@ -14,6 +14,7 @@ import pytest
 import parallel_device as pdev
 from helpers import arrays, assert_same, check, distinct, parts_of
 from pdev_core.runtime.caller.controller import controller
+from pdev_core.runtime.protocol import FREE, Command
 
 
 def counted(fn):
@@ -45,11 +46,13 @@ def test_a_training_step_is_one_command(device, monkeypatch):
     data, weights, sent = distinct((5, 3)), distinct((3, 2), seed=1), []
     step(0.1)
     device.synchronize()
-    take = controller._take_commands
-    monkeypatch.setattr(controller, "_take_commands", lambda: sent.extend(c := take()) or c)
+    send = controller.send_commands
+    monkeypatch.setattr(
+        controller, "send_commands", lambda batch: sent.extend(batch) or send(batch)
+    )
     loss = step(0.2)
     controller.flush()
-    assert len([command for command in sent if len(command) > 2]) == 1
+    assert len([command for command in sent if Command(*command).code != FREE]) == 1
     for rate in (0.1, 0.2):
         expected = np.mean((data @ weights) ** 2)
         weights -= rate * 2 * data.T @ (data @ weights) / 10

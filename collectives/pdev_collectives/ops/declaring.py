@@ -6,22 +6,22 @@ import functools
 import operator
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from pdev_collectives.transport.calls import Leeway, describe, mismatch
+from pdev_collectives.transport.link import Link
 from pdev_collectives.transport.wiring import connect
 from pdev_core.base.arrays import DType, Shape, as_array
 from pdev_core.base.errors import CollectiveError
 from pdev_core.base.trees import flatten, leaf_paths, unflatten
 from pdev_core.eager.placement import apply, as_operand, choose_device
 from pdev_core.eager.tensor import Tensor
-from pdev_core.model.op import Op, define
+from pdev_core.model.op import COLLECTIVE, Op, define
 from pdev_core.model.values import Spec
 from pdev_core.ops.creation import asarray
 from pdev_core.runtime.worker import cancellation, here
-from pdev_core.runtime.worker.member import COLLECTIVE
 
 Shapes = tuple[Shape, ...]
 Outline = tuple[Shapes, DType]
@@ -72,7 +72,7 @@ def as_inputs(leaves: Sequence[Any]) -> list[Any]:
     """Arrays inside `run`, and elsewhere tensors."""
     if here.link is not None:
         return list(map(here.plugin.as_input if here.plugin else as_array, leaves))
-    if here.command:
+    if here.is_busy():
         raise CollectiveError(
             "collectives work inside device.run, where every device takes part, and not here"
         )
@@ -93,7 +93,7 @@ def on_tree(op: Op, tree: Any, attrs: dict[str, Any], check: Any = None) -> Any:
     """Run a collective on a structure, as one bucket. `check` sees each tensor first."""
     if type(tree) is np.ndarray and here.link is not None:
         return _on_arrays(op, (tree,), (), attrs)[0]
-    if type(tree) is Tensor and not here.command:
+    if type(tree) is Tensor and not here.is_busy():
         if check is not None:
             check(tree, attrs)
         return apply(op, tree, **attrs)[0]
@@ -125,15 +125,12 @@ def check_caller() -> None:
 
 
 def _on_arrays(op: Op, arrays: Any, paths: tuple[str, ...], attrs: dict[str, Any]) -> list[Any]:
-    link = here.link
+    link = cast(Link, here.link)
     check_caller()
     link.paths = paths
-    try:
-        if here.plugin:
-            results = here.plugin.collective(op.kernel, link, arrays, attrs)
-        else:
-            results = op.kernel(link, *arrays, **attrs)
-    except BaseException as error:
-        link.withdraw(error)
-        raise
+    if here.plugin:
+        work = functools.partial(here.plugin.collective, op.kernel, link, arrays, attrs)
+    else:
+        work = functools.partial(op.kernel, link, *arrays, **attrs)
+    results = link.attend(work, begins=False)
     return [x[()] if not x.ndim else x if x.flags.writeable else x.copy() for x in results]

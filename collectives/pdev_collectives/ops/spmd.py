@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from pdev_collectives.ops.declaring import as_inputs, check_caller, check_rank, declare, on_leaves
-from pdev_collectives.transport.link import Transport
+from pdev_collectives.transport.link import Transport, current_link
 from pdev_core.base.arrays import Array
 from pdev_core.base.errors import Error
 from pdev_core.eager.devices import default_device
@@ -20,14 +20,14 @@ def _outside(name: str, where: str, instead: str) -> Error:
 
 def device_id() -> int:
     """Inside `run` or `map`, this device's number, from 0."""
-    if not here.command:
+    if not here.is_busy():
         raise _outside("device_id()", "device.run", "For a tensor, use device.device_ids.")
     return here.current_member().rank
 
 
 def device_count() -> int:
     """Inside `run` or `map`, the number of devices."""
-    if not here.command:
+    if not here.is_busy():
         raise _outside("device_count()", "device.run", "Elsewhere, use len(device).")
     return len(here.current_member().names)
 
@@ -36,7 +36,7 @@ def _mail(name: str) -> Any:
     if here.link is None:
         raise _outside(name, "device.run", "For tensors, use pdev.permute_devices or pdev.shift.")
     check_caller()
-    return here.link.mail
+    return current_link().mail
 
 
 def send(x: Any, to: int, tag: Any = 0) -> None:
@@ -50,7 +50,7 @@ def recv(source: int, tag: Any = 0) -> Any:
     """Inside `run`, the next value that device `source` sent here with this tag."""
     value = _mail("recv").recv(check_rank("source", source, device_count()), tag)
     if here.plugin:  # to which a cpu worker's arrays are those of a device too
-        return here.plugin.as_natives(value, not is_plugin(here.link.names[source]))
+        return here.plugin.as_natives(value, not is_plugin(current_link().names[source]))
     return value
 
 
@@ -63,7 +63,7 @@ _BARRIER = declare("barrier", _barrier, None, True)
 
 def barrier() -> None:
     """Wait until every device has got here: inside `run`, or those of the enclosing scope."""
-    if here.command:
+    if here.is_busy():
         on_leaves(_BARRIER, as_inputs([]))
     else:
         synchronize(default_device())

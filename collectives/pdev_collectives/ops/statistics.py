@@ -19,8 +19,8 @@ from pdev_core.base.trees import flatten, leaf_paths, unflatten
 from pdev_core.eager.placement import apply
 from pdev_core.eager.recording import active_trace
 from pdev_core.eager.tensor import Tensor
-from pdev_core.model.op import Op, define
-from pdev_core.model.program import MACRO, MACROS
+from pdev_core.model.op import MACRO, Op, define
+from pdev_core.model.program import MACROS
 from pdev_core.model.rules import reduced_shape
 from pdev_core.model.values import Spec
 from pdev_core.runtime.worker import here
@@ -65,7 +65,9 @@ def _over_shards(
         macro = MACROS[f"global_{plain.__name__}"]
         results = [trace.add_reduction(macro, x, plain, options) for x in as_inputs(leaves)]
         return unflatten(skeleton, results)
-    if type(tree) is Tensor and not tree.replicated and not here.command:  # the usual case, quickly
+    if (
+        type(tree) is Tensor and not tree.replicated and not here.is_busy()
+    ):  # the usual case, quickly
         return reduce({"": tree}, **options)[""]
     if here.plugin and here.plugin.holds_native(tree):
         return here.plugin.with_values(lambda t: _over_shards(plain, reduce, t, **options), tree)

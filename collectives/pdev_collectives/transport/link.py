@@ -2,22 +2,20 @@
 
 from __future__ import annotations
 
-import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
 from pdev_collectives.transport.calls import Call, Leeway, describe, mismatch
 from pdev_collectives.transport.folding import fold_each
+from pdev_collectives.transport.mail import Mail
 from pdev_core.base.arrays import Array
+from pdev_core.model.link import Timed
 from pdev_core.runtime.counts import counts
 from pdev_core.runtime.failures import FailedInput, Failure, first_failure
 from pdev_core.runtime.worker import here
-
-if TYPE_CHECKING:
-    from pdev_collectives.transport.mail import Mail
 
 T = TypeVar("T")
 Letter = Sequence[Any]  # of arrays, with None for a gap
@@ -83,6 +81,10 @@ class Transport:
         return []
 
 
+def _name_of(call: Call, *_: Any) -> str:
+    return call.text.partition("(")[0]
+
+
 class Link(Transport, ABC):
     """A worker's end, which keeps it in lock step with its peers.
 
@@ -91,11 +93,12 @@ class Link(Transport, ABC):
     saying what they were doing, and raise. A device that cannot go on while a round is due, or
     whose function has ended, still takes part. So a wait lasts only while a peer is on its way.
 
-    The worker calls `begin` before an op, `withdraw` after an error in one, and `finish` and then
-    `mail.clear` after a user's function. It reads `saw_failure` to tell a cause from its effects.
+    The worker runs an op through `attend`, and calls `finish` and then `mail.clear` after a user's
+    function.
     """
 
     mail: Mail
+    carry: Callable[[], Any]  # On a plug-in worker, it gives what runs kernels on its arrays.
 
     def __init__(self, rank: int, names: Sequence[str]) -> None:
         self.rank, self.size, self.names = rank, len(names), names
@@ -111,16 +114,39 @@ class Link(Transport, ABC):
     def share(self, signature: int, message: Any) -> list[Any]:
         """Every device's message, in a round that all are known to sign alike."""
 
-    @functools.cached_property
-    def between_devices(self) -> Any:
-        """On a plug-in worker, in a collective: what runs a kernel on the device's arrays."""
-        from pdev_collectives.transport.direct import connect  # which cpu workers never load
-
-        return connect(self)
-
     def begin(self) -> None:
         """Before an op: the peers will wait for this device, whatever happens to it."""
         self.owes_round, self.saw_failure, self.paths = True, False, ()
+
+    def attend(self, work: Callable[[], T], begins: bool = True) -> T:
+        """Do work that calls collectives. If it raises, attend the round that the peers wait in.
+
+        A user's function may catch an error and go on, so its calls owe no round until they start.
+        """
+        if begins:
+            self.begin()
+        try:
+            return work()
+        except BaseException as error:
+            self.withdraw(error)
+            raise
+
+    def withdraw(self, error: BaseException) -> None:
+        if self.owes_round:
+            failure = here.current_member().failure_of(error)
+            if not self.arrive(_WITHDRAWN):
+                self._explain(f"raised {type(error).__name__}", failure)
+
+    def timed(self) -> list[Timed]:
+        return [
+            Timed(self, "arrive", None),
+            Timed(self, "exchange", _name_of),
+            Timed(self, "join", _name_of),
+            Timed(self, "all_reduce", lambda *_: "all_reduce"),
+            Timed(self.mail, "_next", None),
+            Timed(self.mail, "send", lambda *_: "send"),
+            Timed(self.mail, "recv", lambda *_: "recv"),
+        ]
 
     def count_sent(self, letters: Sequence[Letter]) -> None:
         """An array counts once, however many peers it is for."""
@@ -130,13 +156,6 @@ class Link(Transport, ABC):
     def meet(self, call: Call) -> None:
         if not self.arrive(call.signature):
             raise self._explain(f"called {call.text}")
-
-    def withdraw(self, error: BaseException) -> None:
-        """After an error in a collective: attend the round that the peers wait in, if any."""
-        if self.owes_round:
-            failure = here.capture(error)
-            if not self.arrive(_WITHDRAWN):
-                self._explain(f"raised {type(error).__name__}", failure)
 
     def give_up(self, doing: str) -> Exception:
         """For a wait outside the rounds that can never end."""
@@ -155,3 +174,10 @@ class Link(Transport, ABC):
         if causes and here.link is None:  # for an op, a peer's failure is a failed input
             return FailedInput(first_failure(causes))
         return mismatch(self.names, doings)
+
+
+def current_link() -> Link:
+    """On a worker, the link of the group whose command is running."""
+    link = here.current_member().link
+    assert isinstance(link, Link)
+    return link

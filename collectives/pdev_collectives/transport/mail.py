@@ -4,15 +4,23 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections import defaultdict, deque
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, Protocol
 
-from pdev_collectives.transport.link import Link
 from pdev_core.base.errors import CollectiveError
 
 
+class _Link(Protocol):
+    rank: int
+    size: int
+    count: int
+    names: Sequence[str]
+
+    def give_up(self, doing: str) -> Exception: ...
+
+
 class Mail(ABC):
-    def __init__(self, link: Link) -> None:
+    def __init__(self, link: _Link) -> None:
         self._link = link
         self._arrived: defaultdict[tuple[int, Any], deque[Any]] = defaultdict(deque)
 

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
+
 from pdev_collectives.transport.link import Transport
 from pdev_collectives.transport.shm.board import Board
 from pdev_collectives.transport.shm.link import SharedMemoryLink
-from pdev_core.eager.devices import HOST
+from pdev_core.model.devices import HOST
 from pdev_core.model.groups import Group
 from pdev_core.runtime.caller.controller import check_alive, controller
 from pdev_core.runtime.caller.pool import pool, tell
@@ -20,7 +22,11 @@ def _attach(address: Address) -> None:
     member = here.current_member()
     size = len(member.names)
     board = Board(heap.adopt(address, Board.nbytes(size), member.rank), size)
-    member.link = SharedMemoryLink(board, member.rank, member.names, member.addresses)
+    member.link = link = SharedMemoryLink(board, member.rank, member.names, member.addresses)
+    if here.plugin:
+        from pdev_collectives.transport import direct  # which cpu workers never load
+
+        link.carry = functools.cache(functools.partial(direct.connect, link))
 
 
 def _attach_by_mpi() -> None:

@@ -15,12 +15,12 @@ from pdev_core.autodiff.fitting import FIT, fit
 from pdev_core.autodiff.log import Node, Outline
 from pdev_core.base.arrays import as_array
 from pdev_core.base.errors import GradientError
-from pdev_core.eager.devices import Device, Scope, scope
 from pdev_core.eager.dispatch import execute
 from pdev_core.eager.placement import move, read
 from pdev_core.eager.tensor import Tensor, wrap
 from pdev_core.eager.transfer.download import resolve
 from pdev_core.eager.transfer.upload import upload
+from pdev_core.model.devices import Device, Scope, scope
 from pdev_core.model.gradients import Joint
 from pdev_core.model.op import OPS
 from pdev_core.model.values import Traced, Value

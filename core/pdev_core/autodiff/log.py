@@ -10,8 +10,8 @@ from pdev_core.model.op import Op
 from pdev_core.model.values import Spec, Value, frozen
 
 if TYPE_CHECKING:
-    from pdev_core.eager.devices import Device
     from pdev_core.eager.tensor import Tensor
+    from pdev_core.model.devices import Device
 
 _new = tuple.__new__  # a named tuple's own constructor takes twice as long
 

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import math
 import operator
-import sys
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any
@@ -19,6 +18,7 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from pdev_core.backends.library import library
 from pdev_core.base.arrays import Array, DType, Shape, stand_in
+from pdev_core.base.ownership import is_only_holder
 from pdev_core.base.trees import substitute
 from pdev_core.runtime.worker import here
 
@@ -39,13 +39,6 @@ def implements(*functions: Any) -> Callable[[Function], Function]:
         return implementation
 
     return enter
-
-
-def _references(holder: Any, name: str) -> int:
-    return sys.getrefcount(getattr(holder, name))
-
-
-_ALONE = _references(SimpleNamespace(x=object()), "x")
 
 
 class DeviceArray(NDArrayOperatorsMixin):
@@ -115,8 +108,8 @@ class DeviceArray(NDArrayOperatorsMixin):
         if not library.like_numpy:
             alone, flags = self._root is None, self.layout.flags
         else:
-            alone = _references(self, "_native") <= _ALONE and (
-                self._native.base is None or _references(self._native, "base") <= _ALONE
+            alone = is_only_holder(self, "_native") and (
+                self._native.base is None or is_only_holder(self._native, "base")
             )
             flags = self._native.flags
         c, f = flags.c_contiguous, flags.f_contiguous

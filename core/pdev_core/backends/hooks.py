@@ -18,18 +18,19 @@ from pdev_core.backends.library import library
 from pdev_core.backends.member import PluginMember
 from pdev_core.base.arrays import DType, as_array
 from pdev_core.base.trees import flatten, unflatten
+from pdev_core.runtime.worker.member import Member
 
 
 class Plugin:
-    member = PluginMember
+    member: type[Member] = PluginMember
     to_host = staticmethod(to_host)
     synchronize = staticmethod(library.synchronize)
 
-    def __init__(self, device: str, shipped: bytes) -> None:
+    def __init__(self, device: str, shipped: bytes, module: str) -> None:
         self._error: Exception | None = None
         self._on_host: dict[int, Any] = {}
         try:
-            library.open(device, pickle.loads(shipped))
+            library.open(device, pickle.loads(shipped), module)
         except Exception as error:
             self._error = error
 
@@ -101,7 +102,7 @@ class Plugin:
 
     def collective(self, kernel: Function, link: Any, arrays: Sequence[Any], attrs: Any) -> Any:
         """Each result lies where its input does. Any input with no result comes first."""
-        results = link.between_devices.run(kernel, arrays, attrs)
+        results = link.carry().run(kernel, arrays, attrs)
         return [
             on_device(result) if isinstance(x, DeviceArray) else to_host(result)
             for x, result in zip(arrays[len(arrays) - len(results) :], results)

@@ -21,7 +21,7 @@ def on_host(kernel: Function) -> Function:
 
 
 def _collective(kernel: Function, attrs: dict[str, Any], link: Any, *arrays: Any) -> Any:
-    return link.between_devices.run(kernel, arrays, attrs)
+    return link.carry().run(kernel, arrays, attrs)
 
 
 def _registered(*inputs: Any, kernel: Function, attrs: dict[str, Any], call: Function) -> Any:

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from pdev_core.backends.registry import module_name
 from pdev_core.base.arrays import Array, DType
 from pdev_core.base.errors import PlacementError
 
@@ -15,8 +14,8 @@ _MOVE_IT = "Move the tensor to the host or to cpu devices first, with t.to_devic
 
 
 class Library:
-    def open(self, device: str, kind: Any) -> None:
-        self.device, self.kind, self.name = device, kind, module_name(kind)
+    def open(self, device: str, kind: Any, module: str) -> None:
+        self.device, self.kind, self.name = device, kind, module
         # Then it has NumPy's names, dtypes and views, and its arrays can be written in place.
         self.like_numpy: bool = getattr(kind, "like_numpy", False)
         try:

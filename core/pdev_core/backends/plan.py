@@ -10,9 +10,8 @@ import pickle
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from pdev_core.backends.kernels import as_value, device_kernel
+from pdev_core.base.errstate import errstate
 from pdev_core.base.ownership import make_writable
 from pdev_core.compiler import recipe as kinds
 from pdev_core.compiler.draft import Draft
@@ -46,7 +45,7 @@ class Plan:
         for step in steps:
             step.function = _function(step, rank)
             if step.modes is not None:
-                step.function = np.errstate(**dict(step.modes))(step.function)
+                step.function = errstate(step.modes)(step.function)
         last = {x: step for step in steps for x in (*step.reads, *step.outs)}
         self._ending: dict[Instruction, list[int]] = {step: [] for step in steps}
         for x in last.keys() - set(draft.outputs):

@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
+import functools
 import importlib.util
 import re
 import sys
+from collections.abc import Callable
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
 from pdev_core.backends.gpu import Gpu
 from pdev_core.base.shipping import ship
+from pdev_core.model.names import TYPE_NAME
+from pdev_core.runtime.worker.here import Backend
 
 ENTRY_POINTS = "parallel_device.device_types"
-NAME = "[a-z][a-z0-9_]*"
 _RESERVED = ("cpu", "host", "task", "job", "replica", "device")
 
 _types: dict[str, Any] = {"gpu": Gpu()}
 
 
-def module_name(kind: Any) -> str:
+def _module_name(kind: Any) -> str:
     return kind.namespace.__name__ if isinstance(kind.namespace, ModuleType) else kind.namespace
 
 
@@ -29,7 +32,7 @@ def register_device_type(name: str, namespace: Any) -> None:
     and any of `select(index)`, `synchronize()`, `from_host(array)`, `to_host(array)` and
     `like_numpy`. Workers that are already running keep the type that they started with.
     """
-    if not isinstance(name, str) or not re.fullmatch(NAME, name.lower()):
+    if not isinstance(name, str) or not re.fullmatch(TYPE_NAME, name.lower()):
         raise ValueError(
             f"a device type's name is a letter and then letters, digits or '_', not {name!r}"
         )
@@ -44,7 +47,7 @@ def register_device_type(name: str, namespace: Any) -> None:
             "namespace must be an Array API module, its name, or an object whose `namespace` is "
             f"one of those, not {namespace!r}"
         )
-    if not all(part.isidentifier() for part in module_name(namespace).split(".")):
+    if not all(part.isidentifier() for part in _module_name(namespace).split(".")):
         raise ValueError(
             f"{namespace.namespace!r} is not a module's name. Give it as `import` takes it, such "
             "as 'array_api_strict' or 'jax.numpy'."
@@ -57,7 +60,7 @@ def _entry_points() -> dict[str, Any]:
     from importlib.metadata import entry_points  # slow to import
 
     points = {point.name.lower(): point for point in entry_points(group=ENTRY_POINTS)}
-    return {name: point for name, point in points.items() if re.fullmatch(NAME, name)}
+    return {name: point for name, point in points.items() if re.fullmatch(TYPE_NAME, name)}
 
 
 def known_types() -> list[str]:
@@ -76,13 +79,18 @@ def is_known(name: str) -> bool:
     return name in _types
 
 
-def type_for(device: str) -> bytes:
-    """What a worker of this name is started with."""
+def _start(device: str, shipped: bytes, module: str) -> Backend:
+    from pdev_core.backends.hooks import Plugin  # which cpu workers never load
+
+    return Plugin(device, shipped, module)
+
+
+def starter(device: str) -> Callable[[], Backend]:
     kind = _types[device.partition(":")[0]]
-    package = module_name(kind).partition(".")[0]
+    package = _module_name(kind).partition(".")[0]
     if package not in sys.modules and importlib.util.find_spec(package) is None:
         fix = getattr(kind, "_how_to_install", "Install it, or correct the registered name.")
         raise ModuleNotFoundError(
             f"{device} needs {package}, which is not installed. {fix}", name=package
         )
-    return ship(kind)
+    return functools.partial(_start, device, ship(kind), _module_name(kind))

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import operator
 import sys
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,17 +13,19 @@ import numpy as np
 from pdev_core.base.arrays import Array
 
 
-def _references(holder: Any, key: Any) -> int:
-    return sys.getrefcount(holder[key])
+def _count(get: Callable[[Any, Any], object], holder: object, key: object) -> int:
+    return sys.getrefcount(get(holder, key))
 
 
-def _base_references(array: Array) -> int:
-    return sys.getrefcount(array.base)
+# It is measured, since what the interpreter itself adds to a count differs between versions.
+ALONE = _count(operator.getitem, [object()], 0)
 
 
-# Measured, since what the interpreter itself adds to a count differs between versions.
-_ALONE = _references([np.empty(1)], 0)
-_BASE_ALONE = _base_references(np.empty(1)[:])
+def is_only_holder(
+    holder: object, key: object, get: Callable[[Any, Any], object] = getattr
+) -> bool:
+    """Whether nothing else refers to this attribute, or with another `get` this item."""
+    return _count(get, holder, key) <= ALONE
 
 
 def is_sole_owner(holder: Any, key: Any) -> bool:
@@ -30,13 +34,13 @@ def is_sole_owner(holder: Any, key: Any) -> bool:
     A buffer that is not an array (bytes, a segment) counts as private when it is writable: memory
     that other processes hold is always handed out read-only.
     """
-    if _references(holder, key) > _ALONE:
+    if not is_only_holder(holder, key, operator.getitem):
         return False
     array = holder[key]
     if not (array.flags.writeable and array.flags.forc):
         return False
     while isinstance(array.base, np.ndarray):
-        if _base_references(array) > _BASE_ALONE:
+        if not is_only_holder(array, "base"):
             return False
         array = array.base
     return array.base is None or type(array.base) is bytearray or hasattr(array, "holder_flag")

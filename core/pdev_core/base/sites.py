@@ -6,7 +6,8 @@ import warnings
 from types import FrameType
 from typing import Any
 
-Site = tuple[str, int]
+Site = tuple[str, int]  # A file and a line.
+NO_SITE: Site = ("", 0)
 
 OWN_PACKAGES = frozenset(["parallel_device", "pdev_collectives", "pdev_core"])
 _PACKAGES = OWN_PACKAGES | {"numpy", "contextlib"}

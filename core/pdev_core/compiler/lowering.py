@@ -11,10 +11,10 @@ from pdev_core.compiler import passes
 from pdev_core.compiler import recipe as kinds
 from pdev_core.compiler.recipe import Instruction, Recipe
 from pdev_core.model.names import is_plugin
+from pdev_core.model.op import COLLECTIVE, REPLACE, WRITE
 from pdev_core.model.program import Name, Node, Program, all_nodes, names_in, subprograms
 from pdev_core.model.scalars import Scalar
 from pdev_core.model.values import Traced, Value
-from pdev_core.runtime.worker.member import COLLECTIVE, REPLACE, WRITE
 
 
 def has_collectives(nodes: Sequence[Node]) -> bool:

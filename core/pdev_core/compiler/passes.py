@@ -6,10 +6,9 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-from pdev_core.model.op import OPS, TRANSFER
-from pdev_core.model.program import NOTE, SCALAR, Name, Node, Program, names_in, subprograms
+from pdev_core.model.op import COLLECTIVE, NOTE, OPS, SCALAR, TRANSFER
+from pdev_core.model.program import Name, Node, Program, names_in, subprograms
 from pdev_core.model.values import Value
-from pdev_core.runtime.worker.member import COLLECTIVE
 from pdev_core.tracing.capture.replay import look_up
 
 # Each can be turned off, for tests and for finding a fault.

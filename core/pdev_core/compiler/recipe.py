@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from pdev_core.base.arrays import DType, Shape
-from pdev_core.base.sites import Site
+from pdev_core.base.sites import NO_SITE, Site
 
 # What an instruction does with its function.
 SAME = "same"  # nothing: its result is its argument
@@ -41,7 +41,7 @@ class Instruction:
     attrs: dict[str, Any]
     several: bool = False  # whether the function returns a sequence
     name: str = ""
-    site: Site = ("", 0)
+    site: Site = NO_SITE
     modes: Any = None
     shortcut: Any = None  # its op's
     is_built_in: bool = False

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 import threading
 from collections.abc import Sequence
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from pdev_core.base.arrays import check_dtype
+from pdev_core.base.ownership import is_only_holder
 from pdev_core.base.shipping import ship
 from pdev_core.base.sites import user_site
 from pdev_core.compiler import passes
@@ -18,31 +18,24 @@ from pdev_core.compiler.plans import running
 from pdev_core.compiler.plans.plan import Plan
 from pdev_core.eager.aliasing.views import drop_views
 from pdev_core.eager.aliasing.writes import fork, overwrite
-from pdev_core.eager.devices import HOST, Device
 from pdev_core.eager.dispatch import host_arrays, host_value, new_value, submit
-from pdev_core.eager.tensor import Tensor, wrap
+from pdev_core.eager.tensor import wrap
 from pdev_core.eager.transfer.upload import queue_parts
-from pdev_core.model.op import OPS, TRANSFER
-from pdev_core.model.program import SCALAR, Node, Program, all_nodes, free_names, names_in
+from pdev_core.model.devices import HOST, Device
+from pdev_core.model.op import COLLECTIVE, OPS, SCALAR, TRANSFER
+from pdev_core.model.program import Node, Program, all_nodes, free_names, names_in
 from pdev_core.model.scalars import Scalar
 from pdev_core.model.values import Traced, Value, ids, spec_of
+from pdev_core.runtime import spans
 from pdev_core.runtime.caller.controller import PING, controller
 from pdev_core.runtime.caller.pool import pool
+from pdev_core.runtime.protocol import KEEP, PLAN, Command, PlanCall, plain_code
 from pdev_core.runtime.system.interrupts import shield
-from pdev_core.runtime.worker.member import COLLECTIVE, KEEP, PLAN, plain_code
 from pdev_core.tracing.capture.replay import Names, look_up
 from pdev_core.tracing.capture.trace import GUARD
 
-_BUILD = plain_code("function", KEEP, running.build)
+_BUILD = plain_code("function", KEEP, running.build, spans.SETUP)
 _RUN = plain_code("function", PLAN, running.run)
-
-
-def _holders_of_own(tensor: Tensor) -> int:
-    value = tensor._value
-    return sys.getrefcount(value)
-
-
-_ONLY_THE_TENSOR = _holders_of_own(wrap(Value()))
 
 
 class _Transfer:
@@ -125,29 +118,31 @@ class _OnWorkers:
             tensor = arguments[place]
             if tensor._views:
                 drop_views(tensor)
-            value = tensor._current if tensor._fixed_kind else tensor._value
-            if sys.getrefcount(value) > _ONLY_THE_TENSOR or value.mirrors or value.spec is not spec:
-                value = fork(tensor, spec)
+            slot = "_current" if tensor._fixed_kind else "_value"
+            is_shared, value = not is_only_holder(tensor, slot), getattr(tensor, slot)
+            if is_shared or value.mirrors or value.spec is not spec:
+                value = tensor._value = fork(value, spec)
             held.append(value.id)
         inputs = [names[id].id for id in self._values]
         scalars = self._scalars and [names[id] for id in self._scalars]
-        operands = self._plan.id, self._together, self._loops, held, inputs, scalars
-        out = [next(ids)]
+        ticket, results = next(ids), []
         for id, spec in self._outputs:
-            value = names[id] = new_value(device, spec)
-            out.append(value.id)
+            made = names[id] = new_value(device, spec)
+            results.append(made.id)
+        call = PlanCall(self._plan.id, self._together, self._loops, held, inputs, scalars, results)
         if self._loops:
-            self._run_and_wait(out[0], tuple(out), operands)
+            self._run_and_wait(ticket, call)
         else:
-            submit(device, _RUN, tuple(out), operands, self._seconds, 3)
+            submit(device, _RUN, ticket, call[:], self._seconds, 3)
 
-    def _run_and_wait(self, ticket: int, out: Any, references: Any) -> None:
+    def _run_and_wait(self, ticket: int, call: PlanCall) -> None:
         """A loop may never end, so the caller stays to cancel it."""
         number, workers, site = self._group.number, self._group.workers, user_site()
         replies = controller.expect(ticket)
         try:
-            controller.commands.extend(
-                [(number, _RUN, out, references, site), (number, PING, ticket, (), site)]
+            controller.enqueue(
+                Command(number, _RUN, ticket, call[:], site),
+                Command(number, PING, ticket, (), site),
             )
             timeout = self._device._options.timeout
             controller.wait(workers, replies, lambda: len(replies) == len(workers), timeout)

@@ -9,18 +9,19 @@ from typing import Any
 import numpy as np
 
 from pdev_core.base.arrays import Array, check_dtype
+from pdev_core.base.errstate import error_modes
 from pdev_core.base.ownership import make_writable, unpinned
-from pdev_core.base.sites import user_site
-from pdev_core.eager.devices import HOST, Device
+from pdev_core.base.sites import NO_SITE, user_site
 from pdev_core.eager.recording import recording
-from pdev_core.eager.steps import Step, error_modes, make_step, numpy_errstate
-from pdev_core.model.op import OPS, Op
+from pdev_core.eager.steps import Step, make_step
+from pdev_core.model.devices import HOST, Device
+from pdev_core.model.op import COLLECTIVE, OPS, REPLACE, Op
 from pdev_core.model.scalars import Scalar
 from pdev_core.model.values import HostValue, Spec, Value, ids, localize, need_data, spec_of
 from pdev_core.runtime.caller.controller import controller
 from pdev_core.runtime.caller.pool import pool
+from pdev_core.runtime.protocol import FREE, REQUEST, plain_code
 from pdev_core.runtime.worker.kernels import finish_work
-from pdev_core.runtime.worker.member import COLLECTIVE, REPLACE, REQUEST, plain_code
 
 # Operands that travel inside a command. Python's keep their weak promotion that way.
 SCALARS = frozenset(
@@ -31,7 +32,8 @@ SCALARS = frozenset(
 _SYNCHRONIZE = plain_code("synchronize", REQUEST, finish_work)
 _new = object.__new__
 _recording = recording.get
-_queue = controller.commands.append
+# An op and a free skip `enqueue`, whose named tuple and copy make a tiny op a quarter slower.
+_queue = controller.queue.append
 
 
 def new_value(device: Device, spec: Spec) -> Value:
@@ -41,7 +43,7 @@ def new_value(device: Device, spec: Spec) -> Value:
     value.spec = spec
     value.device = device
     value.mirrors = None
-    value.__del__ = partial(_queue, (spec.group.number, id))
+    value.__del__ = partial(_queue, (spec.group.number, FREE, id, (), NO_SITE))
     return value
 
 
@@ -57,7 +59,7 @@ def find_step(
     op: Op, device: Device, operands: Sequence[Any], attrs: dict[str, Any]
 ) -> tuple[Step, list[Any]]:
     """The op's step, and its operands as a command has them."""
-    modes = None if numpy_errstate.get(None) is None else error_modes()
+    modes = error_modes()
     parts: list[Any] = [op, op.pickle_attrs(attrs) if attrs else None, modes]
     references: list[Any] = []
     for x in operands:

@@ -17,10 +17,11 @@ from pdev_core.base.markup import element
 from pdev_core.base.shipping import ship
 from pdev_core.base.texts import size_text
 from pdev_core.model.values import HostValue, Traced, Value
+from pdev_core.runtime import spans
 from pdev_core.runtime.caller.controller import check_alive, controller
 from pdev_core.runtime.caller.pool import pool
 from pdev_core.runtime.failures import Failure
-from pdev_core.runtime.worker.member import REQUEST, plain_code
+from pdev_core.runtime.protocol import REQUEST, plain_code
 
 _MOST_CARDS = 8
 _CARD_OPTIONS = {"threshold": 64, "edgeitems": 3, "linewidth": 100}
@@ -62,7 +63,7 @@ def _summary(array: Array, shipped_options: bytes) -> _Part:
         return _Part(str(array.dtype), array.shape, array.nbytes, _shortened(array))
 
 
-_SUMMARY = plain_code("repr", REQUEST, _summary)
+_SUMMARY = plain_code("repr", REQUEST, _summary, spans.TRANSFER)
 
 
 def _error_text(error: Exception) -> str:

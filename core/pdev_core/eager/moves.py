@@ -12,12 +12,13 @@ from numpy.lib.array_utils import normalize_axis_index
 from pdev_core.base.arrays import Array, Shape, split_lengths
 from pdev_core.base.errors import PlacementError
 from pdev_core.base.trees import tree_map
-from pdev_core.eager.devices import Device, as_device
+from pdev_core.eager.devices import as_device
 from pdev_core.eager.dispatch import execute
 from pdev_core.eager.placement import apply, apply_where_it_lies, move, read, transfer
 from pdev_core.eager.tensor import Tensor, wrap
 from pdev_core.eager.transfer.copy import assemble
 from pdev_core.eager.transfer.download import known_spec
+from pdev_core.model.devices import Device
 from pdev_core.model.gradients import Joint, unchanged
 from pdev_core.model.op import OPS, TRANSFER, define
 from pdev_core.model.values import PerDevice, Spec, Value, per_rank, spec_of

@@ -11,12 +11,12 @@ from pdev_core.base.arrays import as_array
 from pdev_core.base.errors import PlacementError
 from pdev_core.base.sites import warn
 from pdev_core.base.trees import find
-from pdev_core.eager.devices import HOST, Device, scope
 from pdev_core.eager.dispatch import SCALARS, execute
 from pdev_core.eager.recording import recorded_by, recording
 from pdev_core.eager.tensor import Tensor, wrap
 from pdev_core.eager.transfer.copy import copy_value
 from pdev_core.eager.transfer.upload import upload
+from pdev_core.model.devices import HOST, Device, scope
 from pdev_core.model.gradients import Joint
 from pdev_core.model.op import TRANSFER, Op, define
 from pdev_core.model.values import Spec, Value, need_data, spec_of

@@ -17,15 +17,16 @@ from pdev_core.base.arrays import PYTHON_NUMBERS, Array, DType, as_array, common
 from pdev_core.base.ownership import is_sole_owner
 from pdev_core.base.shipping import ship
 from pdev_core.base.trees import Slot, StructureError, flatten, is_array_list, tree_map, unflatten
-from pdev_core.eager.devices import Device
 from pdev_core.eager.dispatch import ask, new_value, submit
 from pdev_core.eager.recording import recording
 from pdev_core.eager.tensor import Tensor, wrap
 from pdev_core.eager.transfer.upload import finish_queueing, queue_parts
+from pdev_core.model.devices import Device
 from pdev_core.model.values import Spec, Value, spec_of
+from pdev_core.runtime import spans
 from pdev_core.runtime.counts import counts
+from pdev_core.runtime.protocol import KEEP, REQUEST, plain_code
 from pdev_core.runtime.worker import here
-from pdev_core.runtime.worker.member import KEEP, REQUEST, plain_code
 
 
 class Handle:
@@ -64,9 +65,9 @@ def for_caller(value: Any) -> bytes:
     return ship(here.plugin.natives_to_host(value) if here.plugin else value)
 
 
-_LOAD = plain_code("pack", KEEP, pickle.loads)
+_LOAD = plain_code("pack", KEEP, pickle.loads, spans.TRANSFER)
 _COPY = plain_code("deepcopy", KEEP, copy.deepcopy)
-_SHIP = plain_code("unpack", REQUEST, for_caller)
+_SHIP = plain_code("unpack", REQUEST, for_caller, spans.TRANSFER)
 
 
 def upload_objects(device: Device, objects: Sequence[Any], replicated: bool) -> Handle:
@@ -96,7 +97,7 @@ def as_result_array(leaf: Any) -> Array | None:
 
 
 def _outline_of(leaf: Any) -> tuple[DType, tuple[int, ...], bool] | None:
-    array = here.plugin and here.plugin.as_result(leaf)
+    array = here.plugin.as_result(leaf) if here.plugin else None
     array = as_result_array(leaf) if array is None else array
     return None if array is None else (array.dtype, array.shape, type(leaf) is not np.ndarray)
 
@@ -132,8 +133,8 @@ def _whole(box: Any) -> Any:
     return unflatten(*box)
 
 
-_TAKE = plain_code("run", KEEP, _take)
-_WHOLE = plain_code("run", KEEP, _whole)
+_TAKE = plain_code("run", KEEP, _take, spans.PYTHON, is_call=False)
+_WHOLE = plain_code("run", KEEP, _whole, spans.PYTHON, is_call=False)
 _SECONDS = 20e-6
 
 

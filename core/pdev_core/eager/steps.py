@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextvars
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -12,11 +11,12 @@ import numpy as np
 from pdev_core.base.arrays import Shape, check_dtype, stand_in
 from pdev_core.base.trees import find
 from pdev_core.model.groups import Group
-from pdev_core.model.op import Op
+from pdev_core.model.op import COLLECTIVE, REPLACE, WRITE, Op
 from pdev_core.model.values import PerDevice, Spec, Value, localize, need_data, spec_of
+from pdev_core.runtime import spans
 from pdev_core.runtime.caller.pool import pool
+from pdev_core.runtime.protocol import Code
 from pdev_core.runtime.system import machine
-from pdev_core.runtime.worker.member import COLLECTIVE, REPLACE, WRITE, encode_op
 
 # Estimates that pace the queue. They err on the slow side, which only makes it shorter.
 _SECONDS_PER_OP = 20e-6
@@ -32,21 +32,6 @@ class Step:
     seconds: float
     specs: list[Spec]
     spec: Spec | None  # if the op has a single result
-
-
-def _find_errstate() -> contextvars.ContextVar[Any]:
-    with np.errstate():
-        return next(iter(contextvars.copy_context()))
-
-
-# Where NumPy keeps `np.errstate`. Seeing that it is unset is much faster than `np.geterr`.
-numpy_errstate = contextvars.Context().run(_find_errstate)
-
-
-def error_modes() -> tuple[tuple[str, str], ...]:
-    """`np.geterr()` for a worker, which cannot call the caller's handlers."""
-    modes = np.geterr().items()
-    return tuple((kind, "warn" if mode in ("call", "log") else str(mode)) for kind, mode in modes)
 
 
 def _shape_on(value: Value, rank: int) -> Shape | None:
@@ -146,7 +131,8 @@ def make_step(
     step = Step()
     step.specs, step.seconds = infer(op, group, operands, attrs)
     step.spec = None if op.results else step.specs[0]
-    step.code = encode_op(op.name, op.role, op.shipped, key[1], key[2])
+    activity = spans.COLLECTIVE if op.role == COLLECTIVE else spans.OP
+    step.code = Code(op.name, op.role, op.shipped, key[1], key[2], activity).encode()
     pool.open(group)
     if op.prepare is not None:
         op.prepare(group)

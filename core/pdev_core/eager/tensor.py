@@ -13,8 +13,9 @@ import numpy as np
 
 from pdev_core.base.arrays import Array, DType, Shape, check_dtype, is_array_like
 from pdev_core.base.errors import DivergenceError, TraceError
-from pdev_core.eager.devices import HOST, Device, as_device
+from pdev_core.eager.devices import as_device
 from pdev_core.eager.transfer.download import known_spec, resolve, single_value
+from pdev_core.model.devices import HOST, Device
 from pdev_core.model.values import Traced, Value
 
 Binary = Callable[["Tensor", Any], "Tensor"]

@@ -3,16 +3,65 @@
 from __future__ import annotations
 
 import itertools
-from typing import TYPE_CHECKING, Any, Protocol
+from abc import ABC, abstractmethod
+from typing import Any, Protocol
 
+from pdev_core.base.arguments import seconds
+from pdev_core.base.errors import Error
 from pdev_core.model.names import HOST_NAME, is_task, type_of
-
-if TYPE_CHECKING:
-    from pdev_core.runtime.caller.process import Worker
-    from pdev_core.runtime.caller.remote import Hub
 
 # A name for a plain device; for a parallel one, a tuple of its components' layouts.
 Layout = str | tuple["Layout", ...]
+
+
+class Options:
+    __slots__ = ("placement", "sync", "timeout")
+
+    def __init__(
+        self, executor: str = "async", placement: str = "silent", timeout: float | None = None
+    ) -> None:
+        if executor not in ("async", "sync"):
+            raise ValueError(f"executor must be 'async' or 'sync', not {executor!r}")
+        if placement not in ("silent", "warn", "explicit"):
+            raise ValueError(f"placement must be 'silent', 'warn' or 'explicit', not {placement!r}")
+        if timeout is not None and (timeout := seconds("timeout", timeout)) <= 0:
+            raise ValueError(f"timeout must be more than 0 seconds, or None, not {timeout:g}")
+        self.sync = executor == "sync"
+        self.placement = placement
+        self.timeout = timeout
+
+
+class Worker(ABC):
+    """A worker of this machine or of a cluster."""
+
+    _serials = itertools.count()
+    pid: int
+    address: int  # by which its peers know it: its pid, or its rank in a cluster
+    hub: object = None  # The caller's connection to its cluster, if it is in one.
+    is_on_this_machine = False
+    usual_threads: int | None = None  # if its machine, and not the caller's, decides
+
+    def __init__(self, name: str, threads: int) -> None:
+        self.name = name
+        self.threads = threads
+        self.serial = next(self._serials)
+        self.ready = False
+        self.waiting = False  # for a peer, as far as it has said
+        self.fate: str | None = None  # how it ended
+
+    @abstractmethod
+    def cancel(self, ticket: int) -> None: ...
+
+    @abstractmethod
+    def lost_error(self) -> Error: ...
+
+    def state(self) -> str:
+        """The kernel's letter for it, where that can be seen."""
+        return "R"
+
+    @abstractmethod
+    def end_output(self) -> None:
+        """Show what it has printed, and end the line."""
 
 
 class Wiring(Protocol):
@@ -48,11 +97,10 @@ class Group:
         self.leaves = () if layout == HOST_NAME else self.names  # those that are workers
         self.workers: list[Worker] = []  # empty until the group is opened
         self.remote = is_task(self.names[0])
-        self.hub: Hub | None = None  # with the audience, how commands reach a cluster's workers
-        self.audience = b""
+        self.audience = b""  # It names a cluster's workers to their hub.
         self.wiring: Wiring | None = None
         self.steps: dict[tuple[Any, ...], Any] = {}  # ops that are ready to run on these workers
-        self.options: Any = None  # of the parallel device that was made last
+        self.options = Options()  # These are those of the parallel device that was made last.
 
 
 _groups: dict[Layout, Group] = {}

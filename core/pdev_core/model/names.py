@@ -1,11 +1,25 @@
 """Device names, in our spelling and TensorFlow's."""
 
 import re
-
-from pdev_core.backends import registry
+from collections.abc import Callable
+from typing import Any, Protocol, cast
 
 HOST_NAME = "host"
 MAX_DEVICES = 1024
+TYPE_NAME = "[a-z][a-z0-9_]*"
+
+
+class DeviceTypes(Protocol):
+    """The types of worker other than `cpu`."""
+
+    def is_known(self, name: str) -> bool: ...
+    def known_types(self) -> list[str]: ...
+    def starter(self, device: str) -> Callable[[], Any]:
+        """What the worker of this name calls first. Raises if its library is missing."""
+
+
+device_types = cast(DeviceTypes, None)  # The public package sets it, to `backends.registry`.
+
 
 _LOCAL = re.compile(
     r"/?(?:job:localhost/(?:replica:0/)?(?:task:0/)?|replica:0/)?(?:device:)?cpu:([0-9]{1,9})"
@@ -13,7 +27,7 @@ _LOCAL = re.compile(
 _TASK = re.compile(r"/?(?:job:worker/)?(?:replica:0/)?task:([0-9]{1,9})(?:/(?:device:)?cpu:0)?")
 _PLUGIN = re.compile(
     r"/?(?:job:localhost/(?:replica:0/)?(?:task:0/)?|replica:0/)?(?:device:)?"
-    rf"({registry.NAME}):([0-9]{{1,9}})(?:\.([0-9]{{1,9}}))?"
+    rf"({TYPE_NAME}):([0-9]{{1,9}})(?:\.([0-9]{{1,9}}))?"
 )
 
 
@@ -45,13 +59,14 @@ def canonical(name: str) -> str:
     if match := _TASK.fullmatch(lowered):
         return task_name(int(match[1]))
     match = _LOCAL.fullmatch(lowered)
-    if match is None and (other := _PLUGIN.fullmatch(lowered)) and registry.is_known(other[1]):
+    if match is None and (other := _PLUGIN.fullmatch(lowered)) and device_types.is_known(other[1]):
         further = int(other[3] or 0)
         return f"{other[1]}:{int(other[2])}" + (f".{further}" if further else "")
     if match is None or int(match[1]) >= MAX_DEVICES:
+        types = ", ".join(device_types.known_types())
         raise ValueError(
             f"unknown device {name!r}: use 'host', 'cpu:0' to 'cpu:{MAX_DEVICES - 1}', or for "
-            f"rank N of a cluster 'task:N/cpu:0'. The types are {', '.join(registry.known_types())}"
+            f"rank N of a cluster 'task:N/cpu:0'. The types are {types}"
             "; pdev.register_device_type adds others."
         )
     return f"cpu:{int(match[1])}"

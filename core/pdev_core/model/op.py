@@ -6,17 +6,24 @@ import functools
 import pickle
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import Any, Final, Literal, NamedTuple
 
 from pdev_core.base.shipping import ship
-from pdev_core.runtime.worker.member import COMPUTE
+from pdev_core.model.groups import Group
 
-if TYPE_CHECKING:
-    from pdev_core.model.groups import Group
-
-# The role of an op between devices. Its kernel runs in the caller, on the result's device and the
-# input values, and its rule takes that device and their specs, and gives the result's spec.
-TRANSFER = "transfer"
+# An op's role says how its kernel is called. Saved graphs hold these names.
+COMPUTE: Final = "compute"  # It takes arrays, and returns one or several.
+COLLECTIVE: Final = "collective"  # The same, but it takes the group's link first.
+WRITE: Final = "write"  # It changes its first input, which a failure leaves as it was.
+REPLACE: Final = "replace"  # Its result replaces its first input, which it does not get.
+# The kernels of these two run in the caller, and take the result's device and the input values.
+TRANSFER: Final = "transfer"  # Its rule takes that device and their specs, and gives a spec.
+OPEN: Final = "open"  # Its result is a tree of values, which is known only once it has run.
+# Only programs have ops in these roles.
+SCALAR: Final = "scalar"  # It is Python's arithmetic on float arguments, which the caller does.
+NOTE: Final = "note"  # It tells tapes that its results have a custom gradient.
+CONTROL: Final = "control"  # It runs the programs in its attributes.
+MACRO: Final = "macro"  # It takes the device and tensors, and runs other ops.
 
 Sharing = Literal["never", "maybe", "always", "read-only"]
 

@@ -4,22 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pdev_core.base.sites import Site
 from pdev_core.base.trees import find
-from pdev_core.model.op import Op
+from pdev_core.model.devices import Device
+from pdev_core.model.op import NOTE, Op
 from pdev_core.model.scalars import Scalar
 from pdev_core.model.values import Dimension, Value
-
-if TYPE_CHECKING:
-    from pdev_core.eager.devices import Device
-
-# Roles that only nodes have.
-SCALAR = "scalar"  # Python arithmetic on float arguments, done by the caller
-NOTE = "note"  # tells tapes that its results have a custom gradient
-CONTROL = "control"  # runs the programs in its attributes
-MACRO = "macro"  # its kernel takes the device and tensors, and runs other ops
 
 MACROS: dict[str, Op] = {}  # those that other packages declare
 

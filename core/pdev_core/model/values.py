@@ -6,17 +6,15 @@ import itertools
 import math
 import weakref
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pdev_core.base.arrays import Array, DType, Shape
 from pdev_core.base.ownership import unpinned
 from pdev_core.base.trees import substitute
 from pdev_core.eager.recording import active_trace
+from pdev_core.model.devices import Device
+from pdev_core.model.groups import Group
 from pdev_core.model.scalars import Scalar
-
-if TYPE_CHECKING:
-    from pdev_core.eager.devices import Device
-    from pdev_core.model.groups import Group
 
 # Ids rise with program order. The low bit says "replicated", so that after a restart a worker can
 # tell which of its values to hand to a new peer.

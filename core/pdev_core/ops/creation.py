@@ -10,13 +10,14 @@ import numpy as np
 
 from pdev_core.base.arrays import Array, as_array
 from pdev_core.base.trees import find
-from pdev_core.eager.devices import HOST, Device, default_device, scope
+from pdev_core.eager.devices import default_device
 from pdev_core.eager.dispatch import execute
 from pdev_core.eager.moves import to_device
 from pdev_core.eager.placement import as_operand, choose_device, read
 from pdev_core.eager.tensor import Tensor, wrap
 from pdev_core.eager.transfer.upload import upload
 from pdev_core.model import rules
+from pdev_core.model.devices import HOST, Device, scope
 from pdev_core.model.gradients import unchanged
 from pdev_core.model.op import Op, define
 from pdev_core.model.scalars import Scalar

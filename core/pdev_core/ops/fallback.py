@@ -13,11 +13,11 @@ import numpy as np
 
 from pdev_core.base.arrays import as_array, read_only
 from pdev_core.base.errors import DivergenceError
+from pdev_core.base.errstate import error_modes
 from pdev_core.base.shipping import ship
 from pdev_core.base.trees import Slot, substitute, tree_map
 from pdev_core.eager.aliasing.views import derive
 from pdev_core.eager.aliasing.writes import write
-from pdev_core.eager.devices import HOST, Device
 from pdev_core.eager.dispatch import ask, host_arrays, host_value
 from pdev_core.eager.placement import apply, bring, choose_device
 from pdev_core.eager.recording import recording
@@ -30,13 +30,13 @@ from pdev_core.eager.results import (
     open_box,
     put_in_box,
 )
-from pdev_core.eager.steps import error_modes
 from pdev_core.eager.tensor import Tensor, wrap
-from pdev_core.model.op import OPS, Op
+from pdev_core.model.devices import HOST, Device
+from pdev_core.model.op import OPS, WRITE, Op
 from pdev_core.model.scalars import Scalar
 from pdev_core.model.values import need_data
 from pdev_core.ops.signatures import Function, name_of, positional_names
-from pdev_core.runtime.worker.member import REQUEST, WRITE, encode_op
+from pdev_core.runtime.protocol import REQUEST, Code
 
 # These give one array whose dtype follows from their inputs', so the caller need not wait for them.
 # For any other function it waits, to learn the result's structure and settle on one dtype.
@@ -191,7 +191,7 @@ def _call_on_workers(op: Op, device: Device, values: Sequence[Any], attrs: dict[
     for value in values:
         need_data(value)
     box = new_box(device)
-    code = encode_op(op.name, REQUEST, ship(_run_into_box), None, error_modes())
+    code = Code(op.name, REQUEST, ship(_run_into_box), modes=error_modes()).encode()
     constants = [(op.shipped,), (ship(attrs),), (box.id,)]
     replies = ask(device, code, constants + [value.id for value in values])
     result = open_box(box, replies, all(value.spec.replicated for value in values))

@@ -17,9 +17,8 @@ from pdev_core.eager.placement import apply, as_operand
 from pdev_core.eager.tensor import Tensor
 from pdev_core.model import rules
 from pdev_core.model.gradients import unchanged
-from pdev_core.model.op import Op, Shortcut, Store, define
+from pdev_core.model.op import WRITE, Op, Shortcut, Store, define
 from pdev_core.ops.sizes import static_shape, with_static_sizes
-from pdev_core.runtime.worker.member import WRITE
 
 Pattern = tuple[Any, ...]
 ARRAY, INTEGER = "array", "integer"  # in a pattern: the next input, as it is or as a plain integer

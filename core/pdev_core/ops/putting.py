@@ -10,13 +10,12 @@ import numpy as np
 from pdev_core.base.trees import find
 from pdev_core.eager.aliasing.writes import write
 from pdev_core.eager.tensor import Tensor
-from pdev_core.model.op import OPS, define
+from pdev_core.model.op import OPS, WRITE, define
 from pdev_core.ops.arranging import sent_back
 from pdev_core.ops.composing import composed
 from pdev_core.ops.creation import zeros
 from pdev_core.ops.signatures import Function
 from pdev_core.ops.sizes import static_shape
-from pdev_core.runtime.worker.member import WRITE
 
 
 def _places_first(function: Function, target: Any, values: Any, places: Any, **attrs: Any) -> None:

@@ -18,11 +18,10 @@ from pdev_core.eager.placement import apply
 from pdev_core.eager.tensor import Tensor
 from pdev_core.eager.transfer.download import known_spec
 from pdev_core.model import rules
-from pdev_core.model.op import OPS, Op, Shortcut, Store, define
+from pdev_core.model.op import OPS, WRITE, Op, Shortcut, Store, define
 from pdev_core.numpy_api.outputs import deliver, widened
 from pdev_core.ops import fallback, indexing, special
 from pdev_core.ops.composing import operand, through
-from pdev_core.runtime.worker.member import WRITE
 
 
 def _core_rule(ufunc: np.ufunc) -> rules.Rule:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import pickle
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from pdev_core.base.arrays import Array
@@ -26,23 +26,18 @@ def build(recipe: bytes) -> Plan:
     return Plan(pickle.loads(recipe), here.current_member().rank, _allocate_shared)
 
 
-def run(member: Member, out: tuple[int, ...], operands: Any) -> None:
-    plan_id, is_together, is_cancellable, held, inputs, scalars = operands
+def run(member: Member, ticket: int, call: Sequence[Any]) -> None:
+    plan, is_together, is_cancellable, held, inputs, scalars, results = call
     values, link = member.values, member.link
-    if is_together:
-        link.begin()
-    try:
+
+    def work() -> list[Any]:
         arguments = link, values, held, *map(values.__getitem__, inputs), *scalars
-        if is_cancellable:
-            outputs = _cancellably(out[0], values[plan_id].run, arguments)
-        else:
-            outputs = values[plan_id].run(*arguments)
-    except BaseException as error:
-        if is_together:
-            link.withdraw(error)  # or the peers would wait for ever
-        raise
+        run: Callable[..., list[Any]] = values[plan].run
+        return _cancellably(ticket, run, arguments) if is_cancellable else run(*arguments)
+
+    outputs = link.attend(work) if link and is_together else work()
     if outputs:
-        values.update(zip(out[1:], outputs))
+        values.update(zip(results, outputs))
     for id in held if values.failed else ():
         values.failed.pop(id, None)
 
@@ -52,7 +47,9 @@ def _cancellably(ticket: int, run: Any, arguments: Any) -> Any:
         return cancellation.cancellable(ticket, run, arguments, {})
     except cancellation.Cancelled:
         # The caller has raised already, so this is no news to report.
-        raise FailedInput(here.capture(Error("its while_loop was cancelled"))) from None
+        raise FailedInput(
+            here.current_member().failure_of(Error("its while_loop was cancelled"))
+        ) from None
 
 
 def cond(plans: Sequence[Plan], link: Any, pred: Any, *inputs: Any, carried: Any) -> list[Any]:

@@ -11,7 +11,8 @@ import numpy as np
 
 from pdev_core.base.arrays import Array
 from pdev_core.base.errors import TraceError
-from pdev_core.base.ownership import make_writable
+from pdev_core.base.errstate import errstate
+from pdev_core.base.ownership import ALONE, make_writable
 from pdev_core.compiler import recipe as kinds
 from pdev_core.compiler.draft import Draft
 from pdev_core.compiler.plans.buffers import last_uses
@@ -19,14 +20,6 @@ from pdev_core.compiler.plans.scratch import LONG_ROW, Scratch
 from pdev_core.compiler.recipe import Instruction
 
 _WORTH_FREEING = 64 << 10
-
-
-def _holders_of_item(holder: list[Array]) -> int:
-    array = holder[0]
-    return sys.getrefcount(array)
-
-
-_SOLE_HOLDERS = _holders_of_item([np.empty(0)])
 
 
 def _apart(result: Any, *changing: Array) -> Array:
@@ -94,7 +87,7 @@ class Source:
         if step.modes is None:
             return self._object(step.function)
         function = step.function
-        return self._object(np.errstate(**dict(step.modes))(lambda *a, **k: function(*a, **k)))
+        return self._object(errstate(step.modes)(lambda *a, **k: function(*a, **k)))
 
     def _parameters(self) -> str:
         recipe = self._draft.recipe
@@ -142,10 +135,10 @@ class Source:
         self._line(f"return [{_listed(map(_name, draft.outputs[:count]))}]")
 
     def _write_claim(self, name: str, key: str) -> None:
-        """`make_writable`, with its usual case inline."""
+        """`make_writable`, with its usual case inline: the calls would cost a small step 3%."""
+        self._line(f"if holders(holder[{key}]) > {ALONE}: claim(holder, {key})")
         self._line(f"{name} = holder[{key}]")
-        shared = f"holders({name}) > {_SOLE_HOLDERS} or {name}.base is not None"
-        self._line(f"if {shared} or not {name}.flags.writeable:")
+        self._line(f"if {name}.base is not None or not {name}.flags.writeable:")
         self._line(f"del {name}", 2)
         self._line(f"{name} = claim(holder, {key})", 2)
 

@@ -17,7 +17,7 @@ from pdev_core.model.op import Op
 from pdev_core.model.values import HostValue, Traced, Value, frozen
 from pdev_core.runtime.caller.controller import controller
 from pdev_core.runtime.caller.pool import pool
-from pdev_core.runtime.worker.member import REQUEST, plain_code
+from pdev_core.runtime.protocol import REQUEST, plain_code
 
 _NOBODY = Recording(())
 _MOST_UNDECIDED = 16  # links in a chain, each of which may keep a whole array alive

@@ -14,7 +14,6 @@ from pdev_core.base.errors import DeviceLostError, DivergenceError
 from pdev_core.base.ownership import pinned_by
 from pdev_core.base.sites import user_site
 from pdev_core.eager.aliasing.views import Derivation, View, drop_views, path_to, root_of, snapshot
-from pdev_core.eager.devices import HOST
 from pdev_core.eager.dispatch import (
     find_step,
     host_arrays,
@@ -29,13 +28,14 @@ from pdev_core.eager.recording import Recording, active_logs, active_trace, reco
 from pdev_core.eager.steps import infer
 from pdev_core.eager.tensor import Tensor
 from pdev_core.eager.transfer.download import resolve, single_value
+from pdev_core.model.devices import HOST
 from pdev_core.model.gradients import Joint, unchanged
-from pdev_core.model.op import Op, Store, define
+from pdev_core.model.op import REPLACE, WRITE, Op, Store, define
 from pdev_core.model.values import HostValue, Spec, Value, frozen, localize, need_data, per_rank
 from pdev_core.runtime.caller.controller import controller
 from pdev_core.runtime.failures import FailedInput
+from pdev_core.runtime.protocol import KEEP, Command, plain_code
 from pdev_core.runtime.worker import here
-from pdev_core.runtime.worker.member import KEEP, REPLACE, WRITE, plain_code
 
 
 def _same(array: Any) -> Any:
@@ -47,7 +47,7 @@ def _same_unless_lost(id: int) -> Any:
     try:
         return here.current_member().values[id]
     except DeviceLostError as error:
-        raise FailedInput(here.capture(error)) from None
+        raise FailedInput(here.current_member().failure_of(error)) from None
 
 
 _FORK = plain_code("write", KEEP, _same)
@@ -227,7 +227,7 @@ def write_to_root(op: Op, root: Tensor, operands: Sequence[Any], attrs: dict[str
     else:
         step, references = find_step(op, device, [old, *operands], attrs)
         _check_kind(root, step.specs[0])
-        new = fork(root, step.specs[0], op.role == REPLACE)
+        root._value = new = fork(old, step.specs[0], op.role == REPLACE)
     if active is not None:
         _note_write(active, op, root, [old, *operands], new, attrs)
     del old  # so that the array can be changed in place
@@ -278,14 +278,13 @@ def _note_write(
 def prepare_for_write(root: Tensor) -> Value:
     """Give a tensor a value of its own, which a command other than an op will change."""
     drop_views(root)
-    return fork(root, root._value.spec)
+    root._value = value = fork(root._value, root._value.spec)
+    return value
 
 
-def fork(root: Tensor, spec: Any, to_replace: bool = False) -> Value:
-    """Rebind a tensor to a new value with the same arrays. If it was the old value's only holder,
-    that is freed here, and the devices can write in place."""
-    value = new_value(root._value.device, spec)
-    code, old = (_FORK_TO_REPLACE, (root._value.id,)) if to_replace else (_FORK, root._value.id)
-    controller.commands.append((spec.group.number, code, value.id, [old], user_site(2)))
-    root._value = value
+def fork(old: Value, spec: Spec, to_replace: bool = False) -> Value:
+    """A new value with the same arrays. Once the old one is freed, devices can write in place."""
+    value = new_value(old.device, spec)
+    code, operand = (_FORK_TO_REPLACE, (old.id,)) if to_replace else (_FORK, old.id)
+    controller.enqueue(Command(spec.group.number, code, value.id, [operand], user_site(2)))
     return value

@@ -7,19 +7,21 @@ from collections.abc import Sequence
 import numpy as np
 
 from pdev_core.base.errors import PlacementError
-from pdev_core.eager.devices import HOST, Device
+from pdev_core.eager.devices import WorkerDevice
 from pdev_core.eager.dispatch import execute, new_value
 from pdev_core.eager.transfer.download import fetch, single_value
 from pdev_core.eager.transfer.upload import finish_queueing, queue_parts, upload
+from pdev_core.model.devices import HOST, Device
 from pdev_core.model.groups import group_of
 from pdev_core.model.op import OPS
 from pdev_core.model.values import HostValue, Value, spec_of
+from pdev_core.runtime import spans
 from pdev_core.runtime.caller.pool import pool
+from pdev_core.runtime.protocol import KEEP, plain_code
 from pdev_core.runtime.worker.kernels import value_in_group
-from pdev_core.runtime.worker.member import KEEP, plain_code
 
-_BORROW = plain_code("copy", KEEP, value_in_group)
-_NOTHING = plain_code("copy", KEEP, np.zeros)
+_BORROW = plain_code("copy", KEEP, value_in_group, spans.TRANSFER)
+_NOTHING = plain_code("copy", KEEP, np.zeros, spans.TRANSFER)
 
 
 def assemble(device: Device, sources: Sequence[Value | None], replicated: bool) -> Value:
@@ -52,7 +54,7 @@ def send(value: Value, source: str, targets: Sequence[str]) -> Value:
     if not others:
         return value
     names = (source, *others)
-    both = Device(group_of(names), names, None)
+    both = WorkerDevice(group_of(names), names, None)
     on_source = assemble(both, [value] + [None] * len(others), False)
     (sent,) = execute(OPS["broadcast"], both, [on_source], {"root": 0})
     assert isinstance(sent, Value)
@@ -86,7 +88,8 @@ def _copy(value: Value, device: Device) -> Value:
             f"a per-device tensor with {source.size} parts does not fit {device}. Use "
             "new.shard(old.gather(t)) to split it again."
         )
-    if pool.open(source).hub is not pool.open(target).hub:  # only the caller reaches both
+    if pool.open(source).workers[0].hub is not pool.open(target).workers[0].hub:
+        # Only the caller reaches both.
         arrays = fetch(value)
         return upload(device, arrays, arrays[0].dtype, value.spec.replicated)
     if value.spec.replicated:

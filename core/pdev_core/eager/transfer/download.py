@@ -21,21 +21,18 @@ from pdev_core.base.arrays import (
 from pdev_core.base.errors import DivergenceError
 from pdev_core.eager.dispatch import ask, new_value, submit, synchronize
 from pdev_core.eager.transfer.upload import CHUNK_BYTES, SECONDS_PER_UPLOAD, fill, is_inline
+from pdev_core.model.op import COMPUTE
 from pdev_core.model.values import HostValue, Spec, Traced, Value, need_data, spec_of
-from pdev_core.runtime.caller.controller import controller
+from pdev_core.runtime import spans
 from pdev_core.runtime.counts import counts
-from pdev_core.runtime.system import cores, machine
+from pdev_core.runtime.protocol import REQUEST, plain_code
+from pdev_core.runtime.system import machine
 from pdev_core.runtime.system.heap import Address, OwnerGoneError, heap
 from pdev_core.runtime.worker import here
-from pdev_core.runtime.worker.member import COMPUTE, REQUEST, plain_code
 
 
 def _outline(array: Array) -> tuple[DType, Shape]:
     return array.dtype, array.shape
-
-
-def _bytes_and_core(array: Array) -> tuple[bytes, str, int]:
-    return array.tobytes(), array.dtype.char, cores.current_core()
 
 
 def _encode_on_first(array: Array) -> Any:
@@ -64,13 +61,12 @@ def _read_chunk(array: Array, start: int, stop: int, first_only: bool) -> bytes:
     return data
 
 
-_READ_CHUNK = plain_code("read", REQUEST, _read_chunk)
+_READ_CHUNK = plain_code("read", REQUEST, _read_chunk, spans.TRANSFER)
 _OUTLINE = plain_code("shape", REQUEST, _outline)
 _PROMOTE = plain_code("promote", COMPUTE, np.asarray)
-_READ_EACH = plain_code("read", REQUEST, encode)
-_READ_ALONE = plain_code("read", REQUEST, _bytes_and_core)
-_READ_FIRST = plain_code("read", REQUEST, _encode_on_first)
-_EXPOSE = plain_code("read", REQUEST, _expose)
+_READ_EACH = plain_code("read", REQUEST, encode, spans.TRANSFER)
+_READ_FIRST = plain_code("read", REQUEST, _encode_on_first, spans.TRANSFER)
+_EXPOSE = plain_code("read", REQUEST, _expose, spans.TRANSFER)
 
 
 def resolve(value: Value) -> tuple[DType, tuple[Shape, ...]]:
@@ -139,16 +135,6 @@ def fetch(value: Value, join: Any = None) -> Any:
 def single_value(value: Value) -> Array:
     """The one array that a value stands for, if there is one."""
     need_data(value)
-    spec = value.spec
-    dtype, shapes = spec.dtype, spec.shapes
-    is_small = dtype is not None and dtype.kind in "biufc" and is_inline(spec.size, dtype)
-    if spec.replicated and is_small and shapes and not value.device._closed:
-        reply = controller.ask_first(spec.group, _READ_ALONE, [value.id])
-        if reply is not None:
-            data, char, core = reply
-            cores.leave_core(core)  # taking turns with the worker doubles each answer's time
-            counts.bytes_fetched += len(data)
-            return np.ndarray(shapes[0], char, bytearray(data))
     if not value.spec.replicated and set(resolve(value)[1]) != {()}:
         ask(value.device, _OUTLINE, [value.id])  # a failure says more than a divergence
         raise divergence(f"one array on each device, of shapes {value.spec.shapes}")

@@ -11,18 +11,19 @@ import numpy as np
 
 from pdev_core.base.arrays import Array, DType, Shape, check_dtype, decode, encode
 from pdev_core.base.sites import user_site
-from pdev_core.eager.devices import HOST, Device
 from pdev_core.eager.dispatch import find_step, host_value, new_value, submit
-from pdev_core.model.op import OPS
+from pdev_core.model.devices import HOST, Device
+from pdev_core.model.op import COMPUTE, OPS, WRITE
 from pdev_core.model.values import Value, spec_of
+from pdev_core.runtime import spans
 from pdev_core.runtime.caller import watchers
 from pdev_core.runtime.caller.controller import controller
 from pdev_core.runtime.caller.pool import pool
+from pdev_core.runtime.protocol import Command, Route, constants, plain_code
 from pdev_core.runtime.system import machine
 from pdev_core.runtime.system.heap import Address, Block, heap
 from pdev_core.runtime.system.interrupts import shield
 from pdev_core.runtime.worker import here
-from pdev_core.runtime.worker.member import COMPUTE, WRITE, plain_code
 
 _INLINE_BYTES = 32 << 10  # smaller arrays travel inside a message
 CHUNK_BYTES = 8 << 20
@@ -38,11 +39,13 @@ def is_inline(size: int, dtype: DType) -> bool:
 def queue_parts(device: Device, value: Value, parts: Sequence[tuple[bytes, Any]]) -> None:
     """Queue what makes `value`: one `(code, constants)` for all workers, or one for each."""
     number, site = pool.open(device._group).number, user_site()
-    routes = [number] if len(parts) == 1 else [(number, rank) for rank in range(len(parts))]
-    controller.commands.extend(
-        [
-            (route, code, value.id, [(constant,) for constant in constants], site)
-            for route, (code, constants) in zip(routes, parts)
+    routes: list[Route] = (
+        [number] if len(parts) == 1 else [(number, rank) for rank in range(len(parts))]
+    )
+    controller.enqueue(
+        *[
+            Command(route, code, value.id, constants(*given), site)
+            for route, (code, given) in zip(routes, parts)
         ]
     )
     controller.work += SECONDS_PER_UPLOAD
@@ -60,8 +63,8 @@ def adopt(address: Address, shape: Shape, dtype: DType, shared: bool) -> Array:
     return block.array(shape, dtype)
 
 
-_DECODE = plain_code("upload", COMPUTE, decode)
-_ADOPT = plain_code("upload", COMPUTE, adopt)
+_DECODE = plain_code("upload", COMPUTE, decode, spans.TRANSFER)
+_ADOPT = plain_code("upload", COMPUTE, adopt, spans.TRANSFER)
 
 
 def _chunks(array: Array) -> Iterator[Array]:
@@ -120,8 +123,8 @@ def fill(array: Array, start: int, data: bytes) -> None:
     array.reshape(-1)[start : start + len(chunk)] = chunk
 
 
-_EMPTY = plain_code("upload", COMPUTE, np.empty)
-_FILL = plain_code("upload", WRITE, fill)
+_EMPTY = plain_code("upload", COMPUTE, np.empty, spans.TRANSFER)
+_FILL = plain_code("upload", WRITE, fill, spans.TRANSFER)
 
 
 def _stream(device: Device, arrays: Sequence[Array], dtype: DType) -> Value:
@@ -138,7 +141,7 @@ def _stream(device: Device, arrays: Sequence[Array], dtype: DType) -> Value:
     for rank, array in enumerate(arrays):
         for start, chunk in _contiguous_chunks(array, dtype) if parts[rank][0] is _EMPTY else ():
             operands = [value.id, (start,), (chunk.tobytes(),)]
-            controller.commands.append(((group.number, rank), _FILL, value.id, operands, site))
+            controller.enqueue(Command((group.number, rank), _FILL, value.id, operands, site))
             controller.work += chunk.nbytes * _SECONDS_PER_NETWORK_BYTE
             finish_queueing(device)
     return value

@@ -13,11 +13,12 @@ from pdev_core.base.arrays import split_lengths
 from pdev_core.base.errors import DivergenceError
 from pdev_core.base.trees import find
 from pdev_core.eager.aliasing.writes import overwrite
-from pdev_core.eager.devices import Device, default_device
+from pdev_core.eager.devices import default_device
 from pdev_core.eager.placement import apply, apply_where_it_lies, choose_device
 from pdev_core.eager.tensor import Tensor, wrap
 from pdev_core.eager.transfer.upload import upload
 from pdev_core.eager.variable import Variable
+from pdev_core.model.devices import Device
 from pdev_core.model.op import OPS
 from pdev_core.model.values import PerDevice, per_rank
 from pdev_core.numpy_api.outputs import deliver

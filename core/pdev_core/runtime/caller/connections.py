@@ -1,7 +1,4 @@
-"""The caller's connections to its workers and to clusters' hubs: commands out, and messages in.
-
-A command's *route* is its group's number, or `(number, rank)` for one worker of the group.
-"""
+"""The caller's connections to its workers and to clusters' hubs: commands out, and messages in."""
 
 from __future__ import annotations
 
@@ -13,20 +10,24 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
-from pdev_core.model.groups import Group
+from pdev_core.model.groups import Group, Worker
 from pdev_core.runtime.caller import watchers
 from pdev_core.runtime.caller.output import PipedOutput
-from pdev_core.runtime.caller.process import LocalWorker, Worker
-from pdev_core.runtime.caller.remote import COMMANDS, Hub, audience_of, envelope
+from pdev_core.runtime.caller.process import LocalWorker
+from pdev_core.runtime.caller.remote import COMMANDS, Hub, RemoteWorker, audience_of, envelope
 from pdev_core.runtime.caller.reports import Reports
 from pdev_core.runtime.counts import counts
+from pdev_core.runtime.protocol import Message, Packed
 from pdev_core.runtime.system.channel import Channel, framed
 from pdev_core.runtime.system.interrupts import shield
 
-Command = tuple[Any, ...]  # see member.py
 Replies = dict[Worker, Any]
 
 _route_of = operator.itemgetter(0)
+
+
+def frame_of(number: int, commands: list[Packed]) -> bytes:
+    return framed(pickle.dumps((number, commands), 5))
 
 
 class Connections:
@@ -34,9 +35,6 @@ class Connections:
         self.lock = threading.RLock()
         self.groups: dict[int, Group] = {}  # the open ones
         self.touched: set[int] = set()  # the groups that have been sent commands of late
-        # For lone reads. Any write ends both.
-        self.in_step: Group | None = None
-        self.hatch_open_until = 0.0
         self.replies: dict[int, Replies] = {}  # to each request that is still wanted
         self.reports = Reports()
         self._poller = select.epoll()
@@ -45,19 +43,19 @@ class Connections:
 
     # Going out
 
-    def send_commands(self, commands: list[Command]) -> None:
+    def send_commands(self, commands: list[Packed]) -> None:
         for route, batch in itertools.groupby(commands, _route_of):
             number = route if type(route) is int else route[0]
             group = self.groups.get(number)
             if group is not None:
                 self.touched.add(number)
-                frame = framed(pickle.dumps((number, list(batch)), 5))
+                frame = frame_of(number, list(batch))
                 if route is not number:
                     self.send_to(group.workers[route[1]], frame)
-                elif group.hub is None:
-                    self.send(group.workers, frame)
+                elif isinstance(first := group.workers[0], RemoteWorker):
+                    self._send_through(first.hub, group.audience, frame)
                 else:
-                    self._send_through(group.hub, group.audience, frame)
+                    self.send(group.workers, frame)
 
     def send(self, workers: Sequence[Worker], frame: bytes) -> None:
         remote: dict[Hub, list[Worker]] = {}
@@ -66,7 +64,7 @@ class Connections:
                 continue
             if type(worker) is LocalWorker:
                 self._write(worker.channel, frame)
-            elif worker.hub is not None:
+            elif isinstance(worker, RemoteWorker):
                 remote.setdefault(worker.hub, []).append(worker)
         for hub, members in remote.items():
             self._send_through(hub, audience_of(members), frame)
@@ -82,7 +80,6 @@ class Connections:
             self._write(hub.channel, envelope(COMMANDS, len(audience), audience, frame))
 
     def _write(self, channel: Channel, frame: bytes) -> None:
-        self.in_step, self.hatch_open_until = None, 0.0
         channel.send(frame)
         if channel.unsent:
             self._poller.modify(channel.fd, select.EPOLLIN | select.EPOLLOUT)
@@ -107,11 +104,10 @@ class Connections:
                 for fd in (worker.channel.fd, *[output.fd for output in worker.outputs]):
                     self._unwatch(fd)
                 worker.reap()
-            elif worker.hub is not None:
+            elif isinstance(worker, RemoteWorker):
                 del self._hubs[worker.hub.channel.fd]
                 self._poller.unregister(worker.hub.channel.fd)
                 worker.hub.end()
-            self.in_step = None
             for group in self.groups.values():
                 if any(member.fate is not None for member in group.workers):
                     group.steps.clear()  # so that its next collective is refused
@@ -171,7 +167,7 @@ class Connections:
         if not channel.unsent:
             self._poller.modify(channel.fd, select.EPOLLIN)
 
-    def _take(self, worker: Worker, message: tuple[Any, ...]) -> None:
+    def _take(self, worker: Worker, message: Message) -> None:
         if message[0] == "reply":
             if message[1] in self.replies:  # else its wait was interrupted
                 self.replies[message[1]][worker] = message[2]
@@ -192,10 +188,7 @@ class Connections:
         """After a user's function. Its reply can overtake what it printed, unless through a hub."""
         with shield, self.lock:
             for worker in workers:
-                for output in worker.outputs:
-                    if type(output) is PipedOutput and worker.fate is None:
-                        output.forward()
-                    output.end_line()
+                worker.end_output()
 
     # After a fork
 
@@ -210,7 +203,6 @@ class Connections:
         for hub in self._hubs.values():
             hub.end()
         self._poller.close()
-        self.in_step = None
         self.lock = threading.RLock()
         for group in self.groups.values():
             group.steps.clear()

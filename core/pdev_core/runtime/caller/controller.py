@@ -7,7 +7,6 @@ none, and all workers see one order. A request has a *ticket*, under which its r
 from __future__ import annotations
 
 import os
-import pickle
 import threading
 import time
 from collections import deque
@@ -15,17 +14,23 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from pdev_core.base.sites import user_site
-from pdev_core.model.groups import Group
+from pdev_core.model.groups import Group, Worker
 from pdev_core.model.values import ids
-from pdev_core.runtime.caller.connections import Command, Connections, Replies
-from pdev_core.runtime.caller.lone_reads import LoneReads
-from pdev_core.runtime.caller.process import LocalWorker, Worker
+from pdev_core.runtime.caller.connections import Connections, Replies, frame_of
+from pdev_core.runtime.caller.process import LocalWorker
 from pdev_core.runtime.failures import Failure
+from pdev_core.runtime.protocol import (
+    NO_GROUP,
+    REQUEST,
+    SPIN_SECONDS,
+    Command,
+    Operand,
+    Packed,
+    constants,
+    plain_code,
+)
 from pdev_core.runtime.system import cores
-from pdev_core.runtime.system.channel import framed
 from pdev_core.runtime.system.interrupts import shield
-from pdev_core.runtime.worker.loop import SPIN_SECONDS
-from pdev_core.runtime.worker.member import REQUEST, plain_code
 
 # In estimated seconds of work. Batches grow while the caller runs ahead, and start small again
 # after each wait, so that workers start soon and are then interrupted seldom.
@@ -43,14 +48,13 @@ PING = plain_code("synchronize", REQUEST, bool)
 class Controller(Connections):
     def __init__(self) -> None:
         super().__init__()
-        self.commands: deque[Command] = deque()
+        self.queue: deque[Packed] = deque()
         # Ops add to `work`, and call `pace` past `limit`. A flush leaves it alone, or the thread
         # that flushes for the caller would keep a steady caller from ever being held back.
         self.work = 0.0
         self.limit = self._batch = 0.0
         self.activity = threading.Lock()  # released to wake the thread that flushes for the caller
         self.waiters: list[None] = []
-        self._lone = LoneReads(self)
         self._cancelled: dict[int, Sequence[Worker]] = {}
         # A mark is a ping behind so much work, whose answer says that the work is done.
         self._marks: deque[tuple[int, Sequence[Worker], float]] = deque()
@@ -58,6 +62,10 @@ class Controller(Connections):
         self._next_spread = 0.0
 
     # The queue
+
+    def enqueue(self, *commands: Command) -> None:
+        """Queue commands in one step, which neither another thread nor Ctrl-C can split."""
+        self.queue.extend([command[:] for command in commands])
 
     def flush(self) -> None:
         with shield, self.lock:
@@ -68,38 +76,30 @@ class Controller(Connections):
 
         Pickling batch after batch here would fragment this thread's malloc arena by megabytes.
         """
-        was_reading, self._lone.is_busy = self._lone.is_busy, False
-        if self.has_unsent and not was_reading:
+        if self.queue:
             if self.limit > _AT_ONCE:
                 self.limit = _AT_ONCE
             else:
                 self.flush()
 
-    @property
-    def has_unsent(self) -> bool:
-        return bool(self.commands or self._lone.owed)
-
     def _count_work(self) -> None:
         self._unmarked += self.work
         self.work = 0.0
 
-    def _take_commands(self) -> list[Command]:
-        take = self.commands.popleft
-        return [take() for _ in range(len(self.commands))]
-
     def _flush(self) -> None:
-        self._lone.pay()
-        self.send_commands(self._take_commands())
+        take = self.queue.popleft
+        self.send_commands([take() for _ in range(len(self.queue))])
 
-    def ping(self, workers: Sequence[Worker], code: bytes = PING, constants: Any = ()) -> int:
+    def ping(
+        self, workers: Sequence[Worker], code: bytes = PING, arguments: Sequence[Any] = ()
+    ) -> int:
         """Ask workers to answer once they have done all that is queued. Returns the ticket."""
         with shield, self.lock:
             self._flush()
             ticket = next(ids)
             self.replies[ticket] = {}
-            operands = [(constant,) for constant in constants]
-            frame = framed(pickle.dumps((-1, [(-1, code, ticket, operands, ("", 0))])))
-            self.send(workers, frame)
+            command = Command(NO_GROUP, code, ticket, constants(*arguments))
+            self.send(workers, frame_of(NO_GROUP, [command[:]]))
         return ticket
 
     def pace(self, timeout: float | None) -> None:
@@ -147,25 +147,18 @@ class Controller(Connections):
     def forget(self, ticket: int) -> None:
         self.replies.pop(ticket, None)
 
-    def ask(self, group: Group, code: bytes, operands: Any, timeout: float | None) -> list[Any]:
+    def ask(
+        self, group: Group, code: bytes, operands: Sequence[Operand], timeout: float | None
+    ) -> list[Any]:
         """Run a request on each worker of a group. Returns their replies, failures among them."""
         ticket, workers = next(ids), group.workers
         try:
             replies = self.replies[ticket] = {}
-            self.commands.append((group.number, code, ticket, operands, user_site(2)))
+            self.enqueue(Command(group.number, code, ticket, operands, user_site(2)))
             self.wait(workers, replies, lambda: len(replies) == len(workers), timeout)
         finally:
             self.replies.pop(ticket, None)
-        self.in_step = group
         return [replies[worker] for worker in workers]
-
-    def ask_first(self, group: Group, code: bytes, operands: Any) -> Any:
-        """The first worker's reply alone, if it comes at once and speaks for all; else None."""
-        if self.in_step is not group:
-            return None
-        with shield, self.lock:
-            self._count_work()
-            return self._lone.read(group, self._take_commands(), code, operands)
 
     def check(self, workers: Sequence[Worker], replies: Sequence[Any] = ()) -> None:
         """Raise what a wait for these workers should: a death, or else the first failure."""

@@ -19,9 +19,9 @@ def start(extra_chore: Callable[[], None]) -> None:
 def _keep_house(extra_chore: Callable[[], None]) -> None:
     chores_due = 0.0
     while True:
-        if controller.limit or controller.has_unsent:  # another thread's wait may clear the limit
+        if controller.limit or controller.queue:  # another thread's wait may clear the limit
             time.sleep(_QUIET_SECONDS)
-            if not controller.has_unsent and time.monotonic() > chores_due:
+            if not controller.queue and time.monotonic() > chores_due:
                 controller.limit = 0.0  # so the next op wakes us
         else:
             controller.activity.acquire(timeout=CHORE_SECONDS)

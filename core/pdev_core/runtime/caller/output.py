@@ -9,6 +9,8 @@ from contextlib import suppress
 from contextvars import Context
 from typing import Any, ClassVar
 
+from pdev_core.base.errors import Error
+
 _LINE = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")
 
 
@@ -49,6 +51,12 @@ class Output:
             pieces.append(line)
             self._open_line[self._stream] = None if line[-1] in "\r\n" else self
         self._print(pieces)
+
+    def with_crash_report(self, error: Error) -> Error:
+        _, crashed, report = self.tail.rpartition("Fatal Python error")
+        if crashed:
+            error.add_note(crashed + report.partition("\nExtension modules")[0].rstrip())
+        return error
 
     def end_line(self) -> None:
         if self._open_line.get(self._stream) is self:

@@ -15,20 +15,20 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 
-from pdev_core.backends.registry import type_for
 from pdev_core.base.errors import ClusterError, DeviceLostError, Error
-from pdev_core.model.groups import Group, group_of
+from pdev_core.model import names as device_names
+from pdev_core.model.groups import Group, Worker, group_of
 from pdev_core.model.names import is_plugin, is_task, task_name
 from pdev_core.model.values import ids
 from pdev_core.runtime.caller import housekeeper, watchers
 from pdev_core.runtime.caller.controller import check_alive, controller
-from pdev_core.runtime.caller.process import LocalWorker, Worker
-from pdev_core.runtime.caller.remote import Hub, RankFacts, audience_of
+from pdev_core.runtime.caller.process import LocalWorker
+from pdev_core.runtime.caller.remote import Hub, RankFacts, RemoteWorker, audience_of
+from pdev_core.runtime.protocol import REQUEST, Command, constants, plain_code
 from pdev_core.runtime.system import machine
 from pdev_core.runtime.system.heap import Block
 from pdev_core.runtime.system.interrupts import shield
 from pdev_core.runtime.worker import here, kernels, startup
-from pdev_core.runtime.worker.member import REQUEST, plain_code
 from pdev_core.runtime.worker.observing import REPORT
 
 _LINGER_SECONDS = 1.0  # a dropped device is often made again at once
@@ -59,8 +59,7 @@ class Claim:
 def tell(group: Group, kernel: Callable[..., None], *arguments: Any) -> None:
     """Queue a call on each worker of a group. Nobody waits for it."""
     code = plain_code(kernel.__name__, REQUEST, kernel)
-    operands = [(argument,) for argument in arguments]
-    controller.commands.append((group.number, code, next(ids), operands, ("", 0)))
+    controller.enqueue(Command(group.number, code, next(ids), constants(*arguments)))
 
 
 class Pool:
@@ -68,7 +67,7 @@ class Pool:
         self.forked = False
         self.dropped: deque[tuple[float, Sequence[str]]] = deque()
         self._workers: dict[str, LocalWorker] = {}
-        self._tasks: dict[str, Worker] = {}  # lost ones stay, to say what became of them
+        self._tasks: dict[str, RemoteWorker] = {}  # lost ones stay, to say what became of them
         self._claims: Counter[str] = Counter()
         self._retiring: dict[LocalWorker, tuple[int, float]] = {}  # its last ticket, and deadline
         self._has_had_workers = False
@@ -78,12 +77,14 @@ class Pool:
             return Claim(owner, names)
         self._check_not_forked()
         if any(map(is_task, names)):
-            self._common_hub(names)
+            self._check_one_cluster(names)
             check_alive(self.workers(names))
             return Claim(owner, ())
         plugins = list(filter(is_plugin, names))
         for name in plugins:
-            type_for(name)  # raises if its library is missing, before anything starts
+            device_names.device_types.starter(
+                name
+            )  # raises if its library is missing, before anything starts
         with shield, controller.lock:
             missing = [name for name in names if name not in self._workers]
             self._make_room(len(missing))
@@ -131,7 +132,8 @@ class Pool:
         controller.flush()
         group.workers, group.wiring = self.workers(group.leaves), None
         if group.remote:
-            group.hub, group.audience = self._common_hub(group.leaves), audience_of(group.workers)
+            self._check_one_cluster(group.leaves)
+            group.audience = audience_of(group.workers)
         group.steps.clear()
         controller.groups[group.number] = group
         tell(group, kernels.join_group, group.leaves, tuple(w.address for w in group.workers))
@@ -206,10 +208,9 @@ class Pool:
 
     def memory_of(self, group: Group) -> int | None:
         """That of the largest machine in a group's cluster, if it is in one."""
-        hub = self._tasks[group.names[0]].hub if group.remote else None
-        return hub.memory if hub else None
+        return self._tasks[group.names[0]].hub.memory if group.remote else None
 
-    def _common_hub(self, names: Sequence[str]) -> Hub | None:
+    def _check_one_cluster(self, names: Sequence[str]) -> None:
         for name in names:
             if is_task(name) and name not in self._tasks:
                 living = [one.name for one in self._tasks.values() if one.fate is None]
@@ -225,7 +226,6 @@ class Pool:
                 f"{' and '.join(hubs.values())} cannot be in one device. Its workers must all be "
                 "local, or all of one cluster."
             )
-        return next(iter(hubs))
 
     # Ending and replacing
 
@@ -337,7 +337,7 @@ class Pool:
 
     def start_afresh(self) -> None:
         """The child of a process that never had workers may start its own."""
-        if not self._has_had_workers and not here.command:
+        if not self._has_had_workers and not here.is_busy():
             Block.forked = False
             controller.renew_poller()
 

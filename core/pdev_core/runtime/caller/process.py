@@ -2,33 +2,28 @@
 
 from __future__ import annotations
 
-import itertools
 import os
 import signal
 import sys
 import time
 import types
-from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from multiprocess import resource_tracker
 from multiprocess.connection import Pipe
 from multiprocess.context import SpawnProcess
 
-from pdev_core.backends.registry import type_for
 from pdev_core.base.errors import DeviceLostError, Error
+from pdev_core.model import names
+from pdev_core.model.groups import Worker
 from pdev_core.model.names import is_plugin
-from pdev_core.runtime.caller.output import Output, PipedOutput
-from pdev_core.runtime.hatch import Hatch
+from pdev_core.runtime.caller.output import PipedOutput
 from pdev_core.runtime.system import machine
 from pdev_core.runtime.system.channel import Channel
 from pdev_core.runtime.worker import startup
 from pdev_core.runtime.worker.cancellation import TICKET_BYTES
-
-if TYPE_CHECKING:
-    from pdev_core.runtime.caller.remote import Hub
 
 
 class _Process(SpawnProcess):  # type: ignore[misc]
@@ -72,62 +67,24 @@ def exit_text(code: int) -> str:
     return f"was killed by {name}{hint if name == 'SIGKILL' else ''}"
 
 
-class Worker(ABC):
-    """A worker of this machine or of a cluster."""
-
-    _serials = itertools.count()
-    pid: int
-    address: int  # by which its peers know it: its pid, or its rank in a cluster
-    outputs: tuple[Output, Output]
-    hub: Hub | None = None
-    hatch: Hatch | None = None
-    is_on_this_machine = False
-    usual_threads: int | None = None  # if its machine, and not the caller's, decides
-
-    def __init__(self, name: str, threads: int) -> None:
-        self.name = name
-        self.threads = threads
-        self.serial = next(self._serials)
-        self.ready = False
-        self.waiting = False  # for a peer, as far as it has said
-        self.fate: str | None = None  # how it ended
-
-    @abstractmethod
-    def cancel(self, ticket: int) -> None: ...
-
-    @abstractmethod
-    def lost_error(self) -> Error: ...
-
-    def state(self) -> str:
-        """The kernel's letter for it, where that can be seen."""
-        return "R"
-
-    def with_crash_report(self, error: Error) -> Error:
-        _, crashed, report = self.outputs[1].tail.rpartition("Fatal Python error")
-        if crashed:
-            error.add_note(crashed + report.partition("\nExtension modules")[0].rstrip())
-        return error
-
-
 class LocalWorker(Worker):
     outputs: tuple[PipedOutput, PipedOutput]
     is_on_this_machine = True
 
     def __init__(self, name: str, threads: int) -> None:
         super().__init__(name, threads)
-        plugin = (name, type_for(name)) if is_plugin(name) else None
+        backend = names.device_types.starter(name) if is_plugin(name) else None
         connection, their_connection = Pipe()
         their_cancels, self._cancels = Pipe(duplex=False)
         their_lifeline, self._lifeline = Pipe(duplex=False)
         stdout, their_stdout = Pipe(duplex=False)
         stderr, their_stderr = Pipe(duplex=False)
-        self.hatch, their_hatch = Hatch.create()
         theirs = (their_connection, their_cancels, their_lifeline, their_stdout, their_stderr)
-        self._process = _Process(target=startup.main, args=(theirs, their_hatch, plugin), name=name)
+        self._process = _Process(target=startup.main, args=(theirs, backend), name=name)
         with _launch_conditions(threads):
             self._process.start()
         self.pid = self.address = self._process.pid
-        for pipe in (*theirs, their_hatch):
+        for pipe in theirs:
             pipe.close()
         for pipe in (connection, self._cancels):
             os.set_blocking(pipe.fileno(), False)
@@ -170,10 +127,15 @@ class LocalWorker(Worker):
         outputs = [output.pipe for output in self.outputs]
         for pipe in (self.channel.connection, self._cancels, self._lifeline, *outputs):
             pipe.close()
-        self.hatch = None
+
+    def end_output(self) -> None:
+        for output in self.outputs:
+            if self.fate is None:
+                output.forward()
+            output.end_line()
 
     def lost_error(self) -> Error:
-        return self.with_crash_report(
+        return self.outputs[1].with_crash_report(
             DeviceLostError(
                 f"{self.name} (pid {self.pid}) {self.fate}. Call device.restart() to replace it; "
                 "replicated tensors are refilled from a survivor."

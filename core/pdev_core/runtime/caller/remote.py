@@ -13,9 +13,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from pdev_core.base.errors import ClusterError, DeviceLostError, Error
+from pdev_core.model.groups import Worker
 from pdev_core.model.names import task_name
 from pdev_core.runtime.caller.output import Output
-from pdev_core.runtime.caller.process import Worker
 from pdev_core.runtime.system import machine
 from pdev_core.runtime.system.channel import Channel, framed
 from pdev_core.runtime.worker.cancellation import TICKET_BYTES
@@ -70,6 +70,10 @@ class RemoteWorker(Worker):
     def cancel(self, ticket: int) -> None:
         body = ticket.to_bytes(TICKET_BYTES, sys.byteorder)
         self.hub.send(envelope(CANCEL, self.address, body))
+
+    def end_output(self) -> None:
+        for output in self.outputs:
+            output.end_line()
 
     def lost_error(self) -> Error:
         return self.hub.error()
@@ -143,7 +147,7 @@ class Hub:
                 f"the connection to {self.span} was cut, and their tensors are lost. {remedy}"
             )
         how = self._how_it_ended() or "ended or was cut off (its launcher's log says how)"
-        return lost.with_crash_report(
+        return lost.outputs[1].with_crash_report(
             DeviceLostError(
                 f"{lost.name} (pid {lost.pid}) {how}, which ends its whole cluster. {remedy}"
             )

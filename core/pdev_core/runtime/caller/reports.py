@@ -10,8 +10,8 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from pdev_core.base.sites import site_text
+from pdev_core.model.groups import Worker
 from pdev_core.runtime.caller.output import earlier_cell
-from pdev_core.runtime.caller.process import Worker
 from pdev_core.runtime.failures import Failure, first_failure
 
 _Warning = tuple[str, bytes, str, int]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import pickle
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -11,14 +10,14 @@ from contextvars import ContextVar
 from typing import Any
 
 from pdev_core.base.sites import user_site
-from pdev_core.model.groups import Group
+from pdev_core.model.groups import Group, Worker
 from pdev_core.model.names import HOST_NAME
 from pdev_core.runtime import spans
 from pdev_core.runtime.caller import watchers
 from pdev_core.runtime.caller.connections import Replies
 from pdev_core.runtime.caller.controller import PING, controller
 from pdev_core.runtime.caller.pool import pool
-from pdev_core.runtime.caller.process import Worker
+from pdev_core.runtime.protocol import Code
 from pdev_core.runtime.spans import Recorder
 from pdev_core.runtime.system.interrupts import shield
 from pdev_core.runtime.worker import observing
@@ -39,7 +38,7 @@ def living_workers() -> list[Worker]:
 
 
 def shortest_timeout() -> float | None:
-    timeouts = [group.options and group.options.timeout for group in [*controller.groups.values()]]
+    timeouts = [group.options.timeout for group in [*controller.groups.values()]]
     return min(filter(None, timeouts), default=None)
 
 
@@ -103,22 +102,18 @@ def _timed(name_of: Callable[..., str | None], method: Callable[..., Any], *args
     if recorder is None or _is_own_wait.get() or (recorder.current or [None])[0] == spans.WAIT:
         return method(*args)
     recorder.begin((spans.WAIT, name or "devices", user_site()))
-    calls = 1
     try:
-        result = method(*args)
-        calls = result is not None or method.__name__ != "ask_first"  # else `ask` follows
-        return result
+        return method(*args)
     finally:
-        recorder.end(calls)
+        recorder.end()
 
 
 def _request_name(group: Group, code: bytes, *_: Any) -> str:
-    return str(pickle.loads(code)[0])
+    return Code.decode(code).name
 
 
 _WAITS: dict[str, Callable[..., str | None]] = {
     "ask": _request_name,
-    "ask_first": _request_name,
     "wait_for_marks": lambda *_: QUEUE_FULL,
     "wait": lambda *_: None,
 }

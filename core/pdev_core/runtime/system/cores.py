@@ -28,12 +28,6 @@ def _move(pid: int, taken: set[int]) -> None:
                 os.sched_setaffinity(pid, allowed)
 
 
-def leave_core(core: int) -> None:
-    """Move this thread off a core, if it is there."""
-    if current_core() == core:
-        _move(0, {core})
-
-
 def spread(pids: Iterable[int]) -> None:
     """If two of these processes are running on one core, move one of them."""
     running = {pid: core for pid in pids if (core := machine.running_on(pid)) is not None}

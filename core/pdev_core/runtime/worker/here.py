@@ -2,18 +2,43 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Protocol
 
-from pdev_core.runtime.failures import Failure
+from pdev_core.base.arrays import DType
+from pdev_core.model.link import Link
+from pdev_core.runtime.worker.member import Member
 
-if TYPE_CHECKING:
-    from pdev_core.runtime.worker.member import Member
+
+class Backend(Protocol):
+    """What a worker asks of a device type other than `cpu`. `backends.hooks` explains each."""
+
+    member: type[Member]
+
+    def check(self) -> None: ...
+    def synchronize(self) -> None: ...
+    def live_bytes(self, held: Iterable[Any]) -> int: ...
+    def to_host(self, value: Any, /) -> Any: ...
+    def lend(self, value: Any) -> Any: ...
+    def lend_to_write(self, values: dict[int, Any], id: int) -> Any: ...
+    def lend_on_host(self, native: Any) -> Any: ...
+    def take_back(self, values: dict[int, Any], key: int) -> None: ...
+    def as_result(self, leaf: Any) -> Any: ...
+    def take(self, leaf: Any, dtype: DType) -> Any: ...
+    def natives_to_host(self, tree: Any) -> Any: ...
+    def holds_native(self, tree: Any) -> bool: ...
+    def as_values(self, tree: Any) -> Any: ...
+    def as_natives(self, tree: Any, numpys_too: bool = False) -> Any: ...
+    def with_values(self, function: Callable[[Any], Any], tree: Any) -> Any: ...
+    def as_input(self, leaf: Any) -> Any: ...
+    def collective(self, kernel: Any, link: Any, arrays: Sequence[Any], attrs: Any) -> Any: ...
+    def call(self, name: str, kernel: Any, inputs: Any, attrs: dict[str, Any]) -> Any: ...
+
 
 members: dict[int, Member] = {}  # by their groups' numbers
 member: Member | None = None  # this worker's part in the group whose command it is running
-command: tuple[Any, ...] = ()
-link: Any = None  # the group's transport, while a user's function runs
-plugin: Any = None  # on a worker of a type other than cpu: see plugins/hooks.py
+link: Link | None = None  # the group's link, while a user's function runs
+plugin: Backend | None = None
 address = -1  # by which this worker's peers know it
 own_path: list[str] = []  # on a cluster, where the caller's sys.path may lead nowhere
 
@@ -24,6 +49,6 @@ def current_member() -> Member:
     return member
 
 
-def capture(error: BaseException) -> Failure:
-    """`error` as the failure of the running command."""
-    return current_member().failure_of(error, command)
+def is_busy() -> bool:
+    """Whether this is a worker that is running a command."""
+    return member is not None and member.running is not None

@@ -6,9 +6,7 @@ from pdev_core.runtime.worker import here
 
 
 def join_group(names: tuple[str, ...], addresses: tuple[int, ...]) -> None:
-    member = here.current_member()
-    member.rank, member.names, member.addresses = addresses.index(here.address), names, addresses
-    member.link = None
+    here.current_member().join(addresses.index(here.address), names, addresses)
 
 
 def value_in_group(number: int, id: int) -> Any:
@@ -20,7 +18,8 @@ def leave_group(number: int) -> None:
 
 
 def check_plugin() -> None:
-    here.plugin.check()
+    if here.plugin:
+        here.plugin.check()
 
 
 def finish_work() -> None:

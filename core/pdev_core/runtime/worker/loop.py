@@ -10,21 +10,15 @@ from collections.abc import Callable
 from typing import Any
 
 from pdev_core.base.shipping import ship
-from pdev_core.runtime.hatch import PATIENCE, Hatch
+from pdev_core.runtime.protocol import REQUEST, SPIN_SECONDS, Code, Message, Packed
 from pdev_core.runtime.system.channel import Channel, framed
 from pdev_core.runtime.system.heap import TRIM_SECONDS, Block, heap
 from pdev_core.runtime.worker import cancellation, here, observing
-from pdev_core.runtime.worker.member import REQUEST, Member
-
-SPIN_SECONDS = 500e-6  # waking a sleeping core costs more than most ops
+from pdev_core.runtime.worker.member import Member
 
 
 class Loop:
-    def __init__(
-        self, connection: Any, hatch: Hatch | None, after_caller: Callable[[], object]
-    ) -> None:
-        self._hatch = hatch
-        self._reply_hatch: Hatch | None = None  # while a reply would be the batch's first message
+    def __init__(self, connection: Any, after_caller: Callable[[], object]) -> None:
         self._after_caller = after_caller
         self._channel = Channel(connection)
         self._poller = select.poll()
@@ -33,22 +27,20 @@ class Loop:
         self._warned: set[tuple[Any, ...]] = set()
         self._trim_malloc = getattr(ctypes.CDLL(None), "malloc_trim", None)
 
-    def send(self, message: tuple[Any, ...]) -> None:
-        pickled = pickle.dumps(message)
-        hatch, self._reply_hatch = self._reply_hatch, None
+    def send(self, message: Message) -> None:
+        frame = framed(pickle.dumps(message))
         if message[0] == "reply":
             self._warned.clear()
-            if hatch is not None and hatch.put(pickled):
-                return
         with self._sending:  # a user's threads may warn
-            self._channel.send(framed(pickled))
+            self._channel.send(frame)
 
     def show_warning(self, message: Any, category: type, filename: str, line: int, *_: Any) -> None:
-        if not here.command or Block.forked:
+        if not here.is_busy() or Block.forked:
             return
+        command = here.current_member().command
         # An op's warning belongs to the line that called it; a user's function has its own lines.
-        if pickle.loads(here.command[1])[1] != REQUEST or "numpy" in filename.split(os.sep):
-            filename, line = here.command[4]
+        if Code.decode(command.code).role != REQUEST or "numpy" in filename.split(os.sep):
+            filename, line = command.site
         key = (str(message), category, filename, line)
         if key not in self._warned and len(self._warned) < 1000:
             self._warned.add(key)
@@ -58,8 +50,6 @@ class Loop:
         poll = self._poller.poll
         deadline = time.monotonic() + SPIN_SECONDS
         while not poll(0):
-            if self._serve_hatch():
-                deadline = time.monotonic() + SPIN_SECONDS
             os.sched_yield()
             if time.monotonic() > deadline:
                 heap.trim()
@@ -76,27 +66,14 @@ class Loop:
         self.send(("ready",))
         while True:
             self._wait()
-            messages = self._channel.receive()
-            self._serve_hatch()  # the caller may have used it just as we went to sleep
-            for message in messages:
+            for message in self._channel.receive():
                 if message:
                     self._execute(*pickle.loads(message))
                 else:
                     self._forget_caller()
             heap.trim()
 
-    def _serve_hatch(self) -> bool:
-        """Run the batch that is there, if any, and those that follow it at once."""
-        hatch = self._hatch
-        if hatch is None or (batch := hatch.take()) is None:
-            return False
-        while batch is not None:
-            self._reply_hatch = hatch
-            self._execute(*batch)
-            batch = hatch.take(PATIENCE)
-        return True
-
-    def _execute(self, number: int, commands: list[Any]) -> None:
+    def _execute(self, number: int, commands: list[Packed]) -> None:
         member = here.member = here.members.get(number) or self._add_member(number)
         if observing.observer is None:
             member.execute(commands)

@@ -8,40 +8,36 @@ from __future__ import annotations
 
 import functools
 import os
-import pickle
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any
 
 import numpy as np
 
-from pdev_core.base.sites import user_site
+from pdev_core.base.sites import NO_SITE, user_site
+from pdev_core.model.link import Link, Timed
 from pdev_core.runtime import spans
 from pdev_core.runtime.counts import counts
+from pdev_core.runtime.protocol import (
+    FREE,
+    NO_GROUP,
+    PLAN,
+    REQUEST,
+    Code,
+    Command,
+    Message,
+    Packed,
+    plain_code,
+)
 from pdev_core.runtime.spans import Recorder
 from pdev_core.runtime.system import machine
-from pdev_core.runtime.worker import here, member
-from pdev_core.runtime.worker.member import REQUEST, Member, plain_code
+from pdev_core.runtime.worker import here
+from pdev_core.runtime.worker.member import Member
 
-_KINDS = {
-    **dict.fromkeys(["upload", "read", "pack", "unpack", "repr", "copy"], spans.TRANSFER),
-    **dict.fromkeys(["run", "map"], spans.PYTHON),
-}
 _WAITING = "for peers"
-
-
-@functools.lru_cache(256)
-def _classify(code: bytes) -> tuple[str, str, int]:
-    """A command's kind and name, and whether it is a call of its own or serves another."""
-    name, role, kernel = pickle.loads(code)[:3]
-    if name in _KINDS:
-        is_call = _KINDS[name] != spans.PYTHON or pickle.loads(kernel)[1] in ("_run", "_call")
-        return _KINDS[name], name, is_call
-    if name == "function" and role == member.KEEP:
-        return spans.SETUP, name, 1
-    return spans.COLLECTIVE if role == member.COLLECTIVE else spans.OP, name, role != REQUEST
+_decode = functools.lru_cache(256)(Code.decode)
 
 
 class _PlanTracer:
@@ -71,27 +67,29 @@ class _PlanTracer:
 class Observer:
     def __init__(self) -> None:
         self.recorder = Recorder(False, None)
-        self._wrapped: dict[Any, list[str]] = {}
+        self._wrapped: dict[Link, list[Timed]] = {}
 
-    def execute(self, member: Member, commands: list[tuple[Any, ...]]) -> None:
-        recorder = self.recorder
-        for command in commands:
-            if len(command) == 2 or command[0] == -1:  # a free, or a question like this module's
+    def execute(self, member: Member, commands: Sequence[Packed]) -> None:
+        for command in map(Command._make, commands):
+            if command.code == FREE or command.route == NO_GROUP:
                 member.execute([command])
                 continue
             if member.link is not None and member.link not in self._wrapped:
                 self._wrap_link(member.link)
-            kind, name, calls = _classify(command[1])
-            if kind == spans.OP and not command[4][1]:  # the runtime's own
-                kind, name, calls = spans.SETUP, name.lstrip("_"), 1
+            code = _decode(command.code)
+            kind, name, is_call = code.activity, code.name, code.is_call
+            if kind == spans.OP and command.site == NO_SITE:  # It is the runtime's own.
+                kind, name = spans.SETUP, name.lstrip("_")
+            elif kind == spans.OP:
+                is_call = code.role != REQUEST
             tracer, exchanged = sys.gettrace(), counts.bytes_exchanged
-            if name == "function":
+            if code.role == PLAN:
                 sys.settrace(self._on_call)
-            recorder.begin((kind, name, command[4]))
+            self.recorder.begin((kind, name, command.site))
             member.execute([command])
-            is_collective = kind == spans.COLLECTIVE
-            recorder.end(calls, counts.bytes_exchanged - exchanged if is_collective else 0)
-            if name == "function":
+            sent = counts.bytes_exchanged - exchanged if kind == spans.COLLECTIVE else 0
+            self.recorder.end(is_call, sent)
+            if code.role == PLAN:
                 sys.settrace(tracer)
 
     def _on_call(self, frame: FrameType, event: str, _: Any) -> Any:
@@ -99,16 +97,11 @@ class Observer:
             return _PlanTracer(self.recorder, frame.f_globals["steps"])
         return None
 
-    def _wrap_link(self, link: Any) -> None:
-        for owner, names, wrapper in [
-            (link, ["arrive"], self._wait),
-            (link, ["exchange", "join", "all_reduce"], self._collective),
-            (link.mail, ["_next"], self._wait),
-            (link.mail, ["send", "recv"], self._collective),
-        ]:
-            self._wrapped.setdefault(owner, []).extend(names)
-            for name in names:
-                setattr(owner, name, functools.partial(wrapper, getattr(owner, name)))
+    def _wrap_link(self, link: Link) -> None:
+        self._wrapped[link] = link.timed()
+        for owner, method, name_of in self._wrapped[link]:
+            wrapper = functools.partial(self._collective, name_of) if name_of else self._wait
+            setattr(owner, method, functools.partial(wrapper, getattr(owner, method)))
 
     def _wait(self, method: Callable[..., Any], *args: Any) -> Any:
         current = self.recorder.current
@@ -120,24 +113,24 @@ class Observer:
         finally:
             self.recorder.end()
 
-    def _collective(self, method: Callable[..., Any], *args: Any) -> Any:
+    def _collective(
+        self, name_of: Callable[..., str], method: Callable[..., Any], *args: Any
+    ) -> Any:
         """Inside a user's function, where no command says what is called."""
         current = self.recorder.current
         if current is None or current[0] != spans.PYTHON:
             return method(*args)
-        name, exchanged = method.__name__, counts.bytes_exchanged
-        if name in ("exchange", "join"):
-            name = args[0].text.partition("(")[0]
-        self.recorder.begin((spans.COLLECTIVE, name, user_site()))
+        exchanged = counts.bytes_exchanged
+        self.recorder.begin((spans.COLLECTIVE, name_of(*args), user_site()))
         try:
             return method(*args)
         finally:
             self.recorder.end(1, counts.bytes_exchanged - exchanged)
 
     def close(self) -> None:
-        for owner, names in self._wrapped.items():
-            for name in names:
-                delattr(owner, name)
+        for timed in self._wrapped.values():
+            for owner, method, _ in timed:
+                delattr(owner, method)
 
 
 observer: Observer | None = None
@@ -155,7 +148,7 @@ def observe(keep: bool, echo: bool) -> None:
         observer = None
 
 
-def hand_in(send: Callable[[Any], None]) -> None:
+def hand_in(send: Callable[[Message], None]) -> None:
     amounts, record = counts.take(), observer and observer.recorder.take()
     if amounts or (record and record.totals):
         send(("observed", amounts, record))
@@ -173,7 +166,7 @@ def _live_bytes() -> int:
     """Of the arrays that tensors hold. A view keeps its whole base, which counts once."""
     held = [value for one in here.members.values() for value in one.values.values()]
     if here.plugin:
-        return int(here.plugin.live_bytes(held))
+        return here.plugin.live_bytes(held)
     buffers = {}
     for array in held:
         if type(array) is np.ndarray:

@@ -11,7 +11,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from pdev_core.runtime.hatch import Hatch
 from pdev_core.runtime.worker import cancellation, here
 from pdev_core.runtime.worker.loop import Loop
 
@@ -50,9 +49,7 @@ def _detach(lifeline: Any, stdout: Any, stderr: Any) -> None:
     faulthandler.enable(all_threads=False)
 
 
-def serve(
-    pipes: Any, address: int, after_caller: Callable[[], object] = bool, hatch: Hatch | None = None
-) -> None:
+def serve(pipes: Any, address: int, after_caller: Callable[[], object] = bool) -> None:
     """Run commands until they end. A cluster's worker has sockets for `pipes`."""
     connection, cancels, lifeline, stdout, stderr = pipes
     here.address = address
@@ -63,20 +60,15 @@ def serve(
     for pipe in (connection, cancels, lifeline):
         os.set_inheritable(pipe.fileno(), False)
     cancellation.listen(cancels.fileno())
-    loop = Loop(connection, hatch, after_caller)
+    loop = Loop(connection, after_caller)
     warnings.simplefilter("always")  # the caller's filters decide
     warnings.showwarning = loop.show_warning  # type: ignore[assignment]
     with suppress(EOFError):
         loop.run()
 
 
-def main(pipes: Any, hatch_file: Any, plugin: Any) -> None:
+def main(pipes: Any, start_backend: Callable[[], here.Backend] | None) -> None:
     signal.signal(signal.SIGINT, lambda *_: None)
-    if plugin is not None:
-        from pdev_core.backends.hooks import Plugin  # which cpu workers never load
-
-        here.plugin = Plugin(*plugin)
-    with hatch_file:
-        hatch = Hatch(hatch_file.fileno(), False)
-    serve(pipes, os.getpid(), hatch=hatch)
+    here.plugin = start_backend and start_backend()
+    serve(pipes, os.getpid())
     os._exit(0)

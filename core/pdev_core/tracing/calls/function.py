@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from pdev_core.base.errors import TraceError
+from pdev_core.base.errstate import error_modes
 from pdev_core.base.trees import flatten
-from pdev_core.eager.devices import scope
 from pdev_core.eager.recording import recorded_by, recording
-from pdev_core.eager.steps import error_modes, numpy_errstate
 from pdev_core.eager.tensor import Tensor
+from pdev_core.model.devices import scope
 from pdev_core.model.values import ids
 from pdev_core.runtime.caller import watchers
 from pdev_core.tracing.calls.concrete import Concrete, stand_in_for
@@ -62,7 +62,7 @@ class Call:
     def __init__(self, args: Sequence[Any], kwargs: dict[str, Any], named: list[Any]) -> None:
         self.args, self.kwargs, self.named = args, kwargs, named
         current = scope.get()
-        modes = None if numpy_errstate.get(None) is None else error_modes()
+        modes = error_modes()
         key: list[Any] = [current and current.device._serial, modes, len(args)]
         inputs: list[Any] = []
         for x in args:

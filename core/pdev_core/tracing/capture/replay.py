@@ -10,24 +10,22 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any
 
-import numpy as np
-
 from pdev_core.base.errors import TraceError
+from pdev_core.base.errstate import errstate
 from pdev_core.base.trees import substitute
 from pdev_core.eager.aliasing.writes import write_to_root
-from pdev_core.eager.devices import Device
 from pdev_core.eager.dispatch import execute
 from pdev_core.eager.moves import identity
 from pdev_core.eager.placement import MOVE, bring, read, transfer
 from pdev_core.eager.recording import Recording, active_trace, recording
 from pdev_core.eager.tensor import wrap
 from pdev_core.eager.transfer.download import resolve
+from pdev_core.model.devices import Device
 from pdev_core.model.gradients import Joint
-from pdev_core.model.op import TRANSFER, Op
-from pdev_core.model.program import MACRO, NOTE, SCALAR, Name, Node, Program, free_names, names_in
+from pdev_core.model.op import MACRO, NOTE, REPLACE, SCALAR, TRANSFER, WRITE, Op
+from pdev_core.model.program import Name, Node, Program, free_names, names_in
 from pdev_core.model.scalars import pinned
 from pdev_core.model.values import Dimension, Value, per_rank
-from pdev_core.runtime.worker.member import REPLACE, WRITE
 from pdev_core.tracing.capture.trace import GUARD, calculate
 
 Names = dict[int, Any]
@@ -60,7 +58,7 @@ def replay(program: Program, inputs: Sequence[Any], device: Device | None = None
                 names.pop(x.id, None)
         if device is not None:
             attrs = substitute(attrs, Dimension, functools.partial(_length, names))
-        with nullcontext() if node.modes is None else np.errstate(**dict(node.modes)):
+        with nullcontext() if node.modes is None else errstate(node.modes):
             results = _run(node, operands, attrs, device)
         names.update(zip([x.id for x in node.outputs], results, strict=True))
     return look_up(names, program.outputs)

@@ -14,17 +14,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pdev_core.base.errors import TraceError
+from pdev_core.base.errstate import error_modes
 from pdev_core.base.sites import user_site
 from pdev_core.base.trees import substitute
-from pdev_core.eager.devices import HOST, Device
 from pdev_core.eager.placement import apply, read, transfer
 from pdev_core.eager.recording import active_logs, recorded_by, recording
-from pdev_core.eager.steps import error_modes, infer, numpy_errstate
+from pdev_core.eager.steps import infer
 from pdev_core.eager.tensor import Tensor, wrap
 from pdev_core.eager.transfer.download import known_spec
+from pdev_core.model.devices import HOST, Device
 from pdev_core.model.groups import Group
-from pdev_core.model.op import Op
-from pdev_core.model.program import NOTE, SCALAR, Node
+from pdev_core.model.op import NOTE, SCALAR, Op
+from pdev_core.model.program import Node
 from pdev_core.model.scalars import Scalar, check_guard, pinned
 from pdev_core.model.values import Spec, Traced, Value, ids
 from pdev_core.ops.ufuncs import UFUNC_OPS
@@ -177,7 +178,7 @@ class Trace:
             raise self.no_data_error()
         for x in inputs:
             self.check_visible(x)
-        modes = None if numpy_errstate.get(None) is None else error_modes()
+        modes = error_modes()
         node = Node(op, device, list(inputs), list(outputs), attrs, user_site(2), modes)
         self.nodes.append(node)
         if op.role != NOTE:

@@ -7,16 +7,15 @@ from typing import Any, NamedTuple
 
 from pdev_core.base.arrays import PYTHON_NUMBERS, is_array_like
 from pdev_core.base.errors import TraceError
-from pdev_core.eager.devices import HOST, Device, Scope, scope
 from pdev_core.eager.placement import bring, choose_device, read
 from pdev_core.eager.recording import active_trace
 from pdev_core.eager.tensor import Tensor, wrap
-from pdev_core.model.op import TRANSFER
-from pdev_core.model.program import NOTE, all_nodes
+from pdev_core.model.devices import HOST, Device, Scope, scope
+from pdev_core.model.op import COLLECTIVE, NOTE, TRANSFER
+from pdev_core.model.program import all_nodes
 from pdev_core.model.scalars import Scalar
 from pdev_core.model.values import Value
 from pdev_core.ops.creation import asarray
-from pdev_core.runtime.worker.member import COLLECTIVE
 from pdev_core.tracing.capture.trace import Trace, stored_value
 from pdev_core.tracing.control.matching import describe, take_apart
 

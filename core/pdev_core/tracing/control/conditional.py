@@ -11,10 +11,10 @@ import numpy as np
 from pdev_core.autodiff.pullback import pullback
 from pdev_core.compiler.plans import running
 from pdev_core.eager.aliasing.writes import overwrite
-from pdev_core.eager.devices import HOST, Device
 from pdev_core.eager.moves import PER_DEVICE, only_on
 from pdev_core.eager.placement import apply_where_it_lies, read
 from pdev_core.eager.tensor import Tensor, wrap
+from pdev_core.model.devices import HOST, Device
 from pdev_core.model.gradients import Joint
 from pdev_core.model.program import Node, Program, subprograms
 from pdev_core.model.values import Value

@@ -16,12 +16,12 @@ from pdev_core.base.arrays import PYTHON_NUMBERS
 from pdev_core.base.errors import TraceError
 from pdev_core.compiler.plans import running
 from pdev_core.eager.aliasing.writes import overwrite
-from pdev_core.eager.devices import HOST, Device
 from pdev_core.eager.dispatch import execute
 from pdev_core.eager.moves import PER_DEVICE
 from pdev_core.eager.placement import apply_where_it_lies, read
 from pdev_core.eager.recording import active_trace
 from pdev_core.eager.tensor import Tensor, wrap
+from pdev_core.model.devices import HOST, Device
 from pdev_core.model.program import Node, Program, subprograms
 from pdev_core.model.scalars import Scalar
 from pdev_core.model.values import Value

@@ -9,7 +9,7 @@ import numpy as np
 
 from pdev_core.base.errors import TraceError
 from pdev_core.base.trees import Slot
-from pdev_core.eager.devices import Device
+from pdev_core.model.devices import Device
 from pdev_core.model.values import Spec, Value, spec_of
 from pdev_core.ops.creation import asarray
 from pdev_core.tracing.capture.templates import map_result

@@ -8,11 +8,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from pdev_core.compiler.stages import Executable
-from pdev_core.eager.devices import Device
 from pdev_core.eager.recording import active_trace, recorded_by, recording
 from pdev_core.eager.tensor import Tensor, wrap
-from pdev_core.model.op import Op, define
-from pdev_core.model.program import CONTROL, Node, Program, free_names
+from pdev_core.model.devices import Device
+from pdev_core.model.op import CONTROL, Op, define
+from pdev_core.model.program import Node, Program, free_names
 from pdev_core.model.scalars import Scalar
 from pdev_core.model.values import Spec, Traced, Value
 from pdev_core.tracing.calls.function import Function

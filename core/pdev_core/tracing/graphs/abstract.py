@@ -18,21 +18,20 @@ import numpy as np
 from pdev_core.autodiff.tape import GradientTape
 from pdev_core.base.errors import TraceError
 from pdev_core.base.trees import Slot, find, flatten, substitute, unflatten
-from pdev_core.eager.devices import Device
 from pdev_core.eager.moves import identity
 from pdev_core.eager.placement import bring, choose_device, read
 from pdev_core.eager.recording import recording
 from pdev_core.eager.steps import infer
 from pdev_core.eager.tensor import Tensor, wrap
+from pdev_core.model.devices import Device
 from pdev_core.model.groups import Group
-from pdev_core.model.op import Op
-from pdev_core.model.program import MACRO, NOTE, Program, free_names
+from pdev_core.model.op import COLLECTIVE, MACRO, NOTE, REPLACE, WRITE, Op
+from pdev_core.model.program import Program, free_names
 from pdev_core.model.scalars import Scalar
 from pdev_core.model.values import Dimension, Spec, Traced, Value, spec_of
 from pdev_core.numpy_api.functions import handled_names
 from pdev_core.ops import fallback
 from pdev_core.ops.signatures import name_of
-from pdev_core.runtime.worker.member import COLLECTIVE, REPLACE, WRITE
 from pdev_core.tracing.capture.replay import replay
 from pdev_core.tracing.capture.trace import Trace
 from pdev_core.tracing.shapes.guesses import USUAL_LENGTH, Outline, guesses, outlines, shape_of

@@ -8,9 +8,9 @@ from typing import Any
 
 from pdev_core.base.errors import TraceError
 from pdev_core.base.trees import Slot
-from pdev_core.eager.devices import HOST, Device
 from pdev_core.eager.placement import bring, choose_device, read
 from pdev_core.eager.tensor import Tensor
+from pdev_core.model.devices import HOST, Device
 from pdev_core.model.program import Program
 from pdev_core.model.scalars import Scalar
 from pdev_core.ops.creation import asarray

@@ -13,12 +13,12 @@ from pdev_core.base.arguments import integer
 from pdev_core.base.arrays import check_dtype
 from pdev_core.base.errors import TraceError
 from pdev_core.base.trees import Slot, find
-from pdev_core.eager.devices import HOST
 from pdev_core.eager.recording import recorded_by
 from pdev_core.eager.tensor import wrap
+from pdev_core.model.devices import HOST
+from pdev_core.model.op import COLLECTIVE
 from pdev_core.model.program import Program, all_nodes
 from pdev_core.model.values import PerDevice, Spec, Value
-from pdev_core.runtime.worker.member import COLLECTIVE
 from pdev_core.tracing.calls.concrete import Concrete
 from pdev_core.tracing.calls.function import Call, Function
 from pdev_core.tracing.calls.overlap import until_untangled

@@ -14,13 +14,16 @@ import numpy as np
 
 from pdev_core.base.arrays import Array, check_dtype
 from pdev_core.base.errors import CheckpointError
+from pdev_core.base.errstate import errstate
+from pdev_core.base.sites import NO_SITE
 from pdev_core.base.trees import Slot, find
-from pdev_core.eager.devices import HOST, Device, default_device
+from pdev_core.eager.devices import default_device
 from pdev_core.eager.dispatch import SCALARS
 from pdev_core.eager.recording import recorded_by
 from pdev_core.eager.tensor import Tensor, wrap
 from pdev_core.eager.transfer.upload import upload
 from pdev_core.eager.variable import Variable
+from pdev_core.model.devices import HOST, Device
 from pdev_core.model.op import Op
 from pdev_core.model.program import Name, Node, Program, subprograms
 from pdev_core.model.values import Dimension, PerDevice, Traced, ids
@@ -52,7 +55,7 @@ def _check_node(node: Node) -> None:
     _require(type(node.attrs) is dict and {*map(type, node.attrs)} <= {str}, f"wrong attrs {where}")
     _require(all(type(x) is Program for x in subprograms(node)), f"a wrong program {where}")
     if node.modes is not None:
-        with np.errstate(**dict(node.modes)):  # which checks them
+        with errstate(node.modes):  # which checks them
             pass
 
 
@@ -108,7 +111,7 @@ class _Reader:
         for one in entry["nodes"]:
             inputs, outputs, attrs = [self.data(one[key]) for key in ("inputs", "outputs", "attrs")]
             modes = self.data(one["errstate"])
-            nodes.append(Node(self.op(one["op"]), HOST, inputs, outputs, attrs, ("", 0), modes))
+            nodes.append(Node(self.op(one["op"]), HOST, inputs, outputs, attrs, NO_SITE, modes))
             _check_node(nodes[-1])
         program = Program(self.data(entry["inputs"]), nodes, self.data(entry["outputs"]))
         _check_names(program.inputs, Name)  # a gradient's program takes its constants too

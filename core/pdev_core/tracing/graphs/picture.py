@@ -7,8 +7,8 @@ import re
 from pdev_core.base import markup
 from pdev_core.base.markup import element
 from pdev_core.base.texts import counted
-from pdev_core.model.program import NOTE, Program, all_nodes
-from pdev_core.runtime.worker.member import COLLECTIVE
+from pdev_core.model.op import COLLECTIVE, NOTE
+from pdev_core.model.program import Program, all_nodes
 
 _OPEN_LINES, _MOST_LINES = 30, 2000
 _OP_LINE = re.compile(r"( *)(%.*? = )?(\w+)(\(.*)")

@@ -17,8 +17,8 @@ from pdev_core.eager.placement import MOVE
 from pdev_core.eager.recording import recorded_by
 from pdev_core.eager.tensor import Tensor
 from pdev_core.eager.transfer.download import fetch
-from pdev_core.model.op import TRANSFER, Op
-from pdev_core.model.program import NOTE, Name, Node, Program, free_names
+from pdev_core.model.op import NOTE, TRANSFER, Op
+from pdev_core.model.program import Name, Node, Program, free_names
 from pdev_core.model.values import Dimension, PerDevice, Traced, Value
 from pdev_core.tracing.capture.templates import Given, ViewOf
 from pdev_core.tracing.graphs.catalogue import find_op

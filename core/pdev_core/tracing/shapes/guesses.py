@@ -17,9 +17,8 @@ from pdev_core.base.arrays import DType
 from pdev_core.base.trees import find, substitute
 from pdev_core.eager.steps import infer
 from pdev_core.model.groups import Group
-from pdev_core.model.op import Op
+from pdev_core.model.op import COLLECTIVE, Op
 from pdev_core.model.values import Dimension, Spec, Value, spec_of
-from pdev_core.runtime.worker.member import COLLECTIVE
 from pdev_core.tracing.capture.trace import Trace
 from pdev_core.tracing.shapes import trials
 

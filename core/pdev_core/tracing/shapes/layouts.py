@@ -12,9 +12,8 @@ import numpy as np
 
 from pdev_core.base.arrays import Array
 from pdev_core.base.errors import TraceError
-from pdev_core.model.op import TRANSFER, define
+from pdev_core.model.op import COMPUTE, TRANSFER, define
 from pdev_core.model.values import Value, localize
-from pdev_core.runtime.worker.member import COMPUTE
 
 if TYPE_CHECKING:
     from pdev_core.model.program import Node

@@ -16,16 +16,15 @@ import numpy as np
 from pdev_core.base.arrays import Array, DType, Shape
 from pdev_core.base.errors import TraceError
 from pdev_core.base.trees import flatten, unflatten
-from pdev_core.eager.devices import Device
 from pdev_core.eager.placement import MOVE
 from pdev_core.eager.results import as_result_array
 from pdev_core.eager.tensor import wrap
 from pdev_core.eager.transfer.download import resolve as resolve_any
-from pdev_core.model.op import TRANSFER, Op
+from pdev_core.model.devices import Device
+from pdev_core.model.op import COLLECTIVE, COMPUTE, REPLACE, TRANSFER, WRITE, Op
 from pdev_core.model.program import Node, subprograms
 from pdev_core.model.scalars import Scalar
 from pdev_core.model.values import Traced, Value, localize, spec_of
-from pdev_core.runtime.worker.member import COLLECTIVE, COMPUTE, REPLACE, WRITE
 
 if TYPE_CHECKING:
     from pdev_core.tracing.capture.trace import Trace

@@ -1,4 +1,4 @@
-"""Reading replicated values one after another, which one worker answers for all."""
+"""Reading values one after another."""
 
 import os
 import signal
@@ -8,13 +8,11 @@ import numpy as np
 import pytest
 
 import parallel_device as pdev
-from pdev_core.runtime.caller import lone_reads
 from pdev_core.runtime.caller.controller import controller
-from pdev_core.runtime.hatch import Hatch
 
 
 def test_reads_agree_with_numpy_whatever_comes_between_them(device):
-    """Sizes on both sides of a hatch's, pauses on both sides of a worker's spin, and slow ops."""
+    """Small and large reads, pauses on both sides of a worker's spin, and slow ops."""
     rng = np.random.default_rng(0)
     expected = np.zeros(1000)
     total, slow = device.replicate((expected, np.ones((200, 200))))
@@ -32,15 +30,6 @@ def test_reads_agree_with_numpy_whatever_comes_between_them(device):
         assert np.asarray(total[-length:]).tolist() == expected[-length:].tolist()
     for held in device.unpack(pdev.per_device(total)):
         assert held.tolist() == expected.tolist()
-
-
-def test_quick_reads_go_through_the_hatch(device, monkeypatch):
-    put, passed = Hatch.put, []
-    monkeypatch.setattr(Hatch, "put", lambda *args: passed.append(put(*args)) or passed[-1])
-    total, count = device.replicate(0), 0
-    while not any(passed):  # a busy machine may let a worker fall asleep many times
-        total, count = total + 1, count + 1
-        assert int(total) == count
 
 
 @pytest.mark.parametrize("dtype", ["?", "i1", "u8", "f2", "g", "c8", "U3", "M8[s]", "T"])
@@ -72,7 +61,7 @@ def test_an_error_or_a_warning_between_quick_reads_comes_with_the_next(device):
             assert float((x / 0).sum()) == np.inf
 
 
-def test_the_worker_that_answers_may_die_between_reads(devices):
+def test_the_first_worker_may_die_between_reads(devices):
     device = devices(["cpu:40", "cpu:41"])
     total = device.replicate(0)
     for count in range(1, 50):
@@ -88,11 +77,10 @@ def test_the_worker_that_answers_may_die_between_reads(devices):
         assert int(total) == count
 
 
-def test_the_death_of_a_worker_that_does_not_answer_is_raised(devices, monkeypatch):
+def test_the_next_read_raises_the_death_of_a_worker_whose_copy_it_does_not_need(devices):
     device = devices(["cpu:40", "cpu:41"])
     total, victim = device.replicate(0), device.pids[1]
     device.synchronize()
-    monkeypatch.setattr(lone_reads, "SPIN_SECONDS", 10.0)  # the first worker's answer is in time
     with controller.lock:  # so that the read learns of it, and not the housekeeper
         os.kill(victim, signal.SIGKILL)
         os.waitid(os.P_PID, victim, os.WEXITED | os.WNOWAIT)

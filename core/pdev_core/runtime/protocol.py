@@ -1,0 +1,92 @@
+"""What the caller and its workers say to each other.
+
+The caller sends batches of commands. A worker sends back a reply to each request, and reports
+failures and warnings as they happen.
+"""
+
+from __future__ import annotations
+
+import importlib
+import pickle
+from collections.abc import Callable, Sequence
+from typing import Any, Final, Literal, NamedTuple
+
+from pdev_core.base.errstate import ErrorModes
+from pdev_core.base.sites import NO_SITE, Site
+from pdev_core.runtime import spans
+
+SPIN_SECONDS = 500e-6  # Both sides wait this long before they sleep, since waking a core is slow.
+
+# A command has the role of its op, or one of these.
+KEEP: Final = "keep"  # The worker stores what the kernel returns, array or not.
+REQUEST: Final = "request"  # The worker sends what the kernel returns to the caller.
+PLAN: Final = "plan"  # The kernel takes the worker's member, the ticket and a `PlanCall`.
+
+Route = int | tuple[int, int]  # A group's number, or that and the rank of one of its workers.
+Operand = int | tuple[Any]  # A value's id, or a constant in a tuple of its own.
+Out = int | tuple[int, ...]  # The ids of the results, or the ticket of a request or a plan.
+Message = tuple[
+    Literal["ready", "reply", "failure", "warning", "waiting", "observed"], *tuple[Any, ...]
+]
+
+NO_GROUP = -1  # The route of a question about the worker itself.
+FREE = b""  # The code of the command that frees the value `out`.
+
+
+class Code(NamedTuple):
+    """What a command runs. It travels whole, so a new worker needs no table of ops."""
+
+    name: str
+    role: str
+    kernel: bytes  # A pickled function, or its module and name.
+    attrs: bytes | None = None
+    modes: ErrorModes | None = None
+    activity: str = spans.OP  # What a profile files it under.
+    is_call: bool = True  # Whether a profile counts it, or it only serves another command.
+
+    def encode(self) -> bytes:
+        return pickle.dumps(tuple(self))
+
+    @classmethod
+    def decode(cls, code: bytes) -> Code:
+        return cls(*pickle.loads(code))
+
+    def load_kernel(self) -> Any:
+        kernel = pickle.loads(self.kernel)
+        if type(kernel) is tuple:
+            return getattr(importlib.import_module(kernel[0]), kernel[1])
+        return kernel
+
+
+def plain_code(
+    name: str, role: str, kernel: Callable[..., Any], activity: str = spans.OP, is_call: bool = True
+) -> bytes:
+    """The code of a command that is no op. It goes by name, so a module can make it as it loads."""
+    by_name = pickle.dumps((kernel.__module__, kernel.__name__))
+    return Code(name, role, by_name, activity=activity, is_call=is_call).encode()
+
+
+class Command(NamedTuple):
+    route: Route
+    code: bytes
+    out: Out
+    operands: Sequence[Any] = ()  # Each is an `Operand`, but a plan has the fields of a `PlanCall`.
+    site: Site = NO_SITE
+
+
+# A command as it is queued and sent. A named tuple takes several times as long to pickle.
+Packed = tuple[Route, bytes, Out, Sequence[Any], Site]
+
+
+class PlanCall(NamedTuple):
+    plan: int
+    is_together: bool  # Whether the plan has collectives.
+    is_cancellable: bool
+    held: Sequence[int]  # The values that it updates.
+    inputs: Sequence[int]
+    scalars: Sequence[Any]
+    results: Sequence[int]
+
+
+def constants(*items: Any) -> list[Operand]:
+    return [(item,) for item in items]
