@@ -27,6 +27,7 @@ from pdev_collectives.ops.statistics import (
     global_sum,
     global_var,
 )
+from pdev_core import tensor as _tensor  # noqa: F401 (it gives Tensor its methods)
 from pdev_core.autodiff.checking import check_gradients
 from pdev_core.autodiff.custom import custom_gradient, identity_n, stop_gradient
 from pdev_core.autodiff.functional import grad, value_and_grad
@@ -46,15 +47,16 @@ from pdev_core.base.errors import (
 )
 from pdev_core.base.sites import ipython_shell as _ipython_shell
 from pdev_core.base.trees import tree_map
+from pdev_core.eager.conversion import asarray
 from pdev_core.eager.devices import on_device
 from pdev_core.eager.moves import per_device
 from pdev_core.eager.results import Handle
+from pdev_core.eager.shapes import local_shape
 from pdev_core.eager.tensor import Tensor
 from pdev_core.eager.variable import Variable
 from pdev_core.model import names as _names
 from pdev_core.ops.creation import (
     arange,
-    asarray,
     empty,
     empty_like,
     eye,
@@ -68,7 +70,6 @@ from pdev_core.ops.creation import (
 )
 from pdev_core.ops.nn.layers import div_no_nan
 from pdev_core.ops.registering import register_op
-from pdev_core.ops.sizes import local_shape
 
 if TYPE_CHECKING:
     from parallel_device import fft as fft

@@ -6,9 +6,9 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from pdev_core.tracing.calls.function import function
 from pdev_core.tracing.control.conditional import cond
 from pdev_core.tracing.control.loop import while_loop
+from pdev_core.tracing.function import function
 from pdev_core.tracing.graphs.graph import Graph, TensorSpec
 
 __all__ = ["Graph", "TensorSpec", "cond", "function", "load_function", "while_loop"]
@@ -20,4 +20,4 @@ def load_function(path: str | os.PathLike[str]) -> Callable[..., Any]:
     """The function that `graph.save` wrote, with its captured tensors where the scope says."""
     from pdev_core.tracing.graphs.loading import load_graph  # fsspec is slow to import
 
-    return load_graph(path)
+    return function(load_graph(path))

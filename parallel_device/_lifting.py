@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 from pdev_core.base.arrays import PYTHON_NUMBERS
+from pdev_core.eager.conversion import asarray
 from pdev_core.eager.tensor import Tensor
-from pdev_core.ops.creation import asarray
 
 
 def as_tensor(x: Any) -> Any:

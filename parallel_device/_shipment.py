@@ -23,15 +23,15 @@ from pdev_core.base.shipping import Pickler
 from pdev_core.base.sites import warn
 from pdev_core.eager.aliasing.writes import prepare_for_write
 from pdev_core.eager.placement import bring
-from pdev_core.eager.recording import active_logs, active_trace
+from pdev_core.eager.recording import active_logs, active_trace, need_data
 from pdev_core.eager.results import Handle
 from pdev_core.eager.tensor import Tensor, wrap
 from pdev_core.eager.transfer.download import divergence, fetch
 from pdev_core.eager.transfer.upload import upload
 from pdev_core.eager.variable import Variable
 from pdev_core.model.devices import Device
-from pdev_core.model.values import Value, need_data
-from pdev_core.ops.random.generator import Generator
+from pdev_core.model.values import Value
+from pdev_core.numpy_api.random import Generator
 from pdev_core.runtime.system.machine import working_directory
 
 _LARGE_CAPTURE = 10 << 20

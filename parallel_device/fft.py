@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from parallel_device._lifting import on_tensors
+from pdev_core.eager.conversion import Where as _Where
 from pdev_core.eager.tensor import Tensor
 from pdev_core.ops import creation
 
@@ -27,13 +28,11 @@ rfft = on_tensors(np.fft.rfft)
 rfftn = on_tensors(np.fft.rfftn)
 
 
-def fftfreq(n: Any, /, d: Any = 1.0, *, dtype: Any = None, device: creation.Where = None) -> Tensor:
+def fftfreq(n: Any, /, d: Any = 1.0, *, dtype: Any = None, device: _Where = None) -> Tensor:
     """The frequencies of `fft`'s results, for `n` samples that lie `d` apart."""
     return creation.frequencies(n, d, dtype, device, real=False)
 
 
-def rfftfreq(
-    n: Any, /, d: Any = 1.0, *, dtype: Any = None, device: creation.Where = None
-) -> Tensor:
+def rfftfreq(n: Any, /, d: Any = 1.0, *, dtype: Any = None, device: _Where = None) -> Tensor:
     """The frequencies of `rfft`'s results, for `n` samples that lie `d` apart."""
     return creation.frequencies(n, d, dtype, device, real=True)

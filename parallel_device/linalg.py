@@ -6,7 +6,7 @@ import numpy as np
 
 from parallel_device._lifting import as_tensor, on_tensors, several
 from pdev_core.eager.tensor import Tensor
-from pdev_core.ops.factorizations import complex_eig, complex_eigvals
+from pdev_core.numpy_api.recipes.linalg import complex_eig, complex_eigvals
 
 __all__ = [
     "cholesky", "cross", "det", "diagonal", "eig", "eigh", "eigvals", "eigvalsh", "inv", "matmul",

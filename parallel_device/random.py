@@ -1,6 +1,6 @@
 """Random numbers on the devices."""
 
-from pdev_core.ops.random.generator import Generator, default_rng
+from pdev_core.numpy_api.random import Generator, default_rng
 
 __all__ = ["Generator", "default_rng"]
 

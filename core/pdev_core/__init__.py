@@ -1,4 +1,1 @@
-"""The eager context: devices, tensors, ops, executors and workers. Private to parallel-device."""
-
-# Tensor's methods and the ops that they run refer to each other. Loading Tensor first unties that.
-from pdev_core.eager import tensor as tensor
+"""Tensors, ops, gradients, traces and the workers that run them. Private to parallel-device."""

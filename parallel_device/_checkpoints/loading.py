@@ -17,15 +17,15 @@ from parallel_device._checkpoints.jobs import refuse_while_tracing
 from parallel_device._checkpoints.manifest import Stored
 from parallel_device._checkpoints.trees import Path, children, describe, leaves
 from pdev_core.base.errors import CheckpointError
-from pdev_core.base.trees import is_array_list, rebuild
+from pdev_core.base.trees import containers, is_array_list
 from pdev_core.eager.devices import default_device, on_device
 from pdev_core.eager.dispatch import synchronize
 from pdev_core.eager.tensor import Tensor, wrap
 from pdev_core.eager.transfer.upload import upload
 from pdev_core.eager.variable import Variable
 from pdev_core.model.devices import Device
+from pdev_core.numpy_api.random import Generator
 from pdev_core.ops.random import streams
-from pdev_core.ops.random.generator import Generator
 from pdev_core.runtime.system.interrupts import shield
 
 
@@ -112,7 +112,7 @@ class _Load:
             key: self._plan(items[key], child, axes[key], (*path, key))
             for key, child in templates.items()
         }
-        return lambda: rebuild(like, {key: plan() for key, plan in plans.items()})
+        return lambda: containers.rebuild(like, {key: plan() for key, plan in plans.items()})
 
     def _plan_leaf(self, saved: Any, template: Any, reshard: Any) -> Later:
         if children(template) is not None:

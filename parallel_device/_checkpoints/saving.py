@@ -19,12 +19,13 @@ from parallel_device._checkpoints.jobs import Jobs, refuse_while_tracing
 from parallel_device._checkpoints.manifest import Member
 from pdev_core.base.arrays import Array, Shape, is_array_like, is_masked
 from pdev_core.base.errors import CheckpointError
+from pdev_core.eager.recording import need_data
 from pdev_core.eager.tensor import Tensor, wrap
 from pdev_core.eager.transfer.download import fetch
 from pdev_core.eager.variable import Variable
 from pdev_core.model.devices import Device
-from pdev_core.model.values import HostValue, need_data
-from pdev_core.ops.random.generator import Generator
+from pdev_core.model.values import HostValue
+from pdev_core.numpy_api.random import Generator
 
 
 class _Writer:

@@ -35,8 +35,8 @@ _RELOAD = plain_code("autoreload", REQUEST, _reload)
 
 def _forget_traces() -> None:
     """Any traced function may have called what changed."""
-    if tracing := sys.modules.get("pdev_core.tracing.calls.function"):
-        for function in [x for x in gc.get_objects() if type(x) is tracing.Function]:
+    if tracing := sys.modules.get("pdev_core.tracing.calls.cache"):
+        for function in [x for x in gc.get_objects() if issubclass(type(x), tracing.TraceCache)]:
             function._forget_traces()
 
 

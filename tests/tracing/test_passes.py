@@ -163,9 +163,9 @@ def test_an_order_that_follows_memory_is_numpys(device, order):
 def test_a_plan_takes_the_shortcut_that_an_op_declares(device):
     """This one gives other values than its kernel, to show which of them ran."""
 
-    def shortcut(result, x):
+    def shortcut(axes, result, x):
         return Shortcut(np.negative) if len(x) > 1 else None
 
-    op = Op("marked", lambda x: x + 0, lambda x: (x.shape, x.dtype), shortcut=shortcut)
+    op = Op("marked", lambda x: x + 0, rule=lambda x: (x.shape, x.dtype), shortcut=shortcut)
     traced = pdev.function(lambda x: apply(op, x))
     assert device.gather(traced(device.shard(np.arange(1.0, 4)))).tolist() == [-1, -2, 3]

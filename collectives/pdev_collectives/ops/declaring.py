@@ -16,11 +16,14 @@ from pdev_collectives.transport.wiring import connect
 from pdev_core.base.arrays import DType, Shape, as_array
 from pdev_core.base.errors import CollectiveError
 from pdev_core.base.trees import flatten, leaf_paths, unflatten
+from pdev_core.eager.conversion import asarray
+from pdev_core.eager.moves import per_device
 from pdev_core.eager.placement import apply, as_operand, choose_device
 from pdev_core.eager.tensor import Tensor
-from pdev_core.model.op import COLLECTIVE, Op, define
+from pdev_core.model.forms import Form
+from pdev_core.model.gradients import Joint, Rule
+from pdev_core.model.op import COLLECTIVE, Attrs, Op, define
 from pdev_core.model.values import Spec
-from pdev_core.ops.creation import asarray
 from pdev_core.runtime.worker import cancellation, here
 
 Shapes = tuple[Shape, ...]
@@ -33,16 +36,41 @@ def _each(rule: Callable[..., Outline], *specs: Spec, **attrs: Any) -> list[Outl
     return [rule(spec, **attrs) for spec in specs]
 
 
-def declare(name: str, kernel: Any, rule: Any, replicated: bool, **properties: Any) -> Op:
+def as_parts(g: Any) -> Any:
+    return per_device(g) if g is not None and g.replicated else g
+
+
+def count_of(t: Tensor) -> int:
+    return t.device._group.size
+
+
+def each(rule: Rule, needs_data: Callable[[Attrs], bool] = lambda attrs: False) -> Joint:
+    """A bucket's gradient, from `rule(g, x, **attributes)`, which gives each device its part."""
+
+    def joint(gs: Any, _results: Any, inputs: Any, wanted: Any, **attrs: Any) -> list[Any]:
+        found = [
+            rule(g, x, **attrs) if want and g is not None else None
+            for g, x, want in zip(gs, inputs, wanted)
+        ]
+        # For a replicated input, a replicated gradient would count once and not N times.
+        return [as_parts(g) if x.replicated else g for g, x in zip(found, inputs)]
+
+    return Joint(joint, exact=True, needs_data=needs_data)
+
+
+def declare(
+    name: str, kernel: Any, form: Form, rule: Any, replicated: bool, **properties: Any
+) -> Op:
     """A collective on a bucket of arrays, with one result for each. `rule` takes one's spec."""
     return define(
         name,
         kernel,
+        form,
         rule and functools.partial(_each, rule),
         role=COLLECTIVE,
         replicated=replicated,
         prepare=connect,
-        **{"results": int, **properties},
+        **{"results": lambda inputs: inputs, "is_bucket": True, **properties},
     )
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -14,7 +15,9 @@ from pdev_collectives.ops.declaring import (
     agreed,
     as_inputs,
     check_rank,
+    count_of,
     declare,
+    each,
     on_leaves,
     on_tree,
     with_length,
@@ -24,7 +27,14 @@ from pdev_core.base.arguments import integer
 from pdev_core.base.arrays import Array, same_values, split_lengths
 from pdev_core.base.errors import DivergenceError
 from pdev_core.base.trees import flatten, unflatten
+from pdev_core.eager.moves import only_on, own_rows
+from pdev_core.eager.tensor import Tensor, wrap
+from pdev_core.eager.transfer.upload import upload
+from pdev_core.model import forms, primitives
+from pdev_core.model.attributes import per_rank
+from pdev_core.model.gradients import Joint
 from pdev_core.model.values import Spec
+from pdev_core.ops.creation import zeros
 from pdev_core.runtime.worker import here
 
 Pairs = tuple[tuple[int, int], ...]
@@ -42,7 +52,20 @@ def _all_gather_rule(spec: Spec, axis: int | None) -> Outline:
     return (with_length(shapes[0], axis, sum(s[axis] for s in shapes)),) * len(shapes), dtype
 
 
-ALL_GATHER = declare("all_gather", _all_gather, _all_gather_rule, True)
+def _all_gather_gradient(g: Any, _x: Any, axis: int | None) -> Any:
+    if axis is None:
+        return own_rows(g, [1] * count_of(g), 0)[0, ...]
+    return own_rows(g, [shape[axis] for shape in _x.shapes], axis)
+
+
+ALL_GATHER = declare(
+    "all_gather",
+    _all_gather,
+    forms.along(),
+    _all_gather_rule,
+    True,
+    gradient=each(_all_gather_gradient),
+)
 
 
 def all_gather(t: Any, axis: int | None = None) -> Any:
@@ -61,7 +84,19 @@ def _broadcast_rule(spec: Spec, root: int) -> Outline:
     return (shapes[check_rank("root", root, len(shapes))],) * len(shapes), dtype
 
 
-BROADCAST = declare("broadcast", _broadcast, _broadcast_rule, True, scalar=False)
+def _broadcast_gradient(g: Any, _x: Any, root: int) -> Any:
+    return only_on(g, [root], _x.shapes)
+
+
+BROADCAST = primitives.broadcast = declare(
+    "broadcast",
+    _broadcast,
+    forms.OPAQUE,
+    _broadcast_rule,
+    True,
+    scalar=False,
+    gradient=each(_broadcast_gradient),
+)
 
 
 def broadcast(t: Any, root: int = 0) -> Any:
@@ -94,8 +129,19 @@ def _as_replicated_rule(spec: Spec) -> Outline:
     return shapes, dtype
 
 
-AS_REPLICATED = declare(
-    "as_replicated", _as_replicated, _as_replicated_rule, True, scalar=False, is_check=True
+def _as_replicated_gradient(g: Any, _x: Any) -> Any:
+    return g / count_of(g)
+
+
+AS_REPLICATED = primitives.as_replicated = declare(
+    "as_replicated",
+    _as_replicated,
+    forms.OPAQUE,
+    _as_replicated_rule,
+    True,
+    scalar=False,
+    is_check=True,
+    gradient=each(_as_replicated_gradient),
 )
 
 
@@ -145,9 +191,51 @@ def _all_to_all_sized(link: Transport, sizes: Array, *arrays: Array, **axes: int
     return _all_to_all(link, *arrays, sizes=sizes, **axes)
 
 
-ALL_TO_ALL = declare("all_to_all", _all_to_all, _all_to_all_rule, False)
+def _integers(like: Tensor, values: Sequence[Any]) -> Tensor:
+    arrays = [np.array(value, np.int64) for value in values]
+    return wrap(upload(like.device, arrays, arrays[0].dtype, False))
+
+
+def _all_to_all_gradient(
+    g: Any, _x: Any, split_axis: int, concat_axis: int, sizes: Any = None
+) -> Any:
+    count, lengths = count_of(g), [shape[concat_axis] for shape in _x.shapes]
+    if split_axis % _x.ndim != concat_axis % _x.ndim:
+        received = _integers(g, [lengths] * count)
+    elif sizes is None:
+        received = _integers(g, list(zip(*[split_lengths(n, count) for n in lengths])))
+    else:
+        received = all_to_all(sizes)
+    return all_to_all(g, concat_axis, split_axis, received)
+
+
+def _all_to_all_sized_gradient(
+    gs: Any, _results: Any, inputs: Any, wanted: Any, **axes: int
+) -> list[Any]:
+    found = [
+        None if g is None else _all_to_all_gradient(g, x, sizes=inputs[0], **axes)
+        for g, x in zip(gs, inputs[1:])
+    ]
+    return [None, *found]
+
+
+ALL_TO_ALL = declare(
+    "all_to_all",
+    _all_to_all,
+    forms.OPAQUE,
+    _all_to_all_rule,
+    False,
+    gradient=each(_all_to_all_gradient),
+)
 ALL_TO_ALL_SIZED = declare(
-    "all_to_all_with_sizes", _all_to_all_sized, None, False, results=lambda inputs: inputs - 1
+    "all_to_all_with_sizes",
+    _all_to_all_sized,
+    forms.OPAQUE,
+    None,
+    False,
+    results=lambda inputs: inputs - 1,
+    gradient=Joint(_all_to_all_sized_gradient, exact=True),
+    is_bucket=False,
 )
 
 
@@ -205,8 +293,37 @@ def _permute_rule(spec: Spec, **how: Any) -> Outline:
     return tuple(shapes[rank if source is None else source] for rank, source in sources), dtype
 
 
-PERMUTE = declare("permute_devices", _permute, _permute_rule, False, scalar=False)
-SHIFT = declare("shift", _shift, _permute_rule, False, scalar=False)
+def _permute_gradient(g: Any, _x: Any, **how: Any) -> Any:
+    targets: dict[int, list[int]] = {}
+    for target, source in enumerate(sources_of(count_of(g), **how)):
+        if source is not None:
+            targets.setdefault(source, []).append(target)
+    total = None
+    for column in itertools.zip_longest(*targets.values()):  # a source may have had several
+        back = [(target, source) for target, source in zip(column, targets) if target is not None]
+        part = only_on(permute_devices(g, back), [pair[1] for pair in back], _x.shapes)
+        total = part if total is None else total + part
+    return zeros(per_rank(_x.shapes), g.dtype) if total is None else total
+
+
+PERMUTE = declare(
+    "permute_devices",
+    _permute,
+    forms.OPAQUE,
+    _permute_rule,
+    False,
+    scalar=False,
+    gradient=each(_permute_gradient),
+)
+SHIFT = declare(
+    "shift",
+    _shift,
+    forms.OPAQUE,
+    _permute_rule,
+    False,
+    scalar=False,
+    gradient=each(_permute_gradient),
+)
 
 
 def permute_devices(t: Any, pairs: Iterable[Sequence[int]]) -> Any:

@@ -9,13 +9,15 @@ from typing import Any, Literal, TypeVar
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from pdev_collectives.ops.declaring import Outline, agreed, declare, on_tree, with_length
+from pdev_collectives.ops.declaring import Outline, agreed, declare, each, on_tree, with_length
 from pdev_collectives.transport.calls import Call
 from pdev_collectives.transport.link import Letter, Transport
 from pdev_core.base.arguments import integer
 from pdev_core.base.arrays import Array
 from pdev_core.base.trees import tree_map
+from pdev_core.eager.placement import apply
 from pdev_core.eager.tensor import Tensor
+from pdev_core.model import forms
 from pdev_core.model.values import Spec
 
 T = TypeVar("T")
@@ -97,7 +99,16 @@ def _halo_rule(spec: Spec, width: int, axis: int, **rest: Any) -> Outline:
     return tuple(with_length(shape, axis, shape[axis] + 2 * width) for shape in shapes), dtype
 
 
-HALO = declare("halo", _halo, _halo_rule, False)
+def _halo_gradient(g: Any, _x: Any, width: int, axis: int, mode: str, fill: Any) -> Any:
+    if not width:
+        return g
+    lengths = tuple(shape[axis] for shape in _x.shapes)
+    return apply(HALO_TRANSPOSE, g, width=width, axis=axis, mode=mode, lengths=lengths)[0]
+
+
+HALO = declare(
+    "halo", _halo, forms.along(), _halo_rule, False, gradient=each(_halo_gradient), pads=True
+)
 
 
 @functools.lru_cache(64)
@@ -148,7 +159,18 @@ def _halo_transpose_rule(spec: Spec, axis: int, lengths: tuple[int, ...], **rest
     return tuple(with_length(shape, axis, n) for shape, n in zip(shapes, lengths)), dtype
 
 
-HALO_TRANSPOSE = declare("halo_transpose", _halo_transpose, _halo_transpose_rule, False)
+def _halo_transpose_gradient(g: Any, _x: Any, lengths: Any, **options: Any) -> Any:
+    return halo(g, **options)
+
+
+HALO_TRANSPOSE = declare(
+    "halo_transpose",
+    _halo_transpose,
+    forms.along(),
+    _halo_transpose_rule,
+    False,
+    gradient=each(_halo_transpose_gradient),
+)
 
 
 def _all_false(x: Any) -> Any:
@@ -194,7 +216,7 @@ def _global_index_rule(spec: Spec, axis: int) -> Outline:
     return tuple((length,) for length in lengths), np.dtype(np.int64)
 
 
-GLOBAL_INDEX = declare("global_index", _global_index, _global_index_rule, False)
+GLOBAL_INDEX = declare("global_index", _global_index, forms.OPAQUE, _global_index_rule, False)
 
 
 def global_index(t: Any, axis: int = 0) -> Any:

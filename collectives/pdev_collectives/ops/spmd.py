@@ -10,6 +10,7 @@ from pdev_core.base.arrays import Array
 from pdev_core.base.errors import Error
 from pdev_core.eager.devices import default_device
 from pdev_core.eager.dispatch import synchronize
+from pdev_core.model import forms, primitives
 from pdev_core.model.names import is_plugin
 from pdev_core.runtime.worker import here
 
@@ -58,7 +59,7 @@ def _barrier(link: Transport) -> list[Array]:
     return link.exchange(link.call("barrier", (), None), [()] * link.size, lambda _: [])
 
 
-_BARRIER = declare("barrier", _barrier, None, True)
+_BARRIER = primitives.barrier = declare("barrier", _barrier, forms.OPAQUE, None, True)
 
 
 def barrier() -> None:

@@ -17,8 +17,10 @@ from pdev_collectives.transport.link import Letter, Transport
 from pdev_core.base.arrays import Array, DType, Shape
 from pdev_core.base.trees import flatten, leaf_paths, unflatten
 from pdev_core.eager.placement import apply
-from pdev_core.eager.recording import active_trace
+from pdev_core.eager.recording import abstract_trace
 from pdev_core.eager.tensor import Tensor
+from pdev_core.model import forms
+from pdev_core.model.gradients import Joint
 from pdev_core.model.op import MACRO, Op, define
 from pdev_core.model.program import MACROS
 from pdev_core.model.rules import reduced_shape
@@ -60,7 +62,7 @@ def _over_shards(
     plain: Callable[..., Any], reduce: Callable[..., Any], tree: Any, **options: Any
 ) -> Any:
     """`reduce` takes the structure's per-device leaves by their paths, to send as one bucket."""
-    if (trace := active_trace()) is not None and trace.is_abstract:
+    if trace := abstract_trace():
         leaves, skeleton = flatten(tree)
         macro = MACROS[f"global_{plain.__name__}"]
         results = [trace.add_reduction(macro, x, plain, options) for x in as_inputs(leaves)]
@@ -94,7 +96,7 @@ def _count_array(x: Array, *, axis: Axis) -> Array:
     return np.asarray(_count(x.shape, axis), np.int64)
 
 
-COUNT = define("count", _count_array, lambda x, axis: ((), np.dtype(np.int64)))
+COUNT = define("count", _count_array, forms.OPAQUE, lambda x, axis: ((), np.dtype(np.int64)))
 
 
 def _local_sum(x: Any, axis: Axis, keepdims: bool, dtype: DType) -> Any:
@@ -238,7 +240,29 @@ def _extreme_rule(spec: Spec, name: str, axis: Axis, keepdims: bool) -> Outline:
     return tuple(results) * len(spec.shapes), dtype
 
 
-EXTREME = declare("global_extreme", _extreme, _extreme_rule, True)
+def _extreme_gradient(gs: Any, results: Any, inputs: Any, wanted: Any, **attrs: Any) -> list[Any]:
+    """Ties share the gradient equally."""
+    found = []
+    for g, best, x in zip(gs, results, inputs):
+        if g is not None:
+            shape = x.shapes[0] or (1,)
+            kept = reduced_shape(shape, attrs["axis"], True)
+            x = np.atleast_1d(x)
+            hits = (x == best.reshape(kept)) | np.isnan(x)
+            ties = global_sum(hits, attrs["axis"], keepdims=True)
+            g = np.where(hits, (g.reshape(kept) / ties).astype(g.dtype), 0)
+        found.append(g)
+    return found
+
+
+EXTREME = declare(
+    "global_extreme",
+    _extreme,
+    forms.OPAQUE,
+    _extreme_rule,
+    True,
+    gradient=Joint(_extreme_gradient, exact=True),
+)
 
 
 def _global_extreme(name: str, t: Any, axis: Axis, keepdims: bool) -> Any:

@@ -9,21 +9,23 @@ the pass ends. Parts that happen to be equal may be held in a replicated tensor.
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NoReturn, cast
 
-from pdev_core.autodiff.fitting import FIT, fit
 from pdev_core.autodiff.log import Node, Outline
 from pdev_core.base.arrays import as_array
 from pdev_core.base.errors import GradientError
 from pdev_core.eager.dispatch import execute
-from pdev_core.eager.placement import move, read
+from pdev_core.eager.moves import PER_DEVICE
+from pdev_core.eager.placement import move
+from pdev_core.eager.recording import read
 from pdev_core.eager.tensor import Tensor, wrap
 from pdev_core.eager.transfer.download import resolve
 from pdev_core.eager.transfer.upload import upload
+from pdev_core.model import primitives
+from pdev_core.model.attributes import per_rank
 from pdev_core.model.devices import Device, Scope, scope
-from pdev_core.model.gradients import Joint
-from pdev_core.model.op import OPS
-from pdev_core.model.values import Traced, Value
+from pdev_core.model.gradients import Joint, Rule
+from pdev_core.model.values import Spec, Traced, Value
 
 Term = dict[int, Value]  # by the id of the value whose gradient it is
 
@@ -33,6 +35,9 @@ class _Dropped:
 
     def no_data_error(self) -> Exception:
         return RuntimeError("a gradient rule used a value whose name starts with an underscore")
+
+    def resolve(self, value: Traced) -> NoReturn:
+        raise self.no_data_error()
 
 
 _DROPPED = _Dropped()
@@ -48,14 +53,30 @@ def _as_argument(x: Any) -> Any:
     return wrap(x) if isinstance(x, Value) else x
 
 
+def outline_attrs(spec: Spec) -> dict[str, Any]:
+    """Known shapes and dtype as attributes. A dtype is ten times slower to pickle than its code."""
+    assert spec.shapes is not None and spec.dtype is not None
+    return {"shape": per_rank(spec.shapes), "dtype": spec.dtype.str}
+
+
+def fit(g: Value, like: Any) -> Value:
+    """`g` summed or broadcast to the shapes of a value or outline, and cast to its dtype."""
+    spec = like.spec
+    if spec.shapes is None:
+        g = execute(primitives.fit_like, like.device, [g, like], {})
+    elif g.spec.shapes != spec.shapes or g.spec.dtype != spec.dtype:
+        g = execute(primitives.fit, like.device, [g], outline_attrs(spec))
+    return g
+
+
 def as_per_device(value: Value) -> Value:
     if value.spec.replicated and value.spec.group.parallel:
-        value = execute(OPS["per_device"], value.device, [value], {})
+        value = execute(PER_DEVICE, value.device, [value], {})
     return value
 
 
 def _summed(parts: Sequence[Value]) -> Sequence[Value]:
-    totals: Sequence[Value] = execute(OPS["all_reduce"], parts[0].device, parts, {"op": "sum"})
+    totals: Sequence[Value] = execute(primitives.all_reduce, parts[0].device, parts, {"op": "sum"})
     return totals
 
 
@@ -69,7 +90,9 @@ def gradient_on(g: Any, like: Any) -> Value:
         return value
     if like.spec.replicated and not value.spec.replicated:
         dtype, (shape, *_) = resolve(like)
-        (value,) = _summed([execute(FIT, value.device, [value], {"shape": shape, "dtype": dtype})])
+        (value,) = _summed(
+            [execute(primitives.fit, value.device, [value], {"shape": shape, "dtype": dtype})]
+        )
     return move(value, like.device)
 
 
@@ -129,7 +152,7 @@ class Backward:
         if g.spec is not spec or spec.shapes is None:
             g = fit(g, like)
         if like.id in term:
-            g = execute(OPS["add"], like.device, [term[like.id], g], {})
+            g = execute(primitives.add, like.device, [term[like.id], g], {})
         term[like.id] = g
 
     def _settle(self, ids: Iterable[int]) -> None:
@@ -141,7 +164,7 @@ class Backward:
         for device, bucket in buckets.items():
             for id, total in zip(bucket, _summed([self._parts.pop(id) for id in bucket])):
                 if id in self._wholes:
-                    total = execute(OPS["add"], device, [self._wholes[id], total], {})
+                    total = execute(primitives.add, device, [self._wholes[id], total], {})
                 self._wholes[id] = total
 
     def _take(self, term: Term, id: int) -> Value | None:
@@ -184,8 +207,8 @@ class Backward:
                 if want and g is not None:
                     self._add(x, gradient_on(g, x), term)
             return
-        result = _as_argument(results[0])
-        for x, id, rule in zip(kept, tracked, op.gradient):
+        result, rules = _as_argument(results[0]), cast("Sequence[Rule | None]", op.gradient)
+        for x, id, rule in zip(kept, tracked, rules):
             if id in varies and rule is not None:
                 g = rule(wrap(gs[0]), result, *inputs, **attrs)
                 if g is not None:

@@ -10,10 +10,10 @@ import numpy as np
 from pdev_core.autodiff.tape import GradientTape
 from pdev_core.base.arrays import Array, is_array_like
 from pdev_core.base.trees import flatten, leaf_paths, unflatten
+from pdev_core.eager.conversion import asarray
 from pdev_core.eager.tensor import Tensor, wrap
 from pdev_core.eager.transfer.download import fetch
 from pdev_core.eager.transfer.upload import upload
-from pdev_core.ops.creation import asarray
 
 _DIRECTIONS = 3
 _STEPS = (1.0, 30.0, 1 / 30)  # times the usual one, since rounding and curvature pull opposite ways

@@ -15,21 +15,22 @@ from pdev_core.base.errors import GradientError
 from pdev_core.base.trees import Slot, StructureError, flatten, items_at_leaves, tree_map, unflatten
 from pdev_core.eager.aliasing.views import snapshot
 from pdev_core.eager.aliasing.writes import overwrite
+from pdev_core.eager.conversion import asarray
 from pdev_core.eager.moves import identity
-from pdev_core.eager.placement import apply_where_it_lies, read
-from pdev_core.eager.recording import recording
+from pdev_core.eager.placement import apply_where_it_lies
+from pdev_core.eager.recording import read, recording
 from pdev_core.eager.tensor import Tensor
-from pdev_core.model import rules
+from pdev_core.model import forms, rules
 from pdev_core.model.gradients import Joint
 from pdev_core.model.op import Op, define
 from pdev_core.model.values import Value
-from pdev_core.ops.creation import asarray
 
 Function = Callable[..., Any]
 
 STOP = define(
     "stop_gradient",
     np.asarray,
+    forms.ELEMENTWISE,
     rules.view(np.asarray),
     gradient=(None,),
     scalar=False,
@@ -87,7 +88,7 @@ def custom_gradient(fn: Function) -> Function:
         places = [i for i, x in enumerate(leaves) if isinstance(x, Tensor)]
         own = list(map(_as_it_is_now, leaves))
         inputs = [read(own[i]) for i in places]
-        starts = {log: len(log.nodes) for log in active.logs}
+        starts = {log: len(log.nodes) for log in active.logs if isinstance(log, Log)}
         result, backward = forward(unflatten(layout, own) if places else args, kwargs)
         for i, value in zip(places, inputs):
             if own[i] is not leaves[i] and own[i]._value is not value:  # `fn` wrote to it
@@ -100,13 +101,11 @@ def custom_gradient(fn: Function) -> Function:
         results = [x._value for x in outs]
         rule = _custom_rule(name, backward, skeleton, layout, places)
         op = Op(name, fn, gradient=Joint(rule, exact=True))
-        active.note(op, inputs, results, {})
+        active.note_custom(op, inputs, results)
         # After the op, so that the backward pass meets these first.
         for log, values in captured.items():
             fix = "Pass that tensor as a positional argument."
             log.forbid(f"{name}, for a tensor that it captures,", values, results, fix)
-        if active.trace is not None:
-            active.trace.note_gradient(op, inputs, results)
         return unflatten(skeleton, outs)
 
     return call

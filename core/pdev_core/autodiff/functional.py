@@ -11,9 +11,9 @@ import numpy as np
 from pdev_core.autodiff.tape import GradientTape
 from pdev_core.base.sites import warn
 from pdev_core.base.trees import tree_map
+from pdev_core.eager.conversion import asarray
 from pdev_core.eager.moves import identity
 from pdev_core.eager.tensor import Tensor
-from pdev_core.ops.creation import asarray
 
 Function = Callable[..., Any]
 

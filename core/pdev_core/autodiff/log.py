@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
+from pdev_core.eager.tensor import Tensor
+from pdev_core.model.devices import Device
 from pdev_core.model.gradients import Joint, needs, reads
 from pdev_core.model.op import Op
 from pdev_core.model.values import Spec, Value, frozen
-
-if TYPE_CHECKING:
-    from pdev_core.eager.tensor import Tensor
-    from pdev_core.model.devices import Device
 
 _new = tuple.__new__  # a named tuple's own constructor takes twice as long
 

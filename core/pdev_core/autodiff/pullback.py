@@ -8,8 +8,7 @@ from typing import Any
 from pdev_core.autodiff.backward import Backward
 from pdev_core.autodiff.log import Log
 from pdev_core.eager.moves import identity, per_device
-from pdev_core.eager.placement import read
-from pdev_core.eager.recording import active_logs, set_logs
+from pdev_core.eager.recording import active_logs, read, set_logs
 from pdev_core.eager.tensor import Tensor, wrap
 
 

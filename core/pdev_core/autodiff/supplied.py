@@ -8,10 +8,10 @@ from typing import Any
 from pdev_core.autodiff.boundary import conjugated, zeros_for
 from pdev_core.base.arrays import Shape, broadcasts_to
 from pdev_core.base.errors import GradientError
-from pdev_core.eager.placement import read
+from pdev_core.eager.conversion import asarray
+from pdev_core.eager.recording import read
 from pdev_core.eager.tensor import Tensor, wrap
 from pdev_core.model.values import Traced
-from pdev_core.ops.creation import asarray
 
 
 def for_user(g: Tensor | None, result: Tensor) -> Tensor:

@@ -20,12 +20,13 @@ from pdev_core.base.trees import StructureError, flatten, items_at_leaves, unfla
 from pdev_core.eager.aliasing.views import View
 from pdev_core.eager.devices import on_device
 from pdev_core.eager.dispatch import execute
-from pdev_core.eager.placement import apply, read
-from pdev_core.eager.recording import active_logs, active_trace, recording, set_logs
+from pdev_core.eager.placement import apply
+from pdev_core.eager.recording import abstract_trace, active_logs, read, recording, set_logs
 from pdev_core.eager.tensor import Tensor, wrap
 from pdev_core.eager.transfer.download import resolve
-from pdev_core.model.op import OPS
-from pdev_core.model.values import Value, frozen, ids, per_rank
+from pdev_core.model import primitives
+from pdev_core.model.attributes import per_rank
+from pdev_core.model.values import Value, frozen, ids
 
 Unconnected = Literal["none", "zero"]
 
@@ -133,10 +134,10 @@ class GradientTape:
             raise GradientError(f"output_gradients must match the target, but {error}") from None
         tensors, rebuild = _tensors(sources, "a source")
         versions = self._versions(targets, weights, tensors, unconnected)
-        if (trace := active_trace()) is not None and trace.is_abstract:
+        if trace := abstract_trace():
             found = trace.add_gradient(self._use_nodes(), targets, weights, versions)
             if unconnected == "zero":  # a source's shape and kind are not yet known
-                found = [g or read(apply(OPS["zeros_like"], x)) for g, x in zip(found, tensors)]
+                found = [g or read(apply(primitives.zeros_like, x)) for g, x in zip(found, tensors)]
         else:
             seeds = list(map(seed_for, targets, weights))
             found = _gradients(self._use_nodes(), targets, seeds, versions)
@@ -155,7 +156,9 @@ class GradientTape:
         for position in range(max(size, 1)):
             attrs = {"N": 1, "M": size, "k": position, "dtype": target.dtype}
             with on_device(value.device):
-                one_hot = wrap(execute(OPS["eye"], value.device, [], attrs)).reshape(target.shape)
+                one_hot = wrap(execute(primitives.eye, value.device, [], attrs)).reshape(
+                    target.shape
+                )
             found = _gradients(nodes[:], [value], [one_hot._value], versions)
             rows.append(_as_results(found, tensors, unconnected))
         return rebuild([_stacked(column, target.shape) for column in zip(*rows)])
@@ -251,7 +254,7 @@ def _gradients(
     for some in versions:
         total = None
         for g in filter(None, map(found.get, some)):
-            total = g if total is None else execute(OPS["add"], g.device, [total, g], {})
+            total = g if total is None else execute(primitives.add, g.device, [total, g], {})
         totals.append(total and conjugated(total))
     return totals
 

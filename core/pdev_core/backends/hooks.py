@@ -17,7 +17,7 @@ from pdev_core.backends.kernels import as_value, device_kernel
 from pdev_core.backends.library import library
 from pdev_core.backends.member import PluginMember
 from pdev_core.base.arrays import DType, as_array
-from pdev_core.base.trees import flatten, unflatten
+from pdev_core.base.trees import flatten, leaves_of, unflatten
 from pdev_core.runtime.worker.member import Member
 
 
@@ -81,7 +81,7 @@ class Plugin:
     # Inside a user's function
 
     def holds_native(self, tree: Any) -> bool:
-        return any(map(library.is_native, flatten(tree)[0]))
+        return any(map(library.is_native, leaves_of(tree)))
 
     def as_values(self, tree: Any) -> Any:
         """A value that is pickled arrives as a value, or on `cpu` as NumPy's array."""

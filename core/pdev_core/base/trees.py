@@ -1,11 +1,18 @@
-"""Nested tuples, named tuples, lists, dicts and dataclasses, with None as the empty structure."""
+"""The one walker of nested containers. A *node* is a container, and all else is a *leaf*."""
+
+from __future__ import annotations
 
 import copy
 import dataclasses
-from collections.abc import Callable, Iterable
-from typing import Any
+import functools
+import operator
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
+
+Path = tuple[Any, ...]  # The positions, keys and field names that lead to a part of a tree.
+Kinds = type | tuple[type, ...]
 
 _NUMBERS = (int, float, complex, np.number, np.bool_)
 
@@ -27,66 +34,8 @@ def is_array_list(node: Any) -> bool:
     return any(all(issubclass(t, kind) for t in types) for kind in (_NUMBERS, str, bytes))
 
 
-def children_of(node: Any) -> dict[Any, Any] | None:
-    """A container's items by position, key or field name; None for a leaf."""
-    if node is None:
-        return {}
-    if isinstance(node, dict):
-        return node
-    if type(node) is tuple or (isinstance(node, tuple) and hasattr(node, "_make")):
-        return dict(enumerate(node))
-    if type(node) is list:
-        return None if is_array_list(node) else dict(enumerate(node))
-    if hasattr(type(node), "__dataclass_fields__"):
-        return {field.name: getattr(node, field.name) for field in dataclasses.fields(node)}
-    return None
-
-
-def rebuild(node: Any, children: dict[Any, Any]) -> Any:
-    if node is None:
-        return None
-    if isinstance(node, (tuple, list)):
-        return getattr(node, "_make", type(node))(children.values())
-    # A copy keeps what a constructor would not (a default factory), and skips its validation.
-    rebuilt = copy.copy(node)
-    for key, child in children.items():
-        if isinstance(node, dict):
-            rebuilt[key] = child
-        else:
-            object.__setattr__(rebuilt, key, child)
-    return rebuilt
-
-
 class StructureError(ValueError):
     """Two structures that should match do not."""
-
-
-def _outline(node: Any) -> str:
-    children = children_of(node)
-    if node is None or children is None:
-        return "None" if node is None else f"a single {type(node).__name__}"
-    if isinstance(node, dict):
-        return f"a {type(node).__name__} with keys {list(node)}"
-    return f"a {type(node).__name__} of {len(children)}"
-
-
-def tree_map(fn: Callable[..., Any], tree: Any, *others: Any) -> Any:
-    """Call `fn` on each leaf of `tree`, with the matching leaves of `others`, keeping structure."""
-    children = children_of(tree)
-    rest = [children_of(other) for other in others]
-    for other, theirs in zip(others, rest):
-        if children is None and theirs is None:
-            continue
-        same_type = children is not None and theirs is not None and type(other) is type(tree)
-        if not same_type or set(children or ()) != set(theirs or ()):
-            raise StructureError(f"structures differ: {_outline(tree)} and {_outline(other)}")
-    if children is None:
-        return fn(tree, *others)
-    mapped = {
-        key: tree_map(fn, child, *[theirs[key] for theirs in rest if theirs])
-        for key, child in children.items()
-    }
-    return rebuild(tree, mapped)
 
 
 class Slot:
@@ -101,61 +50,200 @@ class Slot:
         return Slot, (self.index,)
 
 
-def flatten(tree: Any) -> tuple[list[Any], Any]:
-    """The leaves, and a skeleton that `unflatten` fills."""
-    leaves: list[Any] = []
+class NodeType(NamedTuple):
+    """How to take one sort of container apart, and put a like one together."""
 
-    def take(leaf: Any) -> Slot:
-        leaves.append(leaf)
-        return Slot(len(leaves) - 1)
-
-    return leaves, tree_map(take, tree)
+    keys: Callable[[Any], Iterable[Any]]
+    children: Callable[[Any], Iterable[Any]]
+    rebuild: Callable[[Any, list[Any]], Any]  # It takes the old node and the new children.
+    static: Callable[[Any], Hashable] = type  # Nodes match only if this is equal.
 
 
-def unflatten(skeleton: Any, leaves: Iterable[Any]) -> Any:
-    filling = list(leaves)
-    return tree_map(lambda slot: filling[slot.index], skeleton)
+def _positions(node: Sequence[Any]) -> range:
+    return range(len(node))
 
 
-def items_at_leaves(tree: Any, other: Any) -> list[Any]:
-    """What `other` has where `tree` has leaves, in `flatten`'s order. None stands for any part."""
-    children = children_of(tree)
-    if children is None:
-        return [other]
-    if other is None or not children:
-        return [None] * len(flatten(tree)[0])
-    theirs = dict(enumerate(other)) if type(other) is list else children_of(other)
-    if theirs is None or theirs.keys() != children.keys():
-        raise StructureError(f"structures differ: {_outline(tree)} and {_outline(other)}")
-    return [x for key, child in children.items() for x in items_at_leaves(child, theirs[key])]
+def _fields(node: Any) -> list[str]:
+    return [field.name for field in dataclasses.fields(node)]
 
 
-def leaf_paths(tree: Any) -> list[tuple[Any, ...]]:
-    """The positions, keys and field names that lead to each leaf, in `flatten`'s order."""
-    children = children_of(tree)
-    if children is None:
-        return [()]
-    return [(key, *path) for key, child in children.items() for path in leaf_paths(child)]
+def _copy_with(keys: Any, put: Any, node: Any, children: list[Any]) -> Any:
+    """A copy keeps what a constructor would not (a default factory), and skips its validation."""
+    rebuilt = copy.copy(node)
+    for key, child in zip(keys(node), children):
+        put(rebuilt, key, child)
+    return rebuilt
 
 
-def substitute(argument: Any, kind: type | tuple[type, ...], fn: Callable[[Any], Any]) -> Any:
-    """A call's argument, with `fn(x)` for each `x` of this kind in its sequences and slices."""
-    if isinstance(argument, kind):
-        return fn(argument)
-    container = type(argument)
-    if container is tuple or container is list:
-        return container([substitute(item, kind, fn) for item in argument])
-    if container is dict:
-        return {key: substitute(item, kind, fn) for key, item in argument.items()}
-    if container is slice:
-        return slice(*substitute((argument.start, argument.stop, argument.step), kind, fn))
-    if isinstance(argument, tuple) and hasattr(argument, "_make"):
-        return argument._make(substitute(tuple(argument), kind, fn))
-    return argument
+_NONE = NodeType(lambda _: (), lambda _: (), lambda *_: None)
+_TUPLE = NodeType(_positions, iter, lambda _, children: tuple(children))
+_NAMED_TUPLE = NodeType(_positions, iter, lambda node, children: node._make(children))
+_LIST = NodeType(_positions, iter, lambda _, children: children)
+_DICT = NodeType(iter, dict.values, lambda node, children: dict(zip(node, children)))
+_OTHER_DICT = NodeType(
+    iter, lambda node: node.values(), functools.partial(_copy_with, iter, operator.setitem)
+)
+_DATACLASS = NodeType(
+    _fields,
+    lambda node: [getattr(node, name) for name in _fields(node)],
+    functools.partial(_copy_with, _fields, object.__setattr__),
+)
+_SLICE = NodeType(
+    lambda _: range(3), lambda x: (x.start, x.stop, x.step), lambda _, parts: slice(*parts)
+)
+_BUILT_IN: dict[type, NodeType] = {tuple: _TUPLE, list: _LIST, dict: _DICT}
+_registered: dict[type, NodeType] = {type(None): _NONE}
 
 
-def find(argument: Any, kind: type | tuple[type, ...]) -> list[Any]:
-    """All that `substitute` would replace."""
-    found: list[Any] = []
-    substitute(argument, kind, found.append)
-    return found
+def register(kind: type, node_type: NodeType) -> None:
+    """Make the instances of a class nodes in users' trees."""
+    _registered[kind] = node_type
+    _in_values.cache_clear()
+
+
+def _built_in(kind: type) -> NodeType | None:
+    is_named_tuple = issubclass(kind, tuple) and hasattr(kind, "_make")
+    return _NAMED_TUPLE if is_named_tuple else _BUILT_IN.get(kind)
+
+
+@functools.lru_cache(1024)
+def _in_values(kind: type) -> NodeType | None:
+    if found := _registered.get(kind) or _built_in(kind):
+        return found
+    if issubclass(kind, dict):
+        return _OTHER_DICT
+    return _DATACLASS if dataclasses.is_dataclass(kind) else None
+
+
+@functools.lru_cache(1024)
+def _in_arguments(kind: type) -> NodeType | None:
+    return _SLICE if kind is slice else _built_in(kind)
+
+
+class Walker:
+    """Walks the trees whose nodes are of the types that `type_of` knows.
+
+    Where a method takes `leaf`, the instances of those classes are leaves, whatever they are.
+    """
+
+    def __init__(self, type_of: Callable[[Any], NodeType | None], opens_arrays: bool) -> None:
+        self._type_of, self._opens_arrays = type_of, opens_arrays
+
+    def node_type(self, x: Any, leaf: Kinds = ()) -> NodeType | None:
+        found = self._type_of(type(x))
+        if found is None or isinstance(x, leaf):
+            return None
+        return None if found is _LIST and not self._opens_arrays and is_array_list(x) else found
+
+    def children(self, x: Any) -> dict[Any, Any] | None:
+        """A node's children by their keys, or None for a leaf."""
+        node = self.node_type(x)
+        return node and dict(zip(node.keys(x), node.children(x)))
+
+    def rebuild(self, x: Any, children: dict[Any, Any]) -> Any:
+        node = self.node_type(x)
+        assert node is not None
+        return node.rebuild(x, list(children.values()))
+
+    def leaves(self, tree: Any, leaf: Kinds = ()) -> list[Any]:
+        node = self.node_type(tree, leaf)
+        if node is None:
+            return [tree]
+        found = []
+        for child in node.children(tree):
+            found += [child] if self._type_of(type(child)) is None else self.leaves(child, leaf)
+        return found
+
+    def paths(self, tree: Any) -> list[Path]:
+        """The path to each of `leaves`."""
+        children = self.children(tree)
+        if children is None:
+            return [()]
+        return [(key, *path) for key, child in children.items() for path in self.paths(child)]
+
+    def map(self, fn: Callable[..., Any], tree: Any, *others: Any, leaf: Kinds = ()) -> Any:
+        node = self.node_type(tree, leaf)
+        if not others:
+            if node is None:
+                return fn(tree)
+            return node.rebuild(tree, [self.map(fn, x, leaf=leaf) for x in node.children(tree)])
+        ours, *theirs = map(self.children, (tree, *others))
+        for other, children in zip(others, theirs):
+            if self._structure(other, children) != self._structure(tree, ours):
+                raise self._mismatch(tree, other)
+        if node is None or ours is None:
+            return fn(tree, *others)
+        rows = [[x, *[each[key] for each in theirs if each]] for key, x in ours.items()]
+        return node.rebuild(tree, [self.map(fn, *row) for row in rows])
+
+    def _structure(self, x: Any, children: dict[Any, Any] | None) -> Any:
+        node = self.node_type(x)
+        return node and (type(x), node.static(x), set(children or ()))
+
+    def _mismatch(self, tree: Any, other: Any) -> StructureError:
+        return StructureError(
+            f"structures differ: {self._outline(tree)} and {self._outline(other)}"
+        )
+
+    def _outline(self, x: Any) -> str:
+        node, name = self.node_type(x), type(x).__name__
+        if x is None or node is None:
+            return "None" if x is None else f"a single {name}"
+        keys, static = list(node.keys(x)), "" if node.static is type else f" for {node.static(x)!r}"
+        return (
+            f"a {name} with keys {keys}"
+            if isinstance(x, dict)
+            else f"a {name} of {len(keys)}{static}"
+        )
+
+    def flatten(self, tree: Any) -> tuple[list[Any], Any]:
+        """The leaves, and a skeleton that `unflatten` fills."""
+        leaves: list[Any] = []
+
+        def take(leaf: Any) -> Slot:
+            leaves.append(leaf)
+            return Slot(len(leaves) - 1)
+
+        return leaves, self.map(take, tree)
+
+    def unflatten(self, skeleton: Any, leaves: Iterable[Any]) -> Any:
+        filling = list(leaves)
+        return self.map(lambda slot: filling[slot.index], skeleton)
+
+    def at_leaves(self, tree: Any, other: Any) -> list[Any]:
+        """What `other` has where `tree` has leaves, in their order. None stands for any part."""
+        children = self.children(tree)
+        if children is None:
+            return [other]
+        if other is None or not children:
+            return [None] * len(self.leaves(tree))
+        theirs = containers.children(other)
+        if theirs is None or theirs.keys() != children.keys():
+            raise self._mismatch(tree, other)
+        return [x for key, child in children.items() for x in self.at_leaves(child, theirs[key])]
+
+
+# Users' values: tuples, lists, dicts, dataclasses and None. A list that spells an array is a leaf.
+values = Walker(_in_values, opens_arrays=False)
+# The same as a traced function sees them, to which each number in a list is a leaf of its own.
+containers = Walker(_in_values, opens_arrays=True)
+# The arguments of NumPy's functions, and so ops' attributes: tuples, lists, dicts and slices.
+_arguments = Walker(_in_arguments, opens_arrays=True)
+
+flatten, unflatten = values.flatten, values.unflatten
+leaves_of, leaf_paths, items_at_leaves = values.leaves, values.paths, values.at_leaves
+
+
+def tree_map(fn: Callable[..., Any], tree: Any, *others: Any) -> Any:
+    """Call `fn` on each leaf of `tree`, with the matching leaves of `others`, keeping structure."""
+    return values.map(fn, tree, *others)
+
+
+def find(argument: Any, kind: Kinds) -> list[Any]:
+    """Each instance of these classes in a call's argument."""
+    return [x for x in _arguments.leaves(argument, kind) if isinstance(x, kind)]
+
+
+def substitute(argument: Any, kind: Kinds, fn: Callable[[Any], Any]) -> Any:
+    """A call's argument, with `fn(x)` for each `x` that `find` gives."""
+    return _arguments.map(lambda x: fn(x) if isinstance(x, kind) else x, argument, leaf=kind)

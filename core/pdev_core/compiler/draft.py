@@ -7,12 +7,12 @@ import math
 from collections import defaultdict
 from typing import Any
 
-import numpy as np
-
 from pdev_core.base.arrays import DType, Shape
 from pdev_core.compiler import recipe as kinds
 from pdev_core.compiler.recipe import Instruction, Recipe
-from pdev_core.model.values import localize
+from pdev_core.model import forms
+from pdev_core.model.attributes import localize
+from pdev_core.model.forms import Axes, Kind
 
 
 class Draft:
@@ -44,8 +44,21 @@ class Draft:
             if step.kind == kinds.SAME:
                 same[step.outs[0]] = step.args[0]
             else:
+                step.axes = self._axes(step)
                 self.instructions.append(step)
         self.outputs = [same.get(x, x) for x in self.outputs]
+
+    def _axes(self, step: Instruction) -> Axes | None:
+        """None for a bucket of several arrays too, which have no axes in common."""
+        arrays = [
+            x for x in (*step.args, *step.outs) if type(x) is int and x in self.recipe.outlines
+        ]
+        if not all(x in self.shapes for x in arrays) or (
+            step.kind == kinds.COLLECTIVE and len(step.outs) != 1
+        ):
+            return None
+        inputs = tuple([len(self.shapes.get(x, ())) if type(x) is int else 0 for x in step.args])
+        return step.form.axes(inputs, tuple([len(self.shapes[x]) for x in step.outs]), step.attrs)
 
     def root(self, register: int) -> int:
         return self.roots.get(register, register)
@@ -94,13 +107,18 @@ def fold_constants(draft: Draft) -> None:
 
 
 def is_elementwise(step: Instruction) -> bool:
-    function = step.function
-    is_ufunc = isinstance(function, np.ufunc) and function.signature is None
-    return step.kind == kinds.INTO and (is_ufunc or function is copy_into)
+    return step.kind == kinds.INTO and step.form.kind is Kind.ELEMENTWISE
 
 
 def copy_into(x: Any, *, out: Any) -> None:
     out[...] = x
+
+
+def elementwise(like: Instruction, function: Any, args: list[Any], out: int) -> Instruction:
+    """An instruction that a pass adds. Its errors are blamed on the op of `like`."""
+    step = Instruction(kinds.INTO, function, args, [out], {}, forms.ELEMENTWISE)
+    step.name, step.site, step.modes = like.name, like.site, like.modes
+    return step
 
 
 def can_fail(draft: Draft, step: Instruction) -> bool:

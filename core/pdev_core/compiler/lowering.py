@@ -35,7 +35,7 @@ def _as_store(node: Node) -> Instruction | None:
         if not isinstance(source, Value) or source.spec.dtype != target.spec.dtype:
             return None  # a conversion has rules and errors of its own
     path = [(op.kernel, attrs) for op, attrs in store.path]
-    return Instruction(kinds.STORE, store.ufunc, [], [], {}, path=path)
+    return Instruction(kinds.STORE, store.ufunc, [], [], node.attrs, path=path)
 
 
 def _kind(node: Node) -> str:
@@ -81,6 +81,7 @@ def _instruction(node: Node) -> Instruction:
     step.args, step.outs = list(map(_operand, inputs)), [x.id for x in node.outputs]
     step.name, step.site, step.modes = node.op.name, node.site, node.modes
     step.several, step.assumed = node.op.results is not None, node.assumed
+    step.form, step.pads = node.op.form, node.op.pads
     step.is_built_in = passes.is_built_in(node)
     return step
 

@@ -1,4 +1,4 @@
-"""The optimiser's passes on a whole program. Those that need a device's shapes are in plans/."""
+"""The optimiser's passes on a whole program. Those that need a device's shapes are in `plans`."""
 
 from __future__ import annotations
 
@@ -6,13 +6,23 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-from pdev_core.model.op import COLLECTIVE, NOTE, OPS, SCALAR, TRANSFER
-from pdev_core.model.program import Name, Node, Program, names_in, subprograms
+from pdev_core.model.op import NOTE, OPS, SCALAR, TRANSFER
+from pdev_core.model.program import Name, Node, Program, look_up, names_in, subprograms
 from pdev_core.model.values import Value
-from pdev_core.tracing.capture.replay import look_up
 
 # Each can be turned off, for tests and for finding a fault.
-enabled = {"dead", "repeated", "buckets", "constants", "in place", "buffers", "packing", "blocks"}
+enabled = {
+    "dead",
+    "repeated",
+    "buckets",
+    "constants",
+    "in place",
+    "buffers",
+    "packing",
+    "blocks",
+    "windows",
+    "wide limits",
+}
 
 
 def is_built_in(node: Node) -> bool:
@@ -104,7 +114,7 @@ def bucket_collectives(program: Program) -> Program:
 
     for node in program.nodes:
         needs_bucket = not held.isdisjoint(x.id for x in names_in(node.inputs))
-        if node.op.role == COLLECTIVE and node.op.results is int:  # one result for each input
+        if node.op.is_bucket:
             if bucket and (needs_bucket or not _can_share_bucket(bucket[0], node)):
                 flush()
             bucket.append(node)

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from pdev_core.base.arrays import DType, Shape
+from pdev_core.base.errstate import ErrorModes
 from pdev_core.base.sites import NO_SITE, Site
+from pdev_core.model import forms
+from pdev_core.model.forms import Axes, Form
+from pdev_core.model.op import Attrs, Shortcut
 
 # What an instruction does with its function.
 SAME = "same"  # nothing: its result is its argument
@@ -36,14 +40,17 @@ class Window(NamedTuple):
 class Instruction:
     kind: str
     function: Any
-    args: list[Any]  # registers, and constants in 1-tuples; `set_args` changes its registers
+    args: list[Any]  # Each is a register, or a constant in a tuple. Change them with `set_args`.
     outs: list[int]
-    attrs: dict[str, Any]
+    attrs: Attrs  # These are its op's. A plan binds those that the function needs.
+    form: Form = forms.OPAQUE
+    axes: Axes | None = None  # A draft fills these in, where it knows the ranks.
     several: bool = False  # whether the function returns a sequence
     name: str = ""
     site: Site = NO_SITE
-    modes: Any = None
-    shortcut: Any = None  # its op's
+    modes: ErrorModes | None = None
+    shortcut: Callable[..., Shortcut | None] | None = None
+    pads: bool = False
     is_built_in: bool = False
     assumed: bool = False
     is_broadcast: bool = False

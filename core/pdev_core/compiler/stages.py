@@ -17,13 +17,24 @@ from pdev_core.compiler.lowering import has_collectives, lower
 from pdev_core.compiler.plans import running
 from pdev_core.compiler.plans.plan import Plan
 from pdev_core.eager.aliasing.views import drop_views
-from pdev_core.eager.aliasing.writes import fork, overwrite
-from pdev_core.eager.dispatch import host_arrays, host_value, new_value, submit
+from pdev_core.eager.aliasing.writes import overwrite
+from pdev_core.eager.dispatch import fork, host_arrays, host_value, new_value, submit
 from pdev_core.eager.tensor import wrap
 from pdev_core.eager.transfer.upload import queue_parts
+from pdev_core.model import primitives
 from pdev_core.model.devices import HOST, Device
-from pdev_core.model.op import COLLECTIVE, OPS, SCALAR, TRANSFER
-from pdev_core.model.program import Node, Program, all_nodes, free_names, names_in
+from pdev_core.model.op import COLLECTIVE, SCALAR, TRANSFER
+from pdev_core.model.program import (
+    GUARD,
+    Names,
+    Node,
+    Program,
+    all_nodes,
+    free_names,
+    look_up,
+    names_in,
+    subprograms,
+)
 from pdev_core.model.scalars import Scalar
 from pdev_core.model.values import Traced, Value, ids, spec_of
 from pdev_core.runtime import spans
@@ -31,8 +42,6 @@ from pdev_core.runtime.caller.controller import PING, controller
 from pdev_core.runtime.caller.pool import pool
 from pdev_core.runtime.protocol import KEEP, PLAN, Command, PlanCall, plain_code
 from pdev_core.runtime.system.interrupts import shield
-from pdev_core.tracing.capture.replay import Names, look_up
-from pdev_core.tracing.capture.trace import GUARD
 
 _BUILD = plain_code("function", KEEP, running.build, spans.SETUP)
 _RUN = plain_code("function", PLAN, running.run)
@@ -67,7 +76,7 @@ def _may_diverge(program: Program, finals: Sequence[Value]) -> bool:
     if not any(final.spec.replicated and final.spec.group.size > 1 for final in finals):
         return False
     for node in reversed(program.nodes):
-        if "programs" in node.attrs or not all(x.spec.replicated for x in node.outputs):
+        if subprograms(node) or not all(x.spec.replicated for x in node.outputs):
             return True
         if node.op.role == COLLECTIVE:
             return False
@@ -90,21 +99,22 @@ class _OnWorkers:
         self._scalars = [x.id for x in others if type(x) is Scalar]
         others.sort(key=lambda x: type(x) is Scalar)
         nodes = program.nodes
-        branches = [node for node in nodes if "programs" in node.attrs]
+        branches = [node for node in nodes if subprograms(node)]
         if has_collectives(branches) or _may_diverge(program, finals):
             # With this, a device that fails always has a round in which to tell its peers.
-            nodes = [*nodes, Node(OPS["barrier"], device, [], [], {}, user_site())]
+            nodes = [*nodes, Node(primitives.barrier, device, [], [], {}, user_site())]
         whole = Program([*olds, *others], nodes, [*program.outputs, *finals])
         self._recipe = ship(lower(whole, range(len(olds)), True))
         self._together = has_collectives(nodes)
-        self._loops = any(node.op.name == "while_loop" for node in all_nodes(nodes))
+        self._loops = any(node.op.may_not_end for node in all_nodes(nodes))
         self._seconds = 20e-6 + sum(max(0, node.seconds - 18e-6) for node in all_nodes(nodes))
         self._token = ("plan", next(ids))
 
     def _send(self) -> None:
         group = pool.open(self._group)
         if self._together:
-            OPS["barrier"].prepare(group)  # type: ignore[misc]
+            assert primitives.barrier.prepare is not None
+            primitives.barrier.prepare(group)
         self._plan = new_value(self._device, spec_of(group, False))
         queue_parts(self._device, self._plan, [(_BUILD, [self._recipe])])
         group.steps[self._token] = None  # which a death or a restart clears

@@ -1,10 +1,10 @@
-"""The one path of an op: find its device, look up its step, name its results, and queue it."""
+"""The one path of an op: look up its step, name its results, queue it, and tell the tapes."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -12,24 +12,23 @@ from pdev_core.base.arrays import Array, check_dtype
 from pdev_core.base.errstate import error_modes
 from pdev_core.base.ownership import make_writable, unpinned
 from pdev_core.base.sites import NO_SITE, user_site
-from pdev_core.eager.recording import recording
+from pdev_core.base.trees import find, substitute
+from pdev_core.eager.recording import need_data, recorded_by, recording
 from pdev_core.eager.steps import Step, make_step
+from pdev_core.model import primitives
+from pdev_core.model.attributes import localize
 from pdev_core.model.devices import HOST, Device
-from pdev_core.model.op import COLLECTIVE, OPS, REPLACE, Op
-from pdev_core.model.scalars import Scalar
-from pdev_core.model.values import HostValue, Spec, Value, ids, localize, need_data, spec_of
+from pdev_core.model.op import COLLECTIVE, OPEN, REPLACE, TRANSFER, WRITES, Attrs, Op, Operands
+from pdev_core.model.values import HostValue, Spec, Value, ids, spec_of
 from pdev_core.runtime.caller.controller import controller
 from pdev_core.runtime.caller.pool import pool
-from pdev_core.runtime.protocol import FREE, REQUEST, plain_code
-from pdev_core.runtime.worker.kernels import finish_work
-
-# Operands that travel inside a command. Python's keep their weak promotion that way.
-SCALARS = frozenset(
-    [bool, int, float, complex, type(None), Scalar]
-    + [np.dtype(code).type for code in "?" + np.typecodes["AllInteger"] + np.typecodes["AllFloat"]]
-)
+from pdev_core.runtime.protocol import FREE, KEEP, REQUEST, Command, Operand, Out, plain_code
+from pdev_core.runtime.worker.kernels import finish_work, same, same_unless_lost
 
 _SYNCHRONIZE = plain_code("synchronize", REQUEST, finish_work)
+_FORK = plain_code("write", KEEP, same)
+_FORK_TO_REPLACE = plain_code("write", KEEP, same_unless_lost)
+_IN_CALLER = (TRANSFER, OPEN)
 _new = object.__new__
 _recording = recording.get
 # An op and a free skip `enqueue`, whose named tuple and copy make a tiny op a quarter slower.
@@ -55,6 +54,14 @@ def host_value(array: Array, scalar: bool = False, is_view: bool = False) -> Hos
     return value
 
 
+def fork(old: Value, spec: Spec, to_replace: bool = False) -> Value:
+    """A new value with the same arrays. Once the old one is freed, devices can write in place."""
+    value = new_value(old.device, spec)
+    code, operand = (_FORK_TO_REPLACE, (old.id,)) if to_replace else (_FORK, old.id)
+    controller.enqueue(Command(spec.group.number, code, value.id, [operand], user_site(2)))
+    return value
+
+
 def find_step(
     op: Op, device: Device, operands: Sequence[Any], attrs: dict[str, Any]
 ) -> tuple[Step, list[Any]]:
@@ -74,7 +81,7 @@ def find_step(
 
 
 def submit(
-    device: Device, code: bytes, out: Any, references: Any, seconds: float, depth: int = 1
+    device: Device, code: bytes, out: Out, references: Sequence[Any], seconds: float, depth: int = 1
 ) -> None:
     """The nearest `depth` callers are the library's. Looking at each costs a tenth of an op."""
     _queue((device._group.number, code, out, references, user_site(2 + depth)))
@@ -86,53 +93,69 @@ def submit(
         synchronize(device)
 
 
-def execute(
-    op: Op, device: Device, operands: Sequence[Any], attrs: dict[str, Any], noted: bool = False
-) -> Any:
-    """Run an op on values that lie on `device`. Returns a value, or a list of them."""
-    if (active := _recording()) is not None and not noted:
-        if active.renamed:
-            operands = list(map(active.meaning, operands))
-        if active.trace is None:
-            outcome = execute(op, device, operands, attrs, True)
-        else:
-            operands, attrs, outcome = active.trace.add_op(op, device, operands, attrs)
-            if op.has_many_answers:
-                outcome = _first_answer(op, device, outcome, active.trace)
-        active.note(op, operands, outcome if op.results else [outcome], attrs)
-        return outcome
-    if device is HOST:
-        return _execute_on_host(op, operands, attrs)
-    step, references = find_step(op, device, operands, attrs)
-    if step.spec is not None:
-        outcome = new_value(device, step.spec)
-        submit(device, step.code, outcome.id, references, step.seconds, 2)
+def execute(op: Op, device: Device, operands: Operands, attrs: Attrs, taped: bool = True) -> Any:
+    """Run an op on values that lie on `device`, or add it to the trace, and tell the tapes.
+
+    It returns a value, or a list of them. A write gives a value that still has its target's arrays.
+    The caller lets go of the target, so that they can change in place, and then calls its `commit`.
+    """
+    active = _recording()
+    if active is not None and active.renamed:
+        operands = list(map(active.meaning, operands))
+    if active is not None and active.trace is not None:
+        operands, attrs, outcome = active.trace.add_op(op, device, operands, attrs)
+    elif device is HOST or op.role in _IN_CALLER:
+        outcome = _run_in_caller(op, device, operands, attrs)
     else:
-        outcome = [new_value(device, spec) for spec in step.specs]
-        submit(device, step.code, tuple([x.id for x in outcome]), references, step.seconds, 2)
-    return _first_answer(op, device, outcome, None) if op.has_many_answers else outcome
+        step, references = find_step(op, device, operands, attrs)
+        if step.spec is not None:
+            outcome = new_value(device, step.spec)
+            submit(device, step.code, outcome.id, references, step.seconds, 2)
+        elif op.results:
+            outcome = [new_value(device, spec) for spec in step.specs]
+            submit(device, step.code, tuple([x.id for x in outcome]), references, step.seconds, 2)
+        else:
+            outcome = fork(operands[0], step.specs[0], op.role == REPLACE)
+            references[0] = id = outcome.id
+            outcome.commit = partial(submit, device, step.code, id, references, step.seconds)
+    if op.has_many_answers and device._group.is_mixed:
+        outcome = _first_answer(op, device, outcome)
+    if active is not None and taped:
+        results = outcome if op.results else find(outcome, Value) if op.role == OPEN else [outcome]
+        active.note(op, operands, results, attrs)
+    return outcome
 
 
-def _first_answer(op: Op, device: Device, outcome: Any, trace: Any) -> Any:
+def _first_answer(op: Op, device: Device, outcome: Any) -> Any:
     """A replicated value is one value, so devices of several types all take the first one's.
 
     Tapes do not see this, and give the op's rule the results that the program goes on with.
     """
-    results = outcome if op.results else [outcome]
-    if not (device._group.is_mixed and results[0].spec.replicated):
-        return outcome
-    call = OPS["broadcast"], device, results, {"root": 0}
-    agreed = execute(*call, noted=True) if trace is None else trace.add_op(*call)[2]
-    return agreed if op.results else agreed[0]
+
+    def agreed(value: Value) -> Value:
+        is_scalar = op.role == OPEN and () in (value.spec.shapes or ())
+        if is_scalar or not value.spec.replicated:
+            return value
+        (first,) = execute(primitives.broadcast, device, [value], {"root": 0}, taped=False)
+        return cast(Value, first)
+
+    return substitute(outcome, Value, agreed)
 
 
-def host_arrays(operands: Sequence[Any]) -> list[Any]:
+def host_arrays(operands: Operands) -> list[Any]:
     return [x.box[0] if type(x) is HostValue else x for x in operands]
 
 
-def _execute_on_host(op: Op, operands: Sequence[Any], attrs: dict[str, Any]) -> Any:
+def _run_in_caller(op: Op, device: Device, operands: Operands, attrs: Attrs) -> Any:
     for x in operands:
         need_data(x)
+    if op.role in _IN_CALLER:
+        with recorded_by((), None):
+            return op.kernel(device, *operands, **attrs)
+    if op.role in WRITES:
+        value = host_value(operands[0].box[0])
+        value.commit = partial(_write_on_host, op, value.box, operands[1:], attrs)
+        return value
     arrays = host_arrays(operands)
     if op.role == COLLECTIVE:
         arrays.insert(0, HOST._group.wiring)  # alone in its group, the host is its own transport
@@ -142,14 +165,14 @@ def _execute_on_host(op: Op, operands: Sequence[Any], attrs: dict[str, Any]) -> 
     return host_value(np.asarray(result), op.scalar, op.shares != "never")
 
 
-def write_on_host(op: Op, target: HostValue, rest: Sequence[Any], attrs: dict[str, Any]) -> None:
+def _write_on_host(op: Op, box: list[Array], rest: Operands, attrs: Attrs) -> None:
     if op.role == REPLACE:
-        target.box[0] = unpinned(op.kernel(*host_arrays(rest), **localize(attrs, 0)))
+        box[0] = unpinned(op.kernel(*host_arrays(rest), **localize(attrs, 0)))
     else:
-        op.kernel(make_writable(target.box, 0), *host_arrays(rest), **localize(attrs, 0))
+        op.kernel(make_writable(box, 0), *host_arrays(rest), **localize(attrs, 0))
 
 
-def ask(device: Device, code: bytes, references: Any = ()) -> list[Any]:
+def ask(device: Device, code: bytes, references: Sequence[Operand] = ()) -> list[Any]:
     """Wait for each worker's reply to a request. Raises any failure that has not been raised."""
     device._check_open()
     group = pool.open(device._group)

@@ -14,16 +14,20 @@ from pdev_core.base.errors import PlacementError
 from pdev_core.base.trees import tree_map
 from pdev_core.eager.devices import as_device
 from pdev_core.eager.dispatch import execute
-from pdev_core.eager.placement import apply, apply_where_it_lies, move, read, transfer
+from pdev_core.eager.placement import apply, apply_where_it_lies, move
+from pdev_core.eager.recording import read
 from pdev_core.eager.tensor import Tensor, wrap
 from pdev_core.eager.transfer.copy import assemble
 from pdev_core.eager.transfer.download import known_spec
+from pdev_core.model import forms, primitives
+from pdev_core.model.attributes import PerDevice, per_rank
 from pdev_core.model.devices import Device
 from pdev_core.model.gradients import Joint, unchanged
-from pdev_core.model.op import OPS, TRANSFER, define
-from pdev_core.model.values import PerDevice, Spec, Value, per_rank, spec_of
+from pdev_core.model.op import TRANSFER, define
+from pdev_core.model.values import Spec, Value, spec_of
 
 _UNCHANGED: dict[str, Any] = {
+    "form": forms.ELEMENTWISE,
     "rule": lambda x: (x.shape, x.dtype),
     "gradient": (unchanged,),
     "scalar": False,
@@ -53,7 +57,7 @@ def split(tensor: Tensor, axis: int) -> Tensor:
     """Each device's part of a replicated tensor, as `np.array_split` cuts it."""
     length = tensor.shape[normalize_axis_index(axis, tensor.ndim)]
     part = own_rows(tensor, split_lengths(length, tensor.device._group.size), axis)
-    return apply_where_it_lies(OPS["copy"], part)
+    return apply_where_it_lies(primitives.copy, part)
 
 
 def _only_on(x: Array, *, keep: bool, shape: Shape) -> Array:
@@ -65,7 +69,11 @@ def _only_on_gradient(g: Any, _result: Any, _x: Any, *, keep: Any, shape: Any) -
 
 
 ONLY_ON = define(
-    "only_on", _only_on, lambda x, keep, shape: (shape, x.dtype), gradient=(_only_on_gradient,)
+    "only_on",
+    _only_on,
+    forms.OPAQUE,
+    lambda x, keep, shape: (shape, x.dtype),
+    gradient=(_only_on_gradient,),
 )
 
 
@@ -75,8 +83,8 @@ def only_on(tensor: Tensor, ranks: Sequence[int], shapes: Sequence[Shape]) -> Te
     return apply_where_it_lies(ONLY_ON, tensor, keep=keep, shape=per_rank(shapes))
 
 
-def to_device(tensor: Tensor, device: Device) -> Tensor:
-    return wrap(move(read(tensor), device))
+def to_device(tensor: Tensor, device: str | Device) -> Tensor:
+    return wrap(move(read(tensor), as_device(device)))
 
 
 def _component_spec(part: Device, whole: Spec) -> Spec:
@@ -93,13 +101,14 @@ def _component_gradient(gs: Any, _results: Any, _inputs: Any, wanted: Any) -> li
     for part in map(as_device, whole.device._parts):
         shapes = _component_spec(part, known_spec(whole._value)).shapes or ()
         attrs = {"shape": per_rank(shapes), "dtype": whole.dtype, "order": "C"}
-        pieces.append(g if part == g.device else wrap(execute(OPS["zeros"], part, (), attrs)))
+        pieces.append(g if part == g.device else wrap(execute(primitives.zeros, part, (), attrs)))
     return [from_components(whole.device, pieces)]
 
 
 COMPONENT = define(
     "component",
     lambda part, value: assemble(part, [value] * part._group.size, value.spec.replicated),
+    forms.OPAQUE,
     _component_spec,
     gradient=Joint(_component_gradient, exact=True),
     role=TRANSFER,
@@ -111,7 +120,7 @@ def components(tensor: Tensor) -> tuple[Tensor, ...]:
     value.device._check_open()
     if not value.device._group.parallel:
         return (identity(tensor),)
-    return tuple(wrap(transfer(COMPONENT, as_device(p), [value])) for p in value.device._parts)
+    return tuple(wrap(execute(COMPONENT, as_device(p), [value], {})) for p in value.device._parts)
 
 
 def _pack(device: Device, *values: Value) -> Value:
@@ -128,6 +137,7 @@ def _packed_spec(device: Device, *specs: Spec) -> Spec:
 PACK = define(
     "pack",
     _pack,
+    forms.OPAQUE,
     _packed_spec,
     gradient=Joint(lambda gs, _results, _inputs, wanted: components(gs[0]), exact=True),
     role=TRANSFER,
@@ -146,4 +156,4 @@ def from_components(device: Device, tensors: Sequence[Tensor]) -> Tensor:
                 )
             value = move(value, part)
         values.append(value)
-    return wrap(transfer(PACK, device, values))
+    return wrap(execute(PACK, device, values, {}))

@@ -11,15 +11,17 @@ from pdev_core.base.arrays import as_array
 from pdev_core.base.errors import PlacementError
 from pdev_core.base.sites import warn
 from pdev_core.base.trees import find
-from pdev_core.eager.dispatch import SCALARS, execute
-from pdev_core.eager.recording import recorded_by, recording
+from pdev_core.eager.dispatch import execute
+from pdev_core.eager.recording import read, recording
 from pdev_core.eager.tensor import Tensor, wrap
 from pdev_core.eager.transfer.copy import copy_value
 from pdev_core.eager.transfer.upload import upload
+from pdev_core.model import forms
 from pdev_core.model.devices import HOST, Device, scope
 from pdev_core.model.gradients import Joint
 from pdev_core.model.op import TRANSFER, Op, define
-from pdev_core.model.values import Spec, Value, need_data, spec_of
+from pdev_core.model.scalars import SCALARS
+from pdev_core.model.values import Spec, Value, spec_of
 
 _new = object.__new__
 _recording = recording.get
@@ -58,19 +60,6 @@ def apply_where_it_lies(op: Op, tensor: Tensor, /, **attrs: Any) -> Tensor:
     value = read(tensor)
     value.device._check_open()
     return wrap(execute(op, value.device, [value], attrs))
-
-
-def read(tensor: Tensor) -> Value:
-    """A tensor's value, for an op. A traced function takes it afresh at each call."""
-    active = _recording()
-    value = tensor._value
-    if active is None:
-        return value
-    if active.renamed and (meant := active.meaning(value)) is not value:
-        value = meant
-    elif active.trace is not None and not tensor._finds_own_value:
-        value = active.trace.stand_in(tensor)._value
-    return value
 
 
 def as_operand(x: Any) -> Any:
@@ -135,22 +124,6 @@ def bring(x: Any, device: Device) -> Any:
     return move(value, device)
 
 
-def transfer(op: Op, device: Device, values: Sequence[Value], **attrs: Any) -> Any:
-    """Run an op whose kernel takes values on other devices, in the caller, and gives one here."""
-    active = _recording()
-    result: Any
-    if active is not None and active.trace is not None:
-        result = active.trace.add_transfer(op, device, values, attrs)
-    else:
-        for value in values:
-            need_data(value)
-        with recorded_by((), None):
-            result = op.kernel(device, *values, **attrs)
-    if active is not None:
-        active.note(op, values, [result], attrs)
-    return result
-
-
 def _move_back(gs: Any, _results: Any, _inputs: Any, wanted: Any) -> list[Tensor]:
     (g,), (x,) = gs, _inputs
     back = wrap(move(g._value, x.device))
@@ -169,6 +142,7 @@ def _moved_spec(device: Device, source: Spec) -> Spec:
 MOVE = define(
     "to_device",
     lambda device, value: copy_value(value, device),
+    forms.OPAQUE,
     _moved_spec,
     gradient=Joint(_move_back, exact=True),
     role=TRANSFER,
@@ -176,5 +150,5 @@ MOVE = define(
 
 
 def move(value: Value, device: Device) -> Value:
-    moved: Value = transfer(MOVE, device, [value])
+    moved: Value = execute(MOVE, device, [value], {})
     return moved

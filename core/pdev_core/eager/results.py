@@ -16,9 +16,17 @@ import numpy as np
 from pdev_core.base.arrays import PYTHON_NUMBERS, Array, DType, as_array, common_dtype
 from pdev_core.base.ownership import is_sole_owner
 from pdev_core.base.shipping import ship
-from pdev_core.base.trees import Slot, StructureError, flatten, is_array_list, tree_map, unflatten
+from pdev_core.base.trees import (
+    Slot,
+    StructureError,
+    flatten,
+    is_array_list,
+    leaves_of,
+    tree_map,
+    unflatten,
+)
 from pdev_core.eager.dispatch import ask, new_value, submit
-from pdev_core.eager.recording import recording
+from pdev_core.eager.recording import active_logs
 from pdev_core.eager.tensor import Tensor, wrap
 from pdev_core.eager.transfer.upload import finish_queueing, queue_parts
 from pdev_core.model.devices import Device
@@ -181,8 +189,7 @@ def open_box(box: Value, replies: Sequence[bytes | None], replicated: bool) -> A
 
 def note_without_gradient(name: str, inputs: Sequence[Any], result: Any) -> None:
     """Tell the tapes that a structure of tensors and handles came from these values."""
-    active = recording.get()
-    if active is not None and active.logs:
-        made = [x._value for x in flatten(result)[0] if isinstance(x, (Tensor, Handle))]
+    for log in active_logs():
+        made = [x._value for x in leaves_of(result) if isinstance(x, (Tensor, Handle))]
         varying = [x for x in made if x.spec.dtype is None or x.spec.dtype.kind in "fcO"]
-        active.forbid(name, inputs, varying)
+        log.forbid(name, inputs, varying, "")

@@ -10,9 +10,11 @@ import numpy as np
 
 from pdev_core.base.arrays import Shape, check_dtype, stand_in
 from pdev_core.base.trees import find
+from pdev_core.eager.recording import need_data
+from pdev_core.model.attributes import PerDevice, localize
 from pdev_core.model.groups import Group
-from pdev_core.model.op import COLLECTIVE, REPLACE, WRITE, Op
-from pdev_core.model.values import PerDevice, Spec, Value, localize, need_data, spec_of
+from pdev_core.model.op import COLLECTIVE, WRITES, Op
+from pdev_core.model.values import Spec, Value, spec_of
 from pdev_core.runtime import spans
 from pdev_core.runtime.caller.pool import pool
 from pdev_core.runtime.protocol import Code
@@ -25,13 +27,16 @@ _SECONDS_PER_FLOP = 5e-11
 _UNRULED_FACTOR = 10  # for ops of which nothing is known
 
 
+Inferred = tuple[list[Spec], float]  # The specs of an op's results, and its cost in seconds.
+
+
 class Step:
     __slots__ = ("code", "seconds", "spec", "specs")
 
     code: bytes
     seconds: float
     specs: list[Spec]
-    spec: Spec | None  # if the op has a single result
+    spec: Spec | None  # The usual op has this one result, and is no write.
 
 
 def _shape_on(value: Value, rank: int) -> Shape | None:
@@ -82,10 +87,8 @@ def _data_decides_dtype(op: Op, shapes: Any, dtype: Any) -> bool:
     return dtype.kind == "M" and np.datetime_data(dtype)[0] == "generic"
 
 
-def infer(
-    op: Op, group: Group, operands: Sequence[Any], attrs: dict[str, Any]
-) -> tuple[list[Spec], float]:
-    """The specs of an op's results, and its cost. Raises what the inputs show to be wrong."""
+def infer(op: Op, group: Group, operands: Sequence[Any], attrs: dict[str, Any]) -> Inferred:
+    """Raises what the inputs show to be wrong."""
     inputs = [x.spec for x in operands if isinstance(x, Value)]
     varies = bool(find(attrs, PerDevice))
     replicated = op.replicated
@@ -99,7 +102,7 @@ def infer(
         else:
             outlines, flops = _infer_locally(op, group, operands, attrs, varies)
     elements = sum(spec.size for spec in inputs)
-    if op.role in (WRITE, REPLACE):
+    if op.role in WRITES:
         target = inputs[0]
         specs = [spec_of(group, replicated, target.dtype, target.shapes, False, target.size)]
     elif outlines is None or any(_data_decides_dtype(op, *outline) for outline in outlines):
@@ -130,7 +133,7 @@ def make_step(
         need_data(x)
     step = Step()
     step.specs, step.seconds = infer(op, group, operands, attrs)
-    step.spec = None if op.results else step.specs[0]
+    step.spec = None if op.results or op.role in WRITES else step.specs[0]
     activity = spans.COLLECTIVE if op.role == COLLECTIVE else spans.OP
     step.code = Code(op.name, op.role, op.shipped, key[1], key[2], activity).encode()
     pool.open(group)

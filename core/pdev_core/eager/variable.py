@@ -8,6 +8,7 @@ import numpy as np
 
 from pdev_core.base.errors import DivergenceError
 from pdev_core.eager.aliasing.writes import overwrite
+from pdev_core.eager.conversion import asarray
 from pdev_core.eager.devices import default_device
 from pdev_core.eager.moves import per_device
 from pdev_core.eager.placement import as_operand
@@ -16,7 +17,6 @@ from pdev_core.eager.tensor import Tensor
 from pdev_core.eager.transfer.download import known_spec
 from pdev_core.model.devices import HOST
 from pdev_core.model.values import Value
-from pdev_core.ops.creation import asarray
 
 
 class Variable(Tensor):

@@ -16,6 +16,8 @@ in the upstream gradient `g`, and returns that input's gradient, or None for zer
 from __future__ import annotations
 
 import functools
+import inspect
+import types
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -43,18 +45,24 @@ class Joint(NamedTuple):
     needs_data: Callable[[dict[str, Any]], bool] | None = None  # if only with some attributes
 
 
+Gradient = tuple[Rule | None, ...] | Joint
+
+
 @functools.lru_cache(4096)
-def _named(code: Any, count: int) -> tuple[bool, ...]:
+def _named(code: types.CodeType, count: int) -> tuple[bool, ...]:
     names = list(code.co_varnames[1 : code.co_argcount])
-    if code.co_flags & 0x04:  # *rest
+    if code.co_flags & inspect.CO_VARARGS:
         names += [code.co_varnames[code.co_argcount + code.co_kwonlyargcount]] * count
     return tuple(not name.startswith("_") for name in (names + ["_"] * count)[:count])
 
 
 def reads(rule: Rule, count: int) -> tuple[bool, ...]:
     """Whether a rule needs the data of each of its first `count` parameters after `g`."""
-    code = getattr(rule, "__code__", None)
-    return (True,) * count if code is None else _named(code, count)
+    if not isinstance(rule, types.FunctionType):
+        raise TypeError(
+            f"a gradient rule must be a def or a lambda, whose names a tape reads: {rule}"
+        )
+    return _named(rule.__code__, count)
 
 
 @functools.lru_cache(4096)

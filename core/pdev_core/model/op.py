@@ -1,4 +1,4 @@
-"""An op is one declaration: a name, a kernel, a shape rule and a gradient."""
+"""An op is one declaration: a name, a kernel, a form, a shape rule and a gradient."""
 
 from __future__ import annotations
 
@@ -9,6 +9,9 @@ from dataclasses import dataclass
 from typing import Any, Final, Literal, NamedTuple
 
 from pdev_core.base.shipping import ship
+from pdev_core.model import forms, rules
+from pdev_core.model.forms import Form
+from pdev_core.model.gradients import Gradient
 from pdev_core.model.groups import Group
 
 # An op's role says how its kernel is called. Saved graphs hold these names.
@@ -24,7 +27,10 @@ SCALAR: Final = "scalar"  # It is Python's arithmetic on float arguments, which 
 NOTE: Final = "note"  # It tells tapes that its results have a custom gradient.
 CONTROL: Final = "control"  # It runs the programs in its attributes.
 MACRO: Final = "macro"  # It takes the device and tensors, and runs other ops.
+WRITES = (WRITE, REPLACE)
 
+Attrs = dict[str, Any]
+Operands = Sequence[Any]  # These are values, and scalars that travel inside a command.
 Sharing = Literal["never", "maybe", "always", "read-only"]
 
 
@@ -61,8 +67,9 @@ class Op:
 
     name: str
     kernel: Callable[..., Any]
+    form: Form = forms.OPAQUE
     rule: Callable[..., Any] | None = None
-    gradient: Any = None  # see autodiff/rules.py
+    gradient: Gradient | None = None
     role: str = COMPUTE
     rule_reads_inputs: bool = True  # if not, it is also asked about unknown ones, and gets None
     # How many results, as a function of the number of inputs; None for a single one.
@@ -77,13 +84,16 @@ class Op:
     has_many_answers: bool = False
 
     # The rest is for traced functions.
+    is_bucket: bool = False  # Whether it treats each input by itself, so that calls can be joined.
+    pads: bool = False  # Whether it gives its input with margins of equal width along one axis.
+    may_not_end: bool = False  # Whether the caller must stay, so that it can cancel it.
     is_check: bool = False  # whether it runs even if its result is unused
     expand: Callable[..., Any] | None = None  # traces it again, if its attributes hold programs
     # When its last input can serve as its result: "if alike" in shape and dtype.
     is_identity: Literal["never", "if alike", "always"] = "never"
     # Whether its result lies in C order. Left out, it is "as inputs", but for a view "unsure".
     c_order: Literal["always", "as inputs", "unsure"] | None = None
-    # `shortcut(result, *inputs, **attributes)`, with stand-ins, as a device builds its plan.
+    # `shortcut(axes, result, *inputs, **attributes)`, with stand-ins, as a device builds its plan.
     shortcut: Callable[..., Shortcut | None] | None = None
     store: Callable[..., Store | None] | None = None  # for a write; takes its attributes
 
@@ -102,9 +112,17 @@ def _received(name: str, shipped: bytes) -> Op:
 OPS: dict[str, Op] = {}
 
 
-def define(name: str, kernel: Callable[..., Any], rule: Any = None, **properties: Any) -> Op:
-    """Declare an op, and enter it in the table."""
+def define(
+    name: str,
+    kernel: Callable[..., Any],
+    form: Form,
+    rule: Callable[..., Any] | None = None,
+    **properties: Any,
+) -> Op:
+    """Declare an op, and enter it in the table. Most kinds of form come with a shape rule."""
     if name in OPS:
         raise ValueError(f"there is already an op named {name!r}")
-    op = OPS[name] = Op(name, kernel, rule, **properties)
+    if rule is None and form.kind in rules.USUAL:
+        rule = rules.USUAL[form.kind](kernel)
+    op = OPS[name] = Op(name, kernel, form, rule, **properties)
     return op

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import functools
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from pdev_core.base.errstate import ErrorModes
 from pdev_core.base.sites import Site
 from pdev_core.base.trees import find
+from pdev_core.model.attributes import Dimension
 from pdev_core.model.devices import Device
-from pdev_core.model.op import NOTE, Op
-from pdev_core.model.scalars import Scalar
-from pdev_core.model.values import Dimension, Value
+from pdev_core.model.op import NOTE, SCALAR, Op
+from pdev_core.model.scalars import Scalar, check_guard
+from pdev_core.model.values import Value
 
 MACROS: dict[str, Op] = {}  # those that other packages declare
 
@@ -26,7 +29,7 @@ class Node:
     outputs: list[Any]
     attrs: dict[str, Any]
     site: Site
-    modes: Any = None  # np.errstate's
+    modes: ErrorModes | None = None
     seconds: float = 0.0
     alone: Any = None  # how to run it by itself, once that has been needed
     assumed: bool = False  # whether its results' shapes were found by trial, and must be checked
@@ -62,3 +65,28 @@ def all_nodes(nodes: Iterable[Node]) -> Iterable[Node]:
         yield node
         for program in subprograms(node):
             yield from all_nodes(program.nodes)
+
+
+GUARD = Op("guard", check_guard, role=SCALAR, is_check=True)
+
+
+@functools.cache
+def scalar_op(function: Callable[..., Any]) -> Op:
+    return Op(function.__name__, function, role=SCALAR)
+
+
+def calculate(function: Callable[..., Any], operands: Sequence[Any]) -> Any:
+    """Arithmetic on numbers, of which some may stand for an open trace's."""
+    for x in operands:
+        if type(x) is Scalar:
+            if not x.trace.is_open:
+                raise x.trace.no_data_error()
+            return x.trace.add_scalar(function, operands)
+    return function(*operands)
+
+
+Names = dict[int, Any]
+
+
+def look_up(names: Names, operands: Sequence[Any]) -> list[Any]:
+    return [names.get(x.id, x) if isinstance(x, Name) else x for x in operands]

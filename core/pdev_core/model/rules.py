@@ -9,9 +9,9 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_tuple
 
 from pdev_core.base.arrays import DType, Shape, stand_in
+from pdev_core.model.forms import Kind, normal_axes
 
 Kernel = Callable[..., Any]
 Outline = tuple[Shape, DType]
@@ -118,21 +118,17 @@ def broadcasting(kernel: Kernel) -> Rule:
     return rule
 
 
-def reduced_axes(axis: Any, rank: int) -> tuple[int, ...]:
-    return tuple(range(rank)) if axis is None or not rank else normalize_axis_tuple(axis, rank)
-
-
 def reduced_shape(shape: Shape, axis: Any, keepdims: bool) -> Shape:
-    axes = reduced_axes(axis, len(shape))
+    axes = normal_axes(axis, len(shape))
     return tuple(1 if i in axes else n for i, n in enumerate(shape) if keepdims or i not in axes)
 
 
-def reducing(kernel: Kernel, default_axis: Any = None) -> Rule:
+def reducing(kernel: Kernel) -> Rule:
     def rule(x: Any, **attrs: Any) -> Outline | None:
         if np.ndim(attrs.get("where", 0)) or np.ndim(attrs.get("mean", 0)):
             return None
         dtype = dtype_of(probe(kernel, x, **attrs))
-        axis, keepdims = attrs.get("axis", default_axis), attrs.get("keepdims", False)
+        axis, keepdims = attrs.get("axis"), attrs.get("keepdims", False)
         return reduced_shape(np.shape(x), axis, keepdims), dtype
 
     return rule
@@ -146,3 +142,13 @@ def along_axis(kernel: Kernel) -> Rule:
         return np.shape(x) if np.ndim(result) == np.ndim(x) else (np.size(x),), dtype_of(result)
 
     return rule
+
+
+# The rule of an op that declares none.
+USUAL: dict[Kind, Callable[[Kernel], Rule]] = {
+    Kind.ELEMENTWISE: broadcasting,
+    Kind.REDUCTION: reducing,
+    Kind.SCAN: along_axis,
+    Kind.VIEW: view,
+    Kind.CONTRACTION: miniature,
+}

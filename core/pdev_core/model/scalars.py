@@ -8,14 +8,23 @@ the calls that give the same answer.
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
 
 import numpy as np
 
 from pdev_core.base.trees import substitute
 
 _PLAIN = (bool, int, float, complex, np.number, np.bool_)
+
+
+class TraceOfScalar(Protocol):
+    is_open: bool
+
+    def no_data_error(self) -> Exception: ...
+    def add_scalar(self, function: Callable[..., Any], operands: Sequence[Any]) -> Any: ...
+    def apply_ufunc(self, ufunc: np.ufunc, inputs: Sequence[Any]) -> Any: ...
+    def pin(self, scalar: Scalar) -> Any: ...
 
 
 def _arithmetic(function: Callable[..., Any], ufunc: np.ufunc) -> tuple[Any, Any]:
@@ -36,7 +45,7 @@ class Scalar:
     __slots__ = ("id", "trace", "value")
 
     id: int
-    trace: Any
+    trace: TraceOfScalar
     value: Any  # in the call that is being traced
 
     ndim, shape, size = 0, (), 1
@@ -128,3 +137,10 @@ def pinned(argument: Any) -> Any:
 
 def check_guard(value: Any, expected: Any) -> bool:
     return repr(value) == repr(expected)  # which tells -0.0 from 0.0, and takes NaN as itself
+
+
+# Operands that travel inside a command. Python's keep their weak promotion that way.
+SCALARS = frozenset(
+    [bool, int, float, complex, type(None), Scalar]
+    + [np.dtype(code).type for code in "?" + np.typecodes["AllInteger"] + np.typecodes["AllFloat"]]
+)

@@ -5,16 +5,13 @@ from __future__ import annotations
 import itertools
 import math
 import weakref
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Protocol
 
 from pdev_core.base.arrays import Array, DType, Shape
 from pdev_core.base.ownership import unpinned
-from pdev_core.base.trees import substitute
-from pdev_core.eager.recording import active_trace
 from pdev_core.model.devices import Device
 from pdev_core.model.groups import Group
-from pdev_core.model.scalars import Scalar
 
 # Ids rise with program order. The low bit says "replicated", so that after a restart a worker can
 # tell which of its values to hand to a new peer.
@@ -82,12 +79,13 @@ class Value:
 
     # `__del__` is a slot that holds a C callable, which queues the value's release. A method would
     # be slower, and Python would swallow a Ctrl-C that landed in it.
-    __slots__ = ("__del__", "device", "id", "mirrors", "spec")
+    __slots__ = ("__del__", "commit", "device", "id", "mirrors", "spec")
 
     id: int
     spec: Spec
     device: Device
     mirrors: dict[Group, tuple[Any, Value]] | None  # its copies on clusters
+    commit: Callable[[], None]  # The result of a write has it, until the change has been made.
     __del__: Callable[[], None]
 
 
@@ -114,51 +112,14 @@ def frozen(value: Any) -> Any:
     return value if array is value.box[0] else with_array(value, array)
 
 
+class TraceOfValue(Protocol):
+    def no_data_error(self) -> Exception: ...
+    def resolve(self, value: Traced) -> tuple[DType, tuple[Shape, ...]]: ...
+
+
 class Traced(Value):
     """Stands for a value while a function is traced. It has a spec, and no data."""
 
     __slots__ = ("trace",)
 
-    trace: Any
-
-
-def need_data(value: Any) -> None:
-    """Raise if `value` only stands for one, or if a trace would take it for a constant."""
-    if type(value) in (Traced, Scalar):
-        raise value.trace.no_data_error()
-    trace = active_trace()
-    if trace is not None and isinstance(value, Value) and value.id < trace.root.first_id:
-        raise trace.no_data_error()
-
-
-class Dimension:
-    """An op's attribute that is the length of an axis, in a trace that does not know it."""
-
-    def __init__(self, value: Value, axis: int) -> None:
-        self.value, self.axis = value, axis
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return tuple, ((self.value.id, self.axis),)  # only ever pickled for a cache's key
-
-
-class PerDevice:
-    """An op's attribute that has one value for each device, such as a ragged dimension."""
-
-    __slots__ = ("values",)
-
-    def __init__(self, values: Iterable[Any]) -> None:
-        self.values = tuple(values)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return PerDevice, (self.values,)
-
-
-def per_rank(values: Iterable[Any]) -> Any:
-    """The one value if all are equal, else a `PerDevice` of them."""
-    values = tuple(values)
-    return values[0] if values.count(values[0]) == len(values) else PerDevice(values)
-
-
-def localize(attrs: Any, rank: int) -> Any:
-    """Attributes as device `rank` sees them."""
-    return substitute(attrs, PerDevice, lambda attr: attr.values[rank])
+    trace: TraceOfValue

@@ -1,47 +1,83 @@
-"""How a call of a NumPy function finds its op."""
+"""How a call of a NumPy function finds its ops.
+
+It goes to the function's *recipe*, which writes it in other calls. If there is none, or that
+declines, it goes to the function's own op, and failing that to the general fallback.
+"""
 
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
+
+import numpy as np
 
 from pdev_core.base.trees import find
 from pdev_core.eager.aliasing.views import derive
 from pdev_core.eager.devices import on_device
-from pdev_core.eager.recording import active_trace
+from pdev_core.eager.recording import abstract_trace
+from pdev_core.eager.shapes import with_static_sizes
 from pdev_core.eager.tensor import Tensor
-from pdev_core.model.op import Op, define
+from pdev_core.model.op import Attrs
+from pdev_core.model.values import Traced
 from pdev_core.numpy_api import outputs
-from pdev_core.ops import fallback, signatures
-from pdev_core.ops.signatures import Function, name_of, positional_names
-from pdev_core.ops.sizes import with_static_sizes
+from pdev_core.ops import fallback
+from pdev_core.ops.declaring import NUMPY_OPS, Function, NumpyOp, name_of, positional_names
 
 F = TypeVar("F", bound=Function)
 
-HANDLERS: dict[Function | str, Function] = {}  # by name for modules that NumPy loads late
-_TAKE_OUT: set[Function] = set()  # those whose handlers get `out`. All others are spared it.
+
+_RECIPES: dict[Function | str, Function] = {}  # They go by name for modules that NumPy loads late.
+_TAKE_OUT: set[Function | str] = set()  # Their recipes get `out`. All others are spared it.
 
 
 def handled_names() -> set[str]:
-    return {key if isinstance(key, str) else name_of(key) for key in HANDLERS}
+    return {key if isinstance(key, str) else name_of(key) for key in [*_RECIPES, *NUMPY_OPS]}
 
 
-def call(function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """`function(*args, **kwargs)` on the devices: by its op, or else by the general fallback."""
+@functools.lru_cache(1024)
+def _ways(function: Function) -> list[Function]:
+    recipe, declared = (
+        _RECIPES.get(function) or _RECIPES.get(name_of(function)),
+        NUMPY_OPS.get(function),
+    )
+    return list(filter(None, [recipe, declared and functools.partial(_call_op, declared)]))
+
+
+def call(function: Function, args: Sequence[Any], kwargs: Attrs) -> Any:
+    """`function(*args, **kwargs)` on the devices."""
     may_have_out = "out" in kwargs or len(args) > outputs.out_position(function)
     if may_have_out and function not in _TAKE_OUT:
         return _call_into(function, args, kwargs)
-    handler = HANDLERS.get(function) or HANDLERS.get(name_of(function))
     try:
-        result = NotImplemented if handler is None else handler(*args, **kwargs)
-        return fallback.call(function, args, kwargs) if result is NotImplemented else result
+        for way in _ways(function):
+            if (result := way(*args, **kwargs)) is not NotImplemented:
+                return result
+        return fallback.call(function, args, kwargs)
     except TypeError:  # in a trace from specs, perhaps from arithmetic on an unknown length
-        trace = active_trace()
-        whole = trace.add_function(function, args, kwargs) if trace and trace.is_abstract else None
-        if whole is None:
+        trace = abstract_trace()
+        if trace is None or (whole := trace.add_function(function, args, kwargs)) is None:
             raise
         return whole
+
+
+def _call_op(declared: NumpyOp, /, *args: Any, **kwargs: Any) -> Any:
+    op, function, inputs, as_lists = declared
+    names = positional_names(function)
+    attrs = dict(zip(names, args), **kwargs)
+    leading = names[: inputs or 1]
+    if len(attrs) != len(args) + len(kwargs) or not attrs.keys() >= set(leading):
+        return NotImplemented  # another form of the call, or a mistake for NumPy to name
+    arrays = [attrs.pop(name) for name in leading]
+    if inputs is None:
+        arrays = list(arrays[0])
+    static = with_static_sizes({key: as_list(x) for key, x in attrs.items()} if as_lists else attrs)
+    return derive(op, *arrays, **static) if arrays and static is not None else NotImplemented
+
+
+def as_list(x: Any) -> Any:
+    return x.tolist() if isinstance(x, np.ndarray) else x
 
 
 def _call_into(function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -58,53 +94,47 @@ def call_like(like: Tensor, function: Function, args: Any, kwargs: dict[str, Any
         return call(function, args, kwargs)
 
 
-def implements(*functions: Function, takes_out: bool = False) -> Callable[[F], F]:
-    """Handle NumPy functions in terms of others. A handler may return NotImplemented."""
+_signature = functools.cache(inspect.signature)
 
-    def register(handler: F) -> F:
-        HANDLERS.update(dict.fromkeys(functions, handler))
+
+def _has_rank(tensor: Tensor) -> bool:
+    if type(tensor._value) is Traced and tensor._value.spec.shapes is None:
+        return False
+    return len(set(map(len, tensor.shapes))) == 1
+
+
+def _covers(recipe: Function, args: Any, kwargs: Any) -> bool:
+    try:
+        _signature(recipe).bind(*args, **kwargs)
+    except TypeError:
+        return False
+    return all(map(_has_rank, find((args, kwargs), Tensor)))
+
+
+def implements(*functions: Function | str, takes_out: bool = False) -> Callable[[F], F]:
+    """Declare the recipe of these functions. It may decline a call by returning NotImplemented."""
+
+    def register(recipe: F) -> F:
+        if not _RECIPES.keys().isdisjoint(functions):
+            raise ValueError(f"one of {functions} has a recipe already")
+        _RECIPES.update(dict.fromkeys(functions, recipe))
         _TAKE_OUT.update(functions if takes_out else ())
-        return handler
+        return recipe
 
     return register
 
 
-def _call_with_sequence(function: Function, *arrays: Any, **attrs: Any) -> Any:
-    return function(arrays, **attrs)
+def composed(*functions: Function | str) -> Callable[[F], F]:
+    """Like `implements`, for a recipe that may ask for `ndim`, and takes only some arguments.
 
-
-def numpy_op(
-    function: Function,
-    rule: Callable[[Function], Any] | None = None,
-    *,
-    inputs: int | None = 1,
-    parameters: str | None = None,
-    aliases: Sequence[Function] = (),
-    kernel: Function | None = None,
-    **properties: Any,
-) -> Op:
-    """Declare the op of a NumPy function. `rule` makes the shape rule from the kernel.
-
-    The first `inputs` parameters are the op's inputs (None: the first is a sequence of them), and
-    the rest are attributes. `parameters` names them where NumPy has no signature to read.
+    It declines the calls that do not fit its signature, and those with tensors of no one rank.
     """
-    if kernel is None:
-        kernel = function if inputs else functools.partial(_call_with_sequence, function)
-    op = define(name_of(function), kernel, rule and rule(kernel), **properties)
-    if parameters is not None:
-        signatures.DECLARED[function] = parameters.split()
 
-    def handler(*args: Any, **kwargs: Any) -> Any:
-        names = positional_names(function)
-        attrs = dict(zip(names, args), **kwargs)
-        leading = names[: inputs or 1]
-        if len(attrs) != len(args) + len(kwargs) or not attrs.keys() >= set(leading):
-            return NotImplemented  # another form of the call, or a mistake for NumPy to name
-        arrays = [attrs.pop(name) for name in leading]
-        if inputs is None:
-            arrays = list(arrays[0])
-        static = with_static_sizes(attrs)
-        return derive(op, *arrays, **static) if arrays and static is not None else NotImplemented
+    def register(recipe: F) -> F:
+        def if_covered(*args: Any, **kwargs: Any) -> Any:
+            return recipe(*args, **kwargs) if _covers(recipe, args, kwargs) else NotImplemented
 
-    implements(function, *aliases)(handler)
-    return op
+        implements(*functions)(if_covered)
+        return recipe
+
+    return register

@@ -12,12 +12,12 @@ import numpy as np
 
 from pdev_core.base.trees import is_array_list, substitute
 from pdev_core.eager.aliasing.writes import overwrite
+from pdev_core.eager.shapes import shapes_of
 from pdev_core.eager.tensor import Tensor
 from pdev_core.model import rules
 from pdev_core.model.scalars import Scalar
 from pdev_core.model.values import Traced
-from pdev_core.ops.signatures import Function, positional_names
-from pdev_core.ops.sizes import shapes_of
+from pdev_core.ops.declaring import Function, positional_names
 
 _ARRAYS = (Tensor, np.ndarray, list, Scalar)
 

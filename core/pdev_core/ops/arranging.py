@@ -11,19 +11,18 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from pdev_core.base.arrays import Array, stand_in
 from pdev_core.base.shipping import ship
-from pdev_core.base.trees import find
-from pdev_core.eager.placement import apply, choose_device
+from pdev_core.eager.placement import apply
+from pdev_core.eager.shapes import static_shape
 from pdev_core.eager.tensor import Tensor
-from pdev_core.model import rules
+from pdev_core.model import forms, rules
+from pdev_core.model.attributes import localize, per_rank
+from pdev_core.model.forms import Form
 from pdev_core.model.gradients import Joint
 from pdev_core.model.op import OPS, Op, define
-from pdev_core.model.values import localize, per_rank
-from pdev_core.numpy_api.functions import HANDLERS, implements, numpy_op
-from pdev_core.ops.composing import along, composed, no_gradient, operand
-from pdev_core.ops.creation import arange, asarray, zeros
+from pdev_core.ops.composing import along, no_gradient
+from pdev_core.ops.creation import arange, zeros
+from pdev_core.ops.declaring import Function, name_of, numpy_op
 from pdev_core.ops.indexing import ARRAY, SCATTER
-from pdev_core.ops.signatures import Function
-from pdev_core.ops.sizes import static_shape, with_static_sizes
 
 
 def sent_back(g: Any, x: Any, arrange: Callable[[Any], Any]) -> Any:
@@ -45,18 +44,12 @@ def _by_origin(name: str) -> Function:
     return rule
 
 
-def _plain(x: Any) -> Any:
-    return x.tolist() if isinstance(x, np.ndarray) else x
-
-
-def _arranging(function: Function, rule: Any = rules.hollow, **properties: Any) -> None:
-    """Declare a function of one array. Its other arguments are attributes: lists, not arrays."""
-    op = numpy_op(function, rule, **properties)
-    op.gradient = op.gradient or (_by_origin(op.name),)
-    handler = HANDLERS[function]
-    HANDLERS[function] = lambda *args, **kwargs: handler(
-        *args[:1], *map(_plain, args[1:]), **{key: _plain(x) for key, x in kwargs.items()}
-    )
+def _arranging(
+    function: Function, form: Form = forms.OPAQUE, rule: Any = rules.hollow, **properties: Any
+) -> None:
+    """Declare a function of one array. Its other arguments are attributes."""
+    properties.setdefault("gradient", (_by_origin(name_of(function)),))
+    numpy_op(function, form, rule, as_lists=True, **properties)
 
 
 def _triangle_rule(kernel: rules.Kernel) -> rules.Rule:
@@ -68,15 +61,25 @@ def _triangle_rule(kernel: rules.Kernel) -> rules.Rule:
 
 
 _arranging(np.tile)
-_arranging(np.repeat)
+_arranging(np.repeat, forms.along())
 _arranging(np.resize)
-_arranging(np.delete)
+_arranging(np.delete, forms.along())
 _arranging(np.diagflat)
 _arranging(np.diag, shares="maybe")
-_arranging(np.diagonal, rules.view, shares="read-only")
-_arranging(sliding_window_view, rules.view, shares="read-only")
-_arranging(np.tril, _triangle_rule, gradient=(lambda g, *_, k=0: np.tril(g, k),))
-_arranging(np.triu, _triangle_rule, gradient=(lambda g, *_, k=0: np.triu(g, k),))
+_arranging(np.diagonal, forms.RESHAPING, rules.view, shares="read-only")
+_arranging(sliding_window_view, forms.RESHAPING, rules.view, shares="read-only")
+_arranging(
+    np.tril,
+    forms.subscripts("...__->...__"),
+    _triangle_rule,
+    gradient=(lambda g, *_, k=0: np.tril(g, k),),
+)
+_arranging(
+    np.triu,
+    forms.subscripts("...__->...__"),
+    _triangle_rule,
+    gradient=(lambda g, *_, k=0: np.triu(g, k),),
+)
 
 
 def _roll_back(g: Any, *_: Any, shift: Any, axis: Any = None) -> Any:
@@ -84,32 +87,12 @@ def _roll_back(g: Any, *_: Any, shift: Any, axis: Any = None) -> Any:
     return np.roll(g, per_rank((-one).tolist() for one in shifts), axis)
 
 
-_arranging(np.roll, rules.same_shape, gradient=(_roll_back,))
+_arranging(np.roll, forms.along(), rules.same_shape, gradient=(_roll_back,))
 
 # With counts that only the devices know, so is the result's shape.
-_REPEAT_EACH = define("repeat_each", np.repeat, gradient=(_by_origin("repeat_each"), None))
-
-
-@composed(np.repeat)
-def _repeat(a: Any, repeats: Any, axis: int | None = None) -> Any:
-    if isinstance(repeats, Tensor) and repeats.ndim:
-        return apply(_REPEAT_EACH, a, repeats, axis=axis)
-    return NotImplemented
-
-
-@implements(np.linalg.diagonal)
-def _linalg_diagonal(x: Any, /, *, offset: int = 0) -> Any:
-    return np.diagonal(x, offset, -2, -1)
-
-
-@composed(np.trace)
-def _trace(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: Any = None) -> Any:
-    return np.sum(np.diagonal(a, offset, axis1, axis2), -1, dtype)
-
-
-@implements(np.linalg.trace)
-def _linalg_trace(x: Any, /, *, offset: int = 0, dtype: Any = None) -> Any:
-    return np.trace(x, offset, -2, -1, dtype)
+REPEAT_EACH = define(
+    "repeat_each", np.repeat, forms.OPAQUE, gradient=(_by_origin("repeat_each"), None)
+)
 
 
 # Padding
@@ -145,7 +128,7 @@ def _pad_back(
     return sent_back(g, _x, lambda numbers: np.pad(numbers, pad_width, mode))
 
 
-_arranging(np.pad, _pad_rule, gradient=(_pad_back,), pickle_attrs=ship)
+_arranging(np.pad, forms.OPAQUE, _pad_rule, gradient=(_pad_back,), pickle_attrs=ship)
 
 
 # Taking by index
@@ -163,6 +146,15 @@ def _take_rule(kernel: rules.Kernel) -> rules.Rule:
     return rule
 
 
+def _take_subscripts(rank: int, indices: int, axis: int | None = None, **_: Any) -> str:
+    """Each index picks its own element, from the whole of one axis."""
+    x, picks = forms.LABELS[:rank], forms.LABELS[rank : rank + indices]
+    if axis is None or not rank:
+        return f"{'_' * rank},{picks}->{picks}"
+    before, after = x[: axis % rank], x[axis % rank + 1 :]
+    return f"{before}_{after},{picks}->{before}{picks}{after}"
+
+
 def _take_back(
     g: Any, _r: Any, _x: Any, indices: Any, axis: Any = None, mode: Any = "raise"
 ) -> Any:
@@ -178,31 +170,16 @@ def _take_along_axis_rule(kernel: rules.Kernel) -> rules.Rule:
     return rules.miniature(kernel, np.zeros)
 
 
-numpy_op(np.take, _take_rule, inputs=2, gradient=(_take_back, None))
+TAKE_ON_AXIS = numpy_op(
+    np.take, forms.subscripts(_take_subscripts), _take_rule, inputs=2, gradient=(_take_back, None)
+)
 numpy_op(
     np.take_along_axis,
+    forms.along(-1),
     _take_along_axis_rule,
     inputs=2,
     gradient=(_by_origin("take_along_axis"), None),
 )
-
-
-@composed(np.take)
-def _take(a: Any, indices: Any, *args: Any, **kwargs: Any) -> Any:
-    is_empty_list = isinstance(indices, (list, tuple)) and not indices  # which would be floats
-    return np.take(a, np.zeros(0, np.intp), *args, **kwargs) if is_empty_list else NotImplemented
-
-
-@composed(np.compress)
-def _compress(condition: Any, a: Any, axis: int | None = None) -> Any:
-    if (condition := operand(condition)).ndim != 1:
-        return NotImplemented
-    return apply(OPS["take"], a, np.flatnonzero(condition), axis=axis)
-
-
-@composed(np.extract)
-def _extract(condition: Any, arr: Any) -> Any:
-    return _compress(operand(condition).ravel(), arr)
 
 
 def _choose(a: Any, *choices: Any, mode: Any) -> Any:
@@ -210,21 +187,14 @@ def _choose(a: Any, *choices: Any, mode: Any) -> Any:
 
 
 def _choose_back(gs: Any, _results: Any, inputs: Any, wanted: Any, *, mode: Any) -> list[Any]:
-    chosen = apply(_CHOOSE, inputs[0], *range(len(inputs) - 1), mode=mode)
+    chosen = apply(CHOOSE, inputs[0], *range(len(inputs) - 1), mode=mode)
     return [
         None,
         *[np.where(chosen == i, gs[0], 0) if w else None for i, w in enumerate(wanted[1:])],
     ]
 
 
-_CHOOSE: Op = define("choose", _choose, rules.broadcasting(_choose), gradient=Joint(_choose_back))
-
-
-@composed(np.choose)
-def _choose_call(a: Any, choices: Any, mode: str = "raise") -> Any:
-    if isinstance(choices, Tensor) and not (choices.ndim and choices.shape[0]):
-        return NotImplemented
-    return apply(_CHOOSE, a, *choices, mode=mode)
+CHOOSE: Op = define("choose", _choose, forms.ELEMENTWISE, gradient=Joint(_choose_back))
 
 
 def _insert(x: Any, values: Any, *, obj: Any, axis: Any) -> Any:
@@ -239,21 +209,17 @@ def _insert_rule(x: Any, values: Any, **attrs: Any) -> rules.Outline:
 
 def _into_array(g: Any, _r: Any, _x: Any, _values: Any, **attrs: Any) -> Any:
     nothing = zeros(static_shape(_values), int) if isinstance(_values, Tensor) else 0
-    return sent_back(g, _x, lambda numbers: apply(_INSERT, numbers, nothing, **attrs))
+    return sent_back(g, _x, lambda numbers: apply(INSERT, numbers, nothing, **attrs))
 
 
 def _into_values(g: Any, _r: Any, _x: Any, _values: Any, **attrs: Any) -> Any:
     nothing = zeros(static_shape(_x), int)
-    return sent_back(g, _values, lambda numbers: apply(_INSERT, nothing, numbers, **attrs))
+    return sent_back(g, _values, lambda numbers: apply(INSERT, nothing, numbers, **attrs))
 
 
-_INSERT: Op = define("insert", _insert, _insert_rule, gradient=(_into_array, _into_values))
-
-
-@composed(np.insert)
-def _insert_call(arr: Any, obj: Any, values: Any, axis: int | None = None) -> Any:
-    attrs = with_static_sizes({"obj": _plain(obj), "axis": axis})
-    return NotImplemented if attrs is None else apply(_INSERT, arr, values, **attrs)
+INSERT: Op = define(
+    "insert", _insert, forms.OPAQUE, _insert_rule, gradient=(_into_array, _into_values)
+)
 
 
 def _bincount(x: Array, weights: Any, *, minlength: int) -> Array:
@@ -261,25 +227,6 @@ def _bincount(x: Array, weights: Any, *, minlength: int) -> Array:
     return counts if weights is None else counts.astype(float, copy=False)  # also for an empty x
 
 
-_BINCOUNT = define("bincount", _bincount, gradient=(None, lambda g, _r, x, _w, **_: np.take(g, x)))
-
-
-@composed(np.bincount)
-def _bincount_call(x: Any, /, weights: Any = None, minlength: Any = 0) -> Any:
-    attrs = with_static_sizes({"minlength": minlength})
-    return NotImplemented if attrs is None else apply(_BINCOUNT, x, weights, **attrs)
-
-
-@composed(np.meshgrid)
-def _meshgrid(*xi: Any, copy: bool = True, sparse: bool = False, indexing: str = "xy") -> Any:
-    if indexing not in ("xy", "ij"):
-        return NotImplemented
-    axes, device = list(range(len(xi))), choose_device(find(xi, Tensor))
-    if indexing == "xy":
-        axes[:2] = axes[1::-1]
-    grids = [
-        asarray(x, device=device).ravel()[(*[None] * axis, ..., *[None] * (len(xi) - 1 - axis))]
-        for x, axis in zip(xi, axes)
-    ]
-    grids = grids if sparse else list(np.broadcast_arrays(*grids))
-    return tuple(x.copy() if copy else x for x in grids)
+BINCOUNT = define(
+    "bincount", _bincount, forms.OPAQUE, gradient=(None, lambda g, _r, x, _w, **_: np.take(g, x))
+)

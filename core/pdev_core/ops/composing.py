@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import inspect
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,48 +9,11 @@ import numpy as np
 from pdev_core.autodiff.pullback import pullback
 from pdev_core.base.arrays import as_array
 from pdev_core.base.errors import GradientError
-from pdev_core.base.trees import find
 from pdev_core.eager.placement import as_operand
 from pdev_core.eager.tensor import Tensor
 from pdev_core.model.gradients import Joint
 from pdev_core.model.values import Traced
-from pdev_core.numpy_api.functions import HANDLERS, F
-from pdev_core.ops.signatures import Function
-
-_signature = functools.cache(inspect.signature)
-
-
-def _has_rank(tensor: Tensor) -> bool:
-    if type(tensor._value) is Traced and tensor._value.spec.shapes is None:
-        return False
-    return len(set(map(len, tensor.shapes))) == 1
-
-
-def _covers(recipe: Function, args: Any, kwargs: Any) -> bool:
-    try:
-        _signature(recipe).bind(*args, **kwargs)
-    except TypeError:
-        return False
-    return all(map(_has_rank, find((args, kwargs), Tensor)))
-
-
-def composed(*functions: Any) -> Callable[[F], F]:
-    """Like `implements`, for a recipe that covers only some calls, and may ask for `ndim`.
-
-    The rest go where they would have gone without it: those that do not fit its signature, those
-    with tensors of no one rank, and those for which it returns NotImplemented.
-    """
-
-    def handle(recipe: Function, other: Any, /, *args: Any, **kwargs: Any) -> Any:
-        result = recipe(*args, **kwargs) if _covers(recipe, args, kwargs) else NotImplemented
-        return other(*args, **kwargs) if result is NotImplemented and other else result
-
-    def register(recipe: F) -> F:
-        for function in functions:
-            HANDLERS[function] = functools.partial(handle, recipe, HANDLERS.get(function))
-        return recipe
-
-    return register
+from pdev_core.ops.declaring import Function
 
 
 def operand(x: Any) -> Any:

@@ -8,25 +8,21 @@ from typing import Any
 
 import numpy as np
 
-from pdev_core.base.arrays import Array, as_array
+from pdev_core.base.arrays import Array
 from pdev_core.base.trees import find
+from pdev_core.eager.conversion import Where, asarray
 from pdev_core.eager.devices import default_device
 from pdev_core.eager.dispatch import execute
 from pdev_core.eager.moves import to_device
-from pdev_core.eager.placement import as_operand, choose_device, read
+from pdev_core.eager.placement import choose_device
+from pdev_core.eager.shapes import with_static_sizes
 from pdev_core.eager.tensor import Tensor, wrap
-from pdev_core.eager.transfer.upload import upload
-from pdev_core.model import rules
-from pdev_core.model.devices import HOST, Device, scope
+from pdev_core.model import forms, primitives, rules
+from pdev_core.model.forms import Axes, Form, Kind
 from pdev_core.model.gradients import unchanged
-from pdev_core.model.op import Op, define
-from pdev_core.model.scalars import Scalar
-from pdev_core.numpy_api.functions import implements, numpy_op
+from pdev_core.model.op import Attrs, Op, define
 from pdev_core.ops import fallback
-from pdev_core.ops.shapes import ASTYPE
-from pdev_core.ops.sizes import with_static_sizes
-
-Where = str | Device | None
+from pdev_core.ops.declaring import numpy_op
 
 
 def _filled_rule(*, shape: Any, fill_value: Any, dtype: Any, order: Any) -> rules.Outline:
@@ -71,14 +67,13 @@ def _frequencies_rule(*, n: int, real: bool, **attrs: Any) -> rules.Outline:
     return (operator.index(n) // 2 + 1 if real else n,), dtype
 
 
-_ZEROS = define("zeros", np.zeros, _zeros_rule, scalar=False)
-_ONES = define("ones", np.ones, _zeros_rule, scalar=False)
-_FULL = define("full", np.full, _filled_rule, scalar=False)
-_ARANGE = define("arange", _arange, _arange_rule)
-_LINSPACE = define("linspace", np.linspace, _linspace_rule)
-_FROM_SCALAR = define("from_scalar", np.asarray, lambda x, dtype: ((), dtype), scalar=False)
-_EYE = define("eye", np.eye, _eye_rule)
-_FREQUENCIES = define("fft.fftfreq", _frequencies, _frequencies_rule)
+_ZEROS = primitives.zeros = define("zeros", np.zeros, forms.OPAQUE, _zeros_rule, scalar=False)
+_ONES = primitives.ones = define("ones", np.ones, forms.OPAQUE, _zeros_rule, scalar=False)
+_FULL = define("full", np.full, forms.OPAQUE, _filled_rule, scalar=False)
+_ARANGE = define("arange", _arange, forms.OPAQUE, _arange_rule)
+_LINSPACE = define("linspace", np.linspace, forms.OPAQUE, _linspace_rule)
+_EYE = primitives.eye = define("eye", np.eye, forms.OPAQUE, _eye_rule)
+_FREQUENCIES = define("fft.fftfreq", _frequencies, forms.OPAQUE, _frequencies_rule)
 
 
 def _create(op: Op, device: Where, **attrs: Any) -> Tensor:
@@ -92,23 +87,19 @@ def _create(op: Op, device: Where, **attrs: Any) -> Tensor:
     return wrap(execute(op, target, (), static))
 
 
-@implements(np.zeros)
 def zeros(shape: Any, dtype: Any = None, order: str = "C", *, device: Where = None) -> Tensor:
     return _create(_ZEROS, device, shape=shape, dtype=dtype, order=order)
 
 
-@implements(np.empty)
 def empty(shape: Any, dtype: Any = None, order: str = "C", *, device: Where = None) -> Tensor:
     """Zeros, so that the copies of a replicated tensor are equal."""
     return zeros(shape, dtype, order, device=device)
 
 
-@implements(np.ones)
 def ones(shape: Any, dtype: Any = None, order: str = "C", *, device: Where = None) -> Tensor:
     return _create(_ONES, device, shape=shape, dtype=dtype, order=order)
 
 
-@implements(np.full)
 def full(
     shape: Any, fill_value: Any, dtype: Any = None, order: str = "C", *, device: Where = None
 ) -> Tensor:
@@ -118,7 +109,6 @@ def full(
     return _create(_FULL, device, shape=shape, fill_value=fill_value, dtype=dtype, order=order)
 
 
-@implements(np.arange)
 def arange(
     start: Any, /, stop: Any = None, step: Any = 1, dtype: Any = None, *, device: Where = None
 ) -> Tensor:
@@ -163,46 +153,8 @@ def eye(
     return _create(_EYE, device, N=n_rows, M=n_cols, k=k, dtype=dtype)
 
 
-@implements(np.eye)
-def _numpy_eye(
-    N: Any, M: Any = None, k: int = 0, dtype: Any = None, order: str = "C", device: Where = None
-) -> Tensor:
-    matrix = eye(N, M, k, dtype, device=device)
-    return matrix if order == "C" else matrix.copy(order)
-
-
 def frequencies(n: Any, d: Any, dtype: Any, device: Where, real: bool) -> Tensor:
     return _create(_FREQUENCIES, device, n=n, d=d, dtype=dtype, real=real)
-
-
-def asarray(
-    obj: Any, /, dtype: Any = None, *, device: Where = None, copy: bool | None = None
-) -> Tensor:
-    """`obj` as a tensor. One that is on a worker stays there, unless `device` says otherwise."""
-    obj = as_operand(obj)
-    if type(obj) is Scalar:  # a float that a traced function takes afresh at each call
-        dtype = np.asarray(obj.value, dtype).dtype
-        return wrap(execute(_FROM_SCALAR, default_device(device), [obj], {"dtype": dtype}))
-    if not isinstance(obj, Tensor):
-        if copy is False:
-            raise ValueError("making a tensor from a host value always copies it")
-        array = as_array(obj, dtype)
-        return wrap(upload(default_device(device), [array], array.dtype, True))
-    stays = device is None and (obj.device is not HOST or scope.get() is None)
-    target = obj.device if stays else default_device(device)
-    tensor = obj if target == obj.device else to_device(obj, target)
-    if (dtype is not None and tensor.dtype != dtype) or (copy and tensor is obj):
-        attrs = {"dtype": np.dtype(dtype or tensor.dtype), "order": "K", "casting": "unsafe"}
-        tensor = wrap(execute(ASTYPE, target, [read(tensor)], attrs))
-    if copy is False and tensor is not obj:
-        raise ValueError(f"a tensor of {obj.dtype} on {obj.device} must be copied for that")
-    return tensor
-
-
-@implements(np.asarray, np.asanyarray)
-def _numpy_asarray(a: Any, dtype: Any = None, order: Any = None, **options: Any) -> Tensor:
-    tensor = asarray(a, dtype, **options)
-    return tensor if order is None else tensor.copy(order)
 
 
 # Tensors like another
@@ -218,9 +170,17 @@ def _like_rule(kernel: rules.Kernel) -> rules.Rule:
     return rule
 
 
-numpy_op(np.zeros_like, _like_rule, aliases=[np.empty_like], scalar=False, gradient=(None,))
-numpy_op(np.ones_like, _like_rule, scalar=False, gradient=(None,))
-numpy_op(np.full_like, _like_rule, inputs=2, scalar=False, gradient=(None, unchanged))
+def _like_axes(inputs: forms.Ranks, results: forms.Ranks, attrs: Attrs) -> Axes:
+    form = forms.ELEMENTWISE if attrs.get("shape") is None else forms.OPAQUE
+    return form.axes(inputs, results, attrs)
+
+
+_LIKE = Form(Kind.ELEMENTWISE, _like_axes)
+primitives.zeros_like = numpy_op(
+    np.zeros_like, _LIKE, _like_rule, aliases=[np.empty_like], scalar=False, gradient=(None,)
+)
+primitives.ones_like = numpy_op(np.ones_like, _LIKE, _like_rule, scalar=False, gradient=(None,))
+numpy_op(np.full_like, _LIKE, _like_rule, inputs=2, scalar=False, gradient=(None, unchanged))
 
 
 def _like(function: Any, x: Any, *args: Any, device: Where, **kwargs: Any) -> Tensor:

@@ -6,23 +6,16 @@ from typing import Any
 import numpy as np
 
 from pdev_core.base.arrays import Array
-from pdev_core.base.trees import find
-from pdev_core.eager.aliasing.views import derive
-from pdev_core.eager.aliasing.writes import overwrite
 from pdev_core.eager.placement import apply
-from pdev_core.eager.tensor import Tensor
-from pdev_core.model import rules
+from pdev_core.model import forms, rules
 from pdev_core.model.gradients import unchanged
 from pdev_core.model.op import Op, define
-from pdev_core.model.values import Traced
-from pdev_core.numpy_api.functions import implements, numpy_op
-from pdev_core.numpy_api.outputs import deliver_as
-from pdev_core.ops import fallback
-from pdev_core.ops.composing import composed, is_complex, may_be_complex, nonzero, operand
+from pdev_core.ops.composing import is_complex, nonzero
+from pdev_core.ops.declaring import numpy_op
 
 numpy_op(
     np.where,
-    rules.broadcasting,
+    forms.ELEMENTWISE,
     inputs=3,
     parameters="condition x y",
     scalar=False,
@@ -32,26 +25,21 @@ numpy_op(
         lambda g, _r, condition, *_: np.where(condition, 0, g),
     ),
 )
-numpy_op(np.round, rules.broadcasting, aliases=[np.around], gradient=(None,))
-numpy_op(np.real, rules.view, shares="always", gradient=(unchanged,))
-_IMAG = numpy_op(np.imag, rules.view, shares="maybe", gradient=(lambda g, *_: g * -1j,))
-_IMAG_OF_REAL = define(
-    "imag_of_real", np.imag, _IMAG.rule, gradient=_IMAG.gradient, shares="read-only"
+numpy_op(np.round, forms.ELEMENTWISE, aliases=[np.around], gradient=(None,))
+numpy_op(np.real, forms.SAME_AXES, shares="always", gradient=(unchanged,))
+IMAG = numpy_op(np.imag, forms.SAME_AXES, shares="maybe", gradient=(lambda g, *_: g * -1j,))
+IMAG_OF_REAL = define(
+    "imag_of_real", np.imag, IMAG.form, gradient=IMAG.gradient, shares="read-only"
 )
-
-
-@implements(np.imag)
-def _imag(val: Tensor) -> Any:
-    return derive(_IMAG if may_be_complex(val) else _IMAG_OF_REAL, val)
 
 
 def _clip_low(g: Any, r: Any, x: Any, _low: Any, high: Any, **_: Any) -> Any:
     return np.where(r != x if high is None else (r != x) & (r != high), g, 0)
 
 
-_CLIP = numpy_op(
+CLIP = numpy_op(
     np.clip,
-    rules.broadcasting,
+    forms.ELEMENTWISE,
     inputs=3,
     gradient=(
         lambda g, r, x, *_, **attrs: np.where(r == x, g, 0),
@@ -61,36 +49,13 @@ _CLIP = numpy_op(
 )
 
 
-@implements(np.clip, takes_out=True)
-def _clip(a: Any, a_min: Any = None, a_max: Any = None, out: Any = None, **kwargs: Any) -> Any:
-    inputs = a, kwargs.pop("min", a_min), kwargs.pop("max", a_max)
-    where = kwargs.pop("where", True)
-    clipped = apply(_CLIP, *inputs, **kwargs)
-    if where is True:
-        return clipped if out is None else deliver_as(np.clip, inputs, kwargs, out, clipped)
-    if out is None:
-        return np.where(where, clipped, np.zeros_like(clipped))
-    np.copyto(out, clipped, kwargs.get("casting", "same_kind"), where)
-    return out
-
-
 def _where_finite(g: Any, _r: Any, x: Any, **_: Any) -> Any:
     if not is_complex(x):
         return np.where(np.isfinite(x), g, 0)
     return _where_finite(g.real, _r, x.real) + 1j * _where_finite(g.imag, _r, x.imag)
 
 
-_NAN_TO_NUM = numpy_op(np.nan_to_num, rules.broadcasting, gradient=(_where_finite,))
-
-
-@implements(np.nan_to_num)
-def _nan_to_num(
-    x: Any, copy: bool = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None
-) -> Any:
-    if find((nan, posinf, neginf), Tensor):  # as attributes, a tape would not see them
-        return NotImplemented
-    result = apply(_NAN_TO_NUM, x, nan=nan, posinf=posinf, neginf=neginf)
-    return result if copy else overwrite(x, result)
+NAN_TO_NUM = define("nan_to_num", np.nan_to_num, forms.ELEMENTWISE, gradient=(_where_finite,))
 
 
 def _sinc(g: Any, r: Any, x: Any) -> Any:
@@ -115,81 +80,12 @@ def _angle(g: Any, _r: Any, z: Any, deg: bool = False) -> Any:
     return g * (-180j / math.pi if deg else -1j) * (z != 0) / nonzero(z)
 
 
-_I0_DERIVATIVE: Op = define(
-    "i0_derivative", _i0_derivative, rules.broadcasting(_i0_derivative), gradient=(_i0,)
-)
-numpy_op(np.i0, rules.broadcasting, gradient=(_i0,), scalar=False)
-numpy_op(np.sinc, rules.broadcasting, gradient=(_sinc,))
-numpy_op(np.angle, rules.broadcasting, gradient=(_angle,))
+_I0_DERIVATIVE: Op = define("i0_derivative", _i0_derivative, forms.ELEMENTWISE, gradient=(_i0,))
+numpy_op(np.i0, forms.ELEMENTWISE, gradient=(_i0,), scalar=False)
+numpy_op(np.sinc, forms.ELEMENTWISE, gradient=(_sinc,))
+numpy_op(np.angle, forms.ELEMENTWISE, gradient=(_angle,))
 for _function in (np.fix, np.iscomplex, np.isreal, np.isneginf, np.isposinf):
-    numpy_op(_function, rules.broadcasting, gradient=(None,))
-numpy_op(np.isclose, rules.broadcasting, inputs=2, gradient=(None, None))
+    numpy_op(_function, forms.ELEMENTWISE, gradient=(None,))
+numpy_op(np.isclose, forms.ELEMENTWISE, inputs=2, gradient=(None, None))
 for _comparison in (np.allclose, np.array_equal, np.array_equiv, np.isin):
-    numpy_op(_comparison, rules.miniature, inputs=2, gradient=(None, None))
-
-
-@composed(np.real_if_close)
-def _real_if_close(a: Any, tol: float = 100) -> Any:
-    if not is_complex(a):
-        return a
-    if type(a._value) is Traced:
-        return NotImplemented
-    return a if is_complex(fallback.call(np.real_if_close, (a, tol), {})) else a.real
-
-
-def _weak_or_operand(x: Any) -> Any:
-    return x if type(x) in (int, float, complex) else operand(x)
-
-
-@composed(np.select)
-def _select(condlist: Any, choicelist: Any, default: Any = 0) -> Any:
-    conditions = list(map(operand, condlist))
-    *choices, result = map(_weak_or_operand, [*choicelist, default])
-    if not 0 < len(conditions) == len(choices) or any(c.dtype != bool for c in conditions):
-        return NotImplemented
-    dtype = np.result_type(*choices, result)
-    result = operand(result).astype(dtype, copy=False)
-    for condition, choice in zip(conditions[::-1], choices[::-1]):
-        result = np.where(condition, choice, result)
-    return result
-
-
-@composed(np.polyval)
-def _polyval(p: Any, x: Any) -> Any:
-    p, x = operand(p), operand(x)
-    if not p.ndim or not p.shape[0]:
-        return NotImplemented
-    result = np.zeros_like(x)
-    for coefficient in p:
-        result = result * x + coefficient
-    return result
-
-
-@composed(np.linspace)
-def _linspace(
-    start: Any,
-    stop: Any,
-    num: int = 50,
-    endpoint: bool = True,
-    retstep: bool = False,
-    dtype: Any = None,
-    axis: int = 0,
-) -> Any:
-    start, stop = _weak_or_operand(start), _weak_or_operand(stop)
-    if isinstance(num, Tensor) or num < 2 or np.dtype(dtype).kind not in "fc":
-        return NotImplemented
-    inexact = np.result_type(start, stop, 1.0)
-    start, stop = np.broadcast_arrays(*[operand(x).astype(inexact) for x in (start, stop)])
-    step = (stop - start) / (num - bool(endpoint))
-    counts = np.arange(num - bool(endpoint), dtype=inexact, like=step)
-    points = start + counts.reshape(-1, *[1] * step.ndim) * step
-    points = np.concatenate([points, stop[None]]) if endpoint else points
-    points = np.moveaxis(points, 0, axis).astype(dtype or inexact, copy=False)
-    return (points, step) if retstep else points
-
-
-@composed(np.logspace)
-def _logspace(start: Any, stop: Any, num: int = 50, endpoint: bool = True, base: Any = 10.0) -> Any:
-    if np.ndim(base):
-        return NotImplemented
-    return np.power(base, np.linspace(start, stop, num, endpoint))
+    numpy_op(_comparison, forms.OPAQUE, rules.miniature, inputs=2, gradient=(None, None))

@@ -8,43 +8,35 @@ a null space or of a repeated value's space), they are right for targets that do
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from pdev_core.eager.placement import apply
-from pdev_core.eager.transfer.download import fetch
-from pdev_core.model import rules
+from pdev_core.model import forms, rules
+from pdev_core.model.attributes import per_rank
+from pdev_core.model.forms import Form
 from pdev_core.model.gradients import Joint, unchanged
 from pdev_core.model.op import Op, define
-from pdev_core.model.values import Traced, per_rank
-from pdev_core.numpy_api.functions import implements, numpy_op
 from pdev_core.ops.composing import conjugate, is_complex, nonzero
 from pdev_core.ops.creation import eye
+from pdev_core.ops.declaring import Function, numpy_op
 from pdev_core.ops.shapes import transposed
-from pdev_core.ops.signatures import Function
 
 
 def cubic_flops(a: Any, *_: Any, **attrs: Any) -> float:
     return 10.0 * np.size(a) * min(np.shape(a)[-2:], default=1)
 
 
-def matrix_op(name: str, kernel: Function, results: int | None = None, **properties: Any) -> Op:
-    count = None if results is None else lambda _: results
-    return define(
-        name, kernel, rules.miniature(kernel), results=count, flops=cubic_flops, **properties
-    )
+def on_matrices(results: str) -> Form:
+    """The form of an op on a stack of matrices. `results` has each one's axes after the stack's."""
+    return forms.subscripts("...__->" + ",".join(f"...{core}" for core in results.split(",")))
 
 
-@functools.cache
-def _sample(function: Function) -> Any:
-    return function(np.eye(1))
-
-
-def named(function: Function, results: Sequence[Any]) -> Any:
-    """Results in the named tuple that NumPy's function gives."""
-    return _sample(function)._make(results)
+def matrix_op(name: str, kernel: Function, results: str, **properties: Any) -> Op:
+    count = (lambda _: results.count(",") + 1) if "," in results else None
+    form, rule = on_matrices(results), rules.miniature(kernel)
+    return define(name, kernel, form, rule, results=count, flops=cubic_flops, **properties)
 
 
 def adjoint(x: Any) -> Any:
@@ -179,89 +171,64 @@ def _eigvals_kernel(a: Any) -> Any:
     return w.astype(np.promote_types(w.dtype, np.complex64), copy=False)
 
 
-def _factoring(name: str, kernel: Function, results: int | None, rule: Function) -> Op:
+def _factoring(name: str, kernel: Function, results: str, rule: Function) -> Op:
     """An op whose factors have signs, or an order, of the library's choosing."""
     return matrix_op(name, kernel, results, gradient=_conjugating(rule), has_many_answers=True)
 
 
-_QR = _factoring("linalg.qr", np.linalg.qr, 2, _qr)
-_SVD = _factoring("linalg.svd", np.linalg.svd, 3, _svd)
-_EIGH = _factoring("linalg.eigh", np.linalg.eigh, 2, _eigh)
-_EIG = _factoring("linalg.eig", _eig_kernel, 2, _eig)
+QR = _factoring("linalg.qr", np.linalg.qr, "__,__", _qr)
+SVD = _factoring("linalg.svd", np.linalg.svd, "__,_,__", _svd)
+EIGH = _factoring("linalg.eigh", np.linalg.eigh, "_,__", _eigh)
+EIG = _factoring("linalg.eig", _eig_kernel, "_,__", _eig)
 
 # Those that give one factor work out the others only if a gradient is wanted.
 
 
 def _qr_r(gs: Any, _results: Any, a: Any) -> Any:
-    return _qr([None, *gs], apply(_QR, a), a)
+    return _qr([None, *gs], apply(QR, a), a)
 
 
 def _svdvals(gs: Any, _results: Any, a: Any, hermitian: bool) -> Any:
-    factors = apply(_SVD, a, full_matrices=False, hermitian=hermitian)
+    factors = apply(SVD, a, full_matrices=False, hermitian=hermitian)
     return _svd([None, *gs, None], factors, a, hermitian)
 
 
 def _eigvalsh(gs: Any, _results: Any, a: Any, **attrs: Any) -> Any:
-    return _eigh([*gs, None], apply(_EIGH, a, **attrs), a, **attrs)
+    return _eigh([*gs, None], apply(EIGH, a, **attrs), a, **attrs)
 
 
 def _eigvals(gs: Any, _results: Any, a: Any) -> Any:
-    return _eig([*gs, None], apply(_EIG, a), a)
+    return _eig([*gs, None], apply(EIG, a), a)
 
 
-_QR_R = _factoring("linalg.qr_r", functools.partial(np.linalg.qr, mode="r"), None, _qr_r)
-_SVDVALS = matrix_op(
+QR_R = _factoring("linalg.qr_r", functools.partial(np.linalg.qr, mode="r"), "__", _qr_r)
+SVDVALS = matrix_op(
     "linalg.svdvals",
     functools.partial(np.linalg.svd, compute_uv=False),
+    "_",
     gradient=_conjugating(_svdvals),
 )
-_EIGVALS = _factoring("linalg.eigvals", _eigvals_kernel, None, _eigvals)
-numpy_op(np.linalg.eigvalsh, rules.miniature, flops=cubic_flops, gradient=_conjugating(_eigvalsh))
-numpy_op(np.linalg.cholesky, rules.miniature, flops=cubic_flops, gradient=_conjugating(_cholesky))
-implements(np.linalg.svdvals)(lambda x: apply(_SVDVALS, x, hermitian=False))
-implements(np.linalg.eigh)(lambda a, UPLO="L": named(np.linalg.eigh, apply(_EIGH, a, UPLO=UPLO)))
-
-
-@implements(np.linalg.qr)
-def _qr_call(a: Any, mode: str = "reduced") -> Any:
-    if mode in ("reduced", "complete"):
-        return named(np.linalg.qr, apply(_QR, a, mode=mode))
-    return apply(_QR_R, a) if mode == "r" else NotImplemented
-
-
-@implements(np.linalg.svd)
-def _svd_call(
-    a: Any, full_matrices: bool = True, compute_uv: bool = True, hermitian: bool = False
-) -> Any:
-    if not compute_uv:
-        return apply(_SVDVALS, a, hermitian=hermitian)
-    return named(np.linalg.svd, apply(_SVD, a, full_matrices=full_matrices, hermitian=hermitian))
+EIGVALS = _factoring("linalg.eigvals", _eigvals_kernel, "_", _eigvals)
+numpy_op(
+    np.linalg.eigvalsh,
+    on_matrices("_"),
+    rules.miniature,
+    flops=cubic_flops,
+    gradient=_conjugating(_eigvalsh),
+)
+numpy_op(
+    np.linalg.cholesky,
+    on_matrices("__"),
+    rules.miniature,
+    flops=cubic_flops,
+    gradient=_conjugating(_cholesky),
+)
 
 
 def _real_if_all_are(x: Any, eigenvalues: Any) -> Any:
     return x if eigenvalues.imag.any() else x.real.copy()
 
 
-_REAL_IF_ALL_ARE = define("linalg.real_eigen", _real_if_all_are, gradient=(unchanged, None))
-
-
-def complex_eig(a: Any) -> Any:
-    return named(np.linalg.eig, apply(_EIG, a))
-
-
-def complex_eigvals(a: Any) -> Any:
-    return apply(_EIGVALS, a)
-
-
-def _as_numpy_gives(a: Any, eigenvalues: Any, *vectors: Any) -> list[Any]:
-    """NumPy may give real results for a real matrix, if all of its eigenvalues are real."""
-    results = [eigenvalues, *vectors]
-    if is_complex(_sample(np.linalg.eigvals)) or is_complex(a):
-        return results
-    if type(eigenvalues._value) is Traced:  # a trace cannot look, so the devices decide
-        return [apply(_REAL_IF_ALL_ARE, x, eigenvalues) for x in results]
-    return results if any(fetch(eigenvalues.imag.any()._value)) else [x.real for x in results]
-
-
-implements(np.linalg.eig)(lambda a: named(np.linalg.eig, _as_numpy_gives(a, *complex_eig(a))))
-implements(np.linalg.eigvals)(lambda a: _as_numpy_gives(a, complex_eigvals(a))[0])
+REAL_IF_ALL_ARE = define(
+    "linalg.real_eigen", _real_if_all_are, forms.OPAQUE, gradient=(unchanged, None)
+)

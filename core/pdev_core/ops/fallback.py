@@ -18,25 +18,23 @@ from pdev_core.base.shipping import ship
 from pdev_core.base.trees import Slot, substitute, tree_map
 from pdev_core.eager.aliasing.views import derive
 from pdev_core.eager.aliasing.writes import write
-from pdev_core.eager.dispatch import ask, host_arrays, host_value
+from pdev_core.eager.dispatch import ask, execute, host_arrays, host_value
 from pdev_core.eager.placement import apply, bring, choose_device
-from pdev_core.eager.recording import recording
 from pdev_core.eager.results import (
     Handle,
     as_result_array,
     fetch_objects,
     new_box,
-    note_without_gradient,
     open_box,
     put_in_box,
 )
 from pdev_core.eager.tensor import Tensor, wrap
 from pdev_core.model.devices import HOST, Device
-from pdev_core.model.op import OPS, WRITE, Op
+from pdev_core.model.op import OPEN, WRITE, Attrs, Op
 from pdev_core.model.scalars import Scalar
-from pdev_core.model.values import need_data
-from pdev_core.ops.signatures import Function, name_of, positional_names
-from pdev_core.runtime.protocol import REQUEST, Code
+from pdev_core.model.values import Value
+from pdev_core.ops.declaring import Function, name_of, positional_names
+from pdev_core.runtime.protocol import REQUEST, Code, constants
 
 # These give one array whose dtype follows from their inputs', so the caller need not wait for them.
 # For any other function it waits, to learn the result's structure and settle on one dtype.
@@ -139,14 +137,19 @@ def call_as(function: Function, name: str, trait: str | None, args: Any, kwargs:
         return derive(op, *inputs, args=args, kwargs=kwargs)
     if trait is not None:
         return apply(op, *inputs, args=args, kwargs=kwargs)
-    return _call_and_wait(op, inputs, {"args": args, "kwargs": kwargs})
+    device, attrs = choose_device(inputs), {"op": op, "attrs": {"args": args, "kwargs": kwargs}}
+    # Nothing says that the function has only one right answer.
+    waiting = Op(name, _call_and_wait, role=OPEN, has_many_answers=True)
+    return substitute(
+        execute(waiting, device, [bring(x, device) for x in inputs], attrs), Value, wrap
+    )
 
 
 def _host_leaf(leaf: Any) -> Any:
     array = as_result_array(leaf)
     if array is None:
         return _other_object([leaf])
-    return wrap(host_value(array, type(leaf) is not np.ndarray))
+    return host_value(array, type(leaf) is not np.ndarray)
 
 
 def _other_object(each: Sequence[Any]) -> Any:
@@ -162,37 +165,15 @@ def _other_object(each: Sequence[Any]) -> Any:
 
 
 def _worker_leaf(leaf: Any) -> Any:
-    return _other_object(fetch_objects(leaf)) if isinstance(leaf, Handle) else leaf
+    return _other_object(fetch_objects(leaf)) if isinstance(leaf, Handle) else leaf._value
 
 
-def _first_answer(leaf: Any) -> Any:
-    if not isinstance(leaf, Tensor) or not (spec := leaf._value.spec).replicated:
-        return leaf
-    return leaf if () in (spec.shapes or ()) else apply(OPS["broadcast"], leaf, root=0)[0]
-
-
-def _call_and_wait(op: Op, inputs: Sequence[Any], attrs: dict[str, Any]) -> Any:
-    device = choose_device(inputs)
-    values = [bring(x, device) for x in inputs]
-    active = recording.get()
-    if active is not None and active.trace is not None:
-        result = active.trace.add_call(op, device, values, attrs)
-    elif device is HOST:
-        result = tree_map(_host_leaf, op.kernel(*host_arrays(values), **attrs))
-    else:
-        result = _call_on_workers(op, device, values, attrs)
-    if device._group.is_mixed:  # nothing says that the function has only one right answer
-        result = tree_map(_first_answer, result)
-    note_without_gradient(op.name, values, result)
-    return result
-
-
-def _call_on_workers(op: Op, device: Device, values: Sequence[Any], attrs: dict[str, Any]) -> Any:
-    for value in values:
-        need_data(value)
+def _call_and_wait(device: Device, *values: Value, op: Op, attrs: Attrs) -> Any:
+    if device is HOST:
+        return tree_map(_host_leaf, op.kernel(*host_arrays(values), **attrs))
     box = new_box(device)
     code = Code(op.name, REQUEST, ship(_run_into_box), modes=error_modes()).encode()
-    constants = [(op.shipped,), (ship(attrs),), (box.id,)]
-    replies = ask(device, code, constants + [value.id for value in values])
+    given = constants(op.shipped, ship(attrs), box.id)
+    replies = ask(device, code, [*given, *[value.id for value in values]])
     result = open_box(box, replies, all(value.spec.replicated for value in values))
     return tree_map(_worker_leaf, result)

@@ -8,16 +8,16 @@ from typing import Any
 import numpy as np
 
 from pdev_core.eager.placement import apply
-from pdev_core.model import rules
+from pdev_core.eager.shapes import with_static_sizes
+from pdev_core.model import forms, rules
+from pdev_core.model.attributes import per_rank
 from pdev_core.model.op import OPS, define
-from pdev_core.model.values import per_rank
-from pdev_core.ops.composing import along, composed
-from pdev_core.ops.signatures import Function
-from pdev_core.ops.sizes import with_static_sizes
+from pdev_core.ops.composing import along
+from pdev_core.ops.declaring import Function
 
-_FROM_REAL, _TO_REAL = ("rfft", "ihfft"), ("irfft", "hfft")
+_FROM_REAL, TO_REAL = ("rfft", "ihfft"), ("irfft", "hfft")
 # Each one's matrix, transposed, is that of this transform, but for lengths and weights.
-_TRANSPOSES = {
+TRANSPOSES = {
     "fft": "fft",
     "ifft": "ifft",
     "rfft": "fft",
@@ -31,7 +31,7 @@ def _kernel(name: str, x: Any, **attrs: Any) -> Any:
     return getattr(np.fft, name)(x, **attrs)
 
 
-def _apply(name: str, x: Any, **attrs: Any) -> Any:
+def transform(name: str, x: Any, **attrs: Any) -> Any:
     static = with_static_sizes(attrs)
     return NotImplemented if static is None else apply(OPS[f"fft.{name}"], x, **static)
 
@@ -39,7 +39,7 @@ def _apply(name: str, x: Any, **attrs: Any) -> Any:
 def _rule(name: str, x: Any, *, n: int | None, axis: int, norm: Any) -> rules.Outline:
     shape = list(np.shape(x))
     if n is None:
-        n = 2 * (shape[axis] - 1) if name in _TO_REAL else shape[axis]
+        n = 2 * (shape[axis] - 1) if name in TO_REAL else shape[axis]
     few = rules.probe(functools.partial(_kernel, name), x, n=min(n, 2), axis=axis, norm=norm)
     shape[axis] = n // 2 + 1 if name in _FROM_REAL else n
     return tuple(shape), few.dtype
@@ -58,8 +58,8 @@ def _resized(g: Any, x: Any, axis: int) -> Any:
 def _gradient(name: str) -> Function:
     def rule(g: Any, _r: Any, _x: Any, *, n: Any, axis: int, norm: Any) -> Any:
         lengths = [shape[axis] for shape in (_x if name in _FROM_REAL else g).shapes]
-        g = _apply(_TRANSPOSES[name], g, n=n or per_rank(lengths), axis=axis, norm=norm)
-        if name in _TO_REAL:  # all but the first and the middle frequency stand for two
+        g = transform(TRANSPOSES[name], g, n=n or per_rank(lengths), axis=axis, norm=norm)
+        if name in TO_REAL:  # all but the first and the middle frequency stand for two
             middle = per_rank((length + 1) // 2 for length in lengths)
             first, paired, last = np.split(g, [1, middle], axis)
             g = np.concatenate([first, 2 * paired, last], axis)
@@ -68,54 +68,23 @@ def _gradient(name: str) -> Function:
     return rule
 
 
-def _along_one_axis(name: str) -> Function:
-    def recipe(a: Any, n: Any = None, axis: int = -1, norm: Any = None) -> Any:
-        return _apply(name, a, n=n, axis=axis, norm=norm)
-
-    return recipe
-
-
-for _name in _TRANSPOSES:
+for _name in TRANSPOSES:
     define(
         f"fft.{_name}",
         functools.partial(_kernel, _name),
+        forms.along(),
         functools.partial(_rule, _name),
         gradient=(_gradient(_name),),
         flops=lambda x, **attrs: 100 * np.size(x),
     )
-    composed(f"fft.{_name}")(_along_one_axis(_name))
-
-
-def _along_axes(last: str, default_axes: Any) -> Function:
-    """A transform along several axes is one along each. The real one is along the last."""
-    others = "ifft" if last.startswith("i") else "fft"
-
-    def recipe(a: Any, s: Any = None, axes: Any = default_axes, norm: Any = None) -> Any:
-        if axes is None:
-            axes = range(-(a.ndim if s is None else len(s)), 0)
-        lengths = [None] * len(axes) if s is None else list(s)
-        if not 0 < len(axes) == len(lengths):
-            return NotImplemented
-        steps = list(zip([*[others] * (len(axes) - 1), last], lengths, axes))
-        for name, n, axis in steps if last in _TO_REAL else steps[::-1]:
-            if isinstance(n, (int, np.integer)) and n == -1:
-                n = per_rank(shape[axis] for shape in a.shapes)
-            a = _apply(name, a, n=n, axis=axis, norm=norm)
-        return a
-
-    return recipe
-
-
-for _name in ("fft", "ifft", "rfft", "irfft"):
-    composed(f"fft.{_name}2")(_along_axes(_name, (-2, -1)))
-    composed(f"fft.{_name}n")(_along_axes(_name, None))
 
 
 def _declare_shift(name: str, inverse: str) -> None:
     kernel = functools.partial(_kernel, name)
-    gradient = (lambda g, *_, axes: _apply(inverse, g, axes=axes),)
-    define(f"fft.{name}", kernel, rules.same_shape(kernel), gradient=gradient)
-    composed(f"fft.{name}")(lambda x, axes=None: _apply(name, x, axes=axes))
+    gradient = (lambda g, *_, axes: transform(inverse, g, axes=axes),)
+    define(
+        f"fft.{name}", kernel, forms.along(name="axes"), rules.same_shape(kernel), gradient=gradient
+    )
 
 
 _declare_shift("fftshift", "ifftshift")

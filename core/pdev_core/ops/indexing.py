@@ -1,24 +1,23 @@
-"""`t[index]` and `t[index] = value`. An index is a pattern, whose arrays are the op's inputs."""
+"""The ops that index. An index is a pattern, whose arrays are the op's inputs."""
 
 from __future__ import annotations
 
 import functools
+import itertools
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from pdev_core.base.arrays import Array, Shape, as_array, broadcasts_to, is_masked, stand_in
-from pdev_core.eager.aliasing.views import View, derive
+from pdev_core.base.arrays import Array, Shape, broadcasts_to, stand_in
 from pdev_core.eager.aliasing.writes import write
-from pdev_core.eager.dispatch import SCALARS
-from pdev_core.eager.placement import apply, as_operand
-from pdev_core.eager.tensor import Tensor
-from pdev_core.model import rules
+from pdev_core.eager.placement import apply
+from pdev_core.eager.shapes import static_shape
+from pdev_core.model import forms, rules
+from pdev_core.model.forms import Axes, Form, Kind
 from pdev_core.model.gradients import unchanged
-from pdev_core.model.op import WRITE, Op, Shortcut, Store, define
-from pdev_core.ops.sizes import static_shape, with_static_sizes
+from pdev_core.model.op import WRITE, Attrs, Op, Shortcut, Store, define
 
 Pattern = tuple[Any, ...]
 ARRAY, INTEGER = "array", "integer"  # in a pattern: the next input, as it is or as a plain integer
@@ -134,7 +133,24 @@ def _value_gradient(
     return np.where(apply(LAST_WRITES, *arrays, pattern=pattern, shape=static_shape(g)), taken, 0)
 
 
-def _slice_shortcut(result: Array, x: Array, *arrays: Array, pattern: Pattern) -> Shortcut | None:
+def _slice_axes(inputs: forms.Ranks, results: forms.Ranks, attrs: Attrs) -> Axes:
+    """An axis keeps its label only under a bare `:` or an ellipsis."""
+    pattern, labels = attrs["pattern"], iter(forms.LABELS)
+    named = sum(item is not None and item is not ... for item in pattern)
+    taken = made = ""
+    for item in pattern if ... in pattern else (*pattern, ...):
+        if item is ... or item == slice(None):
+            kept = "".join(itertools.islice(labels, inputs[0] - named if item is ... else 1))
+            taken, made = taken + kept, made + kept
+        else:
+            taken += "_" * (item is not None)
+            made += "_" * (item is None or type(item) is slice)
+    return Axes((taken, *[""] * (len(inputs) - 1)), (made,))
+
+
+def _slice_shortcut(
+    axes: Axes, result: Array, x: Array, *arrays: Array, pattern: Pattern
+) -> Shortcut | None:
     if arrays or not result.ndim:
         return None
     return Shortcut(operator.itemgetter(pattern), is_view=True, pattern=pattern)
@@ -149,15 +165,20 @@ def _set_store(*, pattern: Pattern) -> Store | None:
 
 _indexing = functools.partial(define, kernel=_get, rule=_get_rule, gradient=(_get_gradient,))
 _slicing = functools.partial(
-    _indexing, shares="always", c_order="as inputs", shortcut=_slice_shortcut
+    _indexing,
+    form=Form(Kind.VIEW, _slice_axes),
+    shares="always",
+    c_order="as inputs",
+    shortcut=_slice_shortcut,
 )
-TAKE = _indexing("getitem", c_order="unsure")
+TAKE = _indexing("getitem", form=forms.OPAQUE, c_order="unsure")
 SLICE = _slicing("slice")
 # With an ellipsis, NumPy gives a 0-d view where it would otherwise give a scalar.
 ELLIPSIS_SLICE = _slicing("slice_with_ellipsis", scalar=False)
 SET = define(
     "setitem",
     _set,
+    forms.OPAQUE,
     _set_rule,
     gradient=(_target_gradient, _value_gradient),
     role=WRITE,
@@ -166,84 +187,11 @@ SET = define(
 SCATTER = define(
     "scatter_add",
     _scatter,
+    forms.OPAQUE,
     lambda g, *arrays, pattern, shape: (shape, g.dtype),
     gradient=(_scatter_gradient,),
 )
-LAST_WRITES = define("last_writes", _last_writes, _last_writes_rule)
-
-
-def _parse(index: Any) -> tuple[Pattern, list[Any], bool]:
-    """An index's pattern and arrays, and whether it is basic."""
-    pattern: list[Any] = []
-    arrays: list[Any] = []
-    basic = True
-    for item in index if isinstance(index, tuple) else (index,):
-        if type(item) is slice:
-            static = with_static_sizes({"start": item.start, "stop": item.stop, "step": item.step})
-            if static is None:
-                raise TypeError("slice indices must be integers or None, or integer scalar tensors")
-            item = slice(*static.values())
-        elif isinstance(item, (bool, np.bool_)):
-            basic = False
-        elif hasattr(item, "__index__") and not isinstance(item, (Tensor, np.ndarray)):
-            item = operator.index(item)
-        elif item is not None and item is not Ellipsis:
-            arrays.append(_index_array(item))
-            item = INTEGER if _is_integer(arrays[-1]) else ARRAY
-            basic = basic and item == INTEGER
-        pattern.append(item)
-    return tuple(pattern), arrays, basic
-
-
-def _index_array(item: Any) -> Any:
-    item = as_operand(item)
-    if isinstance(item, Tensor):
-        return item
-    array = as_array(item) if is_masked(item) else np.asarray(item)
-    if not array.size and not isinstance(item, np.ndarray):
-        return array.astype(np.intp)
-    if array.dtype.kind not in "biu":
-        raise IndexError(
-            "only integers, slices, ellipsis, None and integer or boolean arrays are valid "
-            f"indices, not {item!r}"
-        )
-    return array
-
-
-def _is_integer(array: Any) -> bool:
-    """Whether NumPy would have an integer scalar here, which indexes as a plain integer does."""
-    if not isinstance(array, Tensor):
-        return False
-    spec = array._value.spec
-    return spec.scalar and spec.dtype is not None and spec.dtype.kind in "iu"
-
-
-def get_item(tensor: Tensor, index: Any) -> Any:
-    pattern, arrays, basic = _parse(index)
-    result: Any
-    if basic:
-        op = ELLIPSIS_SLICE if any(item is Ellipsis for item in pattern) else SLICE
-        result = derive(op, tensor, *arrays, pattern=pattern)
-    else:
-        result = apply(TAKE, tensor, *arrays, pattern=pattern)
-    return result
-
-
-def set_item(tensor: Tensor, index: Any, value: Any) -> None:
-    pattern, arrays, basic = _parse(index)
-    # `t[1:] += d` ends by assigning the view to itself.
-    is_own_view = basic and not arrays and isinstance(value, View) and value._parent is tensor
-    if is_own_view and value._derivation.attrs.get("pattern") == pattern:
-        return
-    write(SET, tensor, _assignable(value, tensor), *arrays, pattern=pattern)
-
-
-def _assignable(value: Any, target: Tensor) -> Any:
-    """Lists, strings and dates take the target's dtype directly, as they do in NumPy."""
-    value = as_operand(value)
-    if type(value) in SCALARS or hasattr(value, "__array_ufunc__"):
-        return value
-    return as_array(value, target.dtype)
+LAST_WRITES = define("last_writes", _last_writes, forms.OPAQUE, _last_writes_rule)
 
 
 # ufunc.at
@@ -280,12 +228,7 @@ def at_op(ufunc: np.ufunc) -> Op:
     of_value = rules_by_ufunc.get(ufunc)
     gradient = of_value and (unchanged, of_value)
     kernel, rule = functools.partial(_at, ufunc), functools.partial(_at_rule, ufunc)
-    return Op(f"{ufunc.__name__}.at", kernel, rule, gradient, WRITE)
-
-
-def update_at(ufunc: np.ufunc, tensor: Tensor, index: Any, *value: Any) -> None:
-    pattern, arrays, _ = _parse(index)
-    write(at_op(ufunc), tensor, *value, *arrays, pattern=pattern)
+    return Op(f"{ufunc.__name__}.at", kernel, forms.OPAQUE, rule, gradient, WRITE)
 
 
 # t.flat
@@ -296,33 +239,4 @@ def _set_flat(x: Array, value: Any, *arrays: Any, pattern: Pattern) -> None:
     x.flat[index] = value
 
 
-_SET_FLAT = define("flat.setitem", _set_flat, role=WRITE)
-
-
-class Flat:
-    """A tensor's elements in C order, to read or to assign."""
-
-    def __init__(self, base: Tensor) -> None:
-        self.base = base
-
-    def __getitem__(self, index: Any) -> Tensor:
-        item: Tensor = self.base.ravel()[index]
-        return item.copy() if isinstance(item, View) else item
-
-    def __setitem__(self, index: Any, value: Any) -> None:
-        pattern, arrays, _ = _parse(index)
-        if len(pattern) != 1:
-            raise IndexError(f"t.flat takes one index, not {len(pattern)}")
-        write(_SET_FLAT, self.base, _assignable(value, self.base), *arrays, pattern=pattern)
-
-    def __len__(self) -> int:
-        return len(self.base.ravel())
-
-    def __iter__(self) -> Iterator[Tensor]:
-        yield from self.base.ravel()
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        return self.base.__array__(dtype, copy).ravel()
-
-    def copy(self) -> Tensor:
-        return self[:]
+SET_FLAT = define("flat.setitem", _set_flat, forms.OPAQUE, role=WRITE)

@@ -10,24 +10,23 @@ import numpy as np
 
 from pdev_core.base.arrays import Array
 from pdev_core.eager.placement import apply
-from pdev_core.model import rules
+from pdev_core.model import forms, rules
+from pdev_core.model.attributes import per_rank
+from pdev_core.model.forms import normal_axes
 from pdev_core.model.gradients import Joint
 from pdev_core.model.op import Op, define
-from pdev_core.model.rules import reduced_axes
-from pdev_core.model.values import per_rank
-from pdev_core.numpy_api.functions import implements, numpy_op
-from pdev_core.ops.composing import composed, conjugate, is_complex, nonzero, operand, through
+from pdev_core.ops.composing import conjugate, is_complex, nonzero, through
+from pdev_core.ops.declaring import numpy_op
 from pdev_core.ops.factorizations import (
     adjoint,
     cubic_flops,
     from_triangle,
     lower_half,
     matrix_op,
-    named,
+    on_matrices,
 )
 from pdev_core.ops.reductions import restored
-from pdev_core.ops.shapes import reshaped, transposed
-from pdev_core.ops.sizes import shapes_by_device
+from pdev_core.ops.shapes import transposed
 
 
 def _solve(gs: Any, results: Any, inputs: Any, wanted: Any) -> list[Any]:
@@ -36,6 +35,10 @@ def _solve(gs: Any, results: Any, inputs: Any, wanted: Any) -> list[Any]:
         g, x = g[..., None], x[..., None]
     by_b = np.linalg.solve(transposed(a), g)
     return [-by_b @ transposed(x) if wanted[0] else None, by_b[..., 0] if b.ndim == 1 else by_b]
+
+
+def _solve_subscripts(a: int, b: int) -> str:
+    return "...__,_->..._" if b == 1 else "...__,..._k->..._k"
 
 
 def _pinv(g: Any, p: Any, a: Any, hermitian: bool = False, **_: Any) -> Any:
@@ -82,18 +85,27 @@ def _matrix_power(a: Any, n: int) -> Any:
     return root @ a if n % 2 else root
 
 
-_COFACTORS: Op = matrix_op("cofactors", _cofactors, gradient=(_cofactors_back,))
-_SLOGDET = matrix_op("linalg.slogdet", np.linalg.slogdet, 2, gradient=Joint(_slogdet))
-implements(np.linalg.slogdet)(lambda a: named(np.linalg.slogdet, apply(_SLOGDET, a)))
+_COFACTORS: Op = matrix_op("cofactors", _cofactors, "__", gradient=(_cofactors_back,))
+SLOGDET = matrix_op("linalg.slogdet", np.linalg.slogdet, ",", gradient=Joint(_slogdet))
 _matrix_function = functools.partial(numpy_op, rule=rules.miniature, flops=cubic_flops)
-_matrix_function(np.linalg.solve, inputs=2, gradient=Joint(_solve))
-_matrix_function(np.linalg.inv, gradient=(lambda g, r, _a: -transposed(r) @ g @ transposed(r),))
-_matrix_function(np.linalg.pinv, gradient=(_pinv,))
 _matrix_function(
-    np.linalg.det, gradient=(lambda g, _r, a: g[..., None, None] * apply(_COFACTORS, a),)
+    np.linalg.solve, forms.subscripts(_solve_subscripts), inputs=2, gradient=Joint(_solve)
 )
-_matrix_function(np.linalg.matrix_power, shares="maybe", gradient=through(_matrix_power))
-_matrix_function(np.linalg.matrix_rank, gradient=(None,))
+_matrix_function(
+    np.linalg.inv,
+    on_matrices("__"),
+    gradient=(lambda g, r, _a: -transposed(r) @ g @ transposed(r),),
+)
+_matrix_function(np.linalg.pinv, on_matrices("__"), gradient=(_pinv,))
+_matrix_function(
+    np.linalg.det,
+    on_matrices(""),
+    gradient=(lambda g, _r, a: g[..., None, None] * apply(_COFACTORS, a),),
+)
+_matrix_function(
+    np.linalg.matrix_power, on_matrices("__"), shares="maybe", gradient=through(_matrix_power)
+)
+_matrix_function(np.linalg.matrix_rank, on_matrices(""), gradient=(None,))
 
 
 def _lstsq(gs: Any, _results: Any, inputs: Any, wanted: Any, rcond: Any) -> Any:
@@ -110,25 +122,9 @@ def _lstsq(gs: Any, _results: Any, inputs: Any, wanted: Any, rcond: Any) -> Any:
     return through(equivalent).rule([gs[0], gs[1], gs[3]], None, inputs, wanted)
 
 
-_LSTSQ = define("linalg.lstsq", np.linalg.lstsq, gradient=Joint(_lstsq), results=lambda _: 4)
-implements(np.linalg.lstsq)(lambda a, b, rcond=None: apply(_LSTSQ, a, b, rcond=rcond))
-
-
-@composed(np.linalg.tensorinv)
-def _tensorinv(a: Any, ind: int = 2) -> Any:
-    if ind <= 0:
-        return NotImplemented
-    inverse = np.linalg.inv(reshaped(a, lambda shape: (math.prod(shape[ind:]), -1)))
-    return inverse.reshape(per_rank(shape[ind:] + shape[:ind] for shape in a.shapes))
-
-
-@composed(np.linalg.tensorsolve)
-def _tensorsolve(a: Any, b: Any, axes: Any = None) -> Any:
-    a, b = operand(a), operand(b)
-    a = a if axes is None else np.moveaxis(a, axes, range(-len(axes), 0))
-    square = reshaped(a, lambda shape: (math.prod(shape[: b.ndim]), math.prod(shape[b.ndim :])))
-    shape = per_rank(mine[b.ndim :] for mine, _ in shapes_by_device(a, b))
-    return np.linalg.solve(square, b.ravel()).reshape(shape)
+LSTSQ = define(
+    "linalg.lstsq", np.linalg.lstsq, forms.OPAQUE, gradient=Joint(_lstsq), results=lambda _: 4
+)
 
 
 # Norms. At 0, where they have a kink, their gradient is 0.
@@ -158,7 +154,7 @@ def _operator_norm(x: Any, ord: Any, axis: tuple[int, ...]) -> Any:
 def _norm(g: Any, r: Any, x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
     if ord in (None, "fro", "f"):
         return _vector_norm(g, r, x, axis=axis, keepdims=keepdims)
-    axes = reduced_axes(axis, x.ndim)
+    axes = normal_axes(axis, x.ndim)
     if len(axes) == 1:
         return _vector_norm(g, r, x, ord, axis=axis, keepdims=keepdims)
     g = np.squeeze(g, axes) if keepdims else g
@@ -172,11 +168,6 @@ def _cond(x: Any, p: Any = None) -> Any:
     return np.linalg.matrix_norm(x, ord=p) * np.linalg.matrix_norm(np.linalg.inv(x), ord=p)
 
 
-numpy_op(np.linalg.norm, rules.miniature, gradient=(_norm,))
-numpy_op(np.linalg.vector_norm, rules.miniature, gradient=(_vector_norm,))
-_matrix_function(np.linalg.cond, gradient=through(_cond))
-
-
-@implements(np.linalg.matrix_norm)
-def _matrix_norm(x: Any, /, *, keepdims: bool = False, ord: Any = "fro") -> Any:
-    return np.linalg.norm(x, ord, (-2, -1), keepdims)
+numpy_op(np.linalg.norm, forms.along(), rules.miniature, gradient=(_norm,))
+numpy_op(np.linalg.vector_norm, forms.REDUCTION, rules.miniature, gradient=(_vector_norm,))
+_matrix_function(np.linalg.cond, on_matrices(""), gradient=through(_cond))

@@ -10,18 +10,17 @@ import numpy as np
 
 from pdev_core.base.arrays import Array
 from pdev_core.eager.placement import apply
-from pdev_core.model import rules
-from pdev_core.model.op import OPS, define
-from pdev_core.model.rules import reduced_axes
-from pdev_core.numpy_api.functions import numpy_op
-from pdev_core.ops.composing import composed, missing, no_gradient, nonzero, through
-from pdev_core.ops.signatures import Function
-from pdev_core.ops.sizes import static_shape
+from pdev_core.eager.shapes import static_shape
+from pdev_core.model import forms, rules
+from pdev_core.model.forms import Axes, Form, Kind, normal_axes
+from pdev_core.model.op import OPS, Attrs, define
+from pdev_core.ops.composing import missing, no_gradient, nonzero, through
+from pdev_core.ops.declaring import Function, numpy_op
 
 
 def _ranks(x: Array, *, axis: Any) -> Array:
     """Each element's place among those along some axes, once they are sorted."""
-    axes = reduced_axes(axis, x.ndim)
+    axes = normal_axes(axis, x.ndim)
     last = range(x.ndim - len(axes), x.ndim)
     moved = np.moveaxis(x, axes, last)
     count = math.prod(moved.shape[last.start :])
@@ -31,7 +30,9 @@ def _ranks(x: Array, *, axis: Any) -> Array:
     return np.moveaxis(ranks.reshape(moved.shape), last, axes)
 
 
-_RANKS = define("ranks", _ranks, lambda x, axis: (x.shape, np.intp), gradient=(None,))
+_RANKS = define(
+    "ranks", _ranks, forms.along(), lambda x, axis: (x.shape, np.intp), gradient=(None,)
+)
 
 
 def _reordered(g: Any, r: Any, x: Any, axis: int | None = -1, **_: Any) -> Any:
@@ -53,27 +54,36 @@ def _partition_rule(kernel: rules.Kernel) -> rules.Rule:
     return rule
 
 
-numpy_op(np.sort, rules.along_axis, gradient=(_reordered,))
-numpy_op(np.sort_complex, rules.same_shape, gradient=(_reordered,))
-numpy_op(np.partition, _partition_rule, gradient=(_reordered,), has_many_answers=True)
-numpy_op(np.argsort, rules.along_axis, gradient=(None,), has_many_answers=True)
-numpy_op(np.argpartition, _partition_rule, gradient=(None,), has_many_answers=True)
-numpy_op(np.lexsort, rules.miniature, inputs=None, parameters="keys axis", gradient=())
-numpy_op(np.digitize, lambda k: rules.miniature(k, np.ones), inputs=2, gradient=(None, None))
+numpy_op(np.sort, forms.along(-1), rules.along_axis, gradient=(_reordered,))
+numpy_op(np.sort_complex, forms.along(-1), rules.same_shape, gradient=(_reordered,))
+numpy_op(
+    np.partition, forms.along(-1), _partition_rule, gradient=(_reordered,), has_many_answers=True
+)
+numpy_op(np.argsort, forms.along(-1), rules.along_axis, gradient=(None,), has_many_answers=True)
+numpy_op(np.argpartition, forms.along(-1), _partition_rule, gradient=(None,), has_many_answers=True)
+numpy_op(
+    np.lexsort, forms.OPAQUE, rules.miniature, inputs=None, parameters="keys axis", gradient=()
+)
+numpy_op(
+    np.digitize,
+    forms.subscripts("...,_->..."),
+    lambda k: rules.miniature(k, np.ones),
+    inputs=2,
+    gradient=(None, None),
+)
 
 
 def _searchsorted(a: Any, v: Any, sorter: Any, *, side: Any) -> Any:
     return np.searchsorted(a, v, side, sorter)
 
 
-_SEARCHSORTED = define(
-    "searchsorted", _searchsorted, rules.miniature(_searchsorted, np.zeros), gradient=()
+SEARCHSORTED = define(
+    "searchsorted",
+    _searchsorted,
+    forms.subscripts(lambda a, v, sorter, **_: f"_,...,{'_' * sorter}->..."),
+    rules.miniature(_searchsorted, np.zeros),
+    gradient=(),
 )
-
-
-@composed(np.searchsorted)
-def _searchsorted_call(a: Any, v: Any, side: str = "left", sorter: Any = None) -> Any:
-    return apply(_SEARCHSORTED, a, v, sorter, side=side)
 
 
 def _keeping_input(function: Function, *inputs: Any, **attrs: Any) -> Any:
@@ -84,12 +94,18 @@ def _between_ranks(name: str) -> Function:
     """The rule of a quantile. That of the elements' ranks says which it lies between, and where."""
 
     def rule(g: Any, _r: Any, x: Any, *q: Any, **attrs: Any) -> Any:
-        axes = reduced_axes(attrs.get("axis"), x.ndim)
+        axes = normal_axes(attrs.get("axis"), x.ndim)
         ranks = np.where(np.isnan(x), math.nan, apply(_RANKS, x, axis=axes))
         place = apply(OPS[name], ranks, *q, **attrs | {"keepdims": True})
         return g.reshape(static_shape(place)) * np.fmax(1 - abs(ranks - place), 0)
 
     return rule
+
+
+def _quantile_axes(inputs: forms.Ranks, results: forms.Ranks, attrs: Attrs) -> Axes:
+    """The result has the axes of `q` first."""
+    (x,), (result,) = forms.along().axes(inputs[:1], (results[0] - inputs[1],), attrs)
+    return Axes((x, "_" * inputs[1]), ("_" * inputs[1] + result,))
 
 
 def _quantile_rule(kernel: rules.Kernel) -> rules.Rule:
@@ -102,6 +118,7 @@ for _name in ("median", "quantile", "percentile", "nanmedian", "nanquantile", "n
     _inputs = 1 if _name.endswith("median") else 2
     numpy_op(
         getattr(np, _name),
+        forms.along() if _inputs == 1 else Form(Kind.ALONG_AXIS, _quantile_axes),
         _quantile_rule,
         inputs=_inputs,
         kernel=functools.partial(_keeping_input, getattr(np, _name)),
@@ -123,4 +140,10 @@ def _interp(
     return y if right is None else np.where(x > xp[-1], 0, y)
 
 
-numpy_op(np.interp, rules.miniature, inputs=3, gradient=through(_interp))
+numpy_op(
+    np.interp,
+    forms.subscripts("...,_,_->..."),
+    rules.miniature,
+    inputs=3,
+    gradient=through(_interp),
+)

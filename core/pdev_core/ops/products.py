@@ -4,21 +4,20 @@ from __future__ import annotations
 
 import functools
 import math
-import operator
 from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from pdev_core.model import rules
-from pdev_core.model.values import per_rank
-from pdev_core.numpy_api.functions import implements, numpy_op
-from pdev_core.ops.composing import composed, conjugate, operand, through
+from pdev_core.base.arrays import stand_in
+from pdev_core.eager.shapes import shapes_by_device
+from pdev_core.model import forms, rules
+from pdev_core.model.attributes import per_rank
+from pdev_core.model.forms import Kind
+from pdev_core.ops.composing import conjugate, through
 from pdev_core.ops.creation import arange
-from pdev_core.ops.shapes import reshaped
-from pdev_core.ops.sizes import shapes_by_device
-from pdev_core.ops.slopes import matmul_left, matmul_right
-from pdev_core.ops.ufuncs import product_flops
+from pdev_core.ops.declaring import numpy_op
+from pdev_core.ops.matmul import matmul_left, matmul_right, product_flops
 
 # tensordot, and what it covers
 
@@ -42,6 +41,19 @@ def _tensordot_right(g: Any, _r: Any, a: Any, _b: Any, axes: Any = 2) -> Any:
     product = np.tensordot(a, g, (tuple(their_free), tuple(range(len(their_free)))))
     order = [mine[i] for i in np.argsort(theirs)] + free
     return np.transpose(product, np.argsort(order).tolist())
+
+
+def _tensordot_subscripts(left: int, right: int, axes: Any = 2) -> str:
+    x, y = stand_in((1,) * left, bool), stand_in((1,) * right, bool)
+    (mine, free), (theirs, their_free) = _split_axes(x, y, axes)
+    a, b = forms.LABELS[:left], list(forms.LABELS[left : left + right])
+    for ours, other in zip(mine, theirs):
+        b[other] = a[ours]
+    return f"{a},{''.join(b)}->" + "".join([a[i] for i in free] + [b[i] for i in their_free])
+
+
+def _dot_subscripts(left: int, right: int) -> str:
+    return _tensordot_subscripts(left, right, (-1, max(right - 2, 0)) if left and right else 0)
 
 
 def _tensordot_flops(a: Any, b: Any, axes: Any = 2) -> float:
@@ -72,7 +84,7 @@ def _multi_dot(*arrays: Any) -> Any:
 
 numpy_op(
     np.tensordot,
-    rules.miniature,
+    forms.subscripts(_tensordot_subscripts, Kind.CONTRACTION),
     inputs=2,
     flops=_tensordot_flops,
     gradient=(_tensordot_left, _tensordot_right),
@@ -80,7 +92,7 @@ numpy_op(
 )
 numpy_op(
     np.dot,
-    rules.miniature,
+    forms.subscripts(_dot_subscripts, Kind.CONTRACTION),
     inputs=2,
     parameters="a b out",
     flops=product_flops,
@@ -88,43 +100,11 @@ numpy_op(
 )
 numpy_op(
     np.linalg.multi_dot,
+    forms.OPAQUE,
     rules.miniature,
     inputs=None,
     gradient=through(_multi_dot),
 )
-implements(np.linalg.matmul)(np.matmul)
-implements(np.linalg.vecdot)(np.vecdot)
-implements(np.linalg.tensordot)(np.tensordot)
-
-
-@composed(np.inner)
-def _inner(a: Any, b: Any, /) -> Any:
-    a, b = operand(a), operand(b)
-    return np.tensordot(a, b, (-1, -1)) if a.ndim and b.ndim > 1 else np.dot(a, b)
-
-
-@composed(np.vdot)
-def _vdot(a: Any, b: Any, /) -> Any:
-    return np.dot(conjugate(operand(a)).ravel(), operand(b).ravel())
-
-
-@composed(np.outer)
-def _outer(a: Any, b: Any) -> Any:
-    return operand(a).ravel()[:, None] * operand(b).ravel()
-
-
-@composed(np.linalg.outer)
-def _linalg_outer(x1: Any, x2: Any, /) -> Any:
-    return _outer(x1, x2) if np.ndim(x1) == np.ndim(x2) == 1 else NotImplemented
-
-
-@composed(np.kron)
-def _kron(a: Any, b: Any) -> Any:
-    a, b = operand(a), operand(b)
-    rank = max(a.ndim, b.ndim)
-    a, b = (x[(None,) * (rank - x.ndim)] if x.ndim < rank else x for x in (a, b))
-    blocks = a[(slice(None), None) * rank] * b[(None, slice(None)) * rank]
-    return reshaped(blocks, lambda shape: tuple(map(operator.mul, shape[::2], shape[1::2])))
 
 
 # Cross products, convolutions and powers
@@ -142,9 +122,10 @@ def _cross(
     return np.stack([u[i] * v[j] - u[j] * v[i] for i, j in ((1, 2), (2, 0), (0, 1))], axisc)
 
 
-numpy_op(np.cross, rules.miniature, inputs=2, gradient=through(_cross))
+numpy_op(np.cross, forms.OPAQUE, rules.miniature, inputs=2, gradient=through(_cross))
 numpy_op(
     np.linalg.cross,
+    forms.OPAQUE,
     rules.miniature,
     inputs=2,
     gradient=through(lambda a, b, axis=-1: _cross(a, b, axis=axis)),
@@ -178,6 +159,7 @@ def _slid(full: Any, other: Any) -> Any:
 
 numpy_op(
     np.convolve,
+    forms.OPAQUE,
     _sliding_rule,
     inputs=2,
     flops=lambda a, v, **_: 2 * np.size(a) * np.size(v),
@@ -188,6 +170,7 @@ numpy_op(
 )
 numpy_op(
     np.correlate,
+    forms.OPAQUE,
     _sliding_rule,
     inputs=2,
     flops=lambda a, v, **_: 2 * np.size(a) * np.size(v),
@@ -212,4 +195,4 @@ def _vander_back(g: Any, r: Any, _x: Any, N: Any = None, increasing: bool = Fals
     return np.sum(g[:, 1:] * r[:, :-1] * powers, 1)
 
 
-numpy_op(np.vander, _vander_rule, gradient=(_vander_back,))
+numpy_op(np.vander, forms.OPAQUE, _vander_rule, gradient=(_vander_back,))

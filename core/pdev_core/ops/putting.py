@@ -7,15 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from pdev_core.base.trees import find
 from pdev_core.eager.aliasing.writes import write
+from pdev_core.eager.shapes import static_shape
 from pdev_core.eager.tensor import Tensor
+from pdev_core.model import forms
 from pdev_core.model.op import OPS, WRITE, define
 from pdev_core.ops.arranging import sent_back
-from pdev_core.ops.composing import composed
 from pdev_core.ops.creation import zeros
-from pdev_core.ops.signatures import Function
-from pdev_core.ops.sizes import static_shape
+from pdev_core.ops.declaring import Function
 
 
 def _places_first(function: Function, target: Any, values: Any, places: Any, **attrs: Any) -> None:
@@ -40,36 +39,10 @@ def _declare(name: str, kernel: Function) -> None:
     def of_values(g: Any, _r: Any, _target: Any, _values: Any, *places: Any, **attrs: Any) -> Any:
         return sent_back(g, _values, lambda numbers: marked(g, numbers, *places, **attrs))
 
-    define(name, kernel, role=WRITE, gradient=(of_target, of_values))
+    define(name, kernel, forms.OPAQUE, role=WRITE, gradient=(of_target, of_values))
 
 
 _declare("copyto", _copyto)
 _declare("fill_diagonal", np.fill_diagonal)
 for _function in (np.put, np.put_along_axis, np.putmask, np.place):
     _declare(_function.__name__, functools.partial(_places_first, _function))
-
-
-def _put(name: str, target: Any, values: Any, *places: Any, **attrs: Any) -> Any:
-    # Lists and scalars take the target's dtype by each function's own rules, unless it is inexact.
-    if not isinstance(target, Tensor) or target.dtype.kind not in "fc":
-        return NotImplemented
-    if isinstance(values, (list, tuple)) and not find(values, Tensor):
-        values = np.asarray(values, target.dtype)
-    if any(isinstance(x, (list, tuple)) and not x for x in places):  # as an array it is of floats
-        return NotImplemented
-    write(OPS[name], target, values, *places, **attrs)
-    return None
-
-
-composed(np.copyto)(
-    lambda dst, src, casting="same_kind", where=True: _put(
-        "copyto", dst, src, where, casting=casting
-    )
-)
-composed(np.fill_diagonal)(lambda a, val, wrap=False: _put("fill_diagonal", a, val, wrap=wrap))
-composed(np.put)(lambda a, ind, v, mode="raise": _put("put", a, v, ind, mode=mode))
-composed(np.put_along_axis)(
-    lambda arr, indices, values, axis: _put("put_along_axis", arr, values, indices, axis=axis)
-)
-composed(np.putmask)(lambda a, /, mask, values: _put("putmask", a, values, mask))
-composed(np.place)(lambda arr, mask, vals: _put("place", arr, vals, mask))

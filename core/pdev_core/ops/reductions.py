@@ -8,19 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from pdev_core.autodiff.sums import sum_as_product
 from pdev_core.base.arrays import Array, suit_blas
-from pdev_core.eager.placement import apply
-from pdev_core.model import rules
+from pdev_core.eager.shapes import shapes_of
+from pdev_core.model import forms, rules
+from pdev_core.model.attributes import PerDevice, per_rank
+from pdev_core.model.forms import Axes, normal_axes
 from pdev_core.model.gradients import Joint
-from pdev_core.model.op import Shortcut, define
-from pdev_core.model.rules import reduced_axes
-from pdev_core.model.values import PerDevice, per_rank
-from pdev_core.numpy_api.functions import HANDLERS, implements, numpy_op
-from pdev_core.ops.composing import composed, conjugate, nonzero, operand
+from pdev_core.model.op import Op, Shortcut, define
+from pdev_core.ops.composing import conjugate, nonzero
 from pdev_core.ops.creation import full
-from pdev_core.ops.signatures import Function, positional_names
-from pdev_core.ops.sizes import shapes_of, with_static_sizes
+from pdev_core.ops.declaring import Function, numpy_op
+from pdev_core.ops.sums import sum_as_product
 
 _PLAIN_OPTIONS = {"axis", "keepdims", "dtype"}
 
@@ -40,7 +38,7 @@ def _one_in_count(x: Any, axis: Any, ddof: float = 0) -> Any:
     """1 / (n - ddof), where each result is reduced from n elements."""
     if x._value.spec.shapes is None:  # only the devices know, and the tape has kept the value
         return 1 / np.maximum(np.sum(np.ones_like(x, float), axis, keepdims=True) - ddof, 1e-300)
-    counts = [math.prod([s[i] for i in reduced_axes(axis, len(s))]) for s in x.shapes]
+    counts = [math.prod([s[i] for i in normal_axes(axis, len(s))]) for s in x.shapes]
     share = per_rank([1 / float(count - ddof) if count > ddof else math.nan for count in counts])
     return full((), share, x.dtype) if type(share) is PerDevice else share
 
@@ -49,16 +47,18 @@ def _sum(g: Any, *_: Any, **attrs: Any) -> Any:
     return restored(g, **attrs)
 
 
-def _as_product(result: Array, x: Array, is_mean: bool, **attrs: Any) -> Shortcut | None:
+def _as_product(
+    axes: Axes, result: Array, x: Array, is_mean: bool, **attrs: Any
+) -> Shortcut | None:
     if x.dtype == result.dtype and attrs.keys() <= _PLAIN_OPTIONS:
-        return sum_as_product(x, reduced_axes(attrs.get("axis"), x.ndim), is_mean)
+        return sum_as_product(x, axes.along, is_mean)
     return None
 
 
-def _sum_shortcut(result: Array, x: Array, **attrs: Any) -> Shortcut | None:
+def _sum_shortcut(axes: Axes, result: Array, x: Array, **attrs: Any) -> Shortcut | None:
     if x.ndim and suit_blas(result, x) and attrs.keys() <= _PLAIN_OPTIONS:
         plain = Shortcut(np.add.reduce, {"axis": None, **attrs})
-        return _as_product(result, x, False, **attrs) or plain
+        return _as_product(axes, result, x, False, **attrs) or plain
     return None
 
 
@@ -83,7 +83,7 @@ def _product_of_others(x: Any, axis: int) -> Any:
 
 def _prod(g: Any, _r: Any, x: Any, initial: Any = None, **attrs: Any) -> Any:
     g = restored(g, **attrs) if initial is None else restored(g, **attrs) * initial
-    for axis in reduced_axes(attrs.get("axis"), x.ndim):
+    for axis in normal_axes(attrs.get("axis"), x.ndim):
         g, x = g * _product_of_others(x, axis), np.prod(x, axis, keepdims=True)
     return g
 
@@ -155,24 +155,20 @@ def _where_rule(kernel: rules.Kernel) -> rules.Rule:
     return rule
 
 
+WITH_WHERE: dict[Function, Op] = {}  # For each reduction, the op that has `where=` as an input.
+
+
 def _declare(
     function: Function, rule: Any, masked_rule: Any, *aliases: Function, **properties: Any
 ) -> None:
-    """A reduction's op, and a second one that has `where=` as an input."""
-    name = function.__name__
+    name, kernel = function.__name__, functools.partial(_reduce_where, function)
     masked_rule = masked_rule and _within_mask(masked_rule, name.startswith("nan"))
-    numpy_op(function, rules.reducing, gradient=(rule or masked_rule,), **properties)
-    kernel = functools.partial(_reduce_where, function)
-    op = define(f"{name}_where", kernel, _where_rule(kernel), gradient=(masked_rule, None))
-    unmasked = HANDLERS[function]
-
-    @implements(function, *aliases)
-    def handler(*args: Any, **kwargs: Any) -> Any:
-        if "where" not in kwargs:
-            return unmasked(*args, **kwargs)
-        attrs = dict(zip(positional_names(function), args), **kwargs)
-        x, mask, static = attrs.pop("a"), attrs.pop("where"), with_static_sizes(attrs)
-        return NotImplemented if static is None else apply(op, x, mask, **static)
+    gradient = (rule or masked_rule,)
+    numpy_op(function, forms.REDUCTION, aliases=aliases, gradient=gradient, **properties)
+    op = define(
+        f"{name}_where", kernel, forms.REDUCTION, _where_rule(kernel), gradient=(masked_rule, None)
+    )
+    WITH_WHERE.update(dict.fromkeys([function, *aliases], op))
 
 
 _declare(np.sum, _sum, _masked_sum, shortcut=_sum_shortcut)
@@ -192,12 +188,7 @@ _declare(np.nanmin, None, _masked_extreme)
 _declare(np.any, None, None)
 _declare(np.all, None, None)
 for _function in (np.argmax, np.argmin, np.nanargmax, np.nanargmin, np.count_nonzero):
-    numpy_op(_function, rules.reducing, gradient=(None,))
-
-
-@composed(np.ptp)
-def _ptp(a: Any, axis: Any = None, keepdims: bool = False) -> Any:
-    return np.max(a, axis, keepdims=keepdims) - np.min(a, axis, keepdims=keepdims)
+    numpy_op(_function, forms.REDUCTION, gradient=(None,))
 
 
 def _average_kernel(a: Any, weights: Any, **attrs: Any) -> Any:
@@ -212,7 +203,7 @@ def _average_gradient(
     if weights is None:
         return [g / total, None]
     is_whole = shapes_of(weights) == shapes_of(a)
-    axes = tuple(range(np.ndim(a))) if is_whole else reduced_axes(axis, a.ndim)
+    axes = tuple(range(np.ndim(a))) if is_whole else normal_axes(axis, a.ndim)
     kept = tuple(i for i in range(np.ndim(a)) if i not in axes)
     order = np.argsort(axes).tolist()
     spread = np.expand_dims(np.transpose(weights, order), kept)
@@ -220,41 +211,11 @@ def _average_gradient(
     return [g / total * spread, np.transpose(by_weight, np.argsort(order).tolist())]
 
 
-_AVERAGE = define(
+AVERAGE = define(
     "average",
     _average_kernel,
+    forms.OPAQUE,
     rules.miniature(_average_kernel, np.ones),
     gradient=Joint(_average_gradient),
     results=lambda _: 2,
 )
-
-
-@implements(np.average)
-def _average(
-    a: Any, axis: Any = None, weights: Any = None, returned: bool = False, *, keepdims: bool = False
-) -> Any:
-    results = apply(_AVERAGE, a, weights, axis=axis, keepdims=keepdims)
-    return results if returned else results[0]
-
-
-@composed(np.cov)
-def _cov(m: Any, y: Any = None, rowvar: bool = True, bias: bool = False, ddof: Any = None) -> Any:
-    given = [operand(x) for x in (m, y) if x is not None]
-    if any(x.ndim not in (1, 2) for x in given) or not (ddof is None or type(ddof) is int):
-        return NotImplemented
-    x = np.concatenate([x[None] if x.ndim == 1 else x if rowvar else x.T for x in given])
-    x = x.astype(np.result_type(x.dtype, float), copy=False)
-    x = x - np.mean(x, 1, keepdims=True)
-    count = np.sum(np.ones_like(x[:1], float)) - (int(not bias) if ddof is None else ddof)
-    return np.squeeze(x @ conjugate(x.T) / np.maximum(count, 0))
-
-
-@composed(np.corrcoef)
-def _corrcoef(x: Any, y: Any = None, rowvar: bool = True) -> Any:
-    cov = _cov(x, y, rowvar)
-    if cov is NotImplemented or cov.dtype.kind == "c":
-        return NotImplemented
-    if not cov.ndim:
-        return cov / cov
-    scale = np.sqrt(np.diagonal(cov))
-    return np.clip(cov / scale[:, None] / scale, -1, 1)

@@ -14,7 +14,7 @@ from pdev_core.eager.placement import apply
 from pdev_core.eager.tensor import Tensor
 from pdev_core.model.gradients import Joint
 from pdev_core.model.op import Op
-from pdev_core.ops.signatures import Function
+from pdev_core.ops.declaring import Function
 
 
 def _on_read_only(*inputs: Any, kernel: Function, attrs: dict[str, Any]) -> Any:
@@ -33,8 +33,6 @@ def register_op(name: str, kernel: Function, gradient: Function | None = None) -
     """
     if not callable(kernel) or not (gradient is None or callable(gradient)):
         raise TypeError("register_op takes a name, a kernel function, and a gradient function")
-    # The kernel travels as an attribute, so that the devices see its globals as they are now.
-    op = Op(name, _on_read_only, pickle_attrs=ship)
 
     def rule(gs: Any, results: Any, inputs: Any, wanted: Any, kernel: Any, attrs: Any) -> Any:
         assert gradient is not None
@@ -42,8 +40,8 @@ def register_op(name: str, kernel: Function, gradient: Function | None = None) -
         pairs = zip(one_for_each(name, found, len(inputs)), inputs, wanted)
         return [from_user(name, g, x, results) if want else None for g, x, want in pairs]
 
-    if gradient is not None:
-        op.gradient = Joint(rule, exact=True)
+    # The kernel travels as an attribute, so that the devices see its globals as they are now.
+    op = Op(name, _on_read_only, gradient=gradient and Joint(rule, exact=True), pickle_attrs=ship)
 
     def call(*inputs: Any, **attrs: Any) -> Any:
         if find(attrs, Tensor):

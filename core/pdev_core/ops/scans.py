@@ -1,24 +1,20 @@
-"""Running results along an axis, and the gradients of the ufuncs' `accumulate` and `reduce`."""
+"""Running results along an axis."""
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from pdev_core.base.arrays import Array
 from pdev_core.eager.placement import apply
-from pdev_core.model import rules
+from pdev_core.eager.shapes import static_shape
+from pdev_core.model import forms, rules
+from pdev_core.model.forms import Kind
 from pdev_core.model.gradients import Joint, unchanged
-from pdev_core.model.op import OPS, Op, define
-from pdev_core.model.rules import reduced_axes
-from pdev_core.numpy_api.functions import numpy_op
-from pdev_core.ops.composing import along, composed, nonzero, through
-from pdev_core.ops.reductions import restored
-from pdev_core.ops.signatures import Function
-from pdev_core.ops.sizes import static_shape
-from pdev_core.ops.slopes import floored
-from pdev_core.ops.ufuncs import UFUNC_OPS, method_op
+from pdev_core.model.op import Op, define
+from pdev_core.ops.declaring import Function, numpy_op
+from pdev_core.ops.ufuncs import UFUNC_OPS
 
 # The gradient of any accumulation is a linear recurrence, whose own gradient is another.
 
@@ -42,17 +38,18 @@ def _carry_back_gradient(gs: Any, results: Any, inputs: Any, wanted: Any) -> lis
 _CARRY_BACK: Op = define(
     "carry_back",
     _carry_back,
+    forms.along(0, Kind.SCAN),
     lambda terms, links: (terms.shape, np.result_type(terms, links)),
     gradient=Joint(_carry_back_gradient),
 )
 
 
-def _accumulated(ufunc: np.ufunc) -> Function:
+def accumulated(ufunc: np.ufunc) -> Function:
     """The rule of `ufunc.accumulate`, from those of `r[i] = ufunc(r[i - 1], x[i])`."""
 
     def rule(g: Any, r: Any, x: Any, axis: int = 0, **_: Any) -> Any:
         g, r, x = (np.moveaxis(t, axis, 0) for t in (g, r, x))
-        by_earlier, by_element = UFUNC_OPS[ufunc].gradient
+        by_earlier, by_element = cast(Any, UFUNC_OPS[ufunc].gradient)
         step, zeros = (r[1:], r[:-1], x[1:]), np.zeros_like(g[1:])
         if by_earlier is not None:
             g = apply(_CARRY_BACK, g, by_earlier(zeros + 1, *step))
@@ -69,8 +66,8 @@ def _cumsum(g: Any, _r: Any, _x: Any, axis: int | None = None, **_: Any) -> Any:
 
 def _cumprod(g: Any, r: Any, x: Any, axis: int | None = None, **_: Any) -> Any:
     if axis is None or not x.ndim:
-        return _accumulated(np.multiply)(g, r, x.ravel()).reshape(static_shape(x))
-    return _accumulated(np.multiply)(g, r, x, axis)
+        return accumulated(np.multiply)(g, r, x.ravel()).reshape(static_shape(x))
+    return accumulated(np.multiply)(g, r, x, axis)
 
 
 def _skipping_nan(rule: Function, identity: int) -> Function:
@@ -81,78 +78,8 @@ def _skipping_nan(rule: Function, identity: int) -> Function:
     return skipping
 
 
-numpy_op(np.cumsum, rules.along_axis, gradient=(_cumsum,))
-numpy_op(np.cumprod, rules.along_axis, gradient=(_cumprod,))
-numpy_op(np.nancumsum, rules.along_axis, gradient=(_skipping_nan(_cumsum, 0),))
-numpy_op(np.nancumprod, rules.along_axis, gradient=(_skipping_nan(_cumprod, 1),))
-numpy_op(np.unwrap, rules.same_shape, gradient=(unchanged,))
-
-
-def _cumulative(function: Function, identity: int) -> Function:
-    def recipe(
-        x: Any, /, *, axis: Any = None, dtype: Any = None, include_initial: bool = False
-    ) -> Any:
-        if axis is None and x.ndim > 1:
-            return NotImplemented
-        result = function(x, axis, dtype)
-        if not include_initial:
-            return result
-        widths = [(0, 0)] * result.ndim
-        widths[axis or 0] = (1, 0)
-        return np.pad(result, tuple(widths), constant_values=identity)
-
-    return recipe
-
-
-composed(np.cumulative_sum)(_cumulative(np.cumsum, 0))
-composed(np.cumulative_prod)(_cumulative(np.cumprod, 1))
-
-
-# The methods of ufuncs
-
-
-def _reduced(ufunc: np.ufunc) -> Any:
-    def last_of_accumulation(
-        x: Any, axis: Any = 0, keepdims: bool = False, initial: Any = None, **attrs: Any
-    ) -> Any:
-        axes = reduced_axes(axis, x.ndim)
-        for one in axes:
-            if initial is not None and one == axes[-1]:
-                first = np.full_like(x[along(one, slice(1))], initial)
-                x = np.concatenate([first, x], one)
-            x = ufunc.accumulate(x, one)[along(one, slice(-1, None))]
-        return np.sum(x, axes, keepdims=keepdims)  # of one element, or of none in an empty shard
-
-    return through(last_of_accumulation)
-
-
-def _shared_by(share: Function) -> Any:
-    """The gradient of a reduction in which an element's slope follows from it and the result."""
-
-    def rule(g: Any, r: Any, x: Any, axis: Any = 0, keepdims: bool = False, **attrs: Any) -> Any:
-        return restored(g, axis, keepdims) * share(x, restored(r, axis, keepdims))
-
-    return (rule,)
-
-
-# These are quicker than going through the accumulation.
-_DIRECT_GRADIENTS = {
-    "logaddexp.reduce": _shared_by(lambda x, r: np.exp(x - floored(r))),
-    "logaddexp2.reduce": _shared_by(lambda x, r: np.exp2(x - floored(r))),
-    "hypot.reduce": _shared_by(lambda x, r: x / nonzero(r)),
-    "fmax.reduce": OPS["max"].gradient,
-    "fmin.reduce": OPS["min"].gradient,
-}
-
-
-def _declare_folds(ufunc: np.ufunc) -> None:
-    is_flat = "dd->d" not in ufunc.types
-    for method, general in [("reduce", _reduced(ufunc)), ("accumulate", (_accumulated(ufunc),))]:
-        op = method_op(ufunc, method)
-        op.gradient = (None,) if is_flat else op.gradient or _DIRECT_GRADIENTS.get(op.name, general)
-        OPS[op.name] = op
-
-
-for _ufunc in UFUNC_OPS:
-    if (_ufunc.nin, _ufunc.nout, _ufunc.signature) == (2, 1, None):
-        _declare_folds(_ufunc)
+numpy_op(np.cumsum, forms.SCAN, gradient=(_cumsum,))
+numpy_op(np.cumprod, forms.SCAN, gradient=(_cumprod,))
+numpy_op(np.nancumsum, forms.SCAN, gradient=(_skipping_nan(_cumsum, 0),))
+numpy_op(np.nancumprod, forms.SCAN, gradient=(_skipping_nan(_cumprod, 1),))
+numpy_op(np.unwrap, forms.along(-1), rules.same_shape, gradient=(unchanged,))

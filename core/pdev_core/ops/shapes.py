@@ -11,16 +11,16 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from pdev_core.base.arrays import Array, Shape, as_array, stand_in
+from pdev_core.base.arrays import Array, DType, Shape
 from pdev_core.base.errors import GradientError
-from pdev_core.eager.placement import apply, as_operand, bring, choose_device
-from pdev_core.eager.tensor import Tensor, wrap
-from pdev_core.model import rules
-from pdev_core.model.gradients import unchanged
-from pdev_core.model.op import Shortcut, define
-from pdev_core.model.values import per_rank
-from pdev_core.numpy_api.functions import implements, numpy_op
-from pdev_core.ops.sizes import shapes_by_device, shapes_of, static_shape
+from pdev_core.eager.placement import apply
+from pdev_core.eager.shapes import shapes_of, static_shape
+from pdev_core.model import forms, primitives, rules
+from pdev_core.model.attributes import per_rank
+from pdev_core.model.forms import Axes, Kind
+from pdev_core.model.gradients import Rule, unchanged
+from pdev_core.model.op import Op, Shortcut, define
+from pdev_core.ops.declaring import Function, numpy_op
 
 
 def _ravel_rule(kernel: rules.Kernel) -> rules.Rule:
@@ -51,39 +51,56 @@ def _rollaxis_back(g: Any, *_: Any, axis: int, start: int = 0) -> Any:
     return np.moveaxis(g, start - (axis < start), axis)
 
 
-def _own_inverse(function: Any) -> tuple[Any]:
-    return (lambda g, *_, **attrs: function(g, **attrs),)
+def _own_inverse(function: Function) -> Rule:
+    return lambda g, *_, **attrs: function(g, **attrs)
 
 
-def _matrix_transpose_shortcut(result: Array, x: Array) -> Shortcut:
+def _matrix_transpose_shortcut(axes: Axes, result: Array, x: Array) -> Shortcut:
     return Shortcut(operator.attrgetter("mT"), is_view=True)
 
 
 _reshaping = functools.partial(numpy_op, c_order="as inputs", gradient=(_reshape_back,))
-_viewing = functools.partial(numpy_op, rule=rules.view, shares="always", scalar=False)
+_viewing = functools.partial(numpy_op, shares="always", scalar=False)
 
-_reshaping(np.reshape, _reshape_rule, shares="maybe", scalar=False)
-_reshaping(np.ravel, _ravel_rule, shares="maybe")
-_viewing(np.squeeze, c_order="as inputs", gradient=(_reshape_back,))
-_viewing(np.expand_dims, c_order="as inputs", gradient=(lambda g, *_, axis: np.squeeze(g, axis),))
-_viewing(np.transpose, gradient=(_transpose_back,))
-_MATRIX_TRANSPOSE = _viewing(
-    np.matrix_transpose,
-    gradient=_own_inverse(np.matrix_transpose),
-    shortcut=_matrix_transpose_shortcut,
-)
-_viewing(np.swapaxes, gradient=_own_inverse(np.swapaxes))
+
+def _moving(function: Function, gradient: Rule, **properties: Any) -> Op:
+    return _viewing(function, forms.moving_axes(function), gradient=(gradient,), **properties)
+
+
+def _flipping(function: Function, axis: int | None, **properties: Any) -> None:
+    _viewing(
+        function, forms.along(axis, Kind.VIEW), gradient=(_own_inverse(function),), **properties
+    )
+
+
+_reshaping(np.reshape, forms.RESHAPING, _reshape_rule, shares="maybe", scalar=False)
+_reshaping(np.ravel, forms.RESHAPING, _ravel_rule, shares="maybe")
+_reshaping(np.squeeze, forms.along(None, Kind.VIEW), shares="always", scalar=False)
 _viewing(
-    np.moveaxis, gradient=(lambda g, *_, source, destination: np.moveaxis(g, destination, source),)
+    np.expand_dims,
+    forms.with_new_axes(Kind.VIEW),
+    c_order="as inputs",
+    gradient=(lambda g, *_, axis: np.squeeze(g, axis),),
 )
-_viewing(np.rollaxis, gradient=(_rollaxis_back,))
-_viewing(np.flip, scalar=True, gradient=_own_inverse(np.flip))
-_viewing(np.fliplr, gradient=_own_inverse(np.fliplr))
-_viewing(np.flipud, gradient=_own_inverse(np.flipud))
-_viewing(np.rot90, gradient=(lambda g, *_, k=1, axes=(0, 1): np.rot90(g, k, axes[::-1]),))
-_viewing(np.broadcast_to, shares="read-only", gradient=(unchanged,))
-numpy_op(np.copy, rules.same_shape, scalar=False, gradient=(unchanged,))
-implements(np.linalg.matrix_transpose)(np.matrix_transpose)
+_moving(np.transpose, _transpose_back)
+_MATRIX_TRANSPOSE = _moving(
+    np.matrix_transpose, _own_inverse(np.matrix_transpose), shortcut=_matrix_transpose_shortcut
+)
+_moving(np.swapaxes, _own_inverse(np.swapaxes))
+_moving(np.moveaxis, lambda g, *_, source, destination: np.moveaxis(g, destination, source))
+_moving(np.rollaxis, _rollaxis_back)
+_flipping(np.flip, None, scalar=True)
+_flipping(np.fliplr, 1)
+_flipping(np.flipud, 0)
+_viewing(
+    np.rot90,
+    forms.along((0, 1), Kind.VIEW, "axes"),
+    gradient=(lambda g, *_, k=1, axes=(0, 1): np.rot90(g, k, axes[::-1]),),
+)
+_viewing(np.broadcast_to, forms.RESHAPING, shares="read-only", gradient=(unchanged,))
+primitives.copy = numpy_op(
+    np.copy, forms.ELEMENTWISE, rules.same_shape, scalar=False, gradient=(unchanged,)
+)
 
 
 def transposed(x: Any) -> Any:
@@ -101,46 +118,21 @@ def flattened_to_matrix(x: Any) -> Any:
     return reshaped(x, lambda shape: (math.prod(shape[:-1]), shape[-1]))
 
 
-def _astype(x: Array, *, dtype: Any, order: Any, casting: Any) -> Array:
-    return x.astype(dtype, order, casting)
+def _view(x: Array, *, dtype: DType) -> Array:
+    return x.view(dtype)
 
 
-ASTYPE = define(
-    "astype",
-    _astype,
-    rules.broadcasting(_astype),
-    gradient=(unchanged,),
-    scalar=False,
-    is_identity="if alike",
+def _view_rule(x: Array, *, dtype: DType) -> rules.Outline:
+    # A stand-in's last axis is not contiguous, so NumPy sees an empty array with such an axis.
+    viewed = np.empty((0, x.shape[-1]) if x.ndim else (), x.dtype).view(dtype)
+    return x.shape[:-1] + viewed.shape[1:], viewed.dtype
+
+
+def _byteswap(x: Array) -> Array:
+    return x.byteswap()
+
+
+VIEW = define("view", _view, forms.RESHAPING, _view_rule, shares="always", scalar=False)
+BYTESWAP = define(
+    "byteswap", _byteswap, forms.ELEMENTWISE, lambda x: (x.shape, x.dtype), scalar=False
 )
-
-
-@implements(np.astype)
-def _astype_function(x: Tensor, dtype: Any, /, *, copy: bool = True, device: Any = None) -> Tensor:
-    converted = x.astype(dtype, copy=copy)
-    return converted if device is None else converted.to_device(device)
-
-
-# Functions that give views, made of the ops that do.
-
-
-def _at_least(function: Any, *arrays: Any) -> Any:
-    def raised(x: Any) -> Any:
-        if not isinstance(x, Tensor):
-            return function(x)
-        return reshaped(x, lambda shape: function(stand_in(shape, bool)).shape)
-
-    return raised(arrays[0]) if len(arrays) == 1 else tuple(map(raised, arrays))
-
-
-for _function in (np.atleast_1d, np.atleast_2d, np.atleast_3d):
-    implements(_function)(functools.partial(_at_least, _function))
-
-
-@implements(np.broadcast_arrays)
-def _broadcast_arrays(*arrays: Any, subok: bool = False) -> tuple[Any, ...]:
-    arrays = tuple(map(as_operand, arrays))
-    shape = per_rank(np.broadcast_shapes(*shapes) for shapes in shapes_by_device(*arrays))
-    device = choose_device(arrays)
-    tensors = [x if isinstance(x, Tensor) else wrap(bring(as_array(x), device)) for x in arrays]
-    return tuple(np.broadcast_to(x, shape) for x in tensors)

@@ -17,7 +17,7 @@ from mpi4py import MPI
 
 from pdev_collectives.transport.calls import Call
 from pdev_collectives.transport.folding import as_stack, bound_fold, result_dtype
-from pdev_collectives.transport.link import Letter, Link
+from pdev_collectives.transport.link import Letter
 from pdev_collectives.transport.mpi.buffers import (
     Large,
     bytes_of,
@@ -28,7 +28,7 @@ from pdev_collectives.transport.mpi.buffers import (
 )
 from pdev_collectives.transport.mpi.mail import MpiMail
 from pdev_collectives.transport.mpi.reduction import all_reduce_large
-from pdev_collectives.transport.mpi.waiting import pieces, wait, wait_all
+from pdev_collectives.transport.mpi.waiting import Peers, pieces, wait, wait_all
 from pdev_core.base.arrays import Array, decode
 from pdev_core.runtime.counts import counts
 from pdev_core.runtime.failures import Failure
@@ -50,7 +50,7 @@ def _room_for(parts: Sequence[Array | Large], axis: int) -> tuple[Array, list[Ar
     return whole, np.split(whole, np.cumsum(lengths[:-1], dtype=np.intp), axis)
 
 
-class MpiLink(Link):
+class MpiLink(Peers):
     mail: MpiMail
     pays_for_each_copy = True
 
@@ -119,13 +119,6 @@ class MpiLink(Link):
         self.transfer(outgoing, incoming)
         self.owes_round = any(self._headers_in[_HAS_LARGE].tolist())
         return list(map(pickle.loads, received))
-
-    def transfer(self, outgoing: list[tuple[int, Any]], incoming: list[tuple[int, Any]]) -> None:
-        comm = self.comm
-        requests = [comm.Irecv(x, source, 0) for source, data in incoming for x in pieces(data)]
-        requests += [comm.Isend(x, target, 0) for target, data in outgoing for x in pieces(data)]
-        if requests:
-            wait_all(requests, sum(len(data) for _, data in outgoing + incoming))
 
     def share(self, signature: int, message: Any) -> list[Any]:
         messages = [pickle.dumps(message)] * self.size

@@ -12,19 +12,16 @@ import functools
 import pickle
 from collections import deque
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import cloudpickle
 import numpy as np
 from mpi4py import MPI
 
 from pdev_collectives.transport.mail import Mail
-from pdev_collectives.transport.mpi.waiting import never, pieces, wait, wait_all
+from pdev_collectives.transport.mpi.waiting import Peers, never, pieces, wait, wait_all
 from pdev_core.runtime.counts import counts
 from pdev_core.runtime.worker import cancellation
-
-if TYPE_CHECKING:
-    from pdev_collectives.transport.mpi.link import MpiLink
 
 # MPI's tags. The link uses 0. A message is a first piece, which starts with its length, and more.
 _FIRST, _MORE, _PROBE = 1, 2, 3
@@ -41,7 +38,7 @@ class _Probe(NamedTuple):
 
 
 class MpiMail(Mail):
-    def __init__(self, link: MpiLink) -> None:
+    def __init__(self, link: Peers) -> None:
         super().__init__(link)
         self._comm = link.comm
         self.sent = np.zeros(link.size, np.int64)

@@ -8,25 +8,21 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from pdev_collectives.transport.calls import Call
 from pdev_collectives.transport.folding import fold, result_dtype
 from pdev_collectives.transport.mpi.buffers import bytes_of, empty, is_small
-from pdev_collectives.transport.mpi.waiting import wait_all
+from pdev_collectives.transport.mpi.waiting import Peers, wait_all
 from pdev_core.base.arrays import Array
-
-if TYPE_CHECKING:
-    from pdev_collectives.transport.mpi.link import MpiLink
 
 _GATHERED_BYTES = 256 << 10  # from all devices together; more is reduced in shares
 _SHARE_BYTES = 2 << 20  # that a device reduces at a time; less costs more in calls than it saves
 _SPAN_BYTES = 64 << 20
 
 
-def all_reduce_large(link: MpiLink, call: Call, arrays: Sequence[Array], op: str) -> list[Array]:
+def all_reduce_large(link: Peers, call: Call, arrays: Sequence[Array], op: str) -> list[Array]:
     # The small arrays of each dtype go as one.
     bundles: dict[str | int, list[int]] = {}
     for i, array in enumerate(arrays):
@@ -48,7 +44,7 @@ def all_reduce_large(link: MpiLink, call: Call, arrays: Sequence[Array], op: str
     return [results[i] for i in range(len(arrays))]
 
 
-def _reduce_whole(link: MpiLink, call: Call, op: str, jobs: list[tuple[Array, Array]]) -> None:
+def _reduce_whole(link: Peers, call: Call, op: str, jobs: list[tuple[Array, Array]]) -> None:
     """Each device gets all of every peer's elements, which takes the fewest steps."""
     stacks = [np.empty((link.size, own.size), own.dtype) for own, _ in jobs]
     link.meet(call)
@@ -59,7 +55,7 @@ def _reduce_whole(link: MpiLink, call: Call, op: str, jobs: list[tuple[Array, Ar
 
 
 def _reduce_in_shares(
-    link: MpiLink, call: Call, op: str, jobs: list[tuple[Array, Array]], most: int
+    link: Peers, call: Call, op: str, jobs: list[tuple[Array, Array]], most: int
 ) -> None:
     """Span by span, each device gets its share of every peer's, and hands the result round."""
     span, rank = min(_SHARE_BYTES * link.size, _SPAN_BYTES), link.rank

@@ -10,6 +10,7 @@ from typing import Any
 
 from mpi4py import MPI
 
+from pdev_collectives.transport.link import Link
 from pdev_core.runtime.worker import here
 
 _PIECE_BYTES = 1 << 30  # counts above 2**31 overflow in some builds of MPI
@@ -65,3 +66,16 @@ def wait(
 def wait_all(requests: list[Any], nbytes: int = 0) -> None:
     if not MPI.Request.Testall(requests):
         wait(functools.partial(MPI.Request.Testall, requests), nbytes)
+
+
+class Peers(Link):
+    """A link as its mail and its reductions use it."""
+
+    comm: Any
+
+    def transfer(self, outgoing: list[tuple[int, Any]], incoming: list[tuple[int, Any]]) -> None:
+        comm = self.comm
+        requests = [comm.Irecv(x, source, 0) for source, data in incoming for x in pieces(data)]
+        requests += [comm.Isend(x, target, 0) for target, data in outgoing for x in pieces(data)]
+        if requests:
+            wait_all(requests, sum(len(data) for _, data in outgoing + incoming))

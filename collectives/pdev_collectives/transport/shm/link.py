@@ -7,7 +7,6 @@ large result that all devices get is one block, of which each device fills its o
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -19,14 +18,13 @@ from pdev_collectives.transport.link import Letter
 from pdev_collectives.transport.shm.board import SLOT_BYTES
 from pdev_collectives.transport.shm.mail import SharedMemoryMail
 from pdev_collectives.transport.shm.reduction import LargeReduction
-from pdev_collectives.transport.shm.rounds import Rounds
-from pdev_core.base.arrays import Array, DType, Shape, decode, encode
+from pdev_collectives.transport.shm.rounds import Rounds, nbytes_of
+from pdev_core.base.arrays import Array, decode, encode
 from pdev_core.runtime.counts import counts
 from pdev_core.runtime.system import machine
-from pdev_core.runtime.system.heap import Block, heap
+from pdev_core.runtime.system.heap import heap
 
 T = TypeVar("T")
-Outline = tuple[Shape, DType]
 # For each side of the slots: where this device's arrays go, and what reduces each of them.
 _Plan = tuple[Call, list[tuple[list[Array], list[Callable[[], Any]]]], LargeReduction | None]
 
@@ -35,10 +33,6 @@ _INLINE_BYTES = 16 << 10
 
 def _is_small(array: Array) -> bool:
     return array.nbytes <= _INLINE_BYTES or array.dtype.hasobject
-
-
-def _nbytes(shape: Shape, dtype: DType) -> int:
-    return math.prod(shape) * dtype.itemsize
 
 
 class SharedMemoryLink(Rounds):
@@ -81,28 +75,6 @@ class SharedMemoryLink(Rounds):
 
     # Results that are stored once
 
-    def allocate_results(self, outlines: Sequence[Outline]) -> list[Block]:
-        return [] if self.rank else [heap.allocate(_nbytes(*outline)) for outline in outlines]
-
-    def close(
-        self, call: Call, blocks: list[Block], addresses: Sequence[Any], outlines: Sequence[Outline]
-    ) -> list[Array]:
-        """The closing round, after which every device holds the blocks that device 0 allocated."""
-        for block in blocks:
-            block.lend(self.pids[1:])
-        try:
-            self.meet(call)
-        except BaseException:
-            for block in blocks:
-                block.revoke()
-            raise
-        if self.rank:
-            sizes = [_nbytes(*outline) for outline in outlines]
-            blocks = [heap.adopt(at, size, self.rank - 1) for at, size in zip(addresses, sizes)]
-        for block in blocks:
-            block.setflags(write=False)
-        return [block.array(*outline) for block, outline in zip(blocks, outlines)]
-
     def join(self, call: Call, letter: Letter, axis: int) -> list[Array]:
         self.count_sent([letter] * self.size)
         lent: list[Any] = []
@@ -138,7 +110,7 @@ class SharedMemoryLink(Rounds):
             shape[axis] = sum(lengths)
             outlines.append((tuple(shape), np.result_type(*{part[1] for part in parts if part})))
             starts.append(sum(lengths[: self.rank]))
-            machine.check_allocation(_nbytes(*outlines[-1]), f"a result of shape {tuple(shape)}")
+            machine.check_allocation(nbytes_of(*outlines[-1]), f"a result of shape {tuple(shape)}")
         blocks = self.allocate_results(outlines)
         self.write([block.address for block in blocks], blocks[:])
         self.meet(call)

@@ -9,17 +9,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from pdev_collectives.transport.calls import Call
 from pdev_collectives.transport.folding import UFUNCS, fold, result_dtype
+from pdev_collectives.transport.shm.rounds import Rounds
 from pdev_core.base.arrays import Array, decode, encode
 from pdev_core.runtime.system.heap import heap
-
-if TYPE_CHECKING:
-    from pdev_collectives.transport.shm.link import SharedMemoryLink
 
 _CHUNK = 1 << 15  # elements reduced at a time, so that a running total stays in cache
 _PIECES, _LEAST_PIECE_BYTES = 8, 256 << 10  # few, and not tiny, since each costs a round
@@ -29,7 +27,7 @@ class LargeReduction:
     """What can be worked out once for a bucket's shapes, and for addresses that come again."""
 
     def __init__(
-        self, link: SharedMemoryLink, call: Call, op: str, arrays: Sequence[Array], small: list[int]
+        self, link: Rounds, call: Call, op: str, arrays: Sequence[Array], small: list[int]
     ) -> None:
         self._call, self._op, self._small = call, op, small
         self._large = sorted(set(range(len(arrays))) - set(small))
@@ -41,7 +39,7 @@ class LargeReduction:
         self._stage_shape = 2, link.size, -(-piece // 64) * 64  # by side of the round, and reader
         self._views: dict[Any, list[Any]] = {}
 
-    def run(self, link: SharedMemoryLink, arrays: Sequence[Array]) -> list[Array]:
+    def run(self, link: Rounds, arrays: Sequence[Array]) -> list[Array]:
         large = [arrays[i] for i in self._large]
         blocks = link.allocate_results(self._outlines)
         sources = tuple([heap.locate(x, link.pids) for x in large])
@@ -65,7 +63,7 @@ class LargeReduction:
                 results[i] = result
         return results
 
-    def _find_views(self, link: SharedMemoryLink, everywhere: Any) -> list[Any]:
+    def _find_views(self, link: Rounds, everywhere: Any) -> list[Any]:
         """For each array, this device's share of the result and of each source, and the stages."""
         sources, (targets, *_), stages_at = zip(*everywhere)
         stages = [link.view(at, self._stage_shape, np.uint8) if at else None for at in stages_at]
@@ -88,7 +86,7 @@ class LargeReduction:
         return views
 
     def _reduce_staged(
-        self, link: SharedMemoryLink, own: Array, bounds: Any, out: Array, shares: Any, stages: Any
+        self, link: Rounds, own: Array, bounds: Any, out: Array, shares: Any, stages: Any
     ) -> None:
         rank, length = link.rank, next(x for x in stages if x is not None).shape[-1]
         peers = [peer for peer in range(link.size) if peer != rank and shares[rank] is None]

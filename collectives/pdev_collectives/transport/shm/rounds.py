@@ -7,6 +7,7 @@ are enough.
 
 from __future__ import annotations
 
+import math
 import os
 import pickle
 import time
@@ -15,17 +16,25 @@ from typing import Any
 
 import numpy as np
 
+from pdev_collectives.transport.calls import Call
 from pdev_collectives.transport.link import Link
 from pdev_collectives.transport.shm import board as boards
 from pdev_collectives.transport.shm.board import SLOT_BYTES, Board
-from pdev_core.base.arrays import Array
+from pdev_core.base.arrays import Array, DType, Shape
 from pdev_core.base.errors import DeviceLostError
 from pdev_core.runtime.system import machine
-from pdev_core.runtime.system.heap import OwnerGoneError, heap
+from pdev_core.runtime.system.heap import Block, OwnerGoneError, heap
 from pdev_core.runtime.system.semaphores import post, try_wait, wait_for
 
 _SPIN_SECONDS = 1e-3
 _NAP_SECONDS = 0.05  # between looks at whether the peers live
+
+
+Outline = tuple[Shape, DType]
+
+
+def nbytes_of(shape: Shape, dtype: DType) -> int:
+    return math.prod(shape) * dtype.itemsize
 
 
 class Rounds(Link):
@@ -123,6 +132,28 @@ class Rounds(Link):
         except OwnerGoneError as gone:
             self.lost = self.pids.index(gone.pid) if gone.pid in self.pids else self.rank
             raise self._lost_error(self.lost) from None
+
+    def allocate_results(self, outlines: Sequence[Outline]) -> list[Block]:
+        return [] if self.rank else [heap.allocate(nbytes_of(*outline)) for outline in outlines]
+
+    def close(
+        self, call: Call, blocks: list[Block], addresses: Sequence[Any], outlines: Sequence[Outline]
+    ) -> list[Array]:
+        """The closing round, after which every device holds the blocks that device 0 allocated."""
+        for block in blocks:
+            block.lend(self.pids[1:])
+        try:
+            self.meet(call)
+        except BaseException:
+            for block in blocks:
+                block.revoke()
+            raise
+        if self.rank:
+            sizes = [nbytes_of(*outline) for outline in outlines]
+            blocks = [heap.adopt(at, size, self.rank - 1) for at, size in zip(addresses, sizes)]
+        for block in blocks:
+            block.setflags(write=False)
+        return [block.array(*outline) for block, outline in zip(blocks, outlines)]
 
     def share(self, signature: int, message: Any) -> list[Any]:
         lent: list[Any] = []

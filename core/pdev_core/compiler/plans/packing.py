@@ -14,9 +14,11 @@ from typing import Any
 import numpy as np
 
 from pdev_core.compiler import recipe as kinds
-from pdev_core.compiler.draft import Draft, copy_into, is_elementwise, readers_of
+from pdev_core.compiler.draft import Draft, copy_into, elementwise, is_elementwise, readers_of
 from pdev_core.compiler.plans.buffers import aligned
 from pdev_core.compiler.recipe import Instruction
+from pdev_core.model import forms
+from pdev_core.model.forms import Kind
 
 _MOST_BYTES = 64 << 10
 
@@ -32,7 +34,11 @@ def _lay_out(draft: Draft, members: Sequence[int]) -> int:
 
 
 def _is_worth_packing(draft: Draft, step: Instruction) -> bool:
-    if step.kind != kinds.COLLECTIVE or step.name != "all_reduce" or len(step.args) < 2:
+    if (
+        step.kind != kinds.COLLECTIVE
+        or step.form.kind is not Kind.ELEMENTWISE
+        or len(step.args) < 2
+    ):
         return False
     dtypes = {draft.dtypes.get(x) for x in (*step.args, *step.outs)}
     dtype = dtypes.pop()
@@ -40,7 +46,7 @@ def _is_worth_packing(draft: Draft, step: Instruction) -> bool:
     return is_uniform and sum(draft.nbytes[x] for x in step.args) <= _MOST_BYTES
 
 
-def _form(draft: Draft, step: Instruction, member: int, ready: set[int]) -> Any:
+def _treatment(draft: Draft, step: Instruction, member: int, ready: set[int]) -> Any:
     """What an elementwise instruction does to `member`, if its other operands are scalars."""
     if not is_elementwise(step) or draft.dtypes[step.outs[0]] != draft.dtypes[member]:
         return None
@@ -65,10 +71,10 @@ def pack_small_buckets(draft: Draft) -> None:
     steps, draft.instructions = draft.instructions, []
 
     def emit(like: Instruction, **changes: Any) -> None:
-        draft.instructions.append(dataclasses.replace(like, **changes))
+        draft.instructions.append(dataclasses.replace(like, axes=None, **changes))
 
     def emit_copy(like: Instruction, source: int, target: int) -> None:
-        emit(like, kind=kinds.INTO, function=copy_into, args=[source], outs=[target], several=False)
+        draft.instructions.append(elementwise(like, copy_into, [source], target))
 
     for step in steps:
         ready.update(step.outs)
@@ -87,7 +93,7 @@ def pack_small_buckets(draft: Draft) -> None:
         total = draft.new_register(draft.shapes[whole], draft.dtypes[whole])
         emit(step, args=[whole], outs=[total])
         is_scaled = outputs.isdisjoint(members) and all(len(readers[x]) == 1 for x in members)
-        forms = {_form(draft, readers[x][0], x, ready) if is_scaled else None for x in members}
+        forms = {_treatment(draft, readers[x][0], x, ready) if is_scaled else None for x in members}
         if len(forms) == 1 and None not in forms:
             followers = [readers[x][0] for x in members]
             args = [total if x == members[0] else x for x in followers[0].args]
@@ -103,6 +109,8 @@ def copy_out_of_buffers(draft: Draft) -> None:
     for x in draft.outputs:
         if draft.root(x) in draft.buffers:
             source, x = x, draft.new_register(draft.shapes[x], draft.dtypes[x])
-            draft.instructions.append(Instruction(kinds.INTO, copy_into, [source], [x], {}))
+            draft.instructions.append(
+                Instruction(kinds.INTO, copy_into, [source], [x], {}, forms.ELEMENTWISE)
+            )
         outputs.append(x)
     draft.outputs = outputs

@@ -33,15 +33,18 @@ class Plan:
             fold_constants(draft)
         if "packing" in recipe.passes:
             pack_small_buckets(draft)
-        widen_limits(draft)
+        if "wide limits" in recipe.passes:
+            widen_limits(draft)
         place_writes(draft)
         copy_out_of_buffers(draft)
         if "blocks" in recipe.passes:
             run_in_blocks(draft)
+        if "windows" in recipe.passes:
             slide_over_halos(draft)
         if "buffers" in recipe.passes:
             assign_buffers(draft, allocate_shared)
             fix_views(draft)
+        self.setup, self.instructions = draft.setup, draft.instructions
         source = Source(draft, collective_follows=not recipe.is_transaction)
         self._names = source.objects
         self._origins = [step and (step.name, step.site) for step in source.origins]

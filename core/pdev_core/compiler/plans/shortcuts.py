@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 from typing import Any
 
@@ -10,39 +9,43 @@ import numpy as np
 
 from pdev_core.base.arrays import stand_in
 from pdev_core.compiler import recipe as kinds
-from pdev_core.compiler.draft import Draft, copy_into, is_elementwise
+from pdev_core.compiler.draft import Draft, copy_into, elementwise, is_elementwise
 from pdev_core.compiler.recipe import Instruction
+from pdev_core.model.op import Attrs
 
 _ARITHMETIC = (np.add, np.subtract, np.multiply, np.divide, np.maximum, np.minimum)
 _VECTORISED_ROWS = range(32, 1 << 16)
 
 
-def _take_shortcut(draft: Draft, step: Instruction) -> None:
-    """Use the one that the op declares, if it has one for these shapes and dtypes."""
+def _take_shortcut(draft: Draft, step: Instruction) -> Attrs:
+    """Use the one that the op declares, if it has one for these shapes and dtypes.
+
+    Returns the keyword arguments of the function that the instruction then has.
+    """
     registers = [*step.outs, *step.args]
     if step.shortcut is None or not all(type(x) is int and x in draft.shapes for x in registers):
-        return
+        return {} if step.kind in (kinds.STORE, kinds.CONTROL) else step.attrs
     stand_ins = [stand_in(draft.shapes[x], draft.dtypes[x]) for x in registers]
-    shortcut = step.shortcut(*stand_ins, **step.attrs)
+    shortcut = step.shortcut(step.axes, *stand_ins, **step.attrs)
     if shortcut is None:
-        return
+        return step.attrs
     if shortcut.pattern is not None:
         draft.slices[step.outs[0]] = step.args[0], shortcut.pattern
-    step.kind = kinds.VIEW if shortcut.is_view else kinds.INTO
-    step.function, step.attrs = shortcut.function, shortcut.attrs or {}
+    step.kind, step.function = kinds.VIEW if shortcut.is_view else kinds.INTO, shortcut.function
     step.set_args([*((constant,) for constant in shortcut.constants), *step.args])
+    return shortcut.attrs or {}
 
 
 def choose_functions(draft: Draft) -> None:
     for step in draft.instructions:
-        _take_shortcut(draft, step)
+        keywords = _take_shortcut(draft, step)
         if step.kind in (kinds.VIEW, kinds.MAYBE_VIEW) and not draft.shapes[step.outs[0]]:
             step.kind = kinds.CALL  # NumPy may give a scalar
         elif step.kind == kinds.INTO and draft.dtypes[step.outs[0]].kind not in "biufc":
             step.kind = kinds.CALL
         step.is_broadcast = step.kind == kinds.VIEW and step.function is np.broadcast_to
-        if step.attrs and step.kind != kinds.CONTROL:
-            step.function, step.attrs = functools.partial(step.function, **step.attrs), {}
+        if keywords:
+            step.function = functools.partial(step.function, **keywords)
 
 
 def simplify_operands(draft: Draft) -> None:
@@ -62,10 +65,7 @@ def simplify_operands(draft: Draft) -> None:
             elif type(x) is int and x in draft.recipe.floats:
                 if (x, dtype) not in converted:
                     converted[x, dtype] = draft.new_register((), dtype)
-                    outs = [converted[x, dtype]]
-                    conversions.append(
-                        dataclasses.replace(step, function=copy_into, args=[x], outs=outs)
-                    )
+                    conversions.append(elementwise(step, copy_into, [x], converted[x, dtype]))
                 step.rename({x: converted[x, dtype]})
     draft.instructions[:0] = conversions
 

@@ -62,14 +62,18 @@ def _changes(step: Instruction) -> list[int]:
     return [one.outs[0] for one in step.body or [step] if one.in_place]
 
 
+def _width(draft: Draft, halo: Instruction) -> int:
+    return (draft.shapes[halo.outs[0]][0] - draft.shapes[halo.args[0]][0]) // 2
+
+
 def _window(draft: Draft, halo: Instruction, readers: Any, positions: Any) -> Any:
     """The chain that reads the halo, and its views of it with their slices of a window."""
-    (x,), (padded,), options = halo.args, halo.outs, halo.function.keywords
-    if padded not in draft.shapes or padded in draft.mutated or options["axis"] != 0:
+    (x,), (padded,) = halo.args, halo.outs
+    if halo.axes is None or halo.axes.along != (0,) or padded in draft.mutated:
         return None
     length, views = draft.shapes[x][0], [step.outs[0] for step in readers[padded] if step.outs]
     chains = {step for view in views for step in readers[view]}
-    if len(chains) != 1 or not 0 < 2 * options["width"] <= length:
+    if len(chains) != 1 or not 0 < 2 * _width(draft, halo) <= length:
         return None
     (chain,) = chains
     if (
@@ -94,12 +98,8 @@ def _window(draft: Draft, halo: Instruction, readers: Any, positions: Any) -> An
     return chain, dict(zip(views, zip(offsets, columns)))
 
 
-def _is_halo(step: Instruction) -> bool:
-    return step.kind == kinds.COLLECTIVE and step.name == "halo" and len(step.args) == 1
-
-
 def slide_over_halos(draft: Draft) -> None:
-    halos = [step for step in draft.instructions if _is_halo(step)]
+    halos = [step for step in draft.instructions if step.pads and len(step.args) == 1]
     if not halos:
         return
     readers = readers_of(draft)
@@ -107,7 +107,7 @@ def slide_over_halos(draft: Draft) -> None:
     dropped: set[Instruction] = set()
     for halo in halos:
         if (found := _window(draft, halo, readers, positions)) is not None:
-            (chain, views), (x,), width = found, halo.args, halo.function.keywords["width"]
+            (chain, views), (x,), width = found, halo.args, _width(draft, halo)
             margins = draft.new_register((2 * width, *draft.shapes[x][1:]), draft.dtypes[x])
             dropped.update(readers[halo.outs[0]])
             halo.function, halo.outs = functools.partial(_margins, halo.function, width), [margins]

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from pdev_core.compiler import recipe as kinds
-from pdev_core.compiler.draft import Draft, can_fail, copy_into
+from pdev_core.compiler.draft import Draft, can_fail, copy_into, elementwise
 from pdev_core.compiler.recipe import Instruction
 
 _VIEWS = (kinds.VIEW, kinds.MAYBE_VIEW)
@@ -65,18 +65,22 @@ def place_writes(draft: Draft) -> None:
 
 
 def _write(draft: Draft, step: Instruction, is_free: bool) -> int:
-    def emit(kind: str, function: Any, args: list[Any], outs: list[int], **rest: Any) -> None:
-        changed = {"kind": kind, "function": function, "args": args, "outs": outs, **rest}
-        draft.instructions.append(dataclasses.replace(step, **changed))
+    def emit(kind: str, function: Any, args: list[Any], outs: list[int]) -> None:
+        changed = dataclasses.replace(step, kind=kind, function=function, args=args, outs=outs)
+        draft.instructions.append(changed)
+
+    def emit_into(function: Any, args: list[Any], out: int, in_place: bool = False) -> None:
+        draft.instructions.append(elementwise(step, function, args, out))
+        draft.instructions[-1].in_place = in_place
 
     target: int = step.args[0]
     operands, result = step.args[1:], step.outs[0]
     if not is_free:
         if step.kind == kinds.STORE and step.function is not None and not step.path:
-            emit(kinds.INTO, step.function, step.args, [result])
+            emit_into(step.function, step.args, result)
             return result
         if result in draft.shapes:
-            emit(kinds.INTO, copy_into, [target], [result])
+            emit_into(copy_into, [target], result)
         else:
             emit(kinds.CALL, _copy, [target], [result])
         target = result
@@ -94,7 +98,7 @@ def _write(draft: Draft, step: Instruction, is_free: bool) -> int:
             draft.slices[view] = parent, attrs["pattern"]
         emit(kinds.VIEW, functools.partial(kernel, **attrs), [parent], [view])
     if step.function is None:
-        emit(kinds.INTO, copy_into, operands, [view], in_place=True)
+        emit_into(copy_into, operands, view, in_place=True)
     else:
-        emit(kinds.INTO, step.function, [view, *operands], [view], in_place=True)
+        emit_into(step.function, [view, *operands], view, in_place=True)
     return target

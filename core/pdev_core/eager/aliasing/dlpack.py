@@ -13,14 +13,12 @@ import numpy as np
 from pdev_core.base.arrays import Array, is_masked
 from pdev_core.base.ownership import make_writable, pin, pinned_by
 from pdev_core.eager.aliasing.views import drop_views, path_to
+from pdev_core.eager.conversion import Where, asarray
 from pdev_core.eager.devices import default_device
 from pdev_core.eager.dispatch import host_value
 from pdev_core.eager.tensor import Tensor, wrap
 from pdev_core.model.devices import HOST
 from pdev_core.model.values import HostValue, with_array
-from pdev_core.ops.creation import Where, asarray
-
-CPU = (1, 0)  # DLPack's device type and number
 
 
 def _host_array(tensor: Tensor) -> Array:

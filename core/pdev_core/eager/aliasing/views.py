@@ -10,8 +10,8 @@ import numpy as np
 
 from pdev_core.base.arrays import Array
 from pdev_core.eager.dispatch import execute
-from pdev_core.eager.placement import apply, read
-from pdev_core.eager.recording import Recording, active_trace, recorded_by, recording
+from pdev_core.eager.placement import apply
+from pdev_core.eager.recording import Recording, active_trace, read, recorded_by, recording
 from pdev_core.eager.tensor import Tensor, wrap
 from pdev_core.model.op import Op
 from pdev_core.model.values import HostValue, Traced, Value, frozen
@@ -209,7 +209,7 @@ def drop_views(root: Tensor) -> None:
     for parent in family:
         for reference in parent._views or ():
             view = reference()
-            if view is not None and view._cached is not None:
+            if isinstance(view, View) and view._cached is not None:
                 view._decide()
                 if view._parent is parent:
                     family.append(view)

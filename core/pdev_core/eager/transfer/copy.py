@@ -11,9 +11,9 @@ from pdev_core.eager.devices import WorkerDevice
 from pdev_core.eager.dispatch import execute, new_value
 from pdev_core.eager.transfer.download import fetch, single_value
 from pdev_core.eager.transfer.upload import finish_queueing, queue_parts, upload
+from pdev_core.model import primitives
 from pdev_core.model.devices import HOST, Device
 from pdev_core.model.groups import group_of
-from pdev_core.model.op import OPS
 from pdev_core.model.values import HostValue, Value, spec_of
 from pdev_core.runtime import spans
 from pdev_core.runtime.caller.pool import pool
@@ -56,7 +56,7 @@ def send(value: Value, source: str, targets: Sequence[str]) -> Value:
     names = (source, *others)
     both = WorkerDevice(group_of(names), names, None)
     on_source = assemble(both, [value] + [None] * len(others), False)
-    (sent,) = execute(OPS["broadcast"], both, [on_source], {"root": 0})
+    (sent,) = execute(primitives.broadcast, both, [on_source], {"root": 0})
     assert isinstance(sent, Value)
     return sent
 

@@ -20,12 +20,13 @@ from pdev_core.base.arrays import (
 )
 from pdev_core.base.errors import DivergenceError
 from pdev_core.eager.dispatch import ask, new_value, submit, synchronize
+from pdev_core.eager.recording import need_data
 from pdev_core.eager.transfer.upload import CHUNK_BYTES, SECONDS_PER_UPLOAD, fill, is_inline
 from pdev_core.model.op import COMPUTE
-from pdev_core.model.values import HostValue, Spec, Traced, Value, need_data, spec_of
+from pdev_core.model.values import HostValue, Spec, Traced, Value, spec_of
 from pdev_core.runtime import spans
 from pdev_core.runtime.counts import counts
-from pdev_core.runtime.protocol import REQUEST, plain_code
+from pdev_core.runtime.protocol import REQUEST, constants, plain_code
 from pdev_core.runtime.system import machine
 from pdev_core.runtime.system.heap import Address, OwnerGoneError, heap
 from pdev_core.runtime.worker import here
@@ -74,7 +75,7 @@ def resolve(value: Value) -> tuple[DType, tuple[Shape, ...]]:
     spec = value.spec
     if spec.dtype is None or spec.shapes is None:
         if type(value) is Traced:
-            return value.trace.resolve(value)  # type: ignore[no-any-return]
+            return value.trace.resolve(value)
         dtypes, shapes = zip(*ask(value.device, _OUTLINE, [value.id]))
         dtype = dtypes[0]
         if len(set(dtypes)) > 1:
@@ -96,7 +97,7 @@ def _download(value: Value, dtype: DType, shapes: Sequence[Shape]) -> list[Array
     arrays = [np.empty(shape, dtype) for shape in shapes]
     step = max(1, CHUNK_BYTES // len(arrays) // dtype.itemsize)
     for start in range(0, value.spec.size, step):
-        operands = [value.id, (start,), (start + step,), (value.spec.replicated,)]
+        operands = [value.id, *constants(start, start + step, value.spec.replicated)]
         for array, data in zip(arrays, ask(value.device, _READ_CHUNK, operands)):
             fill(array, start, data)
     return arrays

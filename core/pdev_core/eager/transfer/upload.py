@@ -5,15 +5,17 @@ from __future__ import annotations
 import math
 import mmap
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from pdev_core.base.arrays import Array, DType, Shape, check_dtype, decode, encode
 from pdev_core.base.sites import user_site
-from pdev_core.eager.dispatch import find_step, host_value, new_value, submit
+from pdev_core.eager.dispatch import execute, host_value, new_value
+from pdev_core.eager.recording import recorded_by
+from pdev_core.model import primitives
 from pdev_core.model.devices import HOST, Device
-from pdev_core.model.op import COMPUTE, OPS, WRITE
+from pdev_core.model.op import COMPUTE, WRITE
 from pdev_core.model.values import Value, spec_of
 from pdev_core.runtime import spans
 from pdev_core.runtime.caller import watchers
@@ -156,10 +158,8 @@ def _upload_to_cluster(
     on_first = _stream(device, [arrays[0], *[np.empty(0, dtype)] * (device._group.size - 1)], dtype)
     if not device._group.parallel:
         return on_first
-    step, references = find_step(OPS["broadcast"], device, [on_first], {"root": 0})
-    value = new_value(device, step.specs[0])
-    submit(device, step.code, (value.id,), references, step.seconds)
-    return value
+    with recorded_by((), None):
+        return cast(Value, execute(primitives.broadcast, device, [on_first], {"root": 0})[0])
 
 
 def upload(device: Device, arrays: Sequence[Array], dtype: DType, replicated: bool) -> Value:

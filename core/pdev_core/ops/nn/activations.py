@@ -11,6 +11,7 @@ import numpy as np
 
 from pdev_core.base.arrays import Array
 from pdev_core.eager.placement import apply
+from pdev_core.model import forms
 from pdev_core.model.op import Op, define
 from pdev_core.ops.nn.calling import call, float_dtype, floats_like, masked, real_dtype, working
 from pdev_core.ops.nn.gaussian import DENSITY_AT_0, FAR, tail_and_bell
@@ -29,12 +30,14 @@ def _where_positive(g: Array, x: Array) -> Any:
 _WHERE_POSITIVE: Op = define(
     "nn.where_positive",
     _where_positive,
+    forms.ELEMENTWISE,
     floats_like,
     gradient=(lambda g, _r, _g, x: apply(_WHERE_POSITIVE, g, x), None),
 )
 _RELU = define(
     "nn.relu",
     _relu,
+    forms.ELEMENTWISE,
     lambda x: (np.shape(x), real_dtype(x)),
     gradient=(lambda g, r, _x: apply(_WHERE_POSITIVE, g, r),),
 )
@@ -63,6 +66,7 @@ def _sigmoid(x: Array) -> Any:
 _SIGMOID = define(
     "nn.sigmoid",
     partial(_in_blocks, _sigmoid),
+    forms.ELEMENTWISE,
     floats_like,
     gradient=(lambda g, r, _x: g * (r * (1 - r)),),
 )
@@ -115,11 +119,16 @@ def _gelu_curvature(g: Any, _r: Any, x: Any, *, approximate: bool) -> Any:
 
 
 _GELU_SLOPE = define(
-    "nn.gelu_slope", partial(_in_blocks, _gelu_slope), floats_like, gradient=(_gelu_curvature,)
+    "nn.gelu_slope",
+    partial(_in_blocks, _gelu_slope),
+    forms.ELEMENTWISE,
+    floats_like,
+    gradient=(_gelu_curvature,),
 )
 _GELU = define(
     "nn.gelu",
     partial(_in_blocks, _gelu),
+    forms.ELEMENTWISE,
     floats_like,
     gradient=(lambda g, _r, x, **attrs: g * apply(_GELU_SLOPE, x, **attrs),),
 )

@@ -14,11 +14,11 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from pdev_core.base.arrays import Array, DType, as_array, check_dtype
 from pdev_core.base.trees import find
-from pdev_core.eager.dispatch import SCALARS
 from pdev_core.eager.placement import apply
 from pdev_core.eager.tensor import Tensor
 from pdev_core.model.op import Op
 from pdev_core.model.rules import Outline
+from pdev_core.model.scalars import SCALARS
 from pdev_core.runtime.worker import here
 
 _SINGLE, _DOUBLE = np.dtype(np.float32), np.dtype(np.float64)

@@ -11,11 +11,13 @@ from numpy.lib.stride_tricks import as_strided
 
 from pdev_core.base.arrays import Array, DType, Shape
 from pdev_core.eager.placement import apply
+from pdev_core.eager.shapes import static_shape
+from pdev_core.model import forms
+from pdev_core.model.forms import Kind
 from pdev_core.model.op import Op, define
 from pdev_core.model.rules import Outline
 from pdev_core.ops.nn.calling import call, float_dtype, real_dtype, working
 from pdev_core.ops.nn.windows import Slide, as_padding, as_pair, overlaps, slides, unless_too_small
-from pdev_core.ops.sizes import static_shape
 
 _PIECE = 1 << 17  # elements of patches at a time, so that they are still in cache for the product
 _FEWEST_PATCHES = 256  # in a piece, or BLAS spends its time packing the filters
@@ -127,6 +129,7 @@ def _flops(result: Shape, filters: Shape) -> float:
 _CONV: Op = define(
     "nn.conv2d",
     _conv,
+    forms.subscripts("n__c,__cf->n__f", Kind.CONTRACTION),
     _conv_rule,
     gradient=(
         lambda g, _r, _x, w, **how: apply(_TO_IMAGES, g, w, shape=static_shape(_x), **how),
@@ -137,6 +140,7 @@ _CONV: Op = define(
 _TO_IMAGES: Op = define(
     "nn.conv2d_to_images",
     _to_images,
+    forms.OPAQUE,
     _back_rule,
     gradient=(
         lambda h, _r, _g, w, shape, **how: apply(_CONV, h, w, **how),
@@ -147,6 +151,7 @@ _TO_IMAGES: Op = define(
 _TO_FILTERS: Op = define(
     "nn.conv2d_to_filters",
     _to_filters,
+    forms.OPAQUE,
     _back_rule,
     gradient=(
         lambda h, _r, _x, g, shape, **how: apply(_TO_IMAGES, g, h, shape=static_shape(_x), **how),

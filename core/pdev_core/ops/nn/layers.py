@@ -9,7 +9,7 @@ import numpy as np
 
 from pdev_core.base.arrays import Array
 from pdev_core.eager.placement import apply
-from pdev_core.model import rules
+from pdev_core.model import forms, rules
 from pdev_core.model.gradients import Joint, unchanged
 from pdev_core.model.op import Op, define
 from pdev_core.ops.nn.calling import as_axis, axes_of, call, float_dtype, floats_like, working
@@ -29,7 +29,9 @@ def _bias_add(x: Any, bias: Any) -> Any:
     return x + bias
 
 
-_BIAS_ADD = define("nn.bias_add", _bias_add, _bias_add_rule, gradient=(unchanged,) * 2)
+_BIAS_ADD = define(
+    "nn.bias_add", _bias_add, forms.ELEMENTWISE, _bias_add_rule, gradient=(unchanged,) * 2
+)
 
 
 def bias_add(x: Any, bias: Any) -> Any:
@@ -51,6 +53,7 @@ def _spread_mean(x: Array, *, axis: Any) -> Array:
 _SPREAD_MEAN: Op = define(
     "nn.spread_mean",
     _spread_mean,
+    forms.along(),
     floats_like,
     gradient=(lambda g, _r, _x, axis: apply(_SPREAD_MEAN, g, axis=axis),),
 )
@@ -83,6 +86,7 @@ def _standardize_gradient(
 _STANDARDIZE = define(
     "nn.standardize",
     _standardize,
+    forms.along(),
     _standardize_rule,
     gradient=Joint(_standardize_gradient),
     results=lambda inputs: 2,
@@ -112,6 +116,7 @@ def _div_no_nan(x: Any, y: Any) -> Array:
 _DIV_NO_NAN = define(
     "div_no_nan",
     _div_no_nan,
+    forms.ELEMENTWISE,
     rules.broadcasting(np.divide),
     gradient=(
         lambda g, _r, _x, y: div_no_nan(g, y),

@@ -10,6 +10,8 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from pdev_core.base.arrays import Array, DType
 from pdev_core.eager.placement import apply
+from pdev_core.model import forms
+from pdev_core.model.forms import Kind
 from pdev_core.model.op import Op, define
 from pdev_core.model.rules import Outline, reduced_shape
 from pdev_core.ops.nn.calling import as_axis, axes_of, call, float_dtype, working
@@ -55,7 +57,7 @@ def _softmax_gradient(g: Any, r: Any, _x: Any, *, axis: Any) -> Any:
     return r * (g - np.sum(g * r, axis, keepdims=True))
 
 
-_SOFTMAX = define("nn.softmax", _softmax, _along_rule, gradient=(_softmax_gradient,))
+_SOFTMAX = define("nn.softmax", _softmax, forms.along(), _along_rule, gradient=(_softmax_gradient,))
 
 
 def softmax(x: Any, axis: Any = -1) -> Any:
@@ -74,6 +76,7 @@ def _log_softmax(x: Any, *, axis: Any) -> Array:
 _LOG_SOFTMAX = define(
     "nn.log_softmax",
     _log_softmax,
+    forms.along(),
     _along_rule,
     gradient=(lambda g, r, _x, axis: g - np.exp(r) * np.sum(g, axis, keepdims=True),),
 )
@@ -109,9 +112,15 @@ def _logsumexp_gradient(g: Any, _r: Any, x: Any, *, axis: Any, keepdims: bool) -
 
 
 _LOGSUMEXP_SLOPE = define(
-    "nn.logsumexp_slope", _logsumexp_slope, _along_rule, gradient=(_softmax_gradient,)
+    "nn.logsumexp_slope",
+    _logsumexp_slope,
+    forms.along(),
+    _along_rule,
+    gradient=(_softmax_gradient,),
 )
-_LOGSUMEXP = define("nn.logsumexp", _logsumexp, _logsumexp_rule, gradient=(_logsumexp_gradient,))
+_LOGSUMEXP = define(
+    "nn.logsumexp", _logsumexp, forms.REDUCTION, _logsumexp_rule, gradient=(_logsumexp_gradient,)
+)
 
 
 def logsumexp(x: Any, axis: Any = None, keepdims: bool = False) -> Any:
@@ -181,6 +190,7 @@ def _cross_entropy_back(g: Any, logits: Array, labels: Any) -> Array:
 _CROSS_ENTROPY_BACK: Op = define(
     "nn.cross_entropy_back",
     _cross_entropy_back,
+    forms.subscripts("...,..._,...->..._"),
     lambda g, logits, labels: (logits.shape, logits.dtype),
     gradient=(
         lambda h, _r, _g, x, labels: np.sum(h * apply(_CROSS_ENTROPY_BACK, 1, x, labels), -1),
@@ -193,6 +203,7 @@ _CROSS_ENTROPY_BACK: Op = define(
 _CROSS_ENTROPY = define(
     "nn.sparse_softmax_cross_entropy",
     _cross_entropy,
+    forms.subscripts("..._,...->..."),
     _cross_entropy_rule,
     gradient=(lambda g, _r, x, labels: apply(_CROSS_ENTROPY_BACK, g, x, labels), None),
 )
@@ -217,7 +228,9 @@ def _one_hot(labels: Any, *, classes: int, dtype: DType, axis: int) -> Array:
     return result
 
 
-_ONE_HOT = define("nn.one_hot", _one_hot, _one_hot_rule, gradient=(None,))
+_ONE_HOT = define(
+    "nn.one_hot", _one_hot, forms.with_new_axes(Kind.ALONG_AXIS), _one_hot_rule, gradient=(None,)
+)
 
 
 def one_hot(labels: Any, num_classes: int, *, dtype: Any = np.float32, axis: int = -1) -> Any:

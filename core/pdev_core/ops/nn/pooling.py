@@ -8,11 +8,14 @@ import numpy as np
 
 from pdev_core.base.arrays import Array, DType, Shape
 from pdev_core.eager.placement import apply
+from pdev_core.eager.shapes import static_shape
+from pdev_core.model import forms
 from pdev_core.model.op import Op, define
 from pdev_core.model.rules import Outline
 from pdev_core.ops.nn.calling import call, float_dtype, masked, real_dtype, working
 from pdev_core.ops.nn.windows import Slide, as_padding, as_pair, overlaps, slides, unless_too_small
-from pdev_core.ops.sizes import static_shape
+
+_PER_IMAGE = forms.along((1, 2))
 
 
 def _pooled_shape(x: Any, geometry: dict[str, Any]) -> Shape:
@@ -81,18 +84,21 @@ def _from_winners(h: Array, x: Array, pooled: Array, **geometry: Any) -> Array:
 _TO_WINNERS: Op = define(
     "nn.max_pool_to_winners",
     _to_winners,
+    _PER_IMAGE,
     lambda g, x, pooled, **how: (x.shape, g.dtype),
     gradient=(lambda h, _r, _g, x, y, **how: apply(_FROM_WINNERS, h, x, y, **how), None, None),
 )
 _FROM_WINNERS: Op = define(
     "nn.max_pool_from_winners",
     _from_winners,
+    _PER_IMAGE,
     lambda h, x, pooled, **how: (pooled.shape, h.dtype),
     gradient=(lambda g, _r, _h, x, y, **how: apply(_TO_WINNERS, g, x, y, **how), None, None),
 )
 _MAX_POOL = define(
     "nn.max_pool",
     _max_pool,
+    _PER_IMAGE,
     _max_pool_rule,
     gradient=(lambda g, r, x, **how: apply(_TO_WINNERS, g, x, r, **how),),
 )
@@ -142,12 +148,14 @@ def _avg_pool_back(g: Array, *, shape: Shape, **geometry: Any) -> Array:
 _AVG_POOL: Op = define(
     "nn.avg_pool",
     _avg_pool,
+    _PER_IMAGE,
     _avg_pool_rule,
     gradient=(lambda g, _r, _x, **how: apply(_AVG_POOL_BACK, g, shape=static_shape(_x), **how),),
 )
 _AVG_POOL_BACK: Op = define(
     "nn.avg_pool_back",
     _avg_pool_back,
+    forms.OPAQUE,
     lambda g, shape, **how: (shape, g.dtype),
     gradient=(lambda h, _r, _g, shape, **how: apply(_AVG_POOL, h, **how),),
 )

@@ -11,11 +11,12 @@ import numpy as np
 
 from pdev_core.base.arrays import Array, Shape
 from pdev_core.eager.placement import apply
+from pdev_core.eager.shapes import static_shape
+from pdev_core.model import forms
 from pdev_core.model.gradients import Joint
 from pdev_core.model.op import Op, define
 from pdev_core.model.rules import Outline
 from pdev_core.ops.random import streams
-from pdev_core.ops.sizes import static_shape
 
 Sampler = Callable[..., Any]  # takes a NumPy generator, the parameters and the attributes
 
@@ -46,6 +47,7 @@ def _declare(
     DRAWS[name] = define(
         f"random.{name}",
         partial(_draw, sampler or partial(_numpys, name)),
+        forms.OPAQUE,
         lambda state, *given, **attrs: [(state.shape, state.dtype), outline(*given, **attrs)],
         results=lambda inputs: 2,
         **properties,
@@ -221,8 +223,11 @@ def _count_split_draw(state: Array) -> Array:
 
 for _name in ("integers", "normal", "random", "standard_normal", "uniform"):
     SPLIT_DRAWS[_name] = define(
-        f"random.split_{_name}", partial(_split_draw, _name), partial(_split_outline, _name)
+        f"random.split_{_name}",
+        partial(_split_draw, _name),
+        forms.OPAQUE,
+        partial(_split_outline, _name),
     )
 COUNT_SPLIT_DRAW = define(
-    "random.count_split_draw", _count_split_draw, lambda x: (x.shape, x.dtype)
+    "random.count_split_draw", _count_split_draw, forms.OPAQUE, lambda x: (x.shape, x.dtype)
 )

@@ -1,7 +1,11 @@
 """The kernels of the runtime's own commands, which run on a worker."""
 
+from __future__ import annotations
+
 from typing import Any
 
+from pdev_core.base.errors import DeviceLostError
+from pdev_core.runtime.failures import FailedInput
 from pdev_core.runtime.worker import here
 
 
@@ -26,3 +30,15 @@ def finish_work() -> None:
     """A GPU has a queue of its own. The pings that pace the caller do not wait for it."""
     if here.plugin:
         here.plugin.synchronize()
+
+
+def same(array: Any) -> Any:
+    return array
+
+
+def same_unless_lost(id: int) -> Any:
+    """A part that a restart lost is no error yet, if it is about to be replaced."""
+    try:
+        return here.current_member().values[id]
+    except DeviceLostError as error:
+        raise FailedInput(here.current_member().failure_of(error)) from None

@@ -12,9 +12,9 @@ import numpy as np
 from pdev_core.base.errors import DeviceLostError
 from pdev_core.base.errstate import errstate
 from pdev_core.base.ownership import make_writable
+from pdev_core.model.attributes import localize
 from pdev_core.model.link import Link
-from pdev_core.model.op import COLLECTIVE, COMPUTE, REPLACE, WRITE
-from pdev_core.model.values import localize
+from pdev_core.model.op import COLLECTIVE, COMPUTE, REPLACE, WRITE, WRITES
 from pdev_core.runtime import spans
 from pdev_core.runtime.counts import counts
 from pdev_core.runtime.failures import FailedInput, Failure
@@ -36,7 +36,7 @@ Runner = Callable[[Any, Any], None]  # It takes a command's `out` and its operan
 
 class _Values(dict[Any, Any]):
     def __init__(self) -> None:
-        self.failed: dict[Out, Failure] = {}
+        self.failed: dict[Any, Failure] = {}
         self.device = ""
 
     def __missing__(self, id: int) -> Any:
@@ -113,7 +113,7 @@ class Member:
             self._last_failed_request = out, failure
             self.send(("reply", out, failure))
             return
-        if role not in (WRITE, REPLACE):
+        if role not in WRITES:
             results = PlanCall(*operands).results if role == PLAN else out
             for id in [results] if isinstance(results, int) else results:
                 self.values.failed[id] = failure

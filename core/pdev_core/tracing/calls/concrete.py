@@ -6,18 +6,17 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from pdev_core.base.trees import flatten
+from pdev_core.base.trees import leaves_of
 from pdev_core.compiler.stages import Executable
 from pdev_core.eager.aliasing.views import View, root_of
 from pdev_core.eager.aliasing.writes import overwrite
-from pdev_core.eager.placement import read
-from pdev_core.eager.recording import recorded_by
+from pdev_core.eager.recording import read, recorded_by
 from pdev_core.eager.tensor import Tensor, wrap
 from pdev_core.eager.variable import Variable
-from pdev_core.model.program import Program
+from pdev_core.model.program import Names, Program
 from pdev_core.model.scalars import Scalar
 from pdev_core.tracing.calls.overlap import Tangled, shows_same_memory, tangled_places
-from pdev_core.tracing.capture.replay import Names, replay
+from pdev_core.tracing.capture.replay import replay
 from pdev_core.tracing.capture.templates import build_result, make_template
 from pdev_core.tracing.capture.trace import Capture, Trace, stored_value
 from pdev_core.tracing.python_state.holders import Holdings
@@ -56,7 +55,7 @@ class Concrete:
             result = call()
             with recorded_by((), trace):
                 self.template, outputs = make_template(trace, result, given)
-            self.result_specs = [x._value.spec for x in flatten(result)[0] if isinstance(x, Tensor)]
+            self.result_specs = [x._value.spec for x in leaves_of(result) if isinstance(x, Tensor)]
             captures = _captures(trace)
             inputs = [*given, *captures]
             finals = {

@@ -16,23 +16,26 @@ from pdev_core.base.trees import substitute
 from pdev_core.eager.aliasing.writes import write_to_root
 from pdev_core.eager.dispatch import execute
 from pdev_core.eager.moves import identity
-from pdev_core.eager.placement import MOVE, bring, read, transfer
-from pdev_core.eager.recording import Recording, active_trace, recording
+from pdev_core.eager.placement import MOVE, bring
+from pdev_core.eager.recording import Recording, active_trace, read, recording
 from pdev_core.eager.tensor import wrap
 from pdev_core.eager.transfer.download import resolve
+from pdev_core.model.attributes import Dimension, per_rank
 from pdev_core.model.devices import Device
 from pdev_core.model.gradients import Joint
-from pdev_core.model.op import MACRO, NOTE, REPLACE, SCALAR, TRANSFER, WRITE, Op
-from pdev_core.model.program import Name, Node, Program, free_names, names_in
+from pdev_core.model.op import MACRO, NOTE, REPLACE, SCALAR, TRANSFER, WRITES, Op
+from pdev_core.model.program import (
+    GUARD,
+    Names,
+    Node,
+    Program,
+    calculate,
+    free_names,
+    look_up,
+    names_in,
+)
 from pdev_core.model.scalars import pinned
-from pdev_core.model.values import Dimension, Value, per_rank
-from pdev_core.tracing.capture.trace import GUARD, calculate
-
-Names = dict[int, Any]
-
-
-def look_up(names: Names, operands: Sequence[Any]) -> list[Any]:
-    return [names.get(x.id, x) if isinstance(x, Name) else x for x in operands]
+from pdev_core.model.values import Value
 
 
 def replay(program: Program, inputs: Sequence[Any], device: Device | None = None) -> list[Any]:
@@ -89,8 +92,8 @@ def _run(node: Node, operands: list[Any], attrs: Any, override: Device | None) -
     if op.role == TRANSFER:
         if override is not None and op is not MOVE:
             raise TraceError("a graph from specs runs on one device: it cannot pack or split one")
-        return operands if override else [transfer(op, device, operands, **attrs)]
-    if op.role in (WRITE, REPLACE):
+        return operands if override else [execute(op, device, operands, attrs)]
+    if op.role in WRITES:
         target = wrap(operands.pop(0))
         if op.role == REPLACE:
             attrs = {**attrs, "shape": per_rank(target.shapes)}
@@ -106,21 +109,18 @@ def _run(node: Node, operands: list[Any], attrs: Any, override: Device | None) -
 
 
 def note(node: Node, names: Names) -> None:
-    active = recording.get()
+    active, gradient = recording.get(), node.op.gradient
+    assert isinstance(gradient, Joint)
+
+    def rule(gs: Any, results: Any, inputs: Any, wanted: Any) -> Any:
+        """A user's `backward` holds tensors from the trace. They mean this call's values."""
+        now = recording.get() or Recording(())
+        token = recording.set(now._replace(renamed=(names, *now.renamed)))
+        try:
+            return gradient.rule(gs, results, inputs, wanted)
+        finally:
+            recording.reset(token)
+
     if active is not None:
-        rule = functools.partial(_with_names, node.op.gradient.rule, names)
         op = Op(node.op.name, node.op.kernel, gradient=Joint(rule, exact=True))
-        inputs, results = look_up(names, node.inputs), look_up(names, node.outputs)
-        active.note(op, inputs, results, {})
-        if active.trace is not None:
-            active.trace.note_gradient(op, inputs, results)
-
-
-def _with_names(rule: Any, names: Names, /, *arguments: Any) -> Any:
-    """A user's `backward` holds tensors from the trace. They mean this call's values."""
-    active = recording.get() or Recording(())
-    token = recording.set(active._replace(renamed=(names, *active.renamed)))
-    try:
-        return rule(*arguments)
-    finally:
-        recording.reset(token)
+        active.note_custom(op, look_up(names, node.inputs), look_up(names, node.outputs))

@@ -9,15 +9,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pdev_core.base.trees import Slot, find, rebuild
+from pdev_core.base.trees import Slot, containers, find
 from pdev_core.eager.aliasing.views import View, derive, lineage, root_of
-from pdev_core.eager.placement import read
+from pdev_core.eager.recording import read
 from pdev_core.eager.tensor import Tensor, wrap
+from pdev_core.model.attributes import Dimension
 from pdev_core.model.op import Op
 from pdev_core.model.scalars import Scalar, pinned
-from pdev_core.model.values import Dimension, Value
+from pdev_core.model.values import Value
 from pdev_core.tracing.capture.trace import Capture, Trace
-from pdev_core.tracing.python_state.signature import items_of
 
 # A template is made of a `Slot` for each of the program's outputs, constants, and these two.
 
@@ -38,10 +38,7 @@ class ViewOf(NamedTuple):
 
 
 def map_result(fn: Callable[[Any], Any], x: Any) -> Any:
-    children = None if type(x) in (Slot, Given, ViewOf) else items_of(x)
-    if children is None:
-        return fn(x)
-    return rebuild(x, {key: map_result(fn, child) for key, child in children.items()})
+    return containers.map(fn, x, leaf=(Given, ViewOf))
 
 
 def build_result(template: Any, outputs: Sequence[Any], inputs: Sequence[Any]) -> Any:
@@ -70,8 +67,7 @@ def make_template(trace: Trace, result: Any, given: Sequence[Any]) -> tuple[Any,
     for place, x in reversed(list(enumerate(given))):
         if type(x) is Capture:
             parts[id(x.stand_in)] = Given(place)
-    returned: dict[int, Any] = {}
-    map_result(lambda x: returned.setdefault(id(x), x), result)
+    returned = {id(x): x for x in containers.leaves(result)}
     sharers = collections.Counter(id(root_of(x)) for x in returned.values())
 
     def stays_a_view(x: View) -> bool:

@@ -6,47 +6,31 @@ takes the reads and writes, and each call then reads the real tensor and writes 
 
 from __future__ import annotations
 
-import functools
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
+from pdev_core.base.arrays import DType, Shape
 from pdev_core.base.errors import TraceError
 from pdev_core.base.errstate import error_modes
 from pdev_core.base.sites import user_site
 from pdev_core.base.trees import substitute
-from pdev_core.eager.placement import apply, read, transfer
-from pdev_core.eager.recording import active_logs, recorded_by, recording
-from pdev_core.eager.steps import infer
+from pdev_core.eager.dispatch import execute
+from pdev_core.eager.placement import apply
+from pdev_core.eager.recording import Tape, active_logs, active_trace, read, recorded_by, recording
+from pdev_core.eager.steps import Inferred, infer
 from pdev_core.eager.tensor import Tensor, wrap
 from pdev_core.eager.transfer.download import known_spec
 from pdev_core.model.devices import HOST, Device
 from pdev_core.model.groups import Group
-from pdev_core.model.op import NOTE, SCALAR, Op
-from pdev_core.model.program import Node
-from pdev_core.model.scalars import Scalar, check_guard, pinned
+from pdev_core.model.op import NOTE, OPEN, TRANSFER, Attrs, Op, Operands
+from pdev_core.model.program import GUARD, Name, Node, calculate, scalar_op
+from pdev_core.model.scalars import Scalar, pinned
 from pdev_core.model.values import Spec, Traced, Value, ids
 from pdev_core.ops.ufuncs import UFUNC_OPS
-from pdev_core.tracing.shapes import layouts, trials
-
-GUARD = Op("guard", check_guard, role=SCALAR, is_check=True)
-
-
-@functools.cache
-def scalar_op(function: Callable[..., Any]) -> Op:
-    return Op(function.__name__, function, role=SCALAR)
-
-
-def calculate(function: Callable[..., Any], operands: Sequence[Any]) -> Any:
-    """Arithmetic on numbers, of which some may stand for an open trace's."""
-    for x in operands:
-        if type(x) is Scalar:
-            if not x.trace.is_open:
-                raise x.trace.no_data_error()
-            return x.trace.add_scalar(function, operands)
-    return function(*operands)
 
 
 class VariableCreated(BaseException):
@@ -65,7 +49,7 @@ def stored_value(tensor: Any) -> Value:
     return value
 
 
-class Trace:
+class Trace(ABC):
     is_abstract = False
 
     def __init__(self, name: str, parent: Trace | None = None) -> None:
@@ -73,7 +57,7 @@ class Trace:
         self.first_id = next(ids)  # values with a later one were made inside
         self.is_open = True
         self.may_run_eagerly = False
-        self.outer_logs: tuple[Any, ...] = ()  # of the tapes around a branch
+        self.outer_logs: tuple[Tape, ...] = ()  # of the tapes around a branch
         self.conditions: list[Callable[[Any], bool]] = []  # on the calls that it may serve
         self.inlined: set[Any] = set()  # the traced functions that were called inside
         self.on_gradient: Callable[[Sequence[Tensor]], None] | None = None  # takes its sources
@@ -81,7 +65,7 @@ class Trace:
         self.makers: dict[int, Node] = {}
         self.captures: dict[int, Capture] = {}  # by the tensor's identity
         self.arguments: dict[int, Capture] = {}  # the same, for those that the caller passed
-        self.steps: dict[Any, Any] = {} if parent is None else parent.steps
+        self.steps: dict[tuple[object, ...], Inferred] = {} if parent is None else parent.steps
 
     @contextmanager
     def recording(self) -> Iterator[None]:
@@ -101,7 +85,7 @@ class Trace:
         trace.outer_logs = active_logs()
         return trace
 
-    def sees(self, other: Trace | None) -> bool:
+    def sees(self, other: object) -> bool:
         return other is self or (self.parent is not None and self.parent.sees(other))
 
     @property
@@ -173,7 +157,9 @@ class Trace:
 
     # Nodes
 
-    def add(self, op: Op, device: Device, inputs: Any, outputs: Any, attrs: Any) -> Node:
+    def add(
+        self, op: Op, device: Device, inputs: Operands, outputs: Sequence[Name], attrs: Attrs
+    ) -> Node:
         if not self.is_open:
             raise self.no_data_error()
         for x in inputs:
@@ -185,7 +171,7 @@ class Trace:
             self.makers.update({x.id: node for x in outputs})
         return node
 
-    def infer(self, op: Op, group: Group, operands: list[Any], attrs: Any) -> Any:
+    def infer(self, op: Op, group: Group, operands: Operands, attrs: Attrs) -> Inferred:
         examples = [x.value if type(x) is Scalar else x for x in operands]
         kinds = [x.spec if isinstance(x, Value) else type(x) for x in examples]
         key = (op, group, op.pickle_attrs(attrs) if attrs else None, *kinds)
@@ -193,7 +179,7 @@ class Trace:
             self.steps[key] = self._infer(op, group, examples, attrs)
         return self.steps[key]
 
-    def _infer(self, op: Op, group: Group, operands: list[Any], attrs: Any) -> Any:
+    def _infer(self, op: Op, group: Group, operands: Operands, attrs: Attrs) -> Inferred:
         return infer(op, group, operands, attrs)
 
     def add_op(
@@ -201,6 +187,9 @@ class Trace:
     ) -> tuple[list[Any], dict[str, Any], Any]:
         """Returns the operands and attributes as recorded, and the result or results."""
         operands, attrs = list(operands), self._frozen(attrs)
+        if op.role in (TRANSFER, OPEN):
+            add = self._add_transfer if op.role == TRANSFER else self._add_open
+            return operands, attrs, add(op, device, operands, attrs)
         specs, seconds = self.infer(op, device._group, operands, attrs)
         results = [self.new_value(device, spec) for spec in specs]
         self.add(op, device, operands, results, attrs).seconds = seconds
@@ -211,27 +200,36 @@ class Trace:
         if not self.is_abstract and "shape" in attrs:
             shapes = getattr(attrs["shape"], "values", [attrs["shape"]])
             if any(type(shape) is tuple and None in shape for shape in shapes):
-                raise trials.depends_on_data("a shape that this needs")
+                raise depends_on_data("a shape that this needs")
         frozen: dict[str, Any] = attrs and pinned(substitute(attrs, np.ndarray, np.copy))
         return frozen
 
-    def add_transfer(self, op: Op, device: Device, values: Sequence[Value], attrs: Any) -> Value:
+    def _add_transfer(self, op: Op, device: Device, values: Operands, attrs: Attrs) -> Value:
         if self.parent is not None and not any(getattr(x, "trace", 0) is self for x in values):
-            for capture in self.captures.values():  # a branch is on one device, so move it before
-                with recorded_by(self.outer_logs, self.parent):
+            with recorded_by(self.outer_logs, self.parent):  # A branch keeps to one device.
+                for capture in self.captures.values():
                     read(capture.tensor)
-            with recorded_by(self.outer_logs, self.parent):
-                moved: Value = transfer(op, device, values, **attrs)
-            return moved
+                return cast(Value, execute(op, device, values, attrs))
         assert op.rule is not None
         result = self.new_value(device, op.rule(device, *[x.spec for x in values], **attrs))
         self.add(op, device, values, [result], attrs)
         return result
 
-    def add_call(self, op: Op, device: Device, values: Sequence[Value], attrs: Any) -> Any:
-        return trials.add_call(self, op, device, values, self._frozen(attrs))
+    def add_node(
+        self, op: Op, device: Device, inputs: Operands, specs: Sequence[Spec], attrs: Attrs
+    ) -> list[Tensor]:
+        """Add an op that only programs have, whose results' specs the caller has worked out."""
+        results = [self.new_value(device, spec) for spec in specs]
+        self.add(op, device, inputs, results, attrs)
+        for log in active_logs():
+            log.note(op, inputs, results, attrs)
+        return list(map(wrap, results))
 
-    def note_gradient(self, op: Op, inputs: Sequence[Value], results: Sequence[Value]) -> None:
+    @abstractmethod
+    def _add_open(self, op: Op, device: Device, values: Operands, attrs: Attrs) -> Any:
+        """Add an op whose results' structure is known only once it has run. Returns that tree."""
+
+    def note_gradient(self, op: Op, inputs: Operands, results: Sequence[Value]) -> None:
         self.add(Op(op.name, op.kernel, gradient=op.gradient, role=NOTE), HOST, inputs, results, {})
 
     def add_scalar(self, function: Callable[..., Any], operands: Sequence[Any]) -> Any:
@@ -255,11 +253,13 @@ class Trace:
 
     # Questions that eager code asks the devices
 
-    def resolve(self, value: Traced) -> Any:
-        return trials.resolve(self, value)
+    @abstractmethod
+    def resolve(self, value: Traced) -> tuple[DType, tuple[Shape, ...]]:
+        """A value's dtype and shapes, with None for a length that depends on data."""
 
+    @abstractmethod
     def shares_memory(self, view: Value) -> bool:
-        return layouts.shares_memory(self, view)
+        """Whether a result is a view of its op's first input."""
 
     def maker_of(self, value: Value) -> Node | None:
         found = self.makers.get(value.id)
@@ -272,3 +272,16 @@ class Trace:
             f"{self.root.name} creates a variable (or a generator), which a traced function may do "
             "only in its first call. Create it outside, or keep the one from the first call."
         )
+
+
+def depends_on_data(what: str) -> TraceError:
+    return TraceError(
+        f"{what} depends on data, so it is not known while tracing. Keep shapes fixed (np.where "
+        "in place of a mask), or do this outside the traced function."
+    )
+
+
+def current_trace() -> Trace:
+    trace = active_trace()
+    assert isinstance(trace, Trace)
+    return trace

@@ -7,17 +7,18 @@ from typing import Any, NamedTuple
 
 from pdev_core.base.arrays import PYTHON_NUMBERS, is_array_like
 from pdev_core.base.errors import TraceError
-from pdev_core.eager.placement import bring, choose_device, read
-from pdev_core.eager.recording import active_trace
+from pdev_core.base.trees import containers
+from pdev_core.eager.conversion import asarray
+from pdev_core.eager.placement import bring, choose_device
+from pdev_core.eager.recording import read
 from pdev_core.eager.tensor import Tensor, wrap
 from pdev_core.model.devices import HOST, Device, Scope, scope
 from pdev_core.model.op import COLLECTIVE, NOTE, TRANSFER
 from pdev_core.model.program import all_nodes
 from pdev_core.model.scalars import Scalar
 from pdev_core.model.values import Value
-from pdev_core.ops.creation import asarray
-from pdev_core.tracing.capture.trace import Trace, stored_value
-from pdev_core.tracing.control.matching import describe, take_apart
+from pdev_core.tracing.capture.trace import current_trace, stored_value
+from pdev_core.tracing.control.matching import describe
 
 
 class Write(NamedTuple):
@@ -37,13 +38,13 @@ class Branch:
     def __init__(
         self, name: str, device: Device, fn: Callable[..., Any], like: Sequence[Value] = ()
     ) -> None:
-        self.trace: Trace = active_trace().inner(name)
+        self.trace = current_trace().inner(name)
         self.device = device
         self.parameters = [self.trace.new_value(x.device, x.spec) for x in like]
         token = scope.set(scope.get() if device is HOST else Scope(device, None, scope.get()))
         try:
             with self.trace.recording():
-                leaves, self.skeleton = take_apart(fn(*map(wrap, self.parameters)))
+                leaves, self.skeleton = containers.flatten(fn(*map(wrap, self.parameters)))
                 self.results = [
                     x if type(x) in PYTHON_NUMBERS else as_value(x, device) for x in leaves
                 ]

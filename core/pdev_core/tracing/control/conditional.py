@@ -9,16 +9,19 @@ from typing import Any
 import numpy as np
 
 from pdev_core.autodiff.pullback import pullback
+from pdev_core.base.trees import containers
 from pdev_core.compiler.plans import running
 from pdev_core.eager.aliasing.writes import overwrite
 from pdev_core.eager.moves import PER_DEVICE, only_on
-from pdev_core.eager.placement import apply_where_it_lies, read
+from pdev_core.eager.placement import apply_where_it_lies
+from pdev_core.eager.recording import read
 from pdev_core.eager.tensor import Tensor, wrap
 from pdev_core.model.devices import HOST, Device
 from pdev_core.model.gradients import Joint
 from pdev_core.model.program import Node, Program, subprograms
 from pdev_core.model.values import Value
 from pdev_core.tracing.capture.replay import replay
+from pdev_core.tracing.capture.trace import current_trace
 from pdev_core.tracing.control.branch import (
     Branch,
     as_predicate,
@@ -26,15 +29,8 @@ from pdev_core.tracing.control.branch import (
     device_of,
     device_used_by,
 )
-from pdev_core.tracing.control.matching import (
-    check_alike,
-    either,
-    in_order_of,
-    put_together,
-    take_apart,
-    typed_beside,
-)
-from pdev_core.tracing.control.nodes import add_node, always_traced, as_programs, declare
+from pdev_core.tracing.control.matching import check_alike, either, in_order_of, typed_beside
+from pdev_core.tracing.control.nodes import always_traced, as_programs, declare
 
 _BOTH = "the branches of cond"
 
@@ -55,7 +51,7 @@ def cond(
             Branch("the false branch of cond", device, lambda: false_fn(*operands)),
         ]
 
-    device = device_of([pred, *take_apart(operands)[0]])
+    device = device_of([pred, *containers.leaves(operands)])
     branches = traced_on(device)
     if device is HOST and (device := device_used_by(branches)) is not HOST:
         branches = traced_on(device)
@@ -79,10 +75,10 @@ def _add_cond(test: Value, yes: Branch, no: Branch) -> Any:
         check_alike(a.spec, b.spec, _BOTH)
         specs.append(either(a.spec, b.spec, is_uniform))
     programs, outer = as_programs([yes, no], [if_yes, if_no])
-    results = add_node(COND, device, [test, *outer], specs, programs=programs)
+    results = current_trace().add_node(COND, device, [test, *outer], specs, {"programs": programs})
     for write, after in zip(writes.values(), results[len(yes.results) :]):
         overwrite(write.tensor, after)
-    return put_together(yes.skeleton, results)
+    return containers.unflatten(yes.skeleton, results)
 
 
 def _retrace(node: Node, operands: Sequence[Any], device: Device | None) -> list[Any]:
@@ -123,4 +119,4 @@ def _gradient(gs: Any, results: Any, inputs: Any, wanted: Any, *, programs: Any)
     return [None, *[gradients.get(place) for place in range(len(inputs))]]
 
 
-COND = declare("cond", running.cond, _retrace, Joint(_gradient, exact=True))
+COND = declare("cond", running.cond, _retrace, gradient=Joint(_gradient, exact=True))

@@ -14,20 +14,22 @@ import numpy as np
 
 from pdev_core.base.arrays import PYTHON_NUMBERS
 from pdev_core.base.errors import TraceError
+from pdev_core.base.trees import containers
 from pdev_core.compiler.plans import running
 from pdev_core.eager.aliasing.writes import overwrite
+from pdev_core.eager.conversion import asarray
 from pdev_core.eager.dispatch import execute
 from pdev_core.eager.moves import PER_DEVICE
-from pdev_core.eager.placement import apply_where_it_lies, read
-from pdev_core.eager.recording import active_trace
+from pdev_core.eager.placement import apply_where_it_lies
+from pdev_core.eager.recording import abstract_trace, read
 from pdev_core.eager.tensor import Tensor, wrap
 from pdev_core.model.devices import HOST, Device
 from pdev_core.model.program import Node, Program, subprograms
 from pdev_core.model.scalars import Scalar
 from pdev_core.model.values import Value
-from pdev_core.ops.creation import asarray, zeros
+from pdev_core.ops.creation import zeros
 from pdev_core.tracing.capture.replay import replay
-from pdev_core.tracing.capture.templates import map_result
+from pdev_core.tracing.capture.trace import current_trace, depends_on_data
 from pdev_core.tracing.control.branch import (
     Branch,
     as_predicate,
@@ -36,15 +38,8 @@ from pdev_core.tracing.control.branch import (
     device_of,
     device_used_by,
 )
-from pdev_core.tracing.control.matching import (
-    check_alike,
-    in_order_of,
-    put_together,
-    take_apart,
-    typed_beside,
-)
-from pdev_core.tracing.control.nodes import add_node, always_traced, as_programs, declare
-from pdev_core.tracing.shapes.trials import depends_on_data
+from pdev_core.tracing.control.matching import check_alike, in_order_of, typed_beside
+from pdev_core.tracing.control.nodes import always_traced, as_programs, declare
 
 _BOTH = "while_loop's state and its body"
 
@@ -56,7 +51,7 @@ def while_loop(cond_fn: Callable[[Any], Any], body_fn: Callable[[Any], Any], sta
     Both are traced, and the state must keep its structure, shapes and dtypes. It has no gradient.
     """
     check_callable(cond_fn=cond_fn, body_fn=body_fn)
-    leaves, skeleton = take_apart(state)
+    leaves, skeleton = containers.flatten(state)
     device = device_of(leaves)
 
     def traced_from(leaves: Sequence[Any]) -> _Loop:
@@ -103,7 +98,7 @@ def _floats_that_stay_single(
 
 
 def _with_fixed_shape(x: Any) -> Any:
-    shapes = x.shapes if isinstance(x, Tensor) and not active_trace().is_abstract else ()
+    shapes = x.shapes if isinstance(x, Tensor) and not abstract_trace() else ()
     if any(None in shape for shape in shapes):
         raise depends_on_data("the shape of while_loop's state")
     return x
@@ -116,11 +111,11 @@ class _Loop:
         self, cond_fn: Any, body_fn: Any, skeleton: Any, leaves: Sequence[Any], device: Device
     ) -> None:
         def test(*state: Tensor) -> Tensor:
-            holds = cond_fn(put_together(skeleton, state))
+            holds = cond_fn(containers.unflatten(skeleton, state))
             return wrap(as_predicate(holds, device, "while_loop's condition"))
 
         def body(*state: Tensor) -> Any:
-            return map_result(_with_fixed_shape, body_fn(put_together(skeleton, state)))
+            return containers.map(_with_fixed_shape, body_fn(containers.unflatten(skeleton, state)))
 
         self._device, self._skeleton = device, skeleton
         given = [x if isinstance(x, Tensor) else asarray(x, device=device) for x in leaves]
@@ -164,10 +159,11 @@ class _Loop:
             check_alike(start.spec, end.spec, _BOTH)
         programs, outer = as_programs([test, body], [test.results, ends], written)
         specs, places = [x.spec for x in carried], tuple(range(len(carried)))
-        results = add_node(WHILE, device, carried + outer, specs, programs=programs, carried=places)
+        attrs = {"programs": programs, "carried": places}
+        results = current_trace().add_node(WHILE, device, carried + outer, specs, attrs)
         for write, after in zip(writes, results[len(self.starts) :]):
             overwrite(write.tensor, after)
-        return put_together(self._skeleton, results)
+        return containers.unflatten(self._skeleton, results)
 
 
 def _retrace(node: Node, operands: Sequence[Any], device: Device | None) -> list[Any]:
@@ -181,4 +177,4 @@ def _retrace(node: Node, operands: Sequence[Any], device: Device | None) -> list
     return [read(x) for x in last]
 
 
-WHILE = declare("while_loop", running.while_loop, _retrace)
+WHILE = declare("while_loop", running.while_loop, _retrace, may_not_end=True)

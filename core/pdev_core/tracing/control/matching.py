@@ -8,38 +8,21 @@ from typing import Any
 import numpy as np
 
 from pdev_core.base.errors import TraceError
-from pdev_core.base.trees import Slot
+from pdev_core.base.trees import Slot, containers
+from pdev_core.eager.conversion import asarray
 from pdev_core.model.devices import Device
 from pdev_core.model.values import Spec, Value, spec_of
-from pdev_core.ops.creation import asarray
-from pdev_core.tracing.capture.templates import map_result
-from pdev_core.tracing.python_state.signature import items_of
-
-
-def take_apart(tree: Any) -> tuple[list[Any], Any]:
-    """The leaves and their skeleton. Unlike in `flatten`, a list of numbers is a container."""
-    leaves: list[Any] = []
-
-    def take(leaf: Any) -> Slot:
-        leaves.append(leaf)
-        return Slot(len(leaves) - 1)
-
-    return leaves, map_result(take, tree)
-
-
-def put_together(skeleton: Any, leaves: Sequence[Any]) -> Any:
-    return map_result(lambda slot: leaves[slot.index], skeleton)
 
 
 def _outline(part: Any) -> str:
     if type(part) is Slot or part is None:
         return "None" if part is None else "one tensor"
-    return f"a {type(part).__name__} with the items {list(items_of(part) or ())}"
+    return f"a {type(part).__name__} with the items {list(containers.children(part) or ())}"
 
 
 def in_order_of(wanted: Any, skeleton: Any, leaves: Sequence[Any], what: str) -> list[Any]:
     """The leaves of `skeleton`, as `wanted` orders its own: two dicts may differ in that."""
-    ours, theirs = items_of(wanted) or {}, items_of(skeleton) or {}
+    ours, theirs = containers.children(wanted) or {}, containers.children(skeleton) or {}
     if type(wanted) is not type(skeleton) or ours.keys() != theirs.keys():
         raise TraceError(
             f"{what} disagree: one has {_outline(wanted)}, and the other {_outline(skeleton)}. "

@@ -9,13 +9,14 @@ from typing import Any
 
 from pdev_core.compiler.stages import Executable
 from pdev_core.eager.recording import active_trace, recorded_by, recording
-from pdev_core.eager.tensor import Tensor, wrap
+from pdev_core.eager.tensor import wrap
+from pdev_core.model import forms
 from pdev_core.model.devices import Device
 from pdev_core.model.op import CONTROL, Op, define
 from pdev_core.model.program import Node, Program, free_names
 from pdev_core.model.scalars import Scalar
-from pdev_core.model.values import Spec, Traced, Value
-from pdev_core.tracing.calls.function import Function
+from pdev_core.model.values import Traced, Value
+from pdev_core.tracing.calls.cache import TraceCache
 from pdev_core.tracing.control.branch import Branch
 
 # Takes a node, the operands of a replay, and the device that replaces the node's, if any.
@@ -29,7 +30,7 @@ def always_traced(control: Callable[..., Any]) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
         if active_trace() is not None:
             return control(*args, **kwargs)
-        once = Function(functools.partial(control, *args, **kwargs))
+        once = TraceCache(functools.partial(control, *args, **kwargs))
         once._name, once._is_new = control.__name__, False
         return once()
 
@@ -56,17 +57,6 @@ def as_programs(
     return programs, outer
 
 
-def add_node(
-    op: Op, device: Device, inputs: list[Any], specs: Sequence[Spec], **attrs: Any
-) -> list[Tensor]:
-    active = recording.get()
-    assert active is not None
-    results = [active.trace.new_value(device, spec) for spec in specs]
-    active.trace.add(op, device, inputs, results, attrs)
-    active.note(op, inputs, results, attrs)
-    return list(map(wrap, results))
-
-
 def _run_alone(node: Node, operands: Sequence[Any]) -> list[Any]:
     """For a tape that follows a traced call op by op: the node as a plan of its own."""
     names = {
@@ -84,7 +74,7 @@ def _run_alone(node: Node, operands: Sequence[Any]) -> list[Any]:
     return results
 
 
-def declare(name: str, kernel: Callable[..., Any], retrace: Retrace, gradient: Any = None) -> Op:
+def declare(name: str, kernel: Callable[..., Any], retrace: Retrace, **properties: Any) -> Op:
     """`retrace` replays the op inside another trace, where its inputs may have other specs."""
 
     def expand(node: Node, operands: Sequence[Any], device: Device | None) -> list[Any]:
@@ -92,4 +82,6 @@ def declare(name: str, kernel: Callable[..., Any], retrace: Retrace, gradient: A
             return _run_alone(node, operands)
         return retrace(node, operands, device)
 
-    return define(name, kernel, gradient=gradient, role=CONTROL, results=int, expand=expand)
+    return define(
+        name, kernel, forms.OPAQUE, role=CONTROL, results=int, expand=expand, **properties
+    )

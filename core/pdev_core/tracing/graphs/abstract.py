@@ -17,24 +17,25 @@ import numpy as np
 
 from pdev_core.autodiff.tape import GradientTape
 from pdev_core.base.errors import TraceError
-from pdev_core.base.trees import Slot, find, flatten, substitute, unflatten
+from pdev_core.base.trees import Slot, find, flatten, leaves_of, substitute, unflatten
 from pdev_core.eager.moves import identity
-from pdev_core.eager.placement import bring, choose_device, read
-from pdev_core.eager.recording import recording
-from pdev_core.eager.steps import infer
+from pdev_core.eager.placement import bring, choose_device
+from pdev_core.eager.recording import read
+from pdev_core.eager.steps import Inferred, infer
 from pdev_core.eager.tensor import Tensor, wrap
+from pdev_core.model.attributes import Dimension
 from pdev_core.model.devices import Device
 from pdev_core.model.groups import Group
-from pdev_core.model.op import COLLECTIVE, MACRO, NOTE, REPLACE, WRITE, Op
+from pdev_core.model.op import COLLECTIVE, MACRO, NOTE, WRITES, Attrs, Op, Operands
 from pdev_core.model.program import Program, free_names
 from pdev_core.model.scalars import Scalar
-from pdev_core.model.values import Dimension, Spec, Traced, Value, spec_of
+from pdev_core.model.values import Spec, Traced, Value, spec_of
 from pdev_core.numpy_api.functions import handled_names
 from pdev_core.ops import fallback
-from pdev_core.ops.signatures import name_of
+from pdev_core.ops.declaring import name_of
 from pdev_core.tracing.capture.replay import replay
-from pdev_core.tracing.capture.trace import Trace
 from pdev_core.tracing.shapes.guesses import USUAL_LENGTH, Outline, guesses, outlines, shape_of
+from pdev_core.tracing.shapes.trace import ShapeTrace
 
 _SEVERAL_RESULTS = ("nonzero", "unique", "histogram")  # beyond those that ops/ lists
 
@@ -50,7 +51,7 @@ class _UnknownShapes:
         raise TraceError("this needs a tensor's rank, which is not known: give its TensorSpec one")
 
 
-class AbstractTrace(Trace):
+class AbstractTrace(ShapeTrace):
     is_abstract = True
 
     def resolve(self, value: Traced) -> Any:
@@ -58,10 +59,10 @@ class AbstractTrace(Trace):
             raise TraceError("this needs a dtype that cannot be told from the TensorSpecs alone")
         return value.spec.dtype, value.spec.shapes or _UnknownShapes()
 
-    def _infer(self, op: Op, group: Group, operands: list[Any], attrs: Any) -> Any:
+    def _infer(self, op: Op, group: Group, operands: Operands, attrs: Attrs) -> Inferred:
         specs = [x.spec for x in operands if isinstance(x, Value)]
         replicated = all(s.replicated for s in specs) if op.replicated is None else op.replicated
-        if op.role in (WRITE, REPLACE):
+        if op.role in WRITES:
             return [spec_of(group, replicated, specs[0].dtype, specs[0].shapes)], 0.0
         is_open = any(s.shapes is None or None in s.shapes[0] for s in specs)
         if not (is_open or find(attrs, Dimension) or op.role == COLLECTIVE):
@@ -73,15 +74,6 @@ class AbstractTrace(Trace):
 
     # Macros
 
-    def add_macro(self, op: Op, inputs: Sequence[Any], like: Sequence[Value], attrs: Any) -> Any:
-        """`like` are values with the results' devices and specs."""
-        results = [self.new_value(x.device, x.spec) for x in like]
-        self.add(op, like[0].device, inputs, results, attrs)
-        active = recording.get()
-        assert active is not None
-        active.note(op, inputs, results, attrs)
-        return results
-
     def add_reduction(self, op: Op, tensor: Tensor, plain: Any, options: Any) -> Tensor:
         """A reduction over all devices' shards, which has the shape of the `plain` one."""
         value, count = read(tensor), len(self.nodes)
@@ -90,8 +82,8 @@ class AbstractTrace(Trace):
             like.spec = abstract_spec(value.spec.group, True, ((1,), value.spec.dtype))
         spec = plain(wrap(like), **options)._value.spec
         del self.nodes[count:]
-        like.spec = spec_of(spec.group, True, spec.dtype, spec.shapes, spec.scalar)
-        return wrap(self.add_macro(op, [value], [like], options)[0])
+        spec = spec_of(spec.group, True, spec.dtype, spec.shapes, spec.scalar)
+        return self.add_node(op, value.device, [value], [spec], options)[0]
 
     def add_function(self, function: Any, args: Any, kwargs: Any) -> Any:
         """A NumPy function whose recipe needs lengths. None if that is not what it lacks."""
@@ -108,11 +100,9 @@ class AbstractTrace(Trace):
         trial = Op(name, _leaves_of_call, results=lambda _: len(leaves))
         group = device._group
         replicated = all(x.spec.replicated for x in operands if isinstance(x, Value))
-        like = [
-            self.new_value(device, abstract_spec(group, replicated, outline, True))
-            for outline in outlines(self, trial, group, examples, attrs)
-        ]
-        return unflatten(skeleton, map(wrap, self.add_macro(NUMPY, operands, like, attrs)))
+        found = outlines(self, trial, group, examples, attrs)
+        specs = [abstract_spec(group, replicated, outline, True) for outline in found]
+        return unflatten(skeleton, self.add_node(NUMPY, device, operands, specs, attrs))
 
     def add_gradient(
         self, recorded: Any, targets: list[Value], weights: list[Any], versions: list[list[int]]
@@ -134,10 +124,11 @@ class AbstractTrace(Trace):
         outputs = [*targets, *sources]
         program = Program(free_names(nodes, outputs), nodes, outputs)
         given = [read(x) if isinstance(x, Tensor) else x for x in weights]
+        inputs, specs = [*program.inputs, *given], [x.spec for x in sources]
         found = iter(
-            self.add_macro(GRADIENT, [*program.inputs, *given], sources, {"programs": [program]})
+            self.add_node(GRADIENT, sources[0].device, inputs, specs, {"programs": [program]})
         )
-        terms = [[wrap(next(found)) for id in some if id in needed] for some in versions]
+        terms = [[next(found) for id in some if id in needed] for some in versions]
         return [read(sum(some[1:], some[0])) if some else None for some in terms]
 
 
@@ -155,7 +146,7 @@ def _call_by_name(*inputs: Any, name: str, arguments: Any) -> Any:
 
 
 def _leaves_of_call(*inputs: Any, **attrs: Any) -> list[Any]:
-    return flatten(_call_by_name(*inputs, **attrs))[0]
+    return leaves_of(_call_by_name(*inputs, **attrs))
 
 
 def _tried(operands: Sequence[Any], attrs: Any) -> Any:

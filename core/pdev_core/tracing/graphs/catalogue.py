@@ -9,9 +9,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from pdev_core.model.op import OPS, Op
-from pdev_core.model.program import MACROS
-from pdev_core.ops import fallback, ufuncs
-from pdev_core.tracing.capture.trace import GUARD, scalar_op
+from pdev_core.model.program import GUARD, MACROS, scalar_op
+from pdev_core.ops import fallback, ufunc_methods
 from pdev_core.tracing.control import conditional, loop  # noqa: F401 (they declare ops)
 from pdev_core.tracing.graphs.abstract import GRADIENT, NUMPY
 
@@ -27,7 +26,7 @@ def _ops_named(name: str) -> Iterator[Op]:
     # A variant is named after its ufunc, as in "add.at" and "add with where=".
     ufunc = getattr(OPS.get(name.replace(".", " ").partition(" ")[0]), "kernel", None)
     if isinstance(ufunc, np.ufunc):
-        yield from ufuncs.variants(ufunc)
+        yield from ufunc_methods.variants(ufunc)
         yield scalar_op(ufunc)
     yield from fallback.ops_named(name)
 

@@ -3,21 +3,20 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from pdev_core.base.errors import TraceError
-from pdev_core.base.trees import Slot
-from pdev_core.eager.placement import bring, choose_device, read
+from pdev_core.base.trees import Slot, containers
+from pdev_core.eager.conversion import asarray
+from pdev_core.eager.placement import bring, choose_device
+from pdev_core.eager.recording import read
 from pdev_core.eager.tensor import Tensor
 from pdev_core.model.devices import HOST, Device
 from pdev_core.model.program import Program
 from pdev_core.model.scalars import Scalar
-from pdev_core.ops.creation import asarray
 from pdev_core.tracing.calls.concrete import finish_call
-from pdev_core.tracing.calls.function import Function
 from pdev_core.tracing.capture.replay import replay
-from pdev_core.tracing.python_state.signature import items_of
 
 
 def _fits(shape: Any, given: tuple[int, ...]) -> bool:
@@ -67,11 +66,11 @@ class Contents:
 def _matched(template: Any, given: Any, where: str) -> Iterator[tuple[int, Any, str]]:
     if type(template) is Slot:
         yield template.index, given, where
-    elif (items := items_of(template)) is None:
+    elif (items := containers.children(template)) is None:
         if not (given is template or (type(given) is type(template) and given == template)):
             raise TraceError(f"{where} was {template!r} when traced, and cannot be {given!r}")
     else:
-        theirs = items_of(given)
+        theirs = containers.children(given)
         if theirs is None or theirs.keys() != items.keys():
             found = type(given).__name__ if theirs is None else list(theirs)
             raise TraceError(f"{where} must have the items {list(items)}, as traced, not {found}")
@@ -102,7 +101,7 @@ def _inputs(contents: Contents, args: Any, kwargs: Any) -> list[Any]:
     return inputs + contents.bound
 
 
-def callable_for(contents: Contents, path: str | None = None) -> Function:
+def callable_for(contents: Contents, path: str | None = None) -> Callable[..., Any]:
     def run(*args: Any, **kwargs: Any) -> Any:
         inputs, device = _inputs(contents, args, kwargs), None
         values = [read(x) if isinstance(x, Tensor) else x for x in inputs]
@@ -124,4 +123,4 @@ def callable_for(contents: Contents, path: str | None = None) -> Function:
         return finish_call(contents.template, contents.written, outputs, inputs)
 
     run.__name__ = run.__qualname__ = contents.name
-    return Function(run)
+    return run

@@ -12,17 +12,17 @@ import numpy as np
 from pdev_core.base.arguments import integer
 from pdev_core.base.arrays import check_dtype
 from pdev_core.base.errors import TraceError
-from pdev_core.base.trees import Slot, find
+from pdev_core.base.trees import Slot, containers, find
 from pdev_core.eager.recording import recorded_by
 from pdev_core.eager.tensor import wrap
+from pdev_core.model.attributes import PerDevice
 from pdev_core.model.devices import HOST
 from pdev_core.model.op import COLLECTIVE
 from pdev_core.model.program import Program, all_nodes
-from pdev_core.model.values import PerDevice, Spec, Value
+from pdev_core.model.values import Spec, Value
+from pdev_core.tracing.calls.cache import Call, TraceCache
 from pdev_core.tracing.calls.concrete import Concrete
-from pdev_core.tracing.calls.function import Call, Function
 from pdev_core.tracing.calls.overlap import until_untangled
-from pdev_core.tracing.capture.templates import map_result
 from pdev_core.tracing.graphs.abstract import AbstractTrace, abstract_spec
 from pdev_core.tracing.graphs.contents import Contents, Expected, callable_for
 from pdev_core.tracing.graphs.listing import listing
@@ -59,7 +59,7 @@ class Graph:
 
     def __init__(self, contents: Contents, output_specs: list[TensorSpec]) -> None:
         self._contents, self.output_specs = contents, output_specs
-        self._function = callable_for(contents)
+        self._function = TraceCache(callable_for(contents))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._function(*args, **kwargs)
@@ -110,7 +110,7 @@ def _fixed_size(program: Program, is_abstract: bool) -> int | None:
 
 
 def _from_specs(
-    function: Function, call: Call, trace: AbstractTrace, tangled: set[int]
+    function: TraceCache, call: Call, trace: AbstractTrace, tangled: set[int]
 ) -> Concrete:
     try:
         return function._trace(call, trace, tangled)
@@ -123,11 +123,11 @@ def _from_specs(
         ) from error
 
 
-def graph_of(function: Function, args: Any, kwargs: Any) -> Graph:
+def graph_of(function: TraceCache, args: Any, kwargs: Any) -> Graph:
     return until_untangled(functools.partial(_graph_of, function, args, kwargs))
 
 
-def _graph_of(function: Function, args: Any, kwargs: Any, tangled: set[int]) -> Graph:
+def _graph_of(function: TraceCache, args: Any, kwargs: Any, tangled: set[int]) -> Graph:
     trace, specs = AbstractTrace(function._name), []
 
     def placed(x: Any) -> Any:
@@ -138,7 +138,7 @@ def _graph_of(function: Function, args: Any, kwargs: Any, tangled: set[int]) -> 
         return wrap(trace.new_value(HOST, abstract_spec(HOST._group, True, outline)))
 
     with recorded_by((), None):
-        args, kwargs = map_result(placed, (args, kwargs))
+        args, kwargs = containers.map(placed, (args, kwargs))
         call = Call(args, kwargs, function._outer.read())
         if specs:
             concrete = _from_specs(function, call, trace, tangled)

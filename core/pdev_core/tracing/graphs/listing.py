@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from pdev_core.base.trees import substitute
+from pdev_core.model.attributes import Dimension, PerDevice
 from pdev_core.model.op import NOTE, Op
 from pdev_core.model.program import Name, Program, free_names, subprograms
-from pdev_core.model.values import Dimension, PerDevice, Value
+from pdev_core.model.values import Value
 from pdev_core.tracing.shapes.guesses import shape_of
 
 

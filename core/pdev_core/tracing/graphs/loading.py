@@ -18,15 +18,16 @@ from pdev_core.base.errstate import errstate
 from pdev_core.base.sites import NO_SITE
 from pdev_core.base.trees import Slot, find
 from pdev_core.eager.devices import default_device
-from pdev_core.eager.dispatch import SCALARS
 from pdev_core.eager.recording import recorded_by
 from pdev_core.eager.tensor import Tensor, wrap
 from pdev_core.eager.transfer.upload import upload
 from pdev_core.eager.variable import Variable
+from pdev_core.model.attributes import Dimension, PerDevice
 from pdev_core.model.devices import HOST, Device
 from pdev_core.model.op import Op
 from pdev_core.model.program import Name, Node, Program, subprograms
-from pdev_core.model.values import Dimension, PerDevice, Traced, ids
+from pdev_core.model.scalars import SCALARS
+from pdev_core.model.values import Traced, ids
 from pdev_core.tracing.capture.templates import Given, ViewOf, map_result
 from pdev_core.tracing.graphs.catalogue import find_op
 from pdev_core.tracing.graphs.contents import Contents, Expected, callable_for

@@ -1,4 +1,4 @@
-"""Saving a graph, as an .npz of arrays and one JSON text. docs/graph-format.md specifies it."""
+"""Saving a graph, as an .npz of arrays and one JSON text. Its format is in docs/internals."""
 
 from __future__ import annotations
 
@@ -12,18 +12,18 @@ import numpy as np
 
 from pdev_core.base.arrays import Array
 from pdev_core.base.errors import CheckpointError
-from pdev_core.base.trees import Slot
+from pdev_core.base.trees import Slot, containers
 from pdev_core.eager.placement import MOVE
 from pdev_core.eager.recording import recorded_by
 from pdev_core.eager.tensor import Tensor
 from pdev_core.eager.transfer.download import fetch
+from pdev_core.model.attributes import Dimension, PerDevice
 from pdev_core.model.op import NOTE, TRANSFER, Op
 from pdev_core.model.program import Name, Node, Program, free_names
-from pdev_core.model.values import Dimension, PerDevice, Traced, Value
+from pdev_core.model.values import Traced, Value
 from pdev_core.tracing.capture.templates import Given, ViewOf
 from pdev_core.tracing.graphs.catalogue import find_op
 from pdev_core.tracing.graphs.contents import Contents
-from pdev_core.tracing.python_state.signature import items_of
 
 FORMAT, VERSION = "parallel-device graph", 1
 PYTHON_TYPES = {kind.__name__: kind for kind in (bool, int, float, complex, str, bytes)}
@@ -111,7 +111,7 @@ class _Writer:
                 return "tuple", self.data(list(x))
         if x is ...:
             return "ellipsis", None
-        if (items := items_of(x)) is not None:
+        if (items := containers.children(x)) is not None:
             return "dict", [self.data([key, item]) for key, item in items.items()]
         raise CheckpointError(
             f"a saved graph holds tensors, numbers and strings, and no {type(x).__name__}. "

@@ -9,7 +9,7 @@ from typing import Any
 
 from pdev_core.eager.aliasing.views import root_of
 from pdev_core.eager.tensor import Tensor
-from pdev_core.ops.random.generator import Generator
+from pdev_core.numpy_api.random import Generator
 
 _MOST_SEARCHED = 10_000
 _CODE = (type, types.ModuleType, types.FunctionType)

@@ -12,29 +12,30 @@ from contextlib import contextmanager
 from typing import Any
 
 from pdev_core.base.errors import TraceError
+from pdev_core.base.trees import containers
 from pdev_core.eager.aliasing.views import root_of
 from pdev_core.eager.tensor import Tensor
 from pdev_core.eager.variable import Variable
 from pdev_core.tracing.capture.trace import Trace
 from pdev_core.tracing.python_state.holders import held_by
-from pdev_core.tracing.python_state.signature import holds_traced, items_of
+from pdev_core.tracing.python_state.signature import holds_traced
 
 Edit = tuple[tuple[Any, ...], list[Any], dict[Any, Any]]  # where, its keys, and its new items
 
 
 def containers_in(x: Any, path: tuple[Any, ...] = ()) -> list[tuple[Any, Any, dict[Any, Any]]]:
     """Each container's path, itself, and its present items."""
-    items = items_of(x)
+    items = containers.children(x)
     if items is None:
         return []
     inner = [one for key, item in items.items() for one in containers_in(item, (*path, key))]
     return [(path, x, dict(items)), *inner]
 
 
-def edits_since(containers: Sequence[tuple[Any, Any, dict[Any, Any]]]) -> list[Edit]:
+def edits_since(seen: Sequence[tuple[Any, Any, dict[Any, Any]]]) -> list[Edit]:
     edits = []
-    for path, container, before in containers:
-        after = items_of(container) or {}
+    for path, container, before in seen:
+        after = containers.children(container) or {}
         changed = {k: x for k, x in after.items() if k not in before or before[k] is not x}
         if changed or list(after) != list(before):
             edits.append((path, list(after), changed))
@@ -43,11 +44,11 @@ def edits_since(containers: Sequence[tuple[Any, Any, dict[Any, Any]]]) -> list[E
 
 def apply_edits(arguments: Any, edits: Sequence[Edit]) -> None:
     def step(container: Any, key: Any) -> Any:
-        return (items_of(container) or {})[key]
+        return (containers.children(container) or {})[key]
 
     targets = [functools.reduce(step, path, arguments) for path, _, _ in edits]
     for target, (_, keys, changed) in zip(targets, edits):
-        items = {**(items_of(target) or {}), **changed}
+        items = {**(containers.children(target) or {}), **changed}
         if isinstance(target, list):
             target[:] = [items[key] for key in keys]
         elif isinstance(target, dict):

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from pdev_core.base.arrays import as_array
-from pdev_core.base.trees import children_of, find, rebuild
+from pdev_core.base.trees import containers, find
 from pdev_core.eager.aliasing.views import View, root_of
 from pdev_core.eager.dispatch import host_value
 from pdev_core.eager.tensor import Tensor, wrap
@@ -57,11 +57,6 @@ def _is_array(x: Any) -> bool:
     return hasattr(type(x), "__array__") and not isinstance(x, (np.generic, Scalar))
 
 
-def items_of(x: Any) -> dict[Any, Any] | None:
-    """A container's items, where a list of numbers is a container too."""
-    return dict(enumerate(x)) if type(x) is list else children_of(x)
-
-
 def scan(x: Any, key: list[Any], inputs: list[Any]) -> None:
     """Add an argument's part of the signature to `key`, and its run-time inputs to `inputs`."""
     kind = type(x)
@@ -77,13 +72,9 @@ def scan(x: Any, key: list[Any], inputs: list[Any]) -> None:
         inputs.append(x)
     elif kind in _SIMPLE:
         key += kind, x
-    elif kind is tuple or kind is list:
-        key += kind, len(x)
-        for item in x:
-            scan(item, key, inputs)
-    elif (children := children_of(x)) is not None:
-        key += kind, tuple(children)
-        for item in children.values():
+    elif (node := containers.node_type(x)) is not None:
+        key += kind, node.static(x), tuple(node.keys(x))
+        for item in node.children(x):
             scan(item, key, inputs)
     elif _is_array(x):
         array = as_array(x)
@@ -103,11 +94,15 @@ def with_inputs(x: Any, inputs: Iterator[Any]) -> Any:
     """An argument with others in place of the inputs that `scan` found."""
     if is_input(x):
         return next(inputs)
-    children = items_of(x)
+    children = containers.children(x)
     if children is None:
         return next(inputs) if _is_array(x) else x
     changed = {name: with_inputs(child, inputs) for name, child in children.items()}
-    return x if all(changed[name] is children[name] for name in changed) else rebuild(x, changed)
+    return (
+        x
+        if all(changed[name] is children[name] for name in changed)
+        else containers.rebuild(x, changed)
+    )
 
 
 def as_tensor(array: Any) -> Tensor:

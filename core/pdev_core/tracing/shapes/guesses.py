@@ -16,9 +16,10 @@ import numpy as np
 from pdev_core.base.arrays import DType
 from pdev_core.base.trees import find, substitute
 from pdev_core.eager.steps import infer
+from pdev_core.model.attributes import Dimension
 from pdev_core.model.groups import Group
-from pdev_core.model.op import COLLECTIVE, Op
-from pdev_core.model.values import Dimension, Spec, Value, spec_of
+from pdev_core.model.op import COLLECTIVE, Attrs, Op, Operands
+from pdev_core.model.values import Spec, Value, spec_of
 from pdev_core.tracing.capture.trace import Trace
 from pdev_core.tracing.shapes import trials
 
@@ -74,7 +75,7 @@ def _with_lengths(attrs: Any, lengths: dict[tuple[int, int], int]) -> Any:
     return substitute(attrs, Dimension, lambda one: lengths[one.value.id, one.axis])
 
 
-def outlines(trace: Trace, op: Op, group: Group, operands: list[Any], attrs: Any) -> list[Outline]:
+def outlines(trace: Trace, op: Op, group: Group, operands: Operands, attrs: Attrs) -> list[Outline]:
     """Each result's shape and dtype, with None for what the guesses do not agree on."""
     values = [x for x in operands if isinstance(x, Value)]
     unknown: list[Outline] = [(None, None)] * (op.results(len(operands)) if op.results else 1)

@@ -6,18 +6,18 @@ arrays, or because it is an input, which each call then checks.
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from pdev_core.base.arrays import Array
 from pdev_core.base.errors import TraceError
+from pdev_core.model import forms
+from pdev_core.model.attributes import localize
 from pdev_core.model.op import COMPUTE, TRANSFER, define
-from pdev_core.model.values import Value, localize
-
-if TYPE_CHECKING:
-    from pdev_core.model.program import Node
-    from pdev_core.tracing.capture.trace import Trace
+from pdev_core.model.program import Node
+from pdev_core.model.values import Value
+from pdev_core.tracing.capture.trace import Trace
 
 _UNSURE = (
     "in a traced function it is not certain whether this write shows in a reshape of the same "
@@ -33,7 +33,7 @@ def _require_c_order(x: Array) -> bool:
 
 
 REQUIRE_C_ORDER = define(
-    "require_c_order", _require_c_order, lambda x: ((), np.dtype(bool)), is_check=True
+    "require_c_order", _require_c_order, forms.OPAQUE, lambda x: ((), np.dtype(bool)), is_check=True
 )
 
 
@@ -72,7 +72,6 @@ def _shares_on(rank: int, root: Value, chain: list[Node]) -> bool | None:
 
 
 def shares_memory(trace: Trace, view: Value) -> bool:
-    """Whether a result is a view of its op's first input."""
     chain: list[Node] = []
     root = view
     while (node := trace.maker_of(root)) is not None and node.op.shares != "never":

@@ -9,26 +9,23 @@ from __future__ import annotations
 import functools
 import warnings
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from pdev_core.base.arrays import Array, DType, Shape
 from pdev_core.base.errors import TraceError
-from pdev_core.base.trees import flatten, unflatten
+from pdev_core.base.trees import flatten, leaves_of, unflatten
 from pdev_core.eager.placement import MOVE
 from pdev_core.eager.results import as_result_array
-from pdev_core.eager.tensor import wrap
 from pdev_core.eager.transfer.download import resolve as resolve_any
+from pdev_core.model.attributes import localize
 from pdev_core.model.devices import Device
-from pdev_core.model.op import COLLECTIVE, COMPUTE, REPLACE, TRANSFER, WRITE, Op
+from pdev_core.model.op import COLLECTIVE, COMPUTE, REPLACE, TRANSFER, WRITE, Attrs, Op
 from pdev_core.model.program import Node, subprograms
 from pdev_core.model.scalars import Scalar
-from pdev_core.model.values import Traced, Value, localize, spec_of
-
-if TYPE_CHECKING:
-    from pdev_core.tracing.capture.trace import Trace
-
+from pdev_core.model.values import Traced, Value, spec_of
+from pdev_core.tracing.capture.trace import Trace, depends_on_data
 
 _TRIALS = 3
 
@@ -105,13 +102,6 @@ def merged(shapes: Sequence[Any]) -> Any:
     return tuple(lengths[0] if len(set(lengths)) == 1 else None for lengths in zip(*shapes))
 
 
-def depends_on_data(what: str) -> TraceError:
-    return TraceError(
-        f"{what} depends on data, so it is not known while tracing. Keep shapes fixed (np.where "
-        "in place of a mask), or do this outside the traced function."
-    )
-
-
 def _is_open(x: Any) -> bool:
     return type(x) is Traced and x.spec.shapes is None
 
@@ -152,7 +142,6 @@ def _open_makers(trace: Trace, value: Traced) -> list[Node]:
 
 
 def resolve(trace: Trace, value: Traced) -> tuple[DType, tuple[Any, ...]]:
-    """A value's dtype and shapes, with None for a length that depends on data."""
     nodes, group = _open_makers(trace, value), value.spec.group
     if value.spec.shapes is not None and value.spec.dtype is not None:
         return value.spec.dtype, value.spec.shapes
@@ -184,18 +173,18 @@ def resolve(trace: Trace, value: Traced) -> tuple[DType, tuple[Any, ...]]:
 
 
 def _leaves_of(kernel: Any, /, *arrays: Array, **attrs: Any) -> list[Any]:
-    return flatten(kernel(*arrays, **attrs))[0]
+    return leaves_of(kernel(*arrays, **attrs))
 
 
-def add_call(trace: Trace, op: Op, device: Device, values: Sequence[Value], attrs: Any) -> Any:
-    """Record a function whose result's structure is known only once it has run."""
+def add_call(trace: Trace, device: Device, values: Sequence[Value], op: Op, attrs: Attrs) -> Any:
+    """Record a function that gives a tree as an op that gives its leaves."""
     largest = max(range(device._group.size), key=lambda rank: _elements(values, rank))
     leaves, skeleton = flatten(results(op, values, attrs, largest)[-1][0])
     if not leaves or any(as_result_array(leaf) is None for leaf in leaves):
         raise TraceError(f"{op.name} does not give arrays: call it outside the traced function")
     kernel, count = functools.partial(_leaves_of, op.kernel), len(leaves)
     flat = Op(op.name, kernel, results=lambda _: count, pickle_attrs=op.pickle_attrs)
-    return unflatten(skeleton, map(wrap, trace.add_op(flat, device, values, attrs)[2]))
+    return unflatten(skeleton, trace.add_op(flat, device, values, attrs)[2])
 
 
 def _elements(values: Sequence[Value], rank: int) -> int:

@@ -8,12 +8,15 @@ import numpy as np
 
 from pdev_core.base.arrays import Shape
 from pdev_core.base.trees import find, substitute
-from pdev_core.eager.placement import apply_where_it_lies, read
+from pdev_core.eager.placement import apply_where_it_lies
+from pdev_core.eager.recording import read
 from pdev_core.eager.tensor import Tensor
 from pdev_core.eager.transfer.download import fetch
 from pdev_core.eager.transfer.upload import upload
+from pdev_core.model import forms
+from pdev_core.model.attributes import Dimension, PerDevice, per_rank
 from pdev_core.model.op import define
-from pdev_core.model.values import Dimension, PerDevice, Value, per_rank
+from pdev_core.model.values import Value
 
 _PLAIN = (int, float, bool, str, type(None))
 
@@ -30,7 +33,7 @@ def _length(x: Any, *, axis: int) -> Any:
     return np.int64(x.shape[axis])
 
 
-_LENGTH = define("length", _length, lambda x, axis: ((), np.dtype(np.int64)))
+_LENGTH = define("length", _length, forms.OPAQUE, lambda x, axis: ((), np.dtype(np.int64)))
 
 
 def local_shape(t: Any) -> tuple[Any, ...]:

@@ -1,28 +1,26 @@
-"""`pdev.function`."""
+"""A function, and its traces by their signatures."""
 
 from __future__ import annotations
 
 import functools
 import threading
-import types
-import weakref
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from pdev_core.base.errors import TraceError
 from pdev_core.base.errstate import error_modes
-from pdev_core.base.trees import flatten
+from pdev_core.base.trees import leaves_of
 from pdev_core.eager.recording import recorded_by, recording
 from pdev_core.eager.tensor import Tensor
 from pdev_core.model.devices import scope
+from pdev_core.model.program import Names
 from pdev_core.model.values import ids
 from pdev_core.runtime.caller import watchers
 from pdev_core.tracing.calls.concrete import Concrete, stand_in_for
 from pdev_core.tracing.calls.overlap import until_untangled
-from pdev_core.tracing.capture.replay import Names
-from pdev_core.tracing.capture.trace import Trace, VariableCreated
+from pdev_core.tracing.capture.trace import Trace, VariableCreated, current_trace
 from pdev_core.tracing.python_state.advice import (
     Retracing,
     describe,
@@ -47,9 +45,7 @@ from pdev_core.tracing.python_state.signature import (
     scan_named,
     with_inputs,
 )
-
-if TYPE_CHECKING:
-    from pdev_core.tracing.graphs.graph import Graph
+from pdev_core.tracing.shapes.trace import ShapeTrace
 
 _MOST_TRACES = 64
 
@@ -83,9 +79,7 @@ class Call:
         self.key, self.inputs = tuple(key), inputs
 
 
-class Function:
-    """A function that is traced once for each signature. Each call is then one command."""
-
+class TraceCache:
     def __init__(self, fn: Callable[..., Any], owner: Callable[[], Any] | None = None) -> None:
         functools.update_wrapper(self, fn, updated=())
         self._fn, self._owner = fn, owner
@@ -94,27 +88,11 @@ class Function:
         self._traces: dict[tuple[Any, ...], list[Concrete]] = {}
         self._order: list[tuple[tuple[Any, ...], Concrete]] = []
         self._lock = threading.RLock()
-        self._methods: dict[int, Function] = {}
         self._is_new = True
         self._has_left_tensors = False
         self._calls = 0
         self._retracing = Retracing()
         self._born = next(ids)
-
-    def __get__(self, instance: Any, owner: Any = None) -> Any:
-        """Each object has its own traces, which end with it."""
-        if instance is None:
-            return self
-        method = self._methods.get(id(instance))
-        if method is None:
-            try:
-                reference: Any = weakref.ref(instance)
-                weakref.finalize(instance, self._methods.pop, id(instance), None)
-            except TypeError:
-                reference = functools.partial(next, iter(lambda: instance, None))
-            method = self._methods[id(instance)] = Function(self._fn, reference)
-            method._born = self._born
-        return _Method(method, instance)
 
     def __repr__(self) -> str:
         return f"<pdev.function {getattr(self._fn, '__qualname__', self._name)}>"
@@ -127,7 +105,7 @@ class Function:
         if active is None:
             call = Call(args, kwargs, self._outer.read())
         elif active.trace is not None:
-            return self._inline(active.trace.root, args, kwargs)
+            return self._inline(current_trace().root, args, kwargs)
         else:
             with recorded_by((), None):
                 call = Call(args, kwargs, self._outer.read())
@@ -157,12 +135,6 @@ class Function:
             apply_edits((tuple(call.args), call.kwargs), edits)
         return result
 
-    def trace(self, /, *args: Any, **kwargs: Any) -> Graph:
-        """The graph for these arguments, of which any may be a `TensorSpec`. It runs nothing."""
-        from pdev_core.tracing.graphs.graph import graph_of  # it needs this module
-
-        return graph_of(self, args, kwargs)
-
     def _forget_traces(self) -> None:
         """After code that it may call, or its own, has been reloaded."""
         with self._lock:
@@ -190,7 +162,7 @@ class Function:
             self._is_new = self._is_new and not may_run_eagerly
 
             def attempt(tangled: set[int]) -> Concrete:
-                trace = Trace(self._name)
+                trace = ShapeTrace(self._name)
                 trace.may_run_eagerly = may_create_variables
                 return self._trace(call, trace, tangled)
 
@@ -240,17 +212,17 @@ class Function:
 
         def run() -> Any:
             nonlocal rebinds
-            containers = containers_in((args, kwargs))
+            seen = containers_in((args, kwargs))
             with keeping_held_tensors(trace, reachable):
                 result, rebound = self._outer.trace(replaced, self._with_owner(args), kwargs)
-            edits = edits_since(containers)
+            edits = edits_since(seen)
             rebinds = bool(rebound or edits)
             return (result, rebound, edits) if rebinds else result
 
         with watching_numpy_random(self._name, reachable):
             concrete = Concrete(trace, given, run, tangled)
         concrete.rebinds, concrete.may_keep_state = rebinds, may_keep_state(reachable)
-        objects = [*others, *flatten((call.args, call.kwargs))[0]]
+        objects = [*others, *leaves_of((call.args, call.kwargs))]
         concrete.holdings = Holdings(self._owner, objects, concrete.captured_ids) or None
         concrete.keeps = [x for x in call.named if not is_input(x)]
         return concrete
@@ -263,28 +235,6 @@ class Function:
             self._traces[key] = [other for other in self._traces[key] if other is not oldest]
             if not self._traces[key]:
                 del self._traces[key]
-
-
-class _Method:
-    """Keeps its object alive, as a bound method does."""
-
-    def __init__(self, function: Function, instance: Any) -> None:
-        self.__func__, self.__self__ = function, instance
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self.__func__(*args, **kwargs)
-
-    def trace(self, /, *args: Any, **kwargs: Any) -> Graph:
-        return self.__func__.trace(*args, **kwargs)
-
-    def __repr__(self) -> str:
-        return repr(self.__func__)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.__func__, name)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return types.MethodType, (self.__func__._fn, self.__self__)
 
 
 def _is_unknown(place: int, known: set[int], inputs: Sequence[Any]) -> bool:
@@ -304,14 +254,3 @@ def _check_writable(name: str, array: Any, others: Iterable[Any]) -> None:
             f"{name} writes to a NumPy array that overlaps another of its arguments. Pass the "
             "whole array and slice it inside, or pass tensors."
         )
-
-
-def function(fn: Callable[..., Any]) -> Function:
-    """Trace `fn` once for each signature, and send each call to the devices as one command.
-
-    Python code in it runs only while tracing. Each call rereads its arguments, the contents of the
-    tensors that it captures, and the global and closure names that its own body reads.
-    """
-    if not callable(fn):
-        raise TypeError(f"pdev.function takes a function, not a {type(fn).__name__}")
-    return Function(fn)

@@ -8,10 +8,11 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from pdev_core.base.trees import find
+from pdev_core.eager.shapes import shapes_of
 from pdev_core.eager.tensor import Tensor
-from pdev_core.model.values import per_rank
-from pdev_core.ops.composing import along, composed, operand
-from pdev_core.ops.sizes import shapes_of
+from pdev_core.model.attributes import per_rank
+from pdev_core.numpy_api.functions import composed
+from pdev_core.ops.composing import along, operand
 
 
 def _cut(x: Any, axis: int, start: int | None, stop: int | None) -> Any:

@@ -15,18 +15,18 @@ from pdev_core.base.trees import find
 from pdev_core.eager.aliasing.writes import overwrite
 from pdev_core.eager.devices import default_device
 from pdev_core.eager.placement import apply, apply_where_it_lies, choose_device
+from pdev_core.eager.shapes import local_shape, shapes_of, with_static_sizes
 from pdev_core.eager.tensor import Tensor, wrap
 from pdev_core.eager.transfer.upload import upload
 from pdev_core.eager.variable import Variable
+from pdev_core.model import primitives
+from pdev_core.model.attributes import PerDevice, per_rank
 from pdev_core.model.devices import Device
-from pdev_core.model.op import OPS
-from pdev_core.model.values import PerDevice, per_rank
 from pdev_core.numpy_api.outputs import deliver
 from pdev_core.ops.composing import operand
 from pdev_core.ops.indexing import ARRAY, TAKE
 from pdev_core.ops.random import streams
 from pdev_core.ops.random.draws import COUNT_SPLIT_DRAW, DRAWS, SPLIT_DRAWS, STEADY
-from pdev_core.ops.sizes import local_shape, shapes_of, with_static_sizes
 from pdev_core.runtime.worker import here
 
 
@@ -125,7 +125,7 @@ class Generator:
                 f"{self} has one stream, and cannot draw {name} with arguments or sizes that "
                 "differ between devices. Make it inside `with device:`, with replicated=False."
             )
-        agreed: Tensor = apply(OPS["as_replicated"], state)[0]
+        agreed: Tensor = apply(primitives.as_replicated, state)[0]
         return agreed
 
     def _draw_shards(

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from pdev_core.autodiff.sums import sum_as_product
 from pdev_core.base.arrays import SMALL_PRODUCT, Array, DType, Shape, broadcasts_to, suit_blas
-from pdev_core.eager.dispatch import execute
 from pdev_core.eager.placement import apply
+from pdev_core.model import forms, primitives
+from pdev_core.model.forms import Axes
 from pdev_core.model.gradients import unchanged
 from pdev_core.model.op import Shortcut, define
-from pdev_core.model.values import Spec, Value, per_rank
+from pdev_core.ops.sums import sum_as_product
 
 
 @functools.lru_cache(1024)
@@ -38,7 +38,7 @@ def _sum_into(g: Array, *, out: Array, axes: tuple[int, ...], kept: Shape) -> No
     np.add.reduce(g, axes, out=out.reshape(kept), keepdims=True)
 
 
-def _fit_shortcut(result: Array, g: Array, **_: Any) -> Shortcut | None:
+def _fit_shortcut(_axes: Axes, result: Array, g: Array, **_: Any) -> Shortcut | None:
     if not suit_blas(result, g):
         return None
     if broadcasts_to(g.shape, result.shape):
@@ -62,28 +62,15 @@ def _unless_integer(g: Any, _result: Any, _g: Any, like: Any) -> Any:
     return apply(FIT_LIKE, g, like)
 
 
-FIT = define(
+FIT = primitives.fit = define(
     "fit",
     _fit,
+    forms.OPAQUE,
     lambda g, shape, dtype: (shape, dtype),
     gradient=(unchanged,),
     rule_reads_inputs=False,
     shortcut=_fit_shortcut,
 )
-FIT_LIKE = define("fit_like", _fit_like, gradient=(_unless_integer, None))
-
-
-def outline_attrs(spec: Spec) -> dict[str, Any]:
-    """Known shapes and dtype as attributes. A dtype is ten times slower to pickle than its code."""
-    assert spec.shapes is not None and spec.dtype is not None
-    return {"shape": per_rank(spec.shapes), "dtype": spec.dtype.str}
-
-
-def fit(g: Value, like: Any) -> Value:
-    """`g` summed or broadcast to the shapes of a value or outline, and cast to its dtype."""
-    spec = like.spec
-    if spec.shapes is None:
-        g = execute(FIT_LIKE, like.device, [g, like], {})
-    elif g.spec.shapes != spec.shapes or g.spec.dtype != spec.dtype:
-        g = execute(FIT, like.device, [g], outline_attrs(spec))
-    return g
+FIT_LIKE = primitives.fit_like = define(
+    "fit_like", _fit_like, forms.OPAQUE, gradient=(_unless_integer, None)
+)
