@@ -47,7 +47,7 @@ lint: .venv/.dev
 	$(BIN)/lint-imports
 
 docs: .venv/.dev
-	$(BIN)/python docs/make_ops.py > docs/ops.md
+	$(BIN)/python docs/make_ops.py > docs/reference/ops.md
 
 chaos: .venv/.dev
 	$(BIN)/python tests/chaos.py --faults 1000

@@ -1,4 +1,4 @@
-"""Print docs/ops.md, from the op table. `make docs` runs this."""
+"""Print docs/reference/ops.md, from the op table. `make docs` runs this."""
 
 import importlib
 import textwrap

@@ -1,4 +1,4 @@
-"""`pdev` as an Array API namespace. docs/numpy.md says how to run the standard's own suite."""
+"""`pdev` as an Array API namespace. benchmarks/README.md says how to run the standard's suite."""
 
 import inspect
 import os

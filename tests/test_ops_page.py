@@ -7,4 +7,5 @@ def test_the_page_of_ops_is_current():
     # In an interpreter of its own, which has none of the ops that other tests register.
     current = run_python(ROOT / "docs" / "make_ops.py").stdout
     assert "| `matmul` | yes | yes |" in current
-    assert (ROOT / "docs" / "ops.md").read_text() == current, "docs/ops.md is stale: run make docs"
+    page = ROOT / "docs" / "reference" / "ops.md"
+    assert page.read_text() == current, "docs/reference/ops.md is stale: run make docs"

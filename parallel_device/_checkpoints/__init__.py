@@ -1,4 +1,4 @@
-"""Checkpoints. docs/checkpoint-format.md specifies what is written."""
+"""Checkpoints. docs/internals/checkpoint-format.md specifies what is written."""
 
 from parallel_device._checkpoints.loading import load, restore
 from parallel_device._checkpoints.manager import CheckpointManager

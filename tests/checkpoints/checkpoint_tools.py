@@ -43,7 +43,7 @@ def read_manifest(folder):
 
 
 def write_manifest(folder, content):
-    """With the right checksum, made as docs/checkpoint-format.md says."""
+    """With the right checksum, made as docs/internals/checkpoint-format.md says."""
     rest = {key: value for key, value in content.items() if key != "crc32"}
     body = (json.dumps(rest)[:-1] + ",\n").encode()
     (folder / MANIFEST).unlink(missing_ok=True)  # to truncate it would wait for the disk

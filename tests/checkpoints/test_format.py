@@ -1,4 +1,4 @@
-"""The format as docs/checkpoint-format.md gives it, the reader, and the command that lists."""
+"""The format in docs/internals/checkpoint-format.md, the reader, and the command that lists."""
 
 import itertools
 import re

@@ -1,4 +1,4 @@
-"""A test may be skipped for what a library lacks, but only if docs/device-types.md lists that."""
+"""A test may skip what a library lacks, but only if docs/reference/device-types.md lists that."""
 
 import contextlib
 import re
