@@ -12,16 +12,21 @@ PAGE = """\
 
 <!-- `make docs` writes this page from the op table. Edit docs/make_ops.py instead. -->
 
-The built-in ops. A NumPy function's op has that function's name, below `numpy`; the rest stand
-behind operators, indexing, transfers, collectives, `pdev.nn` and other ops' gradients. A NumPy
-function that is not on this page [still runs on each device](numpy.md#what-waits), with no shape
-rule and no gradient.
+This page lists the built-in ops. The op of a NumPy function has that function's name without the
+leading `numpy.`. The other ops implement operators, indexing, transfers, collectives, `pdev.nn` and
+the gradients of other ops. A NumPy function that is not on this page
+[still runs on each device](numpy.md#what-waits), but has no shape rule and no gradient.
 
-- **Shape rule.** With one, the result's shape and dtype are known at once, and a wrong input raises
-  at the op's own line. With none, or where the data decides the shape, asking for them waits for
-  the devices.
-- **Gradient.** A tape treats an op marked "zero" as constant. With "no", a float result between a
-  source and the target raises `GradientError`; booleans and integers never need a gradient.
+- **Shape rule.** If an op has one, the shape and dtype of its result are known at once, and a wrong
+  input raises at the op's own line. If it has none, or if the data decides the shape, asking for
+  them waits for the devices.
+- **Gradient.** A tape treats the result of an op marked "zero" as a constant. An op marked "no"
+  raises `GradientError` if its result is a float that lies between a source and the target.
+  Booleans and integers never need a gradient.
+
+A few functions switch to other ops when they are given tensors. So `linspace`, `full`,
+`random.choice` and `random.permutation` are differentiable in their tensor arguments, although the
+ops of those names are marked "no".
 
 | op | shape rule | gradient |
 | --- | --- | --- |
