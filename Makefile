@@ -14,19 +14,19 @@ lab: .venv/.lab
 
 # Refreshes the outputs that are committed with the notebooks.
 notebooks: .venv/.dev
-	$(BIN)/python tests/test_notebooks.py
+	$(BIN)/python tests/project/test_notebooks.py
 
 test: .venv/.dev
 	$(COMPILE)
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
 # On a cluster, the files whose tests do not depend on local workers' names; and its slow tests.
-ON_BOTH := collectives copies global_reductions indexing map placement random run structures \
-	threads transfers variables writes
+ON_BOTH := api/test_copies.py api/test_map.py api/test_run.py autodiff base/test_structures.py \
+	checkpoints cluster/test_halo.py collectives eager/test_placement.py eager/test_transfers.py \
+	eager/test_variables.py eager/test_writes.py numpy_api/test_indexing.py ops/test_random.py \
+	runtime/test_errors.py runtime/test_mismatch.py runtime/test_threads.py
 test-cluster: .venv/.dev
-	$(BIN)/python -m pytest --cluster $(ON_BOTH:%=tests/test_%.py) tests/checkpoints \
-		tests/gradients tests/faults/test_errors.py tests/faults/test_mismatch.py \
-		tests/cluster/test_halo.py
+	$(BIN)/python -m pytest --cluster $(ON_BOTH:%=tests/%)
 	$(BIN)/python -m pytest --slow tests/cluster
 
 # JupyterLab in a real browser. It needs chromium on the PATH.
@@ -34,11 +34,12 @@ test-lab: .venv/.browser
 	$(BIN)/python -m pytest tests/jupyter/lab_in_browser.py
 
 # The files whose tests do not hand NumPy's arrays to a function in `run`.
-ON_ANY_TYPE := collectives global_reductions indexing nn ops random variables writes
+ON_ANY_TYPE := autodiff checkpoints/test_round_trips.py collectives compiler \
+	eager/test_variables.py eager/test_writes.py numpy_api/test_indexing.py ops/test_nn.py \
+	ops/test_ops.py ops/test_random.py tracing
 test-device-types: .venv/.dev
 	for types in strict cpu,strict; do $(BIN)/python -m pytest --device-types $$types \
-		$(ON_ANY_TYPE:%=tests/test_%.py) tests/gradients tests/tracing \
-		tests/checkpoints/test_round_trips.py || exit; done
+		$(ON_ANY_TYPE:%=tests/%) || exit; done
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -50,7 +51,7 @@ docs: .venv/.dev
 	$(BIN)/python docs/make_ops.py > docs/reference/ops.md
 
 chaos: .venv/.dev
-	$(BIN)/python tests/chaos.py --faults 1000
+	$(BIN)/python tests/runtime/chaos.py --faults 1000
 
 # The peers are large, so they get an environment of their own.
 bench: .venv-bench/.installed

@@ -109,8 +109,7 @@ def tiny_op_answer(device: int, calls: int) -> list[Array]:
 
 
 def op_and_fetch_answer(device: int, calls: int) -> list[Array]:
-    x, y = operands(0)
-    return [x + y]
+    return [np.concatenate([np.add(*operands(each)) for each in range(DEVICES)])]
 
 
 @functools.lru_cache(1)  # it is the same for every device, and slow to make

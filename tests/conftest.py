@@ -35,7 +35,7 @@ def pytest_configure(config):
 
     helpers.traces_everything = config.getoption("--slow")
     if config.getoption("--device-types"):
-        config.pluginmanager.import_plugin("plugins.other_types")
+        config.pluginmanager.import_plugin("backends.other_types")
 
 
 def pytest_collection_modifyitems(config, items):
@@ -90,3 +90,9 @@ def devices():
 def device(devices):
     """A new device object on cpu:0 and cpu:1, with the default options."""
     return devices(2)
+
+
+@pytest.fixture(params=["eager", "traced"])
+def staged(request):
+    """A decorator for the function under test, which computes gradients from its arguments."""
+    return pdev.function if request.param == "traced" else lambda fn: fn

@@ -5,7 +5,6 @@ stands for one value.
 """
 
 import math
-import os
 import subprocess
 import sys
 import textwrap
@@ -76,8 +75,8 @@ def check_op(device, fn, *operands, may_fail=False):
     """Assert that `fn` of tensors gives, on each device, what `fn` of that device's arrays gives.
 
     Lists are packed, and other operands are passed as they are. With `may_fail`, an exception
-    from NumPy is an answer too, and the library must raise the same type. A sample of the tests
-    checks a traced call as well.
+    from NumPy is an answer too, and the library must raise the same type. A traced call
+    is checked as well.
     """
     expected, errors = [], []
     for i in range(len(device)):
@@ -87,8 +86,7 @@ def check_op(device, fn, *operands, may_fail=False):
             if not may_fail:
                 raise
             errors.append(type(error))
-    is_traced = is_in_sample(os.environ.get("PYTEST_CURRENT_TEST", ""), 16)
-    for call in [fn, pdev.function(fn)] if is_traced else [fn]:
+    for call in fn, pdev.function(fn):
         tensors = [device.pack(x) if isinstance(x, list) else x for x in operands]
         if errors:
             with pytest.raises(tuple(errors)):

@@ -64,7 +64,7 @@ def tiny_op() -> Case:
 
 
 def op_and_fetch() -> Case:
-    x, y = jax.device_put(workloads.operands(0), NamedSharding(mesh, WHOLE))
+    x, y = map(_pack, zip(*map(workloads.operands, range(DEVICES))))
     add = jax.jit(operator.add)
 
     def run(calls: int) -> Array:

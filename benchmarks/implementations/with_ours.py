@@ -61,12 +61,11 @@ def tiny_op() -> Case:
 
 
 def op_and_fetch() -> Case:
-    x, y = map(device.replicate, workloads.operands(0))
+    x, y = _pack_pair(workloads.operands)
 
     def run(calls: int) -> Array:
         for _ in range(calls):
-            value = np.asarray(x + y)
-        device.synchronize()
+            value = device.gather(x + y)
         return value
 
     return Case(run, lambda value, _: [value])

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 from tensorflow.python.distribute.parallel_device.parallel_device import ParallelDevice
 from tensorflow.python.eager import context
@@ -67,12 +68,12 @@ def tiny_op() -> Case:
 
 
 def op_and_fetch() -> Case:
-    x, y = (_pack([value] * DEVICES) for value in workloads.operands(0))
+    x, y = map(_pack, zip(*map(workloads.operands, range(DEVICES))))
 
     def run(calls: int) -> Any:
         with device:
             for _ in range(calls):
-                value = device.unpack(x + y)[0].numpy()
+                value = np.concatenate([part.numpy() for part in device.unpack(x + y)])
         return value
 
     return Case(run, lambda value, _: [value])

@@ -117,5 +117,5 @@ def check_demo(names):
 def folder_on_path():
     """An environment in which a new interpreter can import the tests' modules."""
     tests = Path(__file__).parent.parent
-    folders = [tests, tests / "cluster", tests / "faults"]
+    folders = [tests, tests / "cluster", tests / "runtime"]
     return os.environ | {"PYTHONPATH": os.pathsep.join(map(str, folders))}

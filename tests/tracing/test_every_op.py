@@ -9,13 +9,11 @@ import numpy as np
 import pytest
 
 import parallel_device as pdev
-import test_collectives
-import test_nn
-import test_ops
-import test_random
-import test_writes
-from gradients import rule_cases
+from autodiff import rule_cases
+from collectives import test_collectives
+from eager import test_writes
 from helpers import check, is_in_sample, parts_of
+from ops import test_nn, test_ops, test_random
 from pdev_core.base.trees import flatten
 
 # NumPy warns from inside pickle, as it looks for the module of some of SciPy's ufuncs.

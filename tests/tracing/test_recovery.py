@@ -8,8 +8,8 @@ import psutil
 import pytest
 
 import parallel_device as pdev
-from faults.fault_tools import interrupt, kill
 from helpers import check
+from runtime.fault_tools import interrupt, kill
 
 
 @pytest.fixture

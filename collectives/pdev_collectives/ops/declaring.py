@@ -47,7 +47,9 @@ def count_of(t: Tensor) -> int:
 def each(rule: Rule, needs_data: Callable[[Attrs], bool] = lambda attrs: False) -> Joint:
     """A bucket's gradient, from `rule(g, x, **attributes)`, which gives each device its part."""
 
-    def joint(gs: Any, _results: Any, inputs: Any, wanted: Any, **attrs: Any) -> list[Any]:
+    def joint(
+        gs: Sequence[Any], _results: Any, inputs: Any, wanted: Sequence[bool], **attrs: Any
+    ) -> list[Any]:
         found = [
             rule(g, x, **attrs) if want and g is not None else None
             for g, x, want in zip(gs, inputs, wanted)
@@ -117,7 +119,7 @@ def on_leaves(op: Op, leaves: Sequence[Any], /, **attrs: Any) -> Sequence[Any]:
     return results
 
 
-def on_tree(op: Op, tree: Any, attrs: dict[str, Any], check: Any = None) -> Any:
+def on_tree(op: Op, tree: Any, attrs: Attrs, check: Any = None) -> Any:
     """Run a collective on a structure, as one bucket. `check` sees each tensor first."""
     if type(tree) is np.ndarray and here.link is not None:
         return _on_arrays(op, (tree,), (), attrs)[0]
@@ -152,7 +154,7 @@ def check_caller() -> None:
         cancellation.check()
 
 
-def _on_arrays(op: Op, arrays: Any, paths: tuple[str, ...], attrs: dict[str, Any]) -> list[Any]:
+def _on_arrays(op: Op, arrays: Any, paths: tuple[str, ...], attrs: Attrs) -> list[Any]:
     link = cast(Link, here.link)
     check_caller()
     link.paths = paths

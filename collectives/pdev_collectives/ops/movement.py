@@ -210,7 +210,7 @@ def _all_to_all_gradient(
 
 
 def _all_to_all_sized_gradient(
-    gs: Any, _results: Any, inputs: Any, wanted: Any, **axes: int
+    gs: Sequence[Any], _results: Any, inputs: Any, wanted: Sequence[bool], **axes: int
 ) -> list[Any]:
     found = [
         None if g is None else _all_to_all_gradient(g, x, sizes=inputs[0], **axes)

@@ -29,13 +29,14 @@ from pdev_core.eager.recording import abstract_trace
 from pdev_core.eager.tensor import Tensor
 from pdev_core.model import forms, primitives
 from pdev_core.model.attributes import PerDevice
+from pdev_core.model.op import Attrs
 from pdev_core.model.values import Spec
 from pdev_core.ops.creation import full
 
 Reduction = Literal["sum", "prod", "min", "max", "mean", "any", "all"]
 
 
-def _warn_if_replicated(tensor: Tensor, attrs: dict[str, Any]) -> None:
+def _warn_if_replicated(tensor: Tensor, attrs: Attrs) -> None:
     spec = tensor._value.spec
     is_sure = spec.replicated and not abstract_trace()
     if is_sure and spec.group.parallel and attrs["op"] in ("sum", "prod", "mean"):
@@ -46,7 +47,7 @@ def _warn_if_replicated(tensor: Tensor, attrs: dict[str, Any]) -> None:
         )
 
 
-def _is_nonlinear(attrs: dict[str, Any]) -> bool:
+def _is_nonlinear(attrs: Attrs) -> bool:
     return attrs.get("op") in ("prod", "min", "max")
 
 

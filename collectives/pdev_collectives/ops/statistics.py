@@ -240,7 +240,9 @@ def _extreme_rule(spec: Spec, name: str, axis: Axis, keepdims: bool) -> Outline:
     return tuple(results) * len(spec.shapes), dtype
 
 
-def _extreme_gradient(gs: Any, results: Any, inputs: Any, wanted: Any, **attrs: Any) -> list[Any]:
+def _extreme_gradient(
+    gs: Sequence[Any], results: Any, inputs: Any, wanted: Sequence[bool], **attrs: Any
+) -> list[Any]:
     """Ties share the gradient equally."""
     found = []
     for g, best, x in zip(gs, results, inputs):

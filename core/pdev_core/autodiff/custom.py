@@ -22,7 +22,7 @@ from pdev_core.eager.recording import read, recording
 from pdev_core.eager.tensor import Tensor
 from pdev_core.model import forms, rules
 from pdev_core.model.gradients import Joint
-from pdev_core.model.op import Op, define
+from pdev_core.model.op import Attrs, Op, define
 from pdev_core.model.values import Value
 
 Function = Callable[..., Any]
@@ -73,7 +73,7 @@ def custom_gradient(fn: Function) -> Function:
     """
     name = getattr(fn, "__name__", "a custom gradient")
 
-    def forward(args: Any, kwargs: Any) -> tuple[Any, Function]:
+    def forward(args: Any, kwargs: Attrs) -> tuple[Any, Function]:
         pair = fn(*args, **kwargs)
         if not (isinstance(pair, tuple) and len(pair) == 2 and callable(pair[1])):
             raise GradientError(f"{name} must return (result, backward) for pdev.custom_gradient")
@@ -129,7 +129,7 @@ def _by_leaf(name: str, layout: tuple[Any, ...], found: Any) -> list[Any]:
 def _custom_rule(
     name: str, backward: Function, skeleton: Any, layout: tuple[Any, ...], places: list[int]
 ) -> Function:
-    def rule(gs: Any, _results: Any, _inputs: Any, wanted: Any) -> list[Any]:
+    def rule(gs: Sequence[Any], _results: Any, _inputs: Any, wanted: Sequence[bool]) -> list[Any]:
         found = _by_leaf(name, layout, backward(unflatten(skeleton, map(for_user, gs, _results))))
         gradients = [
             from_user(name, found[i], x, _results) if want else None

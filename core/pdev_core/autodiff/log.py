@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from pdev_core.eager.tensor import Tensor
 from pdev_core.model.devices import Device
 from pdev_core.model.gradients import Joint, needs, reads
-from pdev_core.model.op import Op
+from pdev_core.model.op import Attrs, Op, Operands
 from pdev_core.model.values import Spec, Value, frozen
 
 _new = tuple.__new__  # a named tuple's own constructor takes twice as long
@@ -26,7 +26,7 @@ class Node(NamedTuple):
     op: Op
     inputs: Sequence[Any]  # values, outlines and scalars
     results: Sequence[Any]
-    attrs: dict[str, Any]
+    attrs: Attrs
     tracked: Sequence[int]  # for each input, its id if a gradient can reach it, or else 0
 
 
@@ -74,9 +74,7 @@ class Log:
             self.nodes.append(Node(op, before, after, {"advice": fix}, [x.id for x in live]))
             self.tracked.update({result.id: True for result in results})
 
-    def note(
-        self, op: Op, operands: Sequence[Any], results: Sequence[Value], attrs: dict[str, Any]
-    ) -> None:
+    def note(self, op: Op, operands: Operands, results: Sequence[Value], attrs: Attrs) -> None:
         tracked, gradient = self.tracked, op.gradient
         ids = [x.id if isinstance(x, Value) and x.id in tracked else 0 for x in operands]
         if not any(ids):

@@ -146,12 +146,15 @@ class Walker:
         return node.rebuild(x, list(children.values()))
 
     def leaves(self, tree: Any, leaf: Kinds = ()) -> list[Any]:
-        node = self.node_type(tree, leaf)
+        node, type_of = self.node_type(tree, leaf), self._type_of
         if node is None:
             return [tree]
         found = []
         for child in node.children(tree):
-            found += [child] if self._type_of(type(child)) is None else self.leaves(child, leaf)
+            if type_of(type(child)) is None:
+                found.append(child)
+            else:
+                found += self.leaves(child, leaf)
         return found
 
     def paths(self, tree: Any) -> list[Path]:
@@ -166,10 +169,12 @@ class Walker:
         if not others:
             if node is None:
                 return fn(tree)
-            return node.rebuild(tree, [self.map(fn, x, leaf=leaf) for x in node.children(tree)])
+            type_of, children = self._type_of, node.children(tree)
+            mapped = [self.map(fn, x, leaf=leaf) if type_of(type(x)) else fn(x) for x in children]
+            return node.rebuild(tree, mapped)
         ours, *theirs = map(self.children, (tree, *others))
-        for other, children in zip(others, theirs):
-            if self._structure(other, children) != self._structure(tree, ours):
+        for other, its in zip(others, theirs):
+            if self._structure(other, its) != self._structure(tree, ours):
                 raise self._mismatch(tree, other)
         if node is None or ours is None:
             return fn(tree, *others)

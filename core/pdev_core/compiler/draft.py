@@ -23,7 +23,9 @@ class Draft:
         self.shapes: dict[int, Shape] = {}
         self.dtypes: dict[int, DType] = {}
         self.nbytes: dict[int, int] = {}
+        self._ranks: dict[int, int] = {}  # It has -1 for an array of unknown shape.
         for register, (shapes, dtype) in recipe.outlines.items():
+            self._ranks[register] = -1 if shapes is None else len(shapes[rank])
             if shapes is not None and dtype is not None:
                 self._describe(register, shapes[rank], dtype)
         self.setup: list[Instruction] = []  # run once, in the first call
@@ -50,15 +52,11 @@ class Draft:
 
     def _axes(self, step: Instruction) -> Axes | None:
         """None for a bucket of several arrays too, which have no axes in common."""
-        arrays = [
-            x for x in (*step.args, *step.outs) if type(x) is int and x in self.recipe.outlines
-        ]
-        if not all(x in self.shapes for x in arrays) or (
-            step.kind == kinds.COLLECTIVE and len(step.outs) != 1
-        ):
+        inputs = tuple([self._ranks.get(x, 0) if type(x) is int else 0 for x in step.args])
+        results = tuple([self._ranks[x] for x in step.outs])
+        if -1 in inputs + results or (step.kind == kinds.COLLECTIVE and len(results) != 1):
             return None
-        inputs = tuple([len(self.shapes.get(x, ())) if type(x) is int else 0 for x in step.args])
-        return step.form.axes(inputs, tuple([len(self.shapes[x]) for x in step.outs]), step.attrs)
+        return step.form.axes(inputs, results, step.attrs)
 
     def root(self, register: int) -> int:
         return self.roots.get(register, register)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -23,6 +23,7 @@ from pdev_core.eager.tensor import wrap
 from pdev_core.eager.transfer.upload import queue_parts
 from pdev_core.model import primitives
 from pdev_core.model.devices import HOST, Device
+from pdev_core.model.link import Link
 from pdev_core.model.op import COLLECTIVE, SCALAR, TRANSFER
 from pdev_core.model.program import (
     GUARD,
@@ -47,6 +48,14 @@ _BUILD = plain_code("function", KEEP, running.build, spans.SETUP)
 _RUN = plain_code("function", PLAN, running.run)
 
 
+class _Update(NamedTuple):
+    """A tensor that a plan writes. Its value keeps its id, if nothing else holds that."""
+
+    place: int  # Among the arguments.
+    old: Value
+    final: Value
+
+
 class _Transfer:
     def __init__(self, node: Node) -> None:
         self._node = node
@@ -65,7 +74,7 @@ class _OnHost:
         program = self._program
         inputs = host_arrays(look_up(names, program.inputs))
         with self._lock:
-            results = self._plan.run_here(HOST._group.wiring, inputs)
+            results = self._plan.run_here(cast(Link, HOST._group.wiring), inputs)
         for name, array in zip(program.outputs, results):
             check_dtype(array.dtype)
             names[name.id] = host_value(array, name.spec.scalar)
@@ -84,12 +93,7 @@ def _may_diverge(program: Program, finals: Sequence[Value]) -> bool:
 
 
 class _OnWorkers:
-    """`updates` has, for each tensor that is written: its place among the arguments, and the names
-    of its old and new value. Its value keeps its id, if nothing else holds it."""
-
-    def __init__(
-        self, device: Device, program: Program, updates: list[tuple[int, Any, Any]]
-    ) -> None:
+    def __init__(self, device: Device, program: Program, updates: list[_Update]) -> None:
         self._device, self._group = device, device._group
         self._updates = [(place, final.spec) for place, _, final in updates]
         self._outputs = [(x.id, x.spec) for x in program.outputs]
@@ -203,27 +207,27 @@ class Executable:
         self._scalars = [(i, x.id) for i, x in enumerate(program.inputs) if type(x) is Scalar]
         stretches = _in_stages([node for node in program.nodes if node.op.role != SCALAR])
         homes = {x.id: i for i, nodes in enumerate(stretches) for n in nodes for x in n.outputs}
-        updates: list[list[Any]] = [[] for _ in stretches]
+        updates: list[list[_Update]] = [[] for _ in stretches]
         self._overwrites = []
         for place, final in zip(written, program.outputs[count:]):
             home = homes.get(final.id)
             is_plan = home is not None and stretches[home][0].op.role != TRANSFER
             if home is not None and is_plan and place in in_place and final.device is not HOST:
-                updates[home].append((place, program.inputs[place], final))
+                updates[home].append(_Update(place, program.inputs[place], final))
             else:
                 self._overwrites.append((place, final))
         needed = {x.id for x in names_in([*self._outputs, *[x for _, x in self._overwrites]])}
-        self._stages: list[Any] = []
+        self._stages: list[_Transfer | _OnHost | _OnWorkers] = []
         for nodes, some in zip(reversed(stretches), reversed(updates)):
             made = [x for node in nodes for x in node.outputs if x.id in needed]
             part = Program(free_names(nodes, ()), nodes, made)
             needed.update({x.id for x in part.inputs} - {old.id for _, old, _ in some})
             if nodes[0].op.role == TRANSFER:
-                stage: Any = _Transfer(nodes[0])
+                self._stages.insert(0, _Transfer(nodes[0]))
+            elif nodes[0].device is HOST:
+                self._stages.insert(0, _OnHost(part))
             else:
-                device = nodes[0].device
-                stage = _OnHost(part) if device is HOST else _OnWorkers(device, part, some)
-            self._stages.insert(0, stage)
+                self._stages.insert(0, _OnWorkers(nodes[0].device, part, some))
         inputs = enumerate(program.inputs)
         self._tensors = [(i, x.id) for i, x in inputs if type(x) is Traced and x.id in needed]
         free = free_names(program.nodes, program.outputs)

@@ -22,7 +22,7 @@ from pdev_core.model.op import COLLECTIVE, OPEN, REPLACE, TRANSFER, WRITES, Attr
 from pdev_core.model.values import HostValue, Spec, Value, ids, spec_of
 from pdev_core.runtime.caller.controller import controller
 from pdev_core.runtime.caller.pool import pool
-from pdev_core.runtime.protocol import FREE, KEEP, REQUEST, Command, Operand, Out, plain_code
+from pdev_core.runtime.protocol import FREE, KEEP, REQUEST, Operand, Out, plain_code
 from pdev_core.runtime.worker.kernels import finish_work, same, same_unless_lost
 
 _SYNCHRONIZE = plain_code("synchronize", REQUEST, finish_work)
@@ -31,7 +31,7 @@ _FORK_TO_REPLACE = plain_code("write", KEEP, same_unless_lost)
 _IN_CALLER = (TRANSFER, OPEN)
 _new = object.__new__
 _recording = recording.get
-# An op and a free skip `enqueue`, whose named tuple and copy make a tiny op a quarter slower.
+# Ops, writes and frees skip `enqueue`, which takes 0.6 µs to this call's 0.1, in an op of 4.
 _queue = controller.queue.append
 
 
@@ -58,13 +58,11 @@ def fork(old: Value, spec: Spec, to_replace: bool = False) -> Value:
     """A new value with the same arrays. Once the old one is freed, devices can write in place."""
     value = new_value(old.device, spec)
     code, operand = (_FORK_TO_REPLACE, (old.id,)) if to_replace else (_FORK, old.id)
-    controller.enqueue(Command(spec.group.number, code, value.id, [operand], user_site(2)))
+    _queue((spec.group.number, code, value.id, [operand], user_site(2)))
     return value
 
 
-def find_step(
-    op: Op, device: Device, operands: Sequence[Any], attrs: dict[str, Any]
-) -> tuple[Step, list[Any]]:
+def find_step(op: Op, device: Device, operands: Operands, attrs: Attrs) -> tuple[Step, list[Any]]:
     """The op's step, and its operands as a command has them."""
     modes = error_modes()
     parts: list[Any] = [op, op.pickle_attrs(attrs) if attrs else None, modes]

@@ -16,6 +16,7 @@ from pdev_core.base.errors import ClusterError, DeviceLostError
 from pdev_core.base.markup import element
 from pdev_core.base.shipping import ship
 from pdev_core.base.texts import size_text
+from pdev_core.model.op import Attrs
 from pdev_core.model.values import HostValue, Traced, Value
 from pdev_core.runtime import spans
 from pdev_core.runtime.caller.controller import check_alive, controller
@@ -70,7 +71,7 @@ def _error_text(error: Exception) -> str:
     return "".join(traceback.format_exception_only(error)).rstrip()
 
 
-def _look(value: Value, options: dict[str, Any], is_a_wait: bool) -> str | list[_Part | Failure]:
+def _look(value: Value, options: Attrs, is_a_wait: bool) -> str | list[_Part | Failure]:
     """Each device's part, or why there are none. A wait raises a failure that is still news."""
     shipped = ship(options)  # a formatter may be a lambda
     if isinstance(value, HostValue):

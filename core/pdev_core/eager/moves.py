@@ -93,7 +93,9 @@ def _component_spec(part: Device, whole: Spec) -> Spec:
     return spec_of(part._group, whole.replicated, whole.dtype, shapes)
 
 
-def _component_gradient(gs: Any, _results: Any, _inputs: Any, wanted: Any) -> list[Tensor]:
+def _component_gradient(
+    gs: Sequence[Any], _results: Any, _inputs: Any, wanted: Sequence[bool]
+) -> list[Tensor]:
     (g,), (whole,) = gs, _inputs
     if whole.replicated:
         return [to_device(g, whole.device)]

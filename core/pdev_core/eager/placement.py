@@ -124,7 +124,9 @@ def bring(x: Any, device: Device) -> Any:
     return move(value, device)
 
 
-def _move_back(gs: Any, _results: Any, _inputs: Any, wanted: Any) -> list[Tensor]:
+def _move_back(
+    gs: Sequence[Any], _results: Any, _inputs: Any, wanted: Sequence[bool]
+) -> list[Tensor]:
     (g,), (x,) = gs, _inputs
     back = wrap(move(g._value, x.device))
     # Per-device scalars that agree became one, and share its gradient.

@@ -15,7 +15,7 @@ from pdev_core.eager.transfer.download import fetch
 from pdev_core.eager.transfer.upload import upload
 from pdev_core.model import forms
 from pdev_core.model.attributes import Dimension, PerDevice, per_rank
-from pdev_core.model.op import define
+from pdev_core.model.op import Attrs, define
 from pdev_core.model.values import Value
 
 _PLAIN = (int, float, bool, str, type(None))
@@ -81,7 +81,7 @@ def _static(tensor: Tensor) -> Any:
     return values[0] if tensor.replicated else PerDevice(values)
 
 
-def with_static_sizes(attrs: dict[str, Any]) -> dict[str, Any] | None:
+def with_static_sizes(attrs: Attrs) -> dict[str, Any] | None:
     """Attributes with their integer scalar tensors read, or None if they hold other tensors."""
     if all(type(attr) in _PLAIN for attr in attrs.values()):
         return attrs
@@ -91,7 +91,8 @@ def with_static_sizes(attrs: dict[str, Any]) -> dict[str, Any] | None:
             f"the shape {tuple(shape)} has None where devices differ. Use pdev.local_shape(t) in "
             "place of t.shape, or -1 in a reshape."
         )
-    if not all(map(_is_integer_scalar, find(attrs, Tensor))):
+    tensors = find(attrs, Tensor)
+    if not all(map(_is_integer_scalar, tensors)):
         return None
-    static: dict[str, Any] = substitute(attrs, Tensor, _static)
+    static: dict[str, Any] = substitute(attrs, Tensor, _static) if tensors else attrs
     return static

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,7 @@ from pdev_core.base.trees import find
 from pdev_core.eager.recording import need_data
 from pdev_core.model.attributes import PerDevice, localize
 from pdev_core.model.groups import Group
-from pdev_core.model.op import COLLECTIVE, WRITES, Op
+from pdev_core.model.op import COLLECTIVE, WRITES, Attrs, Op, Operands
 from pdev_core.model.values import Spec, Value, spec_of
 from pdev_core.runtime import spans
 from pdev_core.runtime.caller.pool import pool
@@ -51,7 +50,7 @@ def _stand_in(x: Any, rank: int) -> Any:
 
 
 def _infer_locally(
-    op: Op, group: Group, operands: Sequence[Any], attrs: dict[str, Any], varies: bool
+    op: Op, group: Group, operands: Operands, attrs: Attrs, varies: bool
 ) -> tuple[list[Any] | None, float]:
     """Each result's shapes and dtype, and the most work for a device, by the op's rule."""
     assert op.rule is not None
@@ -87,7 +86,7 @@ def _data_decides_dtype(op: Op, shapes: Any, dtype: Any) -> bool:
     return dtype.kind == "M" and np.datetime_data(dtype)[0] == "generic"
 
 
-def infer(op: Op, group: Group, operands: Sequence[Any], attrs: dict[str, Any]) -> Inferred:
+def infer(op: Op, group: Group, operands: Operands, attrs: Attrs) -> Inferred:
     """Raises what the inputs show to be wrong."""
     inputs = [x.spec for x in operands if isinstance(x, Value)]
     varies = bool(find(attrs, PerDevice))
@@ -125,9 +124,7 @@ def infer(op: Op, group: Group, operands: Sequence[Any], attrs: dict[str, Any]) 
     return specs, _SECONDS_PER_OP + elements * _SECONDS_PER_ELEMENT + flops * _SECONDS_PER_FLOP
 
 
-def make_step(
-    op: Op, group: Group, operands: Sequence[Any], attrs: dict[str, Any], key: tuple[Any, ...]
-) -> Step:
+def make_step(op: Op, group: Group, operands: Operands, attrs: Attrs, key: tuple[Any, ...]) -> Step:
     """`key` is the op, its pickled attributes, the error modes, and each operand's spec or type."""
     for x in operands:
         need_data(x)

@@ -12,7 +12,7 @@ from pdev_core.base.sites import Site
 from pdev_core.base.trees import find
 from pdev_core.model.attributes import Dimension
 from pdev_core.model.devices import Device
-from pdev_core.model.op import NOTE, SCALAR, Op
+from pdev_core.model.op import NOTE, SCALAR, Attrs, Op, Operands
 from pdev_core.model.scalars import Scalar, check_guard
 from pdev_core.model.values import Value
 
@@ -27,7 +27,7 @@ class Node:
     device: Device
     inputs: list[Any]  # names, and constant scalars
     outputs: list[Any]
-    attrs: dict[str, Any]
+    attrs: Attrs
     site: Site
     modes: ErrorModes | None = None
     seconds: float = 0.0
@@ -75,7 +75,7 @@ def scalar_op(function: Callable[..., Any]) -> Op:
     return Op(function.__name__, function, role=SCALAR)
 
 
-def calculate(function: Callable[..., Any], operands: Sequence[Any]) -> Any:
+def calculate(function: Callable[..., Any], operands: Operands) -> Any:
     """Arithmetic on numbers, of which some may stand for an open trace's."""
     for x in operands:
         if type(x) is Scalar:
@@ -88,5 +88,5 @@ def calculate(function: Callable[..., Any], operands: Sequence[Any]) -> Any:
 Names = dict[int, Any]
 
 
-def look_up(names: Names, operands: Sequence[Any]) -> list[Any]:
+def look_up(names: Names, operands: Operands) -> list[Any]:
     return [names.get(x.id, x) if isinstance(x, Name) else x for x in operands]

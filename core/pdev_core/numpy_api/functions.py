@@ -80,13 +80,13 @@ def as_list(x: Any) -> Any:
     return x.tolist() if isinstance(x, np.ndarray) else x
 
 
-def _call_into(function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def _call_into(function: Function, args: Sequence[Any], kwargs: Attrs) -> Any:
     out, args, kwargs = outputs.take_out(function, args, kwargs)
     result = call(function, args, kwargs)
     return result if out is None else outputs.deliver_as(function, args, kwargs, out, result)
 
 
-def call_like(like: Tensor, function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
+def call_like(like: Tensor, function: Function, args: Any, kwargs: Attrs) -> Any:
     """`call`, also for `np.zeros(3, like=t)`, where no argument is a tensor."""
     if (args and isinstance(args[0], Tensor)) or find((args, kwargs), Tensor):
         return call(function, args, kwargs)
@@ -103,7 +103,7 @@ def _has_rank(tensor: Tensor) -> bool:
     return len(set(map(len, tensor.shapes))) == 1
 
 
-def _covers(recipe: Function, args: Any, kwargs: Any) -> bool:
+def _covers(recipe: Function, args: Any, kwargs: Attrs) -> bool:
     try:
         _signature(recipe).bind(*args, **kwargs)
     except TypeError:

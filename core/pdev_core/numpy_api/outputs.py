@@ -15,6 +15,7 @@ from pdev_core.eager.aliasing.writes import overwrite
 from pdev_core.eager.shapes import shapes_of
 from pdev_core.eager.tensor import Tensor
 from pdev_core.model import rules
+from pdev_core.model.op import Attrs
 from pdev_core.model.scalars import Scalar
 from pdev_core.model.values import Traced
 from pdev_core.ops.declaring import Function, positional_names
@@ -30,7 +31,7 @@ def out_position(function: Function) -> int:
 
 
 def take_out(
-    function: Function, args: Sequence[Any], kwargs: dict[str, Any]
+    function: Function, args: Sequence[Any], kwargs: Attrs
 ) -> tuple[Any, Sequence[Any], dict[str, Any]]:
     """A call's `out`, and the other arguments, for a call that gives what belongs there."""
     names = positional_names(function)
@@ -44,7 +45,7 @@ def take_out(
     return out, args, kwargs
 
 
-def widened(x: Any, out: Any, attrs: dict[str, Any]) -> dict[str, Any]:
+def widened(x: Any, out: Any, attrs: Attrs) -> dict[str, Any]:
     """The attributes of a sum or product of `x`. NumPy works in the dtype of a wider `out`."""
     are_arrays = all(isinstance(one, (Tensor, np.ndarray)) for one in (x, out))
     if attrs.get("dtype") is not None or not are_arrays:
@@ -67,7 +68,7 @@ def _tiny(x: Any) -> Any:
     return None if is_open else np.zeros([1] * len(x.shapes[0]), x.dtype)
 
 
-def _casting(function: Function, args: Any, kwargs: Any, dtype: Any) -> Any:
+def _casting(function: Function, args: Any, kwargs: Attrs, dtype: Any) -> Any:
     """Each function has its own idea of which dtypes `out` may have. So NumPy is tried on tiny
     arguments, and raises its own error."""
     args, kwargs = substitute((tuple(args), kwargs), _ARRAYS, _tiny)
@@ -79,7 +80,7 @@ def _casting(function: Function, args: Any, kwargs: Any, dtype: Any) -> Any:
     return "unsafe"
 
 
-def deliver_as(function: Function, args: Any, kwargs: Any, out: Any, result: Tensor) -> Any:
+def deliver_as(function: Function, args: Any, kwargs: Attrs, out: Any, result: Tensor) -> Any:
     """Put the result of a call in `out`, if NumPy's function would."""
     dtype = result._value.spec.dtype
     is_cast = isinstance(out, (Tensor, np.ndarray)) and (dtype is None or dtype != out.dtype)

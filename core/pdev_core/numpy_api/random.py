@@ -22,6 +22,7 @@ from pdev_core.eager.variable import Variable
 from pdev_core.model import primitives
 from pdev_core.model.attributes import PerDevice, per_rank
 from pdev_core.model.devices import Device
+from pdev_core.model.op import Attrs
 from pdev_core.numpy_api.outputs import deliver
 from pdev_core.ops.composing import operand
 from pdev_core.ops.indexing import ARRAY, TAKE
@@ -129,7 +130,7 @@ class Generator:
         return agreed
 
     def _draw_shards(
-        self, name: str, parameters: Any, split: Any, attrs: dict[str, Any]
+        self, name: str, parameters: Any, split: Any, attrs: Attrs
     ) -> tuple[Tensor, Tensor]:
         size, tensors = attrs["size"], find(parameters, Tensor)
         if not size or find(size, PerDevice) or isinstance(split, bool):

@@ -12,6 +12,7 @@ from pdev_core.eager.aliasing.writes import overwrite, write
 from pdev_core.eager.placement import apply
 from pdev_core.eager.tensor import Tensor
 from pdev_core.eager.transfer.download import known_spec
+from pdev_core.model.op import Attrs
 from pdev_core.numpy_api.indexing import update_at
 from pdev_core.numpy_api.outputs import deliver, widened
 from pdev_core.ops import fallback
@@ -34,7 +35,7 @@ def in_place(ufunc: np.ufunc, target: Tensor, other: Any) -> Any:
     return _call_into(ufunc, (target, other), (target,), {})
 
 
-def _refuse_cast(ufunc: Any, inputs: Sequence[Any], outs: Sequence[Any], kwargs: Any) -> None:
+def _refuse_cast(ufunc: Any, inputs: Sequence[Any], outs: Sequence[Any], kwargs: Attrs) -> None:
     """Have NumPy raise its own error, whose type is private."""
     given = [type(x) if type(x) in (int, float, complex) else operand(x).dtype for x in inputs]
     signature = kwargs.get("signature") or (None,) * ufunc.nin + (kwargs.get("dtype"),) * ufunc.nout
@@ -42,7 +43,7 @@ def _refuse_cast(ufunc: Any, inputs: Sequence[Any], outs: Sequence[Any], kwargs:
     ufunc.resolve_dtypes(dtypes, signature=signature, casting=kwargs.get("casting", "same_kind"))
 
 
-def _call_into(ufunc: np.ufunc, inputs: Sequence[Any], outs: Sequence[Any], kwargs: Any) -> Any:
+def _call_into(ufunc: np.ufunc, inputs: Sequence[Any], outs: Sequence[Any], kwargs: Attrs) -> Any:
     elementwise = ufunc.nout == 1 and ufunc.signature is None
     if elementwise and isinstance(outs[0], Tensor):
         if outs[0] is inputs[0] and not kwargs:
@@ -68,7 +69,7 @@ def _call_into(ufunc: np.ufunc, inputs: Sequence[Any], outs: Sequence[Any], kwar
     return tuple(results) if ufunc.nout > 1 else results[0]
 
 
-def _call(ufunc: np.ufunc, inputs: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def _call(ufunc: np.ufunc, inputs: Sequence[Any], kwargs: Attrs) -> Any:
     if "where" in kwargs:
         attrs = dict(kwargs)
         return apply(where_op(ufunc), attrs.pop("where"), *inputs, **attrs)
@@ -80,7 +81,7 @@ def _outer_inputs(*inputs: Any) -> tuple[Any, Any]:
     return a[(..., *[None] * b.ndim)], b
 
 
-def call(ufunc: np.ufunc, method: str, inputs: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def call(ufunc: np.ufunc, method: str, inputs: Sequence[Any], kwargs: Attrs) -> Any:
     """What NumPy's `__array_ufunc__` asks for."""
     outs = kwargs.pop("out", None)
     if method == "outer":

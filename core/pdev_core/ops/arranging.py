@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -186,7 +186,9 @@ def _choose(a: Any, *choices: Any, mode: Any) -> Any:
     return np.choose(a, choices, mode=mode)
 
 
-def _choose_back(gs: Any, _results: Any, inputs: Any, wanted: Any, *, mode: Any) -> list[Any]:
+def _choose_back(
+    gs: Sequence[Any], _results: Any, inputs: Any, wanted: Sequence[bool], *, mode: Any
+) -> list[Any]:
     chosen = apply(CHOOSE, inputs[0], *range(len(inputs) - 1), mode=mode)
     return [
         None,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -59,7 +60,9 @@ def nonzero(x: Any) -> Any:
 def through(equivalent: Function) -> Joint:
     """The gradient of an op, by differentiating a function of other ops that has its values."""
 
-    def rule(gs: Any, _results: Any, inputs: Any, wanted: Any, **attrs: Any) -> list[Any]:
+    def rule(
+        gs: Sequence[Any], _results: Any, inputs: Any, wanted: Sequence[bool], **attrs: Any
+    ) -> list[Any]:
         sources = {i: x for i, x in enumerate(inputs) if wanted[i]}
 
         def evaluate(*moved: Any) -> Any:

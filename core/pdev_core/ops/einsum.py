@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import string
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from pdev_core.model import forms
 from pdev_core.model.attributes import per_rank
 from pdev_core.model.forms import Kind
 from pdev_core.model.gradients import Joint
-from pdev_core.model.op import Op, define
+from pdev_core.model.op import Op, Operands, define
 from pdev_core.ops.arranging import sent_back
 from pdev_core.ops.fitting import FIT
 
@@ -38,7 +39,7 @@ def _explicit(*ranks: int, subscripts: str, **_: Any) -> str:
     return f"{','.join(terms)}->{output}"
 
 
-def _spelled_out(subscripts: str, operands: Any) -> tuple[list[str], str]:
+def _spelled_out(subscripts: str, operands: Operands) -> tuple[list[str], str]:
     left, output = _explicit(*map(np.ndim, operands), subscripts=subscripts).split("->")
     return left.split(","), output
 
@@ -54,7 +55,13 @@ def _einsum_flops(*operands: Any, subscripts: str, **attrs: Any) -> float:
 
 
 def _einsum_back(
-    gs: Any, _results: Any, inputs: Any, wanted: Any, *, subscripts: str, **attrs: Any
+    gs: Sequence[Any],
+    _results: Any,
+    inputs: Any,
+    wanted: Sequence[bool],
+    *,
+    subscripts: str,
+    **attrs: Any,
 ) -> list[Any]:
     terms, output = _spelled_out(subscripts, inputs)
 

@@ -8,6 +8,7 @@ a null space or of a repeated value's space), they are right for targets that do
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -46,14 +47,16 @@ def adjoint(x: Any) -> Any:
 def _conjugating(rule: Function) -> Joint:
     """From `rule(gradients, results, input, **attributes)`."""
 
-    def joint(gs: Any, results: Any, inputs: Any, wanted: Any, **attrs: Any) -> list[Any]:
+    def joint(
+        gs: Sequence[Any], results: Any, inputs: Any, wanted: Sequence[bool], **attrs: Any
+    ) -> list[Any]:
         gs = [None if g is None else conjugate(g) for g in gs]
         return [conjugate(rule(gs, results, *inputs, **attrs))]
 
     return Joint(joint)
 
 
-def _or_zeros(gs: Any, results: Any) -> list[Any]:
+def _or_zeros(gs: Sequence[Any], results: Any) -> list[Any]:
     return [np.zeros_like(r) if g is None else g for g, r in zip(gs, results)]
 
 
@@ -91,14 +94,14 @@ def _thin(g: Any, basis: Any, size: Any) -> tuple[Any, Any]:
     return g[..., :size] - rest @ (adjoint(g[..., size:]) @ first), first
 
 
-def _cholesky(gs: Any, results: Any, a: Any, upper: bool = False) -> Any:
+def _cholesky(gs: Sequence[Any], results: Any, a: Any, upper: bool = False) -> Any:
     g, lower = (adjoint(x) if upper else x for x in (*gs, *results))
     factor = adjoint(lower)
     half = np.linalg.solve(factor, lower_half(factor @ g))
     return from_triangle(np.linalg.solve(factor, adjoint(half)), upper)
 
 
-def _qr(gs: Any, results: Any, a: Any, mode: str = "reduced") -> Any:
+def _qr(gs: Sequence[Any], results: Any, a: Any, mode: str = "reduced") -> Any:
     (g_q, g_r), (q, r), size = _or_zeros(gs, results), results, _thin_size(a)
     g_q, q = _thin(g_q, q, size)
     # The columns beyond a square are only multiplied by the adjoint of q.
@@ -113,7 +116,7 @@ def _qr(gs: Any, results: Any, a: Any, mode: str = "reduced") -> Any:
     return np.concatenate([first, q @ g_beyond], -1)
 
 
-def _eigh(gs: Any, results: Any, a: Any, UPLO: str = "L") -> Any:
+def _eigh(gs: Sequence[Any], results: Any, a: Any, UPLO: str = "L") -> Any:
     (g_w, g_v), (w, v) = gs, results
     left = 0 if g_w is None else v * g_w[..., None, :]
     if g_v is not None:
@@ -121,7 +124,7 @@ def _eigh(gs: Any, results: Any, a: Any, UPLO: str = "L") -> Any:
     return from_triangle(left @ adjoint(v), UPLO.upper() == "U")
 
 
-def _eig(gs: Any, results: Any, a: Any) -> Any:
+def _eig(gs: Sequence[Any], results: Any, a: Any) -> Any:
     (g_w, g_v), (w, v) = gs, results
     vh = adjoint(v)
     inner = 0 if g_w is None else _diagonal_matrix(g_w)
@@ -151,7 +154,7 @@ def _singular_vectors(g_u: Any, u: Any, g_v: Any, v: Any, s: Any) -> Any:
     return found
 
 
-def _svd(gs: Any, results: Any, a: Any, hermitian: bool = False, **_: Any) -> Any:
+def _svd(gs: Sequence[Any], results: Any, a: Any, hermitian: bool = False, **_: Any) -> Any:
     (u, s, vh), size = results, _thin_size(a)
     found = 0 if gs[1] is None else _singular_values(gs[1], u, vh, size)
     if gs[0] is not None or gs[2] is not None:
@@ -184,20 +187,20 @@ EIG = _factoring("linalg.eig", _eig_kernel, "_,__", _eig)
 # Those that give one factor work out the others only if a gradient is wanted.
 
 
-def _qr_r(gs: Any, _results: Any, a: Any) -> Any:
+def _qr_r(gs: Sequence[Any], _results: Any, a: Any) -> Any:
     return _qr([None, *gs], apply(QR, a), a)
 
 
-def _svdvals(gs: Any, _results: Any, a: Any, hermitian: bool) -> Any:
+def _svdvals(gs: Sequence[Any], _results: Any, a: Any, hermitian: bool) -> Any:
     factors = apply(SVD, a, full_matrices=False, hermitian=hermitian)
     return _svd([None, *gs, None], factors, a, hermitian)
 
 
-def _eigvalsh(gs: Any, _results: Any, a: Any, **attrs: Any) -> Any:
+def _eigvalsh(gs: Sequence[Any], _results: Any, a: Any, **attrs: Any) -> Any:
     return _eigh([*gs, None], apply(EIGH, a, **attrs), a, **attrs)
 
 
-def _eigvals(gs: Any, _results: Any, a: Any) -> Any:
+def _eigvals(gs: Sequence[Any], _results: Any, a: Any) -> Any:
     return _eig([*gs, None], apply(EIG, a), a)
 
 

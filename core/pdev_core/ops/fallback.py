@@ -72,12 +72,12 @@ _TRAITS = {
 }
 
 
-def _run(function: Function, *arrays: Any, args: Any, kwargs: Any) -> Any:
+def _run(function: Function, *arrays: Any, args: Any, kwargs: Attrs) -> Any:
     args, kwargs = substitute((args, kwargs), Slot, lambda slot: arrays[slot.index])
     return function(*args, **kwargs)
 
 
-def _run_on_read_only(function: Function, *arrays: Any, args: Any, kwargs: Any) -> Any:
+def _run_on_read_only(function: Function, *arrays: Any, args: Any, kwargs: Attrs) -> Any:
     # Other tensors may share these arrays, so a function that writes to one must fail.
     return _run(
         function, *[read_only(x) if np.ndim(x) else x for x in arrays], args=args, kwargs=kwargs
@@ -106,7 +106,7 @@ def ops_named(name: str) -> list[Op]:
     return [_op(operator.attrgetter(name)(np), name, _TRAITS[name])]
 
 
-def call(function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def call(function: Function, args: Sequence[Any], kwargs: Attrs) -> Any:
     name = name_of(function)
     if function.__name__.startswith("_"):  # behind np.char.join; it cannot be pickled by name
         function = inspect.unwrap(function)
@@ -118,7 +118,7 @@ def call(function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Any
     return call_as(function, name, _TRAITS.get(name), args, kwargs)
 
 
-def call_as(function: Function, name: str, trait: str | None, args: Any, kwargs: Any) -> Any:
+def call_as(function: Function, name: str, trait: str | None, args: Any, kwargs: Attrs) -> Any:
     """Run `function` on the devices, given what sort of function it is."""
     if trait == "on host" or (trait == "writes" and not isinstance(args[0], Tensor)):
         args, kwargs = substitute((args, kwargs), Tensor, np.asarray)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -45,7 +46,12 @@ def _stack_rule(kernel: rules.Kernel) -> rules.Rule:
 
 
 def _concatenate_back(
-    gs: Any, _results: Any, _inputs: Any, wanted: Any, axis: int | None = 0, **_: Any
+    gs: Sequence[Any],
+    _results: Any,
+    _inputs: Any,
+    wanted: Sequence[bool],
+    axis: int | None = 0,
+    **_: Any,
 ) -> list[Any]:
     (g,), pieces = gs, []
     starts = [0] * len(g.shapes)
@@ -60,7 +66,9 @@ def _concatenate_back(
     return pieces
 
 
-def _stack_back(gs: Any, _results: Any, _inputs: Any, wanted: Any, axis: int = 0, **_: Any) -> Any:
+def _stack_back(
+    gs: Sequence[Any], _results: Any, _inputs: Any, wanted: Sequence[bool], axis: int = 0, **_: Any
+) -> Any:
     return [gs[0][along(axis % gs[0].ndim, i)] if want else None for i, want in enumerate(wanted)]
 
 

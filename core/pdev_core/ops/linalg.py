@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -29,7 +30,7 @@ from pdev_core.ops.reductions import restored
 from pdev_core.ops.shapes import transposed
 
 
-def _solve(gs: Any, results: Any, inputs: Any, wanted: Any) -> list[Any]:
+def _solve(gs: Sequence[Any], results: Any, inputs: Any, wanted: Sequence[bool]) -> list[Any]:
     (g,), (x,), (a, b) = gs, results, inputs
     if b.ndim == 1:
         g, x = g[..., None], x[..., None]
@@ -69,7 +70,7 @@ def _cofactors_back(g: Any, c: Any, a: Any) -> Any:
     return np.sum(g * c, (-2, -1), keepdims=True) * inverse - inverse @ transposed(g) @ c
 
 
-def _slogdet(gs: Any, results: Any, inputs: Any, wanted: Any) -> list[Any]:
+def _slogdet(gs: Sequence[Any], results: Any, inputs: Any, wanted: Sequence[bool]) -> list[Any]:
     (g_sign, g), (a,) = gs, inputs
     if g_sign is not None and is_complex(a):
         g = 1j * (g_sign * results[0]).imag + (0 if g is None else g)
@@ -108,7 +109,9 @@ _matrix_function(
 _matrix_function(np.linalg.matrix_rank, on_matrices(""), gradient=(None,))
 
 
-def _lstsq(gs: Any, _results: Any, inputs: Any, wanted: Any, rcond: Any) -> Any:
+def _lstsq(
+    gs: Sequence[Any], _results: Any, inputs: Any, wanted: Sequence[bool], rcond: Any
+) -> Any:
     def equivalent(a: Any, b: Any) -> list[Any]:
         cutoff: Any = None if rcond is None or rcond < 0 else rcond
         a = a if a.dtype.kind in "fc" else a.astype(float)

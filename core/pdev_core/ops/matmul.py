@@ -14,7 +14,7 @@ from pdev_core.base.errors import GradientError
 from pdev_core.model import forms, rules
 from pdev_core.model.forms import Axes, Kind
 from pdev_core.model.gradients import Rule
-from pdev_core.model.op import Op, Shortcut, define
+from pdev_core.model.op import Attrs, Op, Shortcut, define
 from pdev_core.ops.composing import conjugate
 from pdev_core.ops.shapes import flattened_to_matrix, transposed
 
@@ -77,7 +77,7 @@ def _matmul_shortcut(
     return Shortcut(np.ndarray.dot) if a.ndim == 2 and result.nbytes < SMALL_PRODUCT else None
 
 
-def _plain_core(attrs: dict[str, Any]) -> None:
+def _plain_core(attrs: Attrs) -> None:
     if attrs.keys() & {"axes", "axis", "keepdims"}:
         raise GradientError(
             "a matrix product has no gradient with axes=. Move the axes with np.moveaxis first."
@@ -105,7 +105,7 @@ def matmul_right(g: Any, _r: Any, x: Any, _y: Any, **attrs: Any) -> Any:
     return transposed(x) @ g
 
 
-def _along_core(g: Any, x: Any, y: Any, attrs: dict[str, Any]) -> Any:
+def _along_core(g: Any, x: Any, y: Any, attrs: Attrs) -> Any:
     """The gradient of `vecdot` for the input shaped like `x`, but for conjugates."""
     axis = attrs.get("axis", -1)
     _plain_core({key: None for key in attrs if key == "axes"})

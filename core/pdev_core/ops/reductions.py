@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from pdev_core.model import forms, rules
 from pdev_core.model.attributes import PerDevice, per_rank
 from pdev_core.model.forms import Axes, normal_axes
 from pdev_core.model.gradients import Joint
-from pdev_core.model.op import Op, Shortcut, define
+from pdev_core.model.op import Attrs, Op, Shortcut, define
 from pdev_core.ops.composing import conjugate, nonzero
 from pdev_core.ops.creation import full
 from pdev_core.ops.declaring import Function, numpy_op
@@ -88,7 +89,7 @@ def _prod(g: Any, _r: Any, x: Any, initial: Any = None, **attrs: Any) -> Any:
     return g
 
 
-def _ddof(attrs: dict[str, Any]) -> Any:
+def _ddof(attrs: Attrs) -> Any:
     return attrs.get("correction", attrs.get("ddof", 0))
 
 
@@ -196,7 +197,13 @@ def _average_kernel(a: Any, weights: Any, **attrs: Any) -> Any:
 
 
 def _average_gradient(
-    gs: Any, results: Any, inputs: Any, wanted: Any, *, axis: Any, keepdims: bool
+    gs: Sequence[Any],
+    results: Any,
+    inputs: Any,
+    wanted: Sequence[bool],
+    *,
+    axis: Any,
+    keepdims: bool,
 ) -> list[Any]:
     (a, weights), (mean, total) = inputs, [restored(r, axis, keepdims) for r in results]
     g, g_total = [0 if g is None else restored(g, axis, keepdims) for g in gs]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,11 +14,11 @@ from pdev_core.base.trees import find
 from pdev_core.eager.placement import apply
 from pdev_core.eager.tensor import Tensor
 from pdev_core.model.gradients import Joint
-from pdev_core.model.op import Op
+from pdev_core.model.op import Attrs, Op
 from pdev_core.ops.declaring import Function
 
 
-def _on_read_only(*inputs: Any, kernel: Function, attrs: dict[str, Any]) -> Any:
+def _on_read_only(*inputs: Any, kernel: Function, attrs: Attrs) -> Any:
     # Other tensors may share these arrays, and the kernel may keep what it returns.
     result = kernel(*[read_only(x) if type(x) is np.ndarray else x for x in inputs], **attrs)
     if result is None or isinstance(result, tuple):
@@ -34,7 +35,14 @@ def register_op(name: str, kernel: Function, gradient: Function | None = None) -
     if not callable(kernel) or not (gradient is None or callable(gradient)):
         raise TypeError("register_op takes a name, a kernel function, and a gradient function")
 
-    def rule(gs: Any, results: Any, inputs: Any, wanted: Any, kernel: Any, attrs: Any) -> Any:
+    def rule(
+        gs: Sequence[Any],
+        results: Any,
+        inputs: Any,
+        wanted: Sequence[bool],
+        kernel: Any,
+        attrs: Attrs,
+    ) -> Any:
         assert gradient is not None
         found = gradient(for_user(gs[0], results[0]), results[0], *inputs, **attrs)
         pairs = zip(one_for_each(name, found, len(inputs)), inputs, wanted)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, cast
 
 import numpy as np
@@ -30,7 +31,9 @@ def _carry_back(terms: Array, links: Array) -> Array:
     return s
 
 
-def _carry_back_gradient(gs: Any, results: Any, inputs: Any, wanted: Any) -> list[Any]:
+def _carry_back_gradient(
+    gs: Sequence[Any], results: Any, inputs: Any, wanted: Sequence[bool]
+) -> list[Any]:
     carried = apply(_CARRY_BACK, gs[0][::-1], inputs[1][::-1])[::-1]
     return [carried, carried[:-1] * results[0][1:] if wanted[1] else None]
 

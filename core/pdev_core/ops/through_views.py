@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -15,10 +16,10 @@ from pdev_core.eager.tensor import Tensor
 from pdev_core.model import forms, primitives
 from pdev_core.model.attributes import per_rank
 from pdev_core.model.gradients import Joint
-from pdev_core.model.op import WRITE, Op, Store, define
+from pdev_core.model.op import WRITE, Attrs, Op, Store, define
 
 
-def _through(root: Array, *operands: Any, path: Any, op: Op, attrs: dict[str, Any]) -> None:
+def _through(root: Array, *operands: Any, path: Any, op: Op, attrs: Attrs) -> None:
     view, rest = root, list(operands)
     for step, count, step_attrs in path:
         view = step.kernel(view, *rest[:count], **step_attrs)
@@ -32,7 +33,14 @@ def _through(root: Array, *operands: Any, path: Any, op: Op, attrs: dict[str, An
 
 
 def _through_gradient(
-    gs: Any, _results: Any, inputs: Any, wanted: Any, *, path: Any, op: Op, attrs: Any
+    gs: Sequence[Any],
+    _results: Any,
+    inputs: Any,
+    wanted: Sequence[bool],
+    *,
+    path: Any,
+    op: Op,
+    attrs: Attrs,
 ) -> list[Any]:
     count = sum(count for _, count, _ in path)
     root, indices, operands = inputs[0], inputs[1 : 1 + count], inputs[1 + count :]
@@ -70,7 +78,7 @@ def _through_gradient(
     return [outside, *[None] * (len(inputs) - 2), inside]
 
 
-def _through_store(*, path: Any, op: Op, attrs: dict[str, Any]) -> Store | None:
+def _through_store(*, path: Any, op: Op, attrs: Attrs) -> Store | None:
     store = None if op.store is None else op.store(**attrs)
     if store is None or any(count or step.shares != "always" for step, count, _ in path):
         return None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -73,11 +74,15 @@ _EXTREME = (
 )
 
 
-def _divmod(gs: Any, results: Any, _inputs: Any, wanted: Any, **_: Any) -> list[Any]:
+def _divmod(
+    gs: Sequence[Any], results: Any, _inputs: Any, wanted: Sequence[bool], **_: Any
+) -> list[Any]:
     return [gs[1], None if gs[1] is None or not wanted[1] else -gs[1] * results[0]]
 
 
-def _frexp(gs: Any, results: Any, _inputs: Any, wanted: Any, **_: Any) -> list[Any]:
+def _frexp(
+    gs: Sequence[Any], results: Any, _inputs: Any, wanted: Sequence[bool], **_: Any
+) -> list[Any]:
     return [np.ldexp(gs[0], -results[1])]
 
 

@@ -74,7 +74,7 @@ class Command(NamedTuple):
     site: Site = NO_SITE
 
 
-# A command as it is queued and sent. A named tuple takes several times as long to pickle.
+# A command as it is queued and sent. A named tuple takes six times as long to pickle.
 Packed = tuple[Route, bytes, Out, Sequence[Any], Site]
 
 

@@ -17,6 +17,7 @@ from pdev_core.compiler.plans.source import Source
 from pdev_core.compiler.plans.windows import slide_over_halos
 from pdev_core.compiler.plans.writes import place_writes
 from pdev_core.compiler.recipe import Recipe
+from pdev_core.model.link import Link
 
 
 class Plan:
@@ -44,7 +45,7 @@ class Plan:
         if "buffers" in recipe.passes:
             assign_buffers(draft, allocate_shared)
             fix_views(draft)
-        self.setup, self.instructions = draft.setup, draft.instructions
+        self.setup, self.instructions, self.buffers = draft.setup, draft.instructions, draft.buffers
         source = Source(draft, collective_follows=not recipe.is_transaction)
         self._names = source.objects
         self._origins = [step and (step.name, step.site) for step in source.origins]
@@ -54,7 +55,7 @@ class Plan:
         # Taken out, so that no cycle keeps the buffers once the plan is dropped.
         self._setup, self._run = self._names.pop("setup"), self._names.pop("run")
 
-    def run(self, link: Any, holder: Any, keys: Sequence[Any], *inputs: Any) -> list[Any]:
+    def run(self, link: Link | None, holder: Any, keys: Sequence[Any], *inputs: Any) -> list[Any]:
         """`holder[key]` are the held inputs, which it replaces. Returns the other outputs."""
         try:
             if self._setup is not None:
@@ -73,7 +74,7 @@ class Plan:
         if origin:
             vars(error).setdefault("_origin", origin)
 
-    def run_here(self, link: Any, inputs: Sequence[Any]) -> list[Any]:
+    def run_here(self, link: Link | None, inputs: Sequence[Any]) -> list[Any]:
         """In the caller, where no worker will say which op failed."""
         try:
             return self.run(link, None, (), *inputs)

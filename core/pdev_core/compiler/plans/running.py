@@ -10,6 +10,7 @@ from pdev_core.base.arrays import Array
 from pdev_core.base.errors import Error
 from pdev_core.compiler.plans.buffers import aligned
 from pdev_core.compiler.plans.plan import Plan
+from pdev_core.model.link import Link
 from pdev_core.runtime.failures import FailedInput
 from pdev_core.runtime.system.heap import heap
 from pdev_core.runtime.worker import cancellation, here
@@ -52,11 +53,13 @@ def _cancellably(ticket: int, run: Any, arguments: Any) -> Any:
         ) from None
 
 
-def cond(plans: Sequence[Plan], link: Any, pred: Any, *inputs: Any, carried: Any) -> list[Any]:
+def cond(
+    plans: Sequence[Plan], link: Link | None, pred: Any, *inputs: Any, carried: Any
+) -> list[Any]:
     return plans[0 if pred else 1].run(link, None, (), *inputs)
 
 
-def while_loop(plans: Sequence[Plan], link: Any, *inputs: Any, carried: Any) -> list[Any]:
+def while_loop(plans: Sequence[Plan], link: Link | None, *inputs: Any, carried: Any) -> list[Any]:
     """The inputs at the positions `carried` are the state."""
     (test, body), state = plans, list(inputs)
     others = [x for position, x in enumerate(inputs) if position not in carried]

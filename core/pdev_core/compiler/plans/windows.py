@@ -16,9 +16,10 @@ from pdev_core.base.arrays import Array
 from pdev_core.compiler import recipe as kinds
 from pdev_core.compiler.draft import Draft, readers_of
 from pdev_core.compiler.recipe import Instruction, Window
+from pdev_core.model.link import Link
 
 
-def _margins(halo: Any, width: int, link: Any, x: Array) -> list[Array]:
+def _margins(halo: Any, width: int, link: Link | None, x: Array) -> list[Array]:
     """The halo of the rows that the peers need, which has the same margins."""
     (padded,) = halo(link, np.concatenate([x[:width], x[-width:]]))
     return [np.concatenate([padded[:width], padded[-width:]])]

@@ -13,7 +13,7 @@ from pdev_core.eager.dispatch import execute
 from pdev_core.eager.placement import apply
 from pdev_core.eager.recording import Recording, active_trace, read, recorded_by, recording
 from pdev_core.eager.tensor import Tensor, wrap
-from pdev_core.model.op import Op
+from pdev_core.model.op import Attrs, Op
 from pdev_core.model.values import HostValue, Traced, Value, frozen
 from pdev_core.runtime.caller.controller import controller
 from pdev_core.runtime.caller.pool import pool
@@ -26,7 +26,7 @@ _MOST_UNDECIDED = 16  # links in a chain, each of which may keep a whole array a
 class Derivation(NamedTuple):
     op: Op
     operands: Sequence[Any]  # after the parent
-    attrs: dict[str, Any]
+    attrs: Attrs
 
 
 class View(Tensor):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -74,7 +75,13 @@ def _standardize(x: Any, *, axis: Any, epsilon: float) -> tuple[Any, Array]:
 
 
 def _standardize_gradient(
-    gs: Any, results: Any, _inputs: Any, wanted: Any, *, axis: Any, epsilon: float
+    gs: Sequence[Any],
+    results: Any,
+    _inputs: Any,
+    wanted: Sequence[bool],
+    *,
+    axis: Any,
+    epsilon: float,
 ) -> list[Any]:
     (g, g_factor), (y, factor) = gs, results
     g = np.zeros_like(y) if g is None else g

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -69,7 +69,9 @@ def _elementwise(usual: type, name: str, /, *parameters: Any, size: Any, **attrs
     return _batch(size, *map(np.shape, parameters)), np.dtype(attrs.get("dtype", usual))
 
 
-def _normal_gradient(gs: Any, _results: Any, inputs: Any, wanted: Any, *, size: Any) -> list[Any]:
+def _normal_gradient(
+    gs: Sequence[Any], _results: Any, inputs: Any, wanted: Sequence[bool], *, size: Any
+) -> list[Any]:
     """The sample is `loc + scale * noise`, and the old state gives that noise again."""
     g, state = gs[1], inputs[0]
     if not wanted[2]:
@@ -77,7 +79,9 @@ def _normal_gradient(gs: Any, _results: Any, inputs: Any, wanted: Any, *, size: 
     return [None, g, g * apply(DRAWS["standard_normal"], state, size=static_shape(g))[1]]
 
 
-def _uniform_gradient(gs: Any, _results: Any, inputs: Any, wanted: Any, *, size: Any) -> list[Any]:
+def _uniform_gradient(
+    gs: Sequence[Any], _results: Any, inputs: Any, wanted: Sequence[bool], *, size: Any
+) -> list[Any]:
     g, state = gs[1], inputs[0]
     toward_high = g * apply(DRAWS["random"], state, size=static_shape(g))[1]
     return [None, g - toward_high, toward_high]

@@ -15,11 +15,12 @@ from pdev_core.base.trees import leaves_of
 from pdev_core.eager.recording import recorded_by, recording
 from pdev_core.eager.tensor import Tensor
 from pdev_core.model.devices import scope
+from pdev_core.model.op import Attrs
 from pdev_core.model.program import Names
 from pdev_core.model.values import ids
 from pdev_core.runtime.caller import watchers
 from pdev_core.tracing.calls.concrete import Concrete, stand_in_for
-from pdev_core.tracing.calls.overlap import until_untangled
+from pdev_core.tracing.calls.overlap import until_aliases_are_known
 from pdev_core.tracing.capture.trace import Trace, VariableCreated, current_trace
 from pdev_core.tracing.python_state.advice import (
     Retracing,
@@ -55,7 +56,7 @@ class Call:
 
     __slots__ = ("args", "arrays", "inputs", "key", "kwargs", "named")
 
-    def __init__(self, args: Sequence[Any], kwargs: dict[str, Any], named: list[Any]) -> None:
+    def __init__(self, args: Sequence[Any], kwargs: Attrs, named: list[Any]) -> None:
         self.args, self.kwargs, self.named = args, kwargs, named
         current = scope.get()
         modes = error_modes()
@@ -144,7 +145,7 @@ class TraceCache:
     def _with_owner(self, args: Sequence[Any]) -> Sequence[Any]:
         return args if self._owner is None else (self._owner(), *args)
 
-    def _inline(self, trace: Trace, args: Any, kwargs: Any) -> Any:
+    def _inline(self, trace: Trace, args: Any, kwargs: Attrs) -> Any:
         """Inside another trace, which is then good only while this function's names stay."""
         if self._born < trace.first_id and self not in trace.inlined:
             trace.inlined.add(self)
@@ -161,12 +162,12 @@ class TraceCache:
             may_create_variables = may_run_eagerly and self._is_new
             self._is_new = self._is_new and not may_run_eagerly
 
-            def attempt(tangled: set[int]) -> Concrete:
+            def attempt(aliased: set[int]) -> Concrete:
                 trace = ShapeTrace(self._name)
                 trace.may_run_eagerly = may_create_variables
-                return self._trace(call, trace, tangled)
+                return self._trace(call, trace, aliased)
 
-            concrete = until_untangled(attempt)
+            concrete = until_aliases_are_known(attempt)
             # `if self.m is None: self.m = zeros` must not start afresh in every call. The next
             # call traces again, and raises if it reads what this one left.
             if self._has_left_tensors or not concrete.may_keep_state:
@@ -180,7 +181,7 @@ class TraceCache:
             assert names is not None
             return concrete, names
 
-    def _trace(self, call: Call, trace: Trace, tangled: set[int]) -> Concrete:
+    def _trace(self, call: Call, trace: Trace, aliased: set[int]) -> Concrete:
         inner = wrapped_by(self._fn)
         trace.conditions += [one.are_unchanged() for one in inner]
         others = [getattr(self._fn, "__self__", self._fn), *call.named]
@@ -196,7 +197,7 @@ class TraceCache:
                 passed.append(given[-1])
                 continue
             capture = trace.arguments.get(id(x)) or stand_in_for(trace, x)
-            is_itself = place in tangled
+            is_itself = place in aliased
             if not is_itself:
                 trace.arguments[id(x)] = capture
                 if x._fixed_kind and id(x) in known:  # the trace is then for this variable alone
@@ -220,7 +221,7 @@ class TraceCache:
             return (result, rebound, edits) if rebinds else result
 
         with watching_numpy_random(self._name, reachable):
-            concrete = Concrete(trace, given, run, tangled)
+            concrete = Concrete(trace, given, run, aliased)
         concrete.rebinds, concrete.may_keep_state = rebinds, may_keep_state(reachable)
         objects = [*others, *leaves_of((call.args, call.kwargs))]
         concrete.holdings = Holdings(self._owner, objects, concrete.captured_ids) or None

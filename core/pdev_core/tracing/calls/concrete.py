@@ -15,7 +15,7 @@ from pdev_core.eager.tensor import Tensor, wrap
 from pdev_core.eager.variable import Variable
 from pdev_core.model.program import Names, Program
 from pdev_core.model.scalars import Scalar
-from pdev_core.tracing.calls.overlap import Tangled, shows_same_memory, tangled_places
+from pdev_core.tracing.calls.overlap import Aliased, aliased_places, shows_same_memory
 from pdev_core.tracing.capture.replay import replay
 from pdev_core.tracing.capture.templates import build_result, make_template
 from pdev_core.tracing.capture.trace import Capture, Trace, stored_value
@@ -43,13 +43,13 @@ class Concrete:
     """Its inputs are those of the call, then the tensors that it captured."""
 
     def __init__(
-        self, trace: Trace, given: Sequence[Any], call: Callable[[], Any], tangled: set[int]
+        self, trace: Trace, given: Sequence[Any], call: Callable[[], Any], aliased: set[int]
     ) -> None:
         """`given` has a `Capture` or a `Scalar` for each of the call's inputs. `call` uses them,
-        but at the `tangled` places the tensors themselves."""
+        but at the `aliased` places the tensors themselves."""
         self.written: list[int] = []
         self._differentiated: set[int] = set()
-        self._tangled = tangled
+        self._aliased = aliased
         trace.on_gradient = functools.partial(self._note_gradient, trace, given)
         with trace.recording():
             result = call()
@@ -77,7 +77,7 @@ class Concrete:
             for place, x in enumerate(given)
             if type(x) is Capture and id(x.tensor) in trace.captures
         ]
-        self._conditions += [shows_same_memory(place, given[place].tensor) for place in tangled]
+        self._conditions += [shows_same_memory(place, given[place].tensor) for place in aliased]
         self._in_place = [place for place in finals if type(inputs[place].tensor) is not View]
         self.captured_ids = set(map(id, self.captured))
         self.keeps: Any = None  # whatever its signature knows by id
@@ -102,12 +102,12 @@ class Concrete:
             if device._closed:
                 return None
         may_overlap = View in map(type, inputs) or not self.captured_ids.isdisjoint(map(id, inputs))
-        if may_overlap and self._newly_tangled(inputs, self.captured):
+        if may_overlap and self._newly_aliased(inputs, self.captured):
             return None
         return self.executable.admit(inputs)
 
-    def _newly_tangled(self, inputs: Sequence[Any], captured: Sequence[Tensor]) -> set[int]:
-        return tangled_places(inputs, captured, self.written, self._differentiated) - self._tangled
+    def _newly_aliased(self, inputs: Sequence[Any], captured: Sequence[Tensor]) -> set[int]:
+        return aliased_places(inputs, captured, self.written, self._differentiated) - self._aliased
 
     def _note_gradient(self, trace: Trace, given: Sequence[Any], sources: Sequence[Tensor]) -> None:
         roots = {id(root_of(x)) for x in sources}
@@ -119,8 +119,8 @@ class Concrete:
     def _check_overlap(self, trace: Trace, given: Sequence[Any]) -> None:
         inputs = [x.tensor if type(x) is Capture else None for x in given]
         captured = [capture.tensor for capture in _captures(trace)]
-        if found := self._newly_tangled(inputs, captured):
-            raise Tangled(found)
+        if found := self._newly_aliased(inputs, captured):
+            raise Aliased(found)
 
     def run(self, names: Names, inputs: list[Any]) -> Any:
         inputs = inputs + self.captured

@@ -1,7 +1,7 @@
 """Inputs that share memory with each other, or with a captured tensor.
 
 A trace gives each input a stand-in that is related to no other, and so serves any tensors. That is
-wrong where a write or a gradient must pass between two that overlap. Such inputs are *tangled*. The
+wrong where a write or a gradient must pass between two that overlap. Such inputs are *aliased*. The
 function is then traced again with the tensors themselves, for calls that pass the same memory.
 """
 
@@ -19,24 +19,24 @@ from pdev_core.tracing.python_state.signature import Identity
 T = TypeVar("T")
 
 
-class Tangled(BaseException):
+class Aliased(BaseException):
     """Ends a trace that took these inputs to be unrelated, before the user's code can tell."""
 
     def __init__(self, places: set[int]) -> None:
         self.places = places
 
 
-def until_untangled(trace: Callable[[set[int]], T]) -> T:
-    """`trace` takes the places of the inputs that are known to be tangled."""
-    tangled: set[int] = set()
+def until_aliases_are_known(trace: Callable[[set[int]], T]) -> T:
+    """`trace` takes the places of the inputs that are known to be aliased."""
+    aliased: set[int] = set()
     while True:
         try:
-            return trace(tangled)
-        except Tangled as found:
-            tangled |= found.places
+            return trace(aliased)
+        except Aliased as found:
+            aliased |= found.places
 
 
-def tangled_places(
+def aliased_places(
     inputs: Sequence[Any],
     captured: Sequence[Tensor],
     written: Collection[int],
@@ -46,18 +46,18 @@ def tangled_places(
     everything = [*inputs, *captured]
     roots = {id(x): root_of(x) for x in everything if isinstance(x, Tensor)}
     members = Counter(map(id, roots.values()))
-    touchy = set()
+    shared_roots = set()
     for place in (*written, *differentiated):
         root = roots[id(everything[place])]
         # A tape watches a variable as it reads any view of it, which a stand-in would hide.
         is_watched = place in differentiated and isinstance(root, Variable) and root.trainable
         if members[id(root)] > 1 or (is_watched and type(everything[place]) is View):
-            touchy.add(id(root))
+            shared_roots.add(id(root))
     reached = set(map(id, captured))
     return {
         place
         for place, x in enumerate(inputs)
-        if id(x) in reached or (id(x) in roots and id(roots[id(x)]) in touchy)
+        if id(x) in reached or (id(x) in roots and id(roots[id(x)]) in shared_roots)
     }
 
 

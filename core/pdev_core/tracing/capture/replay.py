@@ -23,7 +23,7 @@ from pdev_core.eager.transfer.download import resolve
 from pdev_core.model.attributes import Dimension, per_rank
 from pdev_core.model.devices import Device
 from pdev_core.model.gradients import Joint
-from pdev_core.model.op import MACRO, NOTE, REPLACE, SCALAR, TRANSFER, WRITES, Op
+from pdev_core.model.op import MACRO, NOTE, REPLACE, SCALAR, TRANSFER, WRITES, Attrs, Op
 from pdev_core.model.program import (
     GUARD,
     Names,
@@ -82,7 +82,7 @@ def _run_scalar(op: Op, operands: list[Any]) -> list[Any]:
     return []
 
 
-def _run(node: Node, operands: list[Any], attrs: Any, override: Device | None) -> Sequence[Any]:
+def _run(node: Node, operands: list[Any], attrs: Attrs, override: Device | None) -> Sequence[Any]:
     op, device = node.op, override or node.device
     if op.role == SCALAR:
         return _run_scalar(op, operands)
@@ -112,7 +112,7 @@ def note(node: Node, names: Names) -> None:
     active, gradient = recording.get(), node.op.gradient
     assert isinstance(gradient, Joint)
 
-    def rule(gs: Any, results: Any, inputs: Any, wanted: Any) -> Any:
+    def rule(gs: Sequence[Any], results: Any, inputs: Any, wanted: Sequence[bool]) -> Any:
         """A user's `backward` holds tensors from the trace. They mean this call's values."""
         now = recording.get() or Recording(())
         token = recording.set(now._replace(renamed=(names, *now.renamed)))

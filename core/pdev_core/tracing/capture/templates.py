@@ -14,7 +14,7 @@ from pdev_core.eager.aliasing.views import View, derive, lineage, root_of
 from pdev_core.eager.recording import read
 from pdev_core.eager.tensor import Tensor, wrap
 from pdev_core.model.attributes import Dimension
-from pdev_core.model.op import Op
+from pdev_core.model.op import Attrs, Op, Operands
 from pdev_core.model.scalars import Scalar, pinned
 from pdev_core.model.values import Value
 from pdev_core.tracing.capture.trace import Capture, Trace
@@ -33,8 +33,8 @@ class ViewOf(NamedTuple):
 
     base: Any
     op: Op
-    attrs: dict[str, Any]
-    operands: Sequence[Any]
+    attrs: Attrs
+    operands: Operands
 
 
 def map_result(fn: Callable[[Any], Any], x: Any) -> Any:

@@ -183,7 +183,7 @@ class Trace(ABC):
         return infer(op, group, operands, attrs)
 
     def add_op(
-        self, op: Op, device: Device, operands: Sequence[Any], attrs: dict[str, Any]
+        self, op: Op, device: Device, operands: Operands, attrs: Attrs
     ) -> tuple[list[Any], dict[str, Any], Any]:
         """Returns the operands and attributes as recorded, and the result or results."""
         operands, attrs = list(operands), self._frozen(attrs)
@@ -195,7 +195,7 @@ class Trace(ABC):
         self.add(op, device, operands, results, attrs).seconds = seconds
         return operands, attrs, results if op.results else results[0]
 
-    def _frozen(self, attrs: dict[str, Any]) -> dict[str, Any]:
+    def _frozen(self, attrs: Attrs) -> dict[str, Any]:
         """Attributes as a node keeps them, which no later write or call can change."""
         if not self.is_abstract and "shape" in attrs:
             shapes = getattr(attrs["shape"], "values", [attrs["shape"]])
@@ -232,7 +232,7 @@ class Trace(ABC):
     def note_gradient(self, op: Op, inputs: Operands, results: Sequence[Value]) -> None:
         self.add(Op(op.name, op.kernel, gradient=op.gradient, role=NOTE), HOST, inputs, results, {})
 
-    def add_scalar(self, function: Callable[..., Any], operands: Sequence[Any]) -> Any:
+    def add_scalar(self, function: Callable[..., Any], operands: Operands) -> Any:
         root, active = self.root, recording.get()
         if not root.is_open and active is not None and active.renamed:
             return calculate(function, list(map(active.meaning, operands)))

@@ -18,6 +18,7 @@ from pdev_core.eager.recording import read
 from pdev_core.eager.tensor import Tensor, wrap
 from pdev_core.model.devices import HOST, Device
 from pdev_core.model.gradients import Joint
+from pdev_core.model.op import Operands
 from pdev_core.model.program import Node, Program, subprograms
 from pdev_core.model.values import Value
 from pdev_core.tracing.capture.replay import replay
@@ -81,7 +82,7 @@ def _add_cond(test: Value, yes: Branch, no: Branch) -> Any:
     return containers.unflatten(yes.skeleton, results)
 
 
-def _retrace(node: Node, operands: Sequence[Any], device: Device | None) -> list[Any]:
+def _retrace(node: Node, operands: Operands, device: Device | None) -> list[Any]:
     test, *inputs = operands
 
     def run(program: Program) -> list[Tensor]:
@@ -91,7 +92,9 @@ def _retrace(node: Node, operands: Sequence[Any], device: Device | None) -> list
     return [read(x) for x in cond(wrap(test), *calls)]
 
 
-def _gradient(gs: Any, results: Any, inputs: Any, wanted: Any, *, programs: Any) -> list[Any]:
+def _gradient(
+    gs: Sequence[Any], results: Any, inputs: Any, wanted: Sequence[bool], *, programs: Any
+) -> list[Any]:
     """The branch that was taken is computed again, and differentiated."""
     test, *inputs = inputs
     places = [i for i, want in enumerate(wanted[1:]) if want and inputs[i].dtype.kind in "fc"]

@@ -24,6 +24,7 @@ from pdev_core.eager.placement import apply_where_it_lies
 from pdev_core.eager.recording import abstract_trace, read
 from pdev_core.eager.tensor import Tensor, wrap
 from pdev_core.model.devices import HOST, Device
+from pdev_core.model.op import Operands
 from pdev_core.model.program import Node, Program, subprograms
 from pdev_core.model.scalars import Scalar
 from pdev_core.model.values import Value
@@ -166,7 +167,7 @@ class _Loop:
         return containers.unflatten(self._skeleton, results)
 
 
-def _retrace(node: Node, operands: Sequence[Any], device: Device | None) -> list[Any]:
+def _retrace(node: Node, operands: Operands, device: Device | None) -> list[Any]:
     test, body = subprograms(node)
     carried, outer = operands[: len(body.outputs)], operands[len(body.outputs) :]
 

@@ -12,7 +12,7 @@ from pdev_core.eager.recording import active_trace, recorded_by, recording
 from pdev_core.eager.tensor import wrap
 from pdev_core.model import forms
 from pdev_core.model.devices import Device
-from pdev_core.model.op import CONTROL, Op, define
+from pdev_core.model.op import CONTROL, Op, Operands, define
 from pdev_core.model.program import Node, Program, free_names
 from pdev_core.model.scalars import Scalar
 from pdev_core.model.values import Traced, Value
@@ -57,7 +57,7 @@ def as_programs(
     return programs, outer
 
 
-def _run_alone(node: Node, operands: Sequence[Any]) -> list[Any]:
+def _run_alone(node: Node, operands: Operands) -> list[Any]:
     """For a tape that follows a traced call op by op: the node as a plan of its own."""
     names = {
         x.id: (x, given) for x, given in zip(node.inputs, operands) if type(x) in (Traced, Scalar)
@@ -77,7 +77,7 @@ def _run_alone(node: Node, operands: Sequence[Any]) -> list[Any]:
 def declare(name: str, kernel: Callable[..., Any], retrace: Retrace, **properties: Any) -> Op:
     """`retrace` replays the op inside another trace, where its inputs may have other specs."""
 
-    def expand(node: Node, operands: Sequence[Any], device: Device | None) -> list[Any]:
+    def expand(node: Node, operands: Operands, device: Device | None) -> list[Any]:
         if active_trace() is None:
             return _run_alone(node, operands)
         return retrace(node, operands, device)

@@ -74,7 +74,7 @@ class AbstractTrace(ShapeTrace):
 
     # Macros
 
-    def add_reduction(self, op: Op, tensor: Tensor, plain: Any, options: Any) -> Tensor:
+    def add_reduction(self, op: Op, tensor: Tensor, plain: Any, options: Attrs) -> Tensor:
         """A reduction over all devices' shards, which has the shape of the `plain` one."""
         value, count = read(tensor), len(self.nodes)
         like = self.new_value(value.device, value.spec)
@@ -85,7 +85,7 @@ class AbstractTrace(ShapeTrace):
         spec = spec_of(spec.group, True, spec.dtype, spec.shapes, spec.scalar)
         return self.add_node(op, value.device, [value], [spec], options)[0]
 
-    def add_function(self, function: Any, args: Any, kwargs: Any) -> Any:
+    def add_function(self, function: Any, args: Any, kwargs: Attrs) -> Any:
         """A NumPy function whose recipe needs lengths. None if that is not what it lacks."""
         inputs, name = find((list(args), kwargs), (Tensor, Scalar)), name_of(function)
         slots = map(Slot, itertools.count())
@@ -149,7 +149,7 @@ def _leaves_of_call(*inputs: Any, **attrs: Any) -> list[Any]:
     return leaves_of(_call_by_name(*inputs, **attrs))
 
 
-def _tried(operands: Sequence[Any], attrs: Any) -> Any:
+def _tried(operands: Operands, attrs: Attrs) -> Any:
     """A function's leaves and skeleton for some lengths, if it gives arrays of its own."""
     specs = [x.spec for x in operands if isinstance(x, Value)]
     for shapes, _ in guesses(list(map(shape_of, specs)), 0, [USUAL_LENGTH]):

@@ -13,6 +13,7 @@ from pdev_core.eager.placement import bring, choose_device
 from pdev_core.eager.recording import read
 from pdev_core.eager.tensor import Tensor
 from pdev_core.model.devices import HOST, Device
+from pdev_core.model.op import Attrs
 from pdev_core.model.program import Program
 from pdev_core.model.scalars import Scalar
 from pdev_core.tracing.calls.concrete import finish_call
@@ -89,7 +90,7 @@ def _as_input(x: Any, expected: Expected | None, where: str) -> Any:
     return tensor
 
 
-def _inputs(contents: Contents, args: Any, kwargs: Any) -> list[Any]:
+def _inputs(contents: Contents, args: Any, kwargs: Attrs) -> list[Any]:
     inputs: list[Any] = [None] * len(contents.expected)
     for part, given, label in zip(contents.arguments, (args, kwargs), ("args", "kwargs")):
         for index, x, where in _matched(part, given, f"{contents.name}'s {label}"):

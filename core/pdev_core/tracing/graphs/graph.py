@@ -17,12 +17,12 @@ from pdev_core.eager.recording import recorded_by
 from pdev_core.eager.tensor import wrap
 from pdev_core.model.attributes import PerDevice
 from pdev_core.model.devices import HOST
-from pdev_core.model.op import COLLECTIVE
+from pdev_core.model.op import COLLECTIVE, Attrs
 from pdev_core.model.program import Program, all_nodes
 from pdev_core.model.values import Spec, Value
 from pdev_core.tracing.calls.cache import Call, TraceCache
 from pdev_core.tracing.calls.concrete import Concrete
-from pdev_core.tracing.calls.overlap import until_untangled
+from pdev_core.tracing.calls.overlap import until_aliases_are_known
 from pdev_core.tracing.graphs.abstract import AbstractTrace, abstract_spec
 from pdev_core.tracing.graphs.contents import Contents, Expected, callable_for
 from pdev_core.tracing.graphs.listing import listing
@@ -110,10 +110,10 @@ def _fixed_size(program: Program, is_abstract: bool) -> int | None:
 
 
 def _from_specs(
-    function: TraceCache, call: Call, trace: AbstractTrace, tangled: set[int]
+    function: TraceCache, call: Call, trace: AbstractTrace, aliased: set[int]
 ) -> Concrete:
     try:
-        return function._trace(call, trace, tangled)
+        return function._trace(call, trace, aliased)
     except TypeError as error:
         if "None" not in str(error):
             raise
@@ -123,11 +123,11 @@ def _from_specs(
         ) from error
 
 
-def graph_of(function: TraceCache, args: Any, kwargs: Any) -> Graph:
-    return until_untangled(functools.partial(_graph_of, function, args, kwargs))
+def graph_of(function: TraceCache, args: Any, kwargs: Attrs) -> Graph:
+    return until_aliases_are_known(functools.partial(_graph_of, function, args, kwargs))
 
 
-def _graph_of(function: TraceCache, args: Any, kwargs: Any, tangled: set[int]) -> Graph:
+def _graph_of(function: TraceCache, args: Any, kwargs: Attrs, aliased: set[int]) -> Graph:
     trace, specs = AbstractTrace(function._name), []
 
     def placed(x: Any) -> Any:
@@ -141,7 +141,7 @@ def _graph_of(function: TraceCache, args: Any, kwargs: Any, tangled: set[int]) -
         args, kwargs = containers.map(placed, (args, kwargs))
         call = Call(args, kwargs, function._outer.read())
         if specs:
-            concrete = _from_specs(function, call, trace, tangled)
+            concrete = _from_specs(function, call, trace, aliased)
         else:
             concrete = function._find(call, False)[0]
     if concrete.rebinds:

@@ -12,6 +12,7 @@ import numpy as np
 
 from pdev_core.base.sites import warn
 from pdev_core.eager.tensor import Tensor
+from pdev_core.model.op import Attrs
 from pdev_core.tracing.python_state.holders import Holdings, held_by
 from pdev_core.tracing.python_state.signature import scan, scan_named
 
@@ -34,7 +35,9 @@ def _scan_one(x: Any, key: list[Any], inputs: list[Any]) -> None:
     scan_named([x], key, inputs)
 
 
-def describe(fn: Callable[..., Any], args: Any, kwargs: Any, named: dict[str, Any]) -> Description:
+def describe(
+    fn: Callable[..., Any], args: Any, kwargs: Attrs, named: dict[str, Any]
+) -> Description:
     try:
         arguments = inspect.signature(fn, follow_wrapped=False).bind(*args, **kwargs).arguments
     except ValueError:  # it has no signature

@@ -9,6 +9,7 @@ import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from pdev_core.model.op import Attrs
 from pdev_core.tracing.python_state.signature import holds_traced, is_input, is_plain
 
 MISSING = object()
@@ -114,7 +115,7 @@ class OuterNames:
         return condition
 
     def trace(
-        self, replaced: dict[str, Any], args: Sequence[Any], kwargs: dict[str, Any]
+        self, replaced: dict[str, Any], args: Sequence[Any], kwargs: Attrs
     ) -> tuple[Any, dict[str, Any]]:
         """Call the function with stand-ins for some names. Returns its result, and what each call
         must `bind`. Those names are left as they were."""

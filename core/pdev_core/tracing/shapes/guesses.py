@@ -52,7 +52,7 @@ def guesses(shapes: Sequence[Any], extra: int, lengths: Sequence[int]) -> Iterat
 
 
 def _outcomes(
-    trace: Trace, op: Op, group: Group, operands: Any, shapes: Any, attrs: Any
+    trace: Trace, op: Op, group: Group, operands: Operands, shapes: Any, attrs: Attrs
 ) -> list[list[Outline]]:
     """The results' outlines for one guess: once by the rule, or else for each trial."""
     remaining = iter(shapes)
@@ -71,7 +71,7 @@ def _outcomes(
     return [[(np.shape(x), np.asarray(x).dtype) for x in one] for one in tried]
 
 
-def _with_lengths(attrs: Any, lengths: dict[tuple[int, int], int]) -> Any:
+def _with_lengths(attrs: Attrs, lengths: dict[tuple[int, int], int]) -> Any:
     return substitute(attrs, Dimension, lambda one: lengths[one.value.id, one.axis])
 
 

@@ -21,7 +21,7 @@ from pdev_core.eager.results import as_result_array
 from pdev_core.eager.transfer.download import resolve as resolve_any
 from pdev_core.model.attributes import localize
 from pdev_core.model.devices import Device
-from pdev_core.model.op import COLLECTIVE, COMPUTE, REPLACE, TRANSFER, WRITE, Attrs, Op
+from pdev_core.model.op import COLLECTIVE, COMPUTE, REPLACE, TRANSFER, WRITE, Attrs, Op, Operands
 from pdev_core.model.program import Node, subprograms
 from pdev_core.model.scalars import Scalar
 from pdev_core.model.values import Traced, Value, spec_of
@@ -36,7 +36,7 @@ class _Call(NamedTuple):
     op: Op
     inputs: Sequence[Any]
     outputs: Sequence[Any]
-    attrs: Any
+    attrs: Attrs
 
 
 def _shape_on(value: Value, rank: int) -> Shape:
@@ -57,7 +57,7 @@ def _example(x: Any, rank: int, rng: Any, trial: int) -> Any:
     return np.asarray(noise + (trial == 2 and dtype.kind == "b")).astype(dtype)
 
 
-def _run(op: Op, arrays: list[Any], attrs: Any) -> list[Any]:
+def _run(op: Op, arrays: list[Any], attrs: Attrs) -> list[Any]:
     if op.role == TRANSFER:
         return [np.copy(arrays[0])]
     if op.role == WRITE:
@@ -91,7 +91,7 @@ def _tried(calls: Sequence[_Call | Node], rank: int) -> list[list[Any]]:
     return found
 
 
-def results(op: Op, operands: Sequence[Any], attrs: Any, rank: int) -> list[list[Any]]:
+def results(op: Op, operands: Operands, attrs: Attrs, rank: int) -> list[list[Any]]:
     return _tried([_Call(op, operands, (), attrs)], rank)
 
 

@@ -7,7 +7,7 @@ from fault_tools import Training, python
 
 
 def test_a_short_chaos_run():
-    with python(Path(__file__).parents[1] / "chaos.py", "--faults", 40, "--seed", 1) as process:
+    with python(Path(__file__).with_name("chaos.py"), "--faults", 40, "--seed", 1) as process:
         out, err = process.communicate(timeout=110)
     assert process.returncode == 0, out + err
     assert "Survived 40 faults" in out

@@ -19,7 +19,7 @@ import pytest
 
 import parallel_device as pdev
 
-ROOT = Path(__file__).resolve().parent.parent
+ROOT = Path(__file__).resolve().parents[2]
 PAGES = [
     ROOT / "README.md",
     ROOT / "benchmarks" / "README.md",

@@ -1,6 +1,6 @@
 """Every op and collective on `array_api_strict`, with its gradient.
 
-The judge is NumPy, on which `tests/gradients` checks the same cases against finite differences.
+The judge is NumPy, on which `tests/autodiff` checks the same cases against finite differences.
 """
 
 import itertools
@@ -9,10 +9,11 @@ import numpy as np
 import pytest
 
 import parallel_device as pdev
-from gradients import rule_cases, test_collective_gradients
+from autodiff import rule_cases
+from backends.kinds import Strict
+from backends.lacked import skipping_what_is_lacked
+from collectives import test_collective_gradients
 from helpers import parts_of
-from plugins.kinds import Strict
-from plugins.lacked import skipping_what_is_lacked
 
 
 @pytest.fixture(scope="module")

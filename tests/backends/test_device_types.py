@@ -14,9 +14,9 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as npst
 
 import parallel_device as pdev
+from backends.kinds import Strict
 from helpers import assert_same, check, check_op, distinct, parts_of
 from pdev_core.backends import translating
-from plugins.kinds import Strict
 
 SHIFTS = (np.left_shift, np.right_shift)
 
@@ -66,11 +66,11 @@ def test_a_package_registers_under_the_entry_point(tmp_path, monkeypatch):
     folder.mkdir()
     (folder / "METADATA").write_text("Name: example\nVersion: 1.0\n")
     (folder / "entry_points.txt").write_text(
-        "[parallel_device.device_types]\npackaged = plugins.kinds:Strict\n"
-        "broken = plugins.kinds:Absent\nno-name = plugins.kinds:Strict\nodd = os:getpid\n"
+        "[parallel_device.device_types]\npackaged = backends.kinds:Strict\n"
+        "broken = backends.kinds:Absent\nno-name = backends.kinds:Strict\nodd = os:getpid\n"
     )
     monkeypatch.syspath_prepend(tmp_path)
-    with pytest.raises(ImportError, match=r"'broken' comes from plugins\.kinds:Absent.*Repair"):
+    with pytest.raises(ImportError, match=r"'broken' comes from backends\.kinds:Absent.*Repair"):
         pdev.ParallelDevice(["broken:0"])
     with pytest.raises(ImportError, match="'odd' comes from os:getpid"):
         pdev.ParallelDevice(["odd:0"])

@@ -15,7 +15,7 @@ import pytest
 from nbclient import NotebookClient
 from nbclient.exceptions import CellExecutionError
 
-ROOT = Path(__file__).resolve().parent.parent
+ROOT = Path(__file__).resolve().parents[2]
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
 MOST_BYTES = 200_000
 ABSOLUTE_PATH = re.compile(r"(?<![\w/.<:])/(tmp|home|root|usr|opt|var|work|Users)/|site-packages")

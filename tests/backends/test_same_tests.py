@@ -8,8 +8,8 @@ import re
 from helpers import ROOT, run_python
 
 FILES = """
-    test_ops.py test_nn.py test_indexing.py test_collectives.py test_global_reductions.py
-    gradients/test_collective_gradients.py tracing/test_function.py tracing/test_control.py
+    ops/test_ops.py ops/test_nn.py numpy_api/test_indexing.py collectives
+    tracing/test_function.py tracing/test_control.py
 """
 
 

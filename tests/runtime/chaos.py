@@ -18,11 +18,11 @@ import time
 import warnings
 from pathlib import Path
 
+import fault_tools as tools
 import numpy as np
 import psutil
 
 import parallel_device as pdev
-from faults import fault_tools as tools
 
 DEVICES = 3
 TIMEOUT = 2

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import parallel_device as pdev
+from backends.kinds import OtherSigns
 from helpers import check, distinct
-from plugins.kinds import OtherSigns
 
 pdev.register_device_type("signs", OtherSigns())
 

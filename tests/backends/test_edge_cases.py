@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import parallel_device as pdev
+from backends.kinds import Strict
 from helpers import check, distinct
-from plugins.kinds import Strict
 
 pdev.register_device_type("strict", Strict())
 

@@ -1,10 +1,12 @@
 """What a tensor knows of itself: shapes, kind, components, and its value on the host."""
 
+import pickle
+
 import numpy as np
 import pytest
 
 import parallel_device as pdev
-from helpers import arrays, assert_same, check, parts_of
+from helpers import arrays, assert_same, check, parts_of, run_python
 
 READS = {
     "asarray": np.asarray,
@@ -178,3 +180,11 @@ def test_components_are_tensors_of_their_own(device, replicated, size):
     del t
     check("cpu:0", first, values)
     check("cpu:1", second, values + 5)
+
+
+def test_a_pickle_names_the_function_that_released_versions_wrote():
+    """It opens in an interpreter that has imported nothing."""
+    pickled = pickle.dumps(pdev.arange(3.0), 0)
+    assert pickled.startswith(b"cpdev_core.tensor\n_unpickled\n")
+    shown = run_python("-c", f"import pickle; print((pickle.loads({pickled!r}) * 2).tolist())")
+    assert shown.stdout == "[0.0, 2.0, 4.0]\n"

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 
 import helpers
 import parallel_device as pdev
+from backends.kinds import Strict
+from backends.lacked import skipping_what_is_lacked
 from parallel_device import _device
-from plugins.kinds import Strict
-from plugins.lacked import skipping_what_is_lacked
 
 
 def pytest_configure(config):
@@ -45,6 +45,9 @@ ABOUT_CPU = """
     test_a_replicated_tensor_is_loaded_once_for_all_devices
     test_an_order_that_follows_memory_is_numpys
     test_a_plan_takes_the_shortcut_that_an_op_declares
+    test_each_pass_has_its_effect
+    test_sums_and_products_write_into_buffers_and_slices_are_views
+    test_an_instruction_keeps_its_ops_form_axes_and_attributes
     test_sixteen_devices
     test_a_kernel_cannot_change_its_input_or_return_several_arrays
     test_an_op_with_no_gradient_is_named_if_it_lies_on_the_path[run-

@@ -6,7 +6,7 @@ import pytest
 
 from helpers import run_python
 
-ROOT = Path(__file__).resolve().parent.parent
+ROOT = Path(__file__).resolve().parents[2]
 
 
 @pytest.fixture(autouse=True)
@@ -27,7 +27,7 @@ def test_a_wrong_answer_is_found():
 from dataclasses import replace
 from benchmarks import rows, timing, workloads
 
-wrong = replace(rows.ROWS_BY_NAME["op-and-fetch"], answer=workloads.tiny_op_answer)
+wrong = replace(rows.ROWS_BY_NAME["tiny-op"], answer=lambda i, calls: [workloads.operands(i)[0]])
 assert not timing.report([wrong], ["ours"], 1)
 """
     assert "differs from serial NumPy" in run_python("-c", source, cwd=ROOT).stdout

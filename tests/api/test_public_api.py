@@ -1,6 +1,6 @@
 """The public names and signatures, which every later release must keep.
 
-To add to them, run `python tests/test_public_api.py > tests/public_api.txt`.
+To add to them, run `python tests/api/test_public_api.py > tests/api/public_api.txt`.
 """
 
 import inspect
