@@ -146,7 +146,7 @@ __all__ = [
 
 # So that tracebacks, reprs and pickles name the public module.
 for _public in map(globals().get, __all__):
-    if isinstance(_public, type) and _public.__module__.startswith(("pdev_", f"{__name__}.")):
+    if getattr(_public, "__module__", "").startswith(("pdev_", f"{__name__}.")):
         _public.__module__ = __name__
 
 _names.device_types = _registry

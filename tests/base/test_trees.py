@@ -41,3 +41,13 @@ def test_trees_match_only_if_their_static_data_does():
 def test_a_trace_serves_only_its_own_static_data(device):
     raised, x = pdev.function(lambda x: x.values**x.power), device.replicate(3)
     assert [int(raised(Scaled(x, power))) for power in (2, 3, 2)] == [9, 27, 9]
+
+
+def test_a_dict_with_an_order_or_attributes_of_its_own_keeps_each_value_under_its_key():
+    class Sorted(dict):
+        values = None
+
+        def __iter__(self):
+            return iter(sorted(self.keys()))
+
+    assert pdev.tree_map(lambda x: -x, Sorted(b=1, a=2)) == {"b": -1, "a": -2}

@@ -157,3 +157,13 @@ def test_what_dlpack_cannot_carry():
         np.from_dlpack(pdev.asarray(["text"]))
     with pytest.raises(TypeError, match="mask"):
         pdev.from_dlpack(np.ma.masked_array([1.0], [True]))
+
+
+def test_a_refused_write_to_shared_memory_is_not_on_the_tape():
+    t = pdev.from_dlpack(np.broadcast_to(np.ones(3), 3))
+    with pdev.GradientTape() as tape:
+        tape.watch(t)
+        with pytest.raises(ValueError, match="read-only"):
+            t *= 3
+        total = t.sum()
+    assert tape.gradient(total, t).tolist() == [1, 1, 1]

@@ -155,3 +155,21 @@ def test_a_false_form_is_caught(kernel, form):
 def test_a_form_keeps_all_the_axes_that_it_can(name, ranks, attrs, labels, along):
     axes = OPS[name].form.axes(*ranks, attrs)
     assert ("->".join(map(",".join, axes)), axes.along) == (labels, along)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: np.matmul(x, x, axes=[(0, 1)] * 3),
+        lambda x: np.roll(x, (1, 1), (1, -2)),
+        lambda x: np.linalg.norm(x, axis=np.True_),
+        lambda x: np.sum(x, axis=np.array(1)),
+    ],
+)
+def test_unusual_axes_are_traced(device, call):
+    x = distinct((3, 3, 3))
+    assert_same(pdev.function(call)(device.replicate(x)), call(x))
+
+
+def test_an_array_among_the_attributes_makes_a_call_opaque():
+    assert OPS["nan_to_num"].form.axes((2,), (2,), {"nan": np.ones(3)}) == (("__",), ("__",))

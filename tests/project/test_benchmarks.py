@@ -27,7 +27,7 @@ def test_a_wrong_answer_is_found():
 from dataclasses import replace
 from benchmarks import rows, timing, workloads
 
-wrong = replace(rows.ROWS_BY_NAME["tiny-op"], answer=lambda i, calls: [workloads.operands(i)[0]])
+wrong = replace(rows.ROWS_BY_NAME["tiny-op"], answer=workloads.tracing_answer)
 assert not timing.report([wrong], ["ours"], 1)
 """
     assert "differs from serial NumPy" in run_python("-c", source, cwd=ROOT).stdout

@@ -81,7 +81,9 @@ _NAMED_TUPLE = NodeType(_positions, iter, lambda node, children: node._make(chil
 _LIST = NodeType(_positions, iter, lambda _, children: children)
 _DICT = NodeType(iter, dict.values, lambda node, children: dict(zip(node, children)))
 _OTHER_DICT = NodeType(
-    iter, lambda node: node.values(), functools.partial(_copy_with, iter, operator.setitem)
+    iter,
+    lambda node: [node[key] for key in node],
+    functools.partial(_copy_with, iter, operator.setitem),
 )
 _DATACLASS = NodeType(
     _fields,
@@ -179,7 +181,7 @@ class Walker:
         if node is None or ours is None:
             return fn(tree, *others)
         rows = [[x, *[each[key] for each in theirs if each]] for key, x in ours.items()]
-        return node.rebuild(tree, [self.map(fn, *row) for row in rows])
+        return node.rebuild(tree, [self.map(fn, *row, leaf=leaf) for row in rows])
 
     def _structure(self, x: Any, children: dict[Any, Any] | None) -> Any:
         node = self.node_type(x)

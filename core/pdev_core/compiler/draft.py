@@ -12,7 +12,7 @@ from pdev_core.compiler import recipe as kinds
 from pdev_core.compiler.recipe import Instruction, Recipe
 from pdev_core.model import forms
 from pdev_core.model.attributes import localize
-from pdev_core.model.forms import Axes, Kind
+from pdev_core.model.forms import Kind, Ranks
 
 
 class Draft:
@@ -46,17 +46,17 @@ class Draft:
             if step.kind == kinds.SAME:
                 same[step.outs[0]] = step.args[0]
             else:
-                step.axes = self._axes(step)
+                step.ranks = self._ranks_of(step)
                 self.instructions.append(step)
         self.outputs = [same.get(x, x) for x in self.outputs]
 
-    def _axes(self, step: Instruction) -> Axes | None:
+    def _ranks_of(self, step: Instruction) -> tuple[Ranks, Ranks] | None:
         """None for a bucket of several arrays too, which have no axes in common."""
         inputs = tuple([self._ranks.get(x, 0) if type(x) is int else 0 for x in step.args])
         results = tuple([self._ranks[x] for x in step.outs])
         if -1 in inputs + results or (step.kind == kinds.COLLECTIVE and len(results) != 1):
             return None
-        return step.form.axes(inputs, results, step.attrs)
+        return inputs, results
 
     def root(self, register: int) -> int:
         return self.roots.get(register, register)

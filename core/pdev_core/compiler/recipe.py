@@ -11,7 +11,7 @@ from pdev_core.base.arrays import DType, Shape
 from pdev_core.base.errstate import ErrorModes
 from pdev_core.base.sites import NO_SITE, Site
 from pdev_core.model import forms
-from pdev_core.model.forms import Axes, Form
+from pdev_core.model.forms import Axes, Form, Ranks
 from pdev_core.model.op import Attrs, Shortcut
 
 # What an instruction does with its function.
@@ -44,7 +44,7 @@ class Instruction:
     outs: list[int]
     attrs: Attrs  # These are its op's. A plan binds those that the function needs.
     form: Form = forms.OPAQUE
-    axes: Axes | None = None  # A draft fills these in, where it knows the ranks.
+    ranks: tuple[Ranks, Ranks] | None = None  # Of the op's inputs and results, if they are known.
     several: bool = False  # whether the function returns a sequence
     name: str = ""
     site: Site = NO_SITE
@@ -63,6 +63,11 @@ class Instruction:
     @functools.cached_property
     def reads(self) -> list[int]:
         return [x for x in self.args if type(x) is int]
+
+    @property
+    def axes(self) -> Axes | None:
+        """These describe the op as it was called, whatever passes have done to `args` since."""
+        return self.ranks and self.form.axes(*self.ranks, self.attrs)
 
     def set_args(self, args: list[Any]) -> None:
         self.args = args

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from pdev_core.base.arrays import Array, check_dtype
 from pdev_core.base.errstate import error_modes
 from pdev_core.base.ownership import make_writable, unpinned
 from pdev_core.base.sites import NO_SITE, user_site
-from pdev_core.base.trees import find, substitute
+from pdev_core.base.trees import leaves_of, tree_map
 from pdev_core.eager.recording import need_data, recorded_by, recording
 from pdev_core.eager.steps import Step, make_step
 from pdev_core.model import primitives
@@ -119,9 +119,14 @@ def execute(op: Op, device: Device, operands: Operands, attrs: Attrs, taped: boo
     if op.has_many_answers and device._group.is_mixed:
         outcome = _first_answer(op, device, outcome)
     if active is not None and taped:
-        results = outcome if op.results else find(outcome, Value) if op.role == OPEN else [outcome]
-        active.note(op, operands, results, attrs)
+        active.note(op, operands, _values_in(op, outcome), attrs)
     return outcome
+
+
+def _values_in(op: Op, outcome: Any) -> Any:
+    if op.role == OPEN:
+        return [x for x in leaves_of(outcome) if isinstance(x, Value)]
+    return outcome if op.results else [outcome]
 
 
 def _first_answer(op: Op, device: Device, outcome: Any) -> Any:
@@ -130,14 +135,14 @@ def _first_answer(op: Op, device: Device, outcome: Any) -> Any:
     Tapes do not see this, and give the op's rule the results that the program goes on with.
     """
 
-    def agreed(value: Value) -> Value:
-        is_scalar = op.role == OPEN and () in (value.spec.shapes or ())
-        if is_scalar or not value.spec.replicated:
+    def agreed(value: object) -> object:
+        if not (isinstance(value, Value) and value.spec.replicated):
             return value
-        (first,) = execute(primitives.broadcast, device, [value], {"root": 0}, taped=False)
-        return cast(Value, first)
+        if op.role == OPEN and () in (value.spec.shapes or ()):
+            return value
+        return execute(primitives.broadcast, device, [value], {"root": 0}, taped=False)[0]
 
-    return substitute(outcome, Value, agreed)
+    return tree_map(agreed, outcome)
 
 
 def host_arrays(operands: Operands) -> list[Any]:

@@ -11,11 +11,14 @@ import enum
 import functools
 import string
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 from numpy.lib.stride_tricks import as_strided
+
+from pdev_core.base.trees import find
 
 WHOLE = "_"
 LABELS = string.ascii_letters + "".join(map(chr, range(0x3B1, 0x3CA)))  # NumPy allows 64 axes.
@@ -48,7 +51,15 @@ class Axes(NamedTuple):
 
 class Form(NamedTuple):
     kind: Kind
-    axes: Callable[[Ranks, Ranks, dict[str, Any]], Axes]  # It takes the ranks and the attributes.
+    label: Callable[[Ranks, Ranks, dict[str, Any]], Axes]
+
+    def axes(self, inputs: Ranks, results: Ranks, attrs: dict[str, Any]) -> Axes:
+        """The labels of a valid call. It is opaque if an attribute is an array, which may span any
+        axis, or is something that only NumPy's leniency lets through, such as `axis=1.0`."""
+        if not any(x.ndim for x in find(attrs, np.ndarray)):
+            with suppress(TypeError, ValueError, IndexError):
+                return self.label(inputs, results, attrs)
+        return _opaque(inputs, results, attrs)
 
 
 def normal_axes(axis: Any, rank: int) -> tuple[int, ...]:

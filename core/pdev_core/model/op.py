@@ -6,7 +6,7 @@ import functools
 import pickle
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Final, Literal, NamedTuple
+from typing import Any, Final, Literal, NamedTuple, NoReturn
 
 from pdev_core.base.shipping import ship
 from pdev_core.model import forms, rules
@@ -126,3 +126,8 @@ def define(
         rule = rules.USUAL[form.kind](kernel)
     op = OPS[name] = Op(name, kernel, form, rule, **properties)
     return op
+
+
+def as_recorded(inputs: int) -> NoReturn:
+    """`results`, for an op that has as many as each of its nodes says."""
+    raise NotImplementedError

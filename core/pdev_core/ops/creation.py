@@ -171,7 +171,8 @@ def _like_rule(kernel: rules.Kernel) -> rules.Rule:
 
 
 def _like_axes(inputs: forms.Ranks, results: forms.Ranks, attrs: Attrs) -> Axes:
-    form = forms.ELEMENTWISE if attrs.get("shape") is None else forms.OPAQUE
+    is_alike = attrs.get("shape") is None and inputs[0] == results[0]
+    form = forms.ELEMENTWISE if is_alike else forms.OPAQUE
     return form.axes(inputs, results, attrs)
 
 

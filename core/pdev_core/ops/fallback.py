@@ -140,9 +140,8 @@ def call_as(function: Function, name: str, trait: str | None, args: Any, kwargs:
     device, attrs = choose_device(inputs), {"op": op, "attrs": {"args": args, "kwargs": kwargs}}
     # Nothing says that the function has only one right answer.
     waiting = Op(name, _call_and_wait, role=OPEN, has_many_answers=True)
-    return substitute(
-        execute(waiting, device, [bring(x, device) for x in inputs], attrs), Value, wrap
-    )
+    results = execute(waiting, device, [bring(x, device) for x in inputs], attrs)
+    return tree_map(lambda x: wrap(x) if isinstance(x, Value) else x, results)
 
 
 def _host_leaf(leaf: Any) -> Any:

@@ -38,7 +38,7 @@ def _sum_into(g: Array, *, out: Array, axes: tuple[int, ...], kept: Shape) -> No
     np.add.reduce(g, axes, out=out.reshape(kept), keepdims=True)
 
 
-def _fit_shortcut(_axes: Axes, result: Array, g: Array, **_: Any) -> Shortcut | None:
+def _fit_shortcut(_axes: Axes, result: Array, g: Array, /, **_: Any) -> Shortcut | None:
     if not suit_blas(result, g):
         return None
     if broadcasts_to(g.shape, result.shape):

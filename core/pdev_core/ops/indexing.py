@@ -98,9 +98,7 @@ def _get_gradient(g: Any, _result: Any, _x: Any, *arrays: Any, pattern: Pattern)
     return apply(SCATTER, g, *arrays, pattern=pattern, shape=static_shape(_x))
 
 
-def _scatter_gradient(
-    g: Any, _result: Any, _g: Any, *arrays: Any, pattern: Pattern, shape: Any
-) -> Any:
+def _taken(g: Any, _result: Any, _x: Any, *arrays: Any, pattern: Pattern, **_: Any) -> Any:
     return apply(TAKE, g, *arrays, pattern=pattern)
 
 
@@ -189,7 +187,7 @@ SCATTER = define(
     _scatter,
     forms.OPAQUE,
     lambda g, *arrays, pattern, shape: (shape, g.dtype),
-    gradient=(_scatter_gradient,),
+    gradient=(_taken,),
 )
 LAST_WRITES = define("last_writes", _last_writes, forms.OPAQUE, _last_writes_rule)
 

@@ -68,7 +68,7 @@ def _stacked_product(a: Array, b: Array, *, out: Array) -> None:
 
 
 def _matmul_shortcut(
-    axes: Axes, result: Array, a: Array, b: Array, **attrs: Any
+    axes: Axes, result: Array, a: Array, b: Array, /, **attrs: Any
 ) -> Shortcut | None:
     if attrs or b.ndim != 2 or not suit_blas(result, a, b):
         return None

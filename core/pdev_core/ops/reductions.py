@@ -49,14 +49,14 @@ def _sum(g: Any, *_: Any, **attrs: Any) -> Any:
 
 
 def _as_product(
-    axes: Axes, result: Array, x: Array, is_mean: bool, **attrs: Any
+    axes: Axes, result: Array, x: Array, /, is_mean: bool, **attrs: Any
 ) -> Shortcut | None:
     if x.dtype == result.dtype and attrs.keys() <= _PLAIN_OPTIONS:
         return sum_as_product(x, axes.along, is_mean)
     return None
 
 
-def _sum_shortcut(axes: Axes, result: Array, x: Array, **attrs: Any) -> Shortcut | None:
+def _sum_shortcut(axes: Axes, result: Array, x: Array, /, **attrs: Any) -> Shortcut | None:
     if x.ndim and suit_blas(result, x) and attrs.keys() <= _PLAIN_OPTIONS:
         plain = Shortcut(np.add.reduce, {"axis": None, **attrs})
         return _as_product(axes, result, x, False, **attrs) or plain

@@ -55,7 +55,7 @@ def _own_inverse(function: Function) -> Rule:
     return lambda g, *_, **attrs: function(g, **attrs)
 
 
-def _matrix_transpose_shortcut(axes: Axes, result: Array, x: Array) -> Shortcut:
+def _matrix_transpose_shortcut(axes: Axes, result: Array, x: Array, /) -> Shortcut:
     return Shortcut(operator.attrgetter("mT"), is_view=True)
 
 

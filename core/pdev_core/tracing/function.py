@@ -19,6 +19,9 @@ class Function(TraceCache):
         super().__init__(fn, owner)
         self._methods: dict[int, Function] = {}
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _plain, (self._fn,)  # on a worker, inside `run`, there is nothing to trace
+
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         """Each object has its own traces, which end with it."""
         if instance is None:
@@ -70,3 +73,8 @@ def function(fn: Callable[..., Any]) -> Function:
     if not callable(fn):
         raise TypeError(f"pdev.function takes a function, not a {type(fn).__name__}")
     return Function(fn)
+
+
+def _plain(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """Pickles name this function, so it may not move."""
+    return fn

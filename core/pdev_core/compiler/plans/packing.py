@@ -71,7 +71,7 @@ def pack_small_buckets(draft: Draft) -> None:
     steps, draft.instructions = draft.instructions, []
 
     def emit(like: Instruction, **changes: Any) -> None:
-        draft.instructions.append(dataclasses.replace(like, axes=None, **changes))
+        draft.instructions.append(dataclasses.replace(like, ranks=None, **changes))
 
     def emit_copy(like: Instruction, source: int, target: int) -> None:
         draft.instructions.append(elementwise(like, copy_into, [source], target))

@@ -13,7 +13,7 @@ from pdev_core.base.ownership import pinned_by
 from pdev_core.eager.aliasing.views import Derivation, View, drop_views, path_to, root_of, snapshot
 from pdev_core.eager.dispatch import execute, fork, host_arrays, host_value
 from pdev_core.eager.placement import as_operand, bring
-from pdev_core.eager.recording import Tape, active_logs, active_trace, need_data, read
+from pdev_core.eager.recording import Tape, active_logs, active_trace, need_data, read, recording
 from pdev_core.eager.steps import infer
 from pdev_core.eager.tensor import Tensor
 from pdev_core.eager.transfer.download import resolve, single_value
@@ -22,7 +22,7 @@ from pdev_core.model.attributes import localize, per_rank
 from pdev_core.model.devices import HOST
 from pdev_core.model.gradients import unchanged
 from pdev_core.model.op import REPLACE, WRITE, Attrs, Op, Operands, Store, define
-from pdev_core.model.values import HostValue, Spec, Value, frozen, with_array
+from pdev_core.model.values import HostValue, Spec, Value, frozen
 
 
 def _converted(value: Any, *, shape: Shape, dtype: DType, casting: Any) -> Array:
@@ -119,15 +119,11 @@ def write_to_root(op: Op, root: Tensor, operands: Operands, attrs: Attrs) -> Non
     trace, old = active_trace(), read(root)
     if trace is None and isinstance(old, HostValue) and pinned_by(old.box[0]) is root:
         return _write_to_pinned(op, root, old, operands, attrs)
-    # Each of a variable's values is a source of its own, so none may also pass its gradient on.
     is_source = getattr(root, "trainable", False)
     new = execute(op, old.device, [old, *operands], attrs, taped=not is_source)
     _check_kind(root, new.spec)
-    for log in active_logs() if is_source else ():
-        inputs = [old, *operands] if log.tracked.get(old.id) and op.role == WRITE else operands
-        fix = "Write outside the tape, use a plain tensor, or stop_gradient the written value."
-        log.forbid("a write to a trainable variable", inputs, [new], fix)
-        del inputs
+    if is_source:
+        _cut_gradient(op, [old, *operands], new)
     if trace is not None:
         trace.stand_in(root)._value = new
         return
@@ -136,24 +132,29 @@ def write_to_root(op: Op, root: Tensor, operands: Operands, attrs: Attrs) -> Non
     commit()
 
 
+def _cut_gradient(op: Op, operands: Operands, new: Value) -> None:
+    """Each of a variable's values is a source of its own, so none may also pass its gradient on."""
+    for log in active_logs():
+        inputs = operands if log.tracked.get(operands[0].id) and op.role == WRITE else operands[1:]
+        fix = "Write outside the tape, use a plain tensor, or stop_gradient the written value."
+        log.forbid("a write to a trainable variable", inputs, [new], fix)
+
+
 def _write_to_pinned(op: Op, root: Tensor, old: HostValue, rest: Operands, attrs: Attrs) -> None:
-    """Memory that is shared through DLPack changes in place. Tapes see a write to a copy of it."""
-    memory = old.box[0]
-    if active_logs():
-        root._value = frozen(old)
-        try:
-            write_to_root(op, root, rest, attrs)
-            memory[...] = host_arrays([root._value])[0]
-        finally:
-            root._value = with_array(root._value, memory)
-        return
+    """Memory that is shared through DLPack changes in place, so tapes get copies beforehand."""
+    active, memory = recording.get(), old.box[0]
     for x in rest:
         need_data(x)
+    before = [] if active is None else [frozen(x) for x in (old, *rest)]
     if op.role == REPLACE:
         memory[...] = op.kernel(*host_arrays(rest), **localize(attrs, 0))
     else:
         op.kernel(memory, *host_arrays(rest), **localize(attrs, 0))
-    root._value = host_value(memory, is_view=True)
+    root._value = new = host_value(memory, is_view=True)
+    if getattr(root, "trainable", False):
+        _cut_gradient(op, before, new)
+    elif active is not None:
+        active.note(op, before, [new], attrs)
 
 
 def _check_kind(root: Tensor, spec: Spec) -> None:

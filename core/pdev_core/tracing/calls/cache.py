@@ -98,9 +98,6 @@ class TraceCache:
     def __repr__(self) -> str:
         return f"<pdev.function {getattr(self._fn, '__qualname__', self._name)}>"
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _plain, (self._fn,)  # on a worker, inside `run`, there is nothing to trace
-
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         active = recording.get()
         if active is None:
@@ -240,10 +237,6 @@ class TraceCache:
 
 def _is_unknown(place: int, known: set[int], inputs: Sequence[Any]) -> bool:
     return id(inputs[place]) not in known
-
-
-def _plain(fn: Callable[..., Any]) -> Callable[..., Any]:
-    return fn
 
 
 def _check_writable(name: str, array: Any, others: Iterable[Any]) -> None:

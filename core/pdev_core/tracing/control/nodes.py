@@ -12,7 +12,7 @@ from pdev_core.eager.recording import active_trace, recorded_by, recording
 from pdev_core.eager.tensor import wrap
 from pdev_core.model import forms
 from pdev_core.model.devices import Device
-from pdev_core.model.op import CONTROL, Op, Operands, define
+from pdev_core.model.op import CONTROL, Op, Operands, as_recorded, define
 from pdev_core.model.program import Node, Program, free_names
 from pdev_core.model.scalars import Scalar
 from pdev_core.model.values import Traced, Value
@@ -83,5 +83,5 @@ def declare(name: str, kernel: Callable[..., Any], retrace: Retrace, **propertie
         return retrace(node, operands, device)
 
     return define(
-        name, kernel, forms.OPAQUE, role=CONTROL, results=int, expand=expand, **properties
+        name, kernel, forms.OPAQUE, role=CONTROL, results=as_recorded, expand=expand, **properties
     )

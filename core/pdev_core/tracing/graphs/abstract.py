@@ -26,7 +26,7 @@ from pdev_core.eager.tensor import Tensor, wrap
 from pdev_core.model.attributes import Dimension
 from pdev_core.model.devices import Device
 from pdev_core.model.groups import Group
-from pdev_core.model.op import COLLECTIVE, MACRO, NOTE, WRITES, Attrs, Op, Operands
+from pdev_core.model.op import COLLECTIVE, MACRO, NOTE, WRITES, Attrs, Op, Operands, as_recorded
 from pdev_core.model.program import Program, free_names
 from pdev_core.model.scalars import Scalar
 from pdev_core.model.values import Spec, Traced, Value, spec_of
@@ -179,6 +179,9 @@ def _gradient(device: Device, *operands: Any, programs: Sequence[Program]) -> li
 
 
 NUMPY = Op(
-    "numpy", lambda _, *inputs, **attrs: _leaves_of_call(*inputs, **attrs), role=MACRO, results=int
+    "numpy",
+    lambda _, *inputs, **attrs: _leaves_of_call(*inputs, **attrs),
+    role=MACRO,
+    results=as_recorded,
 )
-GRADIENT = Op("gradient", _gradient, role=MACRO, results=int)
+GRADIENT = Op("gradient", _gradient, role=MACRO, results=as_recorded)
