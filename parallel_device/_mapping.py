@@ -33,7 +33,12 @@ def _load(box: int, *operands: Any) -> None:
 
 def _call(loaded: Any, *operands: Any) -> bytes:
     fn, (args, _) = loaded
-    return for_caller(call_users_function(Delivery(*operands), lambda _, item: fn(*item[0], *args)))
+    here.is_alone = True
+    try:
+        result = call_users_function(Delivery(*operands), lambda _, item: fn(*item[0], *args))
+    finally:
+        here.is_alone = False
+    return for_caller(result)
 
 
 _LOAD = plain_code("map", REQUEST, _load, spans.PYTHON, is_call=False)

@@ -15,7 +15,7 @@ from pdev_core.eager.conversion import ASTYPE
 from pdev_core.eager.placement import apply, bring
 from pdev_core.eager.recording import read
 from pdev_core.eager.tensor import Tensor, TensorApi, wrap
-from pdev_core.eager.transfer.download import resolve, single_value
+from pdev_core.eager.transfer.download import converted, resolve, single_value
 from pdev_core.model.devices import HOST
 from pdev_core.numpy_api import functions, indexing, recipes, ufuncs  # noqa: F401
 from pdev_core.ops.shapes import BYTESWAP, VIEW
@@ -51,6 +51,7 @@ Tensor._api = TensorApi(
     read=read,
     resolve=resolve,
     single_value=single_value,
+    converted=converted,
     as_text=display.describe,
     as_html=display.as_html,
     components=moves.components,

@@ -9,6 +9,7 @@ import traceback
 from contextlib import suppress
 from typing import Any
 
+from pdev_core.base.sites import forget_shown
 from pdev_core.model.groups import Worker
 from pdev_core.runtime.caller import output, watching
 from pdev_core.runtime.caller.controller import controller
@@ -69,4 +70,4 @@ def settle(result: Any) -> None:
         _wait_for_queues(_PATIENCE_AFTER_INTERRUPT if is_interrupted else _PATIENCE)
         controller.reports.print_warnings()
         _announce_failure()
-    controller.reports.forget_shown()  # as IPython does, so that a cell warns each time it is run
+    forget_shown()  # as IPython does, so that a cell warns each time it is run

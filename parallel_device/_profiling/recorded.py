@@ -129,6 +129,6 @@ class Recorded:
         sites = {site for lane in self.lanes.values() for _, _, site in lane.totals}
         for site in sites | {traces.site for traces in self.traces.values()}:
             where = site_text(site, True) if site[1] else ""
-            self.places[site] = Place(where, linecache.getline(*site).strip())
+            self.places[site] = Place(where, linecache.getline(*site[:2]).strip())
         for traces in self.traces.values():
             traces.signature = {}

@@ -59,8 +59,9 @@ def test_grads_function_may_change_its_arguments():
 
 
 def test_grad_of_a_plain_number_warns():
-    with pytest.warns(UserWarning, match="plain number"):
+    with pytest.warns(UserWarning, match="plain number|converted") as caught:
         assert float(pdev.grad(math.sin)(1.0)) == 0
+    assert any("plain number" in str(warning.message) for warning in caught)
 
 
 def test_bad_calls_of_grad(device):
@@ -327,6 +328,6 @@ def test_the_checker_fails_on_a_rule_that_is_slightly_wrong(device, dtype, error
 
 def test_the_checker_sees_a_path_that_the_tape_cannot():
     with pytest.raises(AssertionError, match="argument 0"):
-        pdev.check_gradients(lambda x: x * np.asarray(x), X)
+        pdev.check_gradients(lambda x: x * x.numpy(), X)
     with pytest.raises(ValueError, match="floating-point"):
         pdev.check_gradients(np.square, np.arange(3))

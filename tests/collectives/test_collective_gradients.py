@@ -91,7 +91,7 @@ ON_ANY_INPUT = [
     pdev.all_to_all,
     pdev.shift,
     pdev.prefix_reduce,
-    partial(pdev.halo, mode="wrap"),
+    lambda x: pdev.halo(pdev.per_device(x), mode="wrap"),
     pdev.per_device,
     pdev.global_mean,
     pdev.global_max,

@@ -454,3 +454,11 @@ def test_many_devices_reduce_a_small_bucket_in_the_order_of_their_ranks(devices,
             expected = ufunc.accumulate(stack)[-1]
             assert (total.shape, total.dtype) == (expected.shape, expected.dtype)
             assert np.asarray(total).tobytes() == expected.tobytes()
+
+
+@pytest.mark.parametrize("collective", [pdev.halo, pdev.global_index])
+def test_a_replicated_tensor_that_is_taken_for_shards_warns(device, collective):
+    ones = device.replicate(np.ones(4))
+    with pytest.warns(UserWarning, match="replicated tensor for 2 equal shards"):
+        warned = collective(ones)
+    check(device, collective(pdev.per_device(ones)), device.unpack(warned))

@@ -6,7 +6,19 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 import parallel_device as pdev
-from helpers import arrays, check, distinct, dtypes, forms, groups, parts_of, place, ragged, shapes
+from helpers import (
+    arrays,
+    assert_same,
+    check,
+    distinct,
+    dtypes,
+    forms,
+    groups,
+    parts_of,
+    place,
+    ragged,
+    shapes,
+)
 
 NAMES = ["sum", "mean", "var", "std", "min", "max", "argmin", "argmax"]
 every_reduction = pytest.mark.parametrize("name", NAMES)
@@ -137,3 +149,16 @@ def test_the_axis_must_exist_and_include_the_first(device, name):
 def test_the_shards_must_join(device):
     with pytest.raises((ValueError, pdev.CollectiveError)):
         pdev.global_sum(device.pack(parts_of([(2, 3), (2, 1)])), axis=0)
+
+
+@pytest.mark.parametrize("place", ["shard", "replicate"])
+def test_many_single_precision_rows_are_summed_accurately(device, staged, place):
+    x = getattr(device, place)(np.full((600_000, 2), 290.1, "f4"))
+    mean, std = staged(lambda x: (pdev.global_mean(x, 0), pdev.global_std(x, 0)))(x)
+    assert_same(mean, np.full(2, 290.1, "f4"), exact=True)
+    assert_same(std, np.zeros(2, "f4"), exact=True)
+
+
+def test_an_item_of_a_map_is_a_group_of_one(device):
+    items = [np.arange(3.0), np.arange(5.0), np.ones(1)]
+    assert device.map(lambda x: float(pdev.global_mean(x)), items) == [1, 2, 1]

@@ -257,3 +257,11 @@ def test_a_real_tensors_imaginary_part_is_read_only(device, staged, source, erro
         statement(np.ones(3))
     with pytest.raises(error):
         staged(statement)(device.replicate(np.ones(3)))
+
+
+def test_a_bound_that_changes_after_the_slice_does_not_move_it(device):
+    x, i = device.replicate(np.zeros(5)), np.array(1)
+    view = x[i:]
+    i += 2
+    view[...] = 9
+    assert x.tolist() == [0, 9, 9, 9, 9]

@@ -89,3 +89,9 @@ def test_a_cast_is_refused_with_numpys_error_and_writes_nothing(tensors, source)
     assert str(caught.value) == str(expected.value)
     for name, array in ARRAYS.items():
         assert_same(tensors[name], array)
+
+
+def test_clip_broadcasts_into_its_output(device):
+    out = device.replicate(np.zeros((2, 3)))
+    np.clip(device.replicate(np.arange(3.0)), 0.5, 1.5, out=out)
+    assert out.tolist() == [[0.5, 1, 1.5]] * 2

@@ -102,3 +102,9 @@ def test_sharding_a_memory_map_never_holds_all_of_it(fresh, tmp_path):
         tracemalloc.stop()
     assert peak < 0.75 * mapped.nbytes
     assert [float(pdev.all_reduce(t.sum())) for t in shards] == [sum(range(8_000))] * 2
+
+
+def test_a_python_without_memfd_create():
+    body = "import os; del os.memfd_create; import parallel_device as pdev, numpy as np\n"
+    body += "print(float(pdev.global_sum(pdev.ParallelDevice(2).shard(np.ones(1 << 20)))))"
+    assert run_python("-c", body).stdout.strip() == "1048576.0"

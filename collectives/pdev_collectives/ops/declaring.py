@@ -102,7 +102,7 @@ def as_inputs(leaves: Sequence[Any]) -> list[Any]:
     """Arrays inside `run`, and elsewhere tensors."""
     if here.link is not None:
         return list(map(here.plugin.as_input if here.plugin else as_array, leaves))
-    if here.is_busy():
+    if here.is_among_peers():
         raise CollectiveError(
             "collectives work inside device.run, where every device takes part, and not here"
         )
@@ -123,7 +123,7 @@ def on_tree(op: Op, tree: Any, attrs: Attrs, check: Any = None) -> Any:
     """Run a collective on a structure, as one bucket. `check` sees each tensor first."""
     if type(tree) is np.ndarray and here.link is not None:
         return _on_arrays(op, (tree,), (), attrs)[0]
-    if type(tree) is Tensor and not here.is_busy():
+    if type(tree) is Tensor and not here.is_among_peers():
         if check is not None:
             check(tree, attrs)
         return apply(op, tree, **attrs)[0]

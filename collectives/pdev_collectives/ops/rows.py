@@ -9,15 +9,26 @@ from typing import Any, Literal, TypeVar
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from pdev_collectives.ops.declaring import Outline, agreed, declare, each, on_tree, with_length
+from pdev_collectives.ops.declaring import (
+    Outline,
+    agreed,
+    as_parts,
+    declare,
+    each,
+    on_tree,
+    with_length,
+)
 from pdev_collectives.transport.calls import Call
 from pdev_collectives.transport.link import Letter, Transport
 from pdev_core.base.arguments import integer
 from pdev_core.base.arrays import Array
+from pdev_core.base.sites import warn
 from pdev_core.base.trees import tree_map
 from pdev_core.eager.placement import apply
+from pdev_core.eager.recording import abstract_trace
 from pdev_core.eager.tensor import Tensor
 from pdev_core.model import forms
+from pdev_core.model.op import Attrs
 from pdev_core.model.values import Spec
 
 T = TypeVar("T")
@@ -160,7 +171,7 @@ def _halo_transpose_rule(spec: Spec, axis: int, lengths: tuple[int, ...], **rest
 
 
 def _halo_transpose_gradient(g: Any, _x: Any, lengths: Any, **options: Any) -> Any:
-    return halo(g, **options)
+    return halo(as_parts(g), **options)
 
 
 HALO_TRANSPOSE = declare(
@@ -171,6 +182,15 @@ HALO_TRANSPOSE = declare(
     False,
     gradient=each(_halo_transpose_gradient),
 )
+
+
+def _warn_if_replicated(tensor: Tensor, attrs: Attrs) -> None:
+    spec = tensor._value.spec
+    if spec.replicated and spec.group.size > 1 and not abstract_trace():
+        warn(
+            f"this takes a replicated tensor for {spec.group.size} equal shards of a longer array. "
+            "Split it with device.shard(t) first, or if you mean it, pass pdev.per_device(t)."
+        )
 
 
 def _all_false(x: Any) -> Any:
@@ -193,10 +213,10 @@ def halo(
         raise ValueError(f"fill must be one value, not an array of shape {np.shape(fill)}")
     options = {"width": int(width), "axis": integer("axis", axis), "mode": mode}
     if isinstance(fill, Tensor):  # an operand, so that it is never read here and has a gradient
-        padded = on_tree(HALO, t, {**options, "fill": 0})
+        padded = on_tree(HALO, t, {**options, "fill": 0}, _warn_if_replicated)
         outside = on_tree(HALO, tree_map(_all_false, t), {**options, "fill": True})
         return tree_map(lambda x, mask: np.where(mask, fill.astype(x.dtype), x), padded, outside)
-    return on_tree(HALO, t, {**options, "fill": np.asarray(fill).item()})
+    return on_tree(HALO, t, {**options, "fill": np.asarray(fill).item()}, _warn_if_replicated)
 
 
 def _global_index(link: Transport, *arrays: Array, axis: int) -> list[Array]:
@@ -221,4 +241,4 @@ GLOBAL_INDEX = declare("global_index", _global_index, forms.OPAQUE, _global_inde
 
 def global_index(t: Any, axis: int = 0) -> Any:
     """The position of each of a device's rows in the whole array."""
-    return on_tree(GLOBAL_INDEX, t, {"axis": integer("axis", axis)})
+    return on_tree(GLOBAL_INDEX, t, {"axis": integer("axis", axis)}, _warn_if_replicated)

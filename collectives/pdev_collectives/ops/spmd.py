@@ -64,7 +64,7 @@ _BARRIER = primitives.barrier = declare("barrier", _barrier, forms.OPAQUE, None,
 
 def barrier() -> None:
     """Wait until every device has got here: inside `run`, or those of the enclosing scope."""
-    if here.is_busy():
+    if here.is_among_peers():
         on_leaves(_BARRIER, as_inputs([]))
     else:
         synchronize(default_device())

@@ -20,11 +20,13 @@ from pdev_core.eager.placement import apply
 from pdev_core.eager.recording import abstract_trace
 from pdev_core.eager.tensor import Tensor
 from pdev_core.model import forms
+from pdev_core.model.forms import normal_axes
 from pdev_core.model.gradients import Joint
 from pdev_core.model.op import MACRO, Op, define
 from pdev_core.model.program import MACROS
 from pdev_core.model.rules import reduced_shape
 from pdev_core.model.values import Spec
+from pdev_core.ops.composing import nonzero
 from pdev_core.runtime.worker import here
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -68,7 +70,7 @@ def _over_shards(
         results = [trace.add_reduction(macro, x, plain, options) for x in as_inputs(leaves)]
         return unflatten(skeleton, results)
     if (
-        type(tree) is Tensor and not tree.replicated and not here.is_busy()
+        type(tree) is Tensor and not tree.replicated and not here.is_among_peers()
     ):  # the usual case, quickly
         return reduce({"": tree}, **options)[""]
     if here.plugin and here.plugin.holds_native(tree):
@@ -79,7 +81,10 @@ def _over_shards(
     reduced = reduce(shards, **options) if shards else {}
     return unflatten(
         skeleton,
-        [reduced[p] if p in shards else plain(x, **options) for p, x in zip(paths, leaves)],
+        [
+            reduced[p] if p in shards else _of_one_array(plain, x, **options)
+            for p, x in zip(paths, leaves)
+        ],
     )
 
 
@@ -99,10 +104,28 @@ def _count_array(x: Array, *, axis: Axis) -> Array:
 COUNT = define("count", _count_array, forms.OPAQUE, lambda x, axis: ((), np.dtype(np.int64)))
 
 
+def _accumulator(dtype: DType, axis: Axis, ndim: int) -> DType:
+    """NumPy sums a whole array in pairs, but rows one by one, which loses float32's digits."""
+    if dtype.kind not in "fc":
+        return dtype
+    by_rows = len(normal_axes(axis, ndim)) < ndim
+    return np.promote_types(dtype, np.float64 if by_rows else np.float32)
+
+
+def _of_one_array(plain: Callable[..., Any], x: Any, axis: Axis, **options: Any) -> Any:
+    """The reduction of a replicated tensor, which is as accurate as that of shards."""
+    if plain in (np.sum, np.mean, np.var, np.std) and x.dtype.kind in "fc":
+        wide = _accumulator(x.dtype, axis, x.ndim)
+        if wide != x.dtype:
+            dtype = x.dtype if plain in (np.sum, np.mean) else np.finfo(x.dtype).dtype
+            return plain(x.astype(wide), axis, **options).astype(dtype)
+    return plain(x, axis, **options)
+
+
 def _local_sum(x: Any, axis: Axis, keepdims: bool, dtype: DType) -> Any:
     shapes = x.shapes if isinstance(x, Tensor) else (x.shape,)
     _axes(axis, len(shapes[0]))
-    wide = np.float32 if dtype == np.float16 else dtype
+    wide = _accumulator(dtype, axis, len(shapes[0]))
     options: Any = {} if wide == x.dtype else {"dtype": wide}
     return np.sum(np.atleast_1d(x) if () in shapes else x, axis, keepdims=keepdims, **options)
 
@@ -127,7 +150,7 @@ def _mean_dtype(x: Any) -> DType:
 
 
 def _wide_mean(shards: Shards, axis: Axis, keepdims: bool, ddof: float = 0) -> Shards:
-    """Each sum over its count less `ddof`, with float16 still in float32."""
+    """Each sum over its count less `ddof`, in the dtype that it was summed in."""
     parts, counts = {}, {}
     for key, x in shards.items():
         parts[key] = _local_sum(x, axis, keepdims, _mean_dtype(x))
@@ -152,14 +175,25 @@ def _mean(shards: Shards, axis: Axis, keepdims: bool) -> Shards:
     return {key: means[key].astype(_mean_dtype(x), copy=False) for key, x in shards.items()}
 
 
+# As for `np.std`, its gradient is 0 where nothing varies, and not NaN.
+_ROOT = define(
+    "root", np.sqrt, forms.ELEMENTWISE, gradient=(lambda g, r, _x: g / (2 * nonzero(r)),)
+)
+
+
+def _root(variance: Any) -> Any:
+    return apply(_ROOT, variance) if isinstance(variance, Tensor) else np.sqrt(variance)
+
+
 def _var(shards: Shards, axis: Axis, keepdims: bool, ddof: float, root: bool = False) -> Shards:
     # Two passes, since a difference of sums of squares loses the digits that matter.
     means, squares = _wide_mean(shards, axis, True), {}
     for key, x in shards.items():
-        deviation = x - means[key]
+        narrow = _accumulator(_mean_dtype(x), None, 0)
+        deviation = x - means[key].astype(narrow, copy=False)
         squares[key] = np.square(abs(deviation) if x.dtype.kind == "c" else deviation)
     return {
-        key: (np.sqrt(variance) if root else variance).astype(
+        key: (_root(variance) if root else variance).astype(
             np.finfo(_mean_dtype(shards[key])).dtype, copy=False
         )
         for key, variance in _wide_mean(squares, axis, keepdims, ddof).items()

@@ -11,9 +11,12 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn, cast
 
+import numpy as np
+
 from pdev_core.autodiff.log import Node, Outline
 from pdev_core.base.arrays import as_array
 from pdev_core.base.errors import GradientError
+from pdev_core.base.sites import blamed, site_text
 from pdev_core.eager.dispatch import execute
 from pdev_core.eager.moves import PER_DEVICE
 from pdev_core.eager.placement import move
@@ -40,6 +43,7 @@ class _Dropped:
         raise self.no_data_error()
 
 
+_HALF, _SINGLE = np.dtype(np.float16), np.dtype(np.float32)
 _DROPPED = _Dropped()
 _DO_NOTHING: Any = bool  # as a finaliser, since an empty slot is slow to finalise
 
@@ -59,13 +63,27 @@ def outline_attrs(spec: Spec) -> dict[str, Any]:
     return {"shape": per_rank(spec.shapes), "dtype": spec.dtype.str}
 
 
-def fit(g: Value, like: Any) -> Value:
-    """`g` summed or broadcast to the shapes of a value or outline, and cast to its dtype."""
+def fit(g: Value, like: Value | Outline) -> Value:
+    """`g` summed or broadcast to the shapes of a value, and cast to its dtype.
+
+    That of a float16 value is kept in float32, since a float16 sum stops growing at 2,048 terms.
+    """
     spec = like.spec
     if spec.shapes is None:
-        g = execute(primitives.fit_like, like.device, [g, like], {})
-    elif g.spec.shapes != spec.shapes or g.spec.dtype != spec.dtype:
-        g = execute(primitives.fit, like.device, [g], outline_attrs(spec))
+        return cast(Value, execute(primitives.fit_like, like.device, [g, like], {"wide": True}))
+    dtype = _SINGLE if spec.dtype == _HALF else spec.dtype
+    if g.spec.shapes != spec.shapes or g.spec.dtype != dtype:
+        assert dtype is not None
+        g = execute(primitives.fit, like.device, [g], {**outline_attrs(spec), "dtype": dtype.str})
+    return g
+
+
+def narrowed(g: Value, like: Value) -> Value:
+    """A gradient as users get it, in its value's own dtype."""
+    if like.spec.shapes is None:
+        return cast(Value, execute(primitives.fit_like, g.device, [g, like], {}))
+    if like.spec.dtype == _HALF != g.spec.dtype:
+        g = execute(primitives.fit, g.device, [g], outline_attrs(like.spec))
     return g
 
 
@@ -91,12 +109,19 @@ def gradient_on(g: Any, like: Any) -> Value:
     if like.spec.replicated and not value.spec.replicated:
         dtype, (shape, *_) = resolve(like)
         (value,) = _summed(
-            [execute(primitives.fit, value.device, [value], {"shape": shape, "dtype": dtype})]
+            [
+                execute(
+                    primitives.fit,
+                    value.device,
+                    [value],
+                    {"shape": shape, "dtype": _SINGLE if dtype == _HALF else dtype},
+                )
+            ]
         )
     return move(value, like.device)
 
 
-def _is_exact(node: Node) -> bool:
+def is_exact(node: Node) -> bool:
     return type(node.op.gradient) is Joint and node.op.gradient.exact
 
 
@@ -120,22 +145,24 @@ class Backward:
 
     def run(self) -> dict[int, Value]:
         """The gradient of each source that the targets depend on."""
-        nodes, outer = self._nodes, scope.get()
+        nodes, outer, outer_blame = self._nodes, scope.get(), blamed.get()
         last: list[Node] = []  # those whose sums can join the final bucket
         try:
             while nodes:
                 node = nodes.pop()
                 if self._varies.isdisjoint(node.tracked):
                     continue
-                if _is_exact(node) and self._made.isdisjoint(node.tracked):
+                if is_exact(node) and self._made.isdisjoint(node.tracked):
                     last.append(node)
                 else:
                     self._visit(node, outer)
+            blamed.set(outer_blame)
             self._settle([*[x.id for node in last for x in node.results], *self._sources])
             for node in last:
                 self._visit(node, outer)
         finally:
             scope.set(outer)
+            blamed.set(outer_blame)
         self._settle(self._sources)
         return {id: g for id in sorted(self._sources) if (g := self._take_sum(id))}
 
@@ -149,7 +176,7 @@ class Backward:
             term = self._parts
         if spec.replicated and term is self._parts:
             self._owed.add(like.id)
-        if g.spec is not spec or spec.shapes is None:
+        if g.spec is not spec or spec.shapes is None or spec.dtype is _HALF:
             g = fit(g, like)
         if like.id in term:
             g = execute(primitives.add, like.device, [term[like.id], g], {})
@@ -187,7 +214,7 @@ class Backward:
         current, device = scope.get(), results[0].device
         if current is None or current.device is not device:  # rules make new tensors there
             scope.set(outer if outer and outer.device == device else Scope(device, None, outer))
-        if _is_exact(node):
+        if is_exact(node):
             self._settle([x.id for x in results])
             if any(gs := [self._take_sum(x.id) for x in results]):
                 self._apply(node, gs, self._wholes)
@@ -197,7 +224,17 @@ class Backward:
                 self._apply(node, gs, term)
 
     def _apply(self, node: Node, gs: Sequence[Any], term: Term) -> None:
-        op, kept, results, attrs, tracked = node
+        file, line, name, _ = node.site
+        blamed.set((file, line, name or node.op.name) if line else None)
+        try:
+            self._apply_rules(node, gs, term)
+        except Exception as error:
+            if line and not getattr(error, "__notes__", [""])[-1].startswith("In the gradient"):
+                error.add_note(f"In the gradient of {node.op.name}, at {site_text(node.site)}")
+            raise
+
+    def _apply_rules(self, node: Node, gs: Sequence[Any], term: Term) -> None:
+        op, kept, results, attrs, tracked, _ = node
         inputs, varies = list(map(_as_argument, kept)), self._varies
         if type(op.gradient) is Joint:
             upstream, wanted = [g and wrap(g) for g in gs], [id in varies for id in tracked]

@@ -12,6 +12,7 @@ import numpy as np
 from pdev_core.autodiff.log import Log
 from pdev_core.autodiff.supplied import for_user, from_user, one_for_each
 from pdev_core.base.errors import GradientError
+from pdev_core.base.sites import blaming
 from pdev_core.base.trees import Slot, StructureError, flatten, items_at_leaves, tree_map, unflatten
 from pdev_core.eager.aliasing.views import snapshot
 from pdev_core.eager.aliasing.writes import overwrite
@@ -89,7 +90,10 @@ def custom_gradient(fn: Function) -> Function:
         own = list(map(_as_it_is_now, leaves))
         inputs = [read(own[i]) for i in places]
         starts = {log: len(log.nodes) for log in active.logs if isinstance(log, Log)}
+        conversions = {log: len(log.conversions) for log in starts}
         result, backward = forward(unflatten(layout, own) if places else args, kwargs)
+        for log, count in conversions.items():  # `backward` answers for what `fn` converts.
+            del log.conversions[count:]
         for i, value in zip(places, inputs):
             if own[i] is not leaves[i] and own[i]._value is not value:  # `fn` wrote to it
                 overwrite(leaves[i], own[i])
@@ -130,7 +134,9 @@ def _custom_rule(
     name: str, backward: Function, skeleton: Any, layout: tuple[Any, ...], places: list[int]
 ) -> Function:
     def rule(gs: Sequence[Any], _results: Any, _inputs: Any, wanted: Sequence[bool]) -> list[Any]:
-        found = _by_leaf(name, layout, backward(unflatten(skeleton, map(for_user, gs, _results))))
+        upstream = unflatten(skeleton, map(for_user, gs, _results))
+        with blaming(None):
+            found = _by_leaf(name, layout, backward(upstream))
         gradients = [
             from_user(name, found[i], x, _results) if want else None
             for i, x, want in zip(places, _inputs, wanted)

@@ -5,11 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from pdev_core.base.sites import NO_SITE, Site, user_site
 from pdev_core.eager.tensor import Tensor
+from pdev_core.model.attributes import frozen_attrs
 from pdev_core.model.devices import Device
 from pdev_core.model.gradients import Joint, needs, reads
 from pdev_core.model.op import Attrs, Op, Operands
 from pdev_core.model.values import Spec, Value, frozen
+from pdev_core.model.values import ids as value_ids
 
 _new = tuple.__new__  # a named tuple's own constructor takes twice as long
 
@@ -28,6 +31,15 @@ class Node(NamedTuple):
     results: Sequence[Any]
     attrs: Attrs
     tracked: Sequence[int]  # for each input, its id if a gradient can reach it, or else 0
+    site: Site = NO_SITE
+
+
+class Conversion(NamedTuple):
+    """A tracked value became an array or a number, whose uses no tape can follow."""
+
+    id: int
+    before: int  # The values that were made afterwards have higher ids than this.
+    site: Site
 
 
 def _without_data(x: Any) -> Any:
@@ -48,6 +60,7 @@ class Log:
         self.tracked: dict[int, bool] = {}  # by value id: whether a node made it
         self.watched: dict[int, tuple[Tensor, list[int]]] = {}  # by id(tensor): its values' ids
         self.watched_views: list[Tensor] = []  # those whose base has not been written since
+        self.conversions: list[Conversion] = []
         self.pauses: list[range] = []  # the ids of values made under `stop_recording`
 
     def watch(self, tensor: Tensor, value: Value) -> None:
@@ -98,7 +111,13 @@ class Log:
                 frozen(x) if keep else _without_data(x) for x, keep in zip(operands, keeps[1:])
             ]
             results = list(map(frozen if keeps[0] else _without_data, results))
-            self.nodes.append(_new(Node, (op, inputs, results, attrs, ids)))
+            self.nodes.append(
+                _new(Node, (op, inputs, results, frozen_attrs(attrs), ids, user_site(3)))
+            )
+
+    def note_conversion(self, value: Value) -> None:
+        if value.id in self.tracked:
+            self.conversions.append(Conversion(value.id, next(value_ids), user_site(2)))
 
     def has_missed(self, value: Value, first_id: int) -> bool:
         """Whether a view's value was derived unseen, other than under `stop_recording`."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from pdev_core.autodiff.backward import narrowed
 from pdev_core.autodiff.boundary import conjugated, zeros_for
 from pdev_core.base.arrays import Shape, broadcasts_to
 from pdev_core.base.errors import GradientError
@@ -15,7 +16,9 @@ from pdev_core.model.values import Traced
 
 
 def for_user(g: Tensor | None, result: Tensor) -> Tensor:
-    return wrap(zeros_for(result._value) if g is None else conjugated(g._value))
+    return wrap(
+        zeros_for(result._value) if g is None else narrowed(conjugated(g._value), result._value)
+    )
 
 
 def _fits(given: Shape, shape: Shape, results: Sequence[Shape]) -> bool:

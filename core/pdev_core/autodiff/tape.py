@@ -11,8 +11,9 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
-from pdev_core.autodiff.backward import Backward
+from pdev_core.autodiff.backward import Backward, is_exact, narrowed
 from pdev_core.autodiff.boundary import conjugated, seed_for, zeros_for
+from pdev_core.autodiff.conversions import warn_of_cuts
 from pdev_core.autodiff.log import Log, Node
 from pdev_core.base.errors import GradientError, TraceError
 from pdev_core.base.sites import warn
@@ -20,6 +21,7 @@ from pdev_core.base.trees import StructureError, flatten, items_at_leaves, unfla
 from pdev_core.eager.aliasing.views import View
 from pdev_core.eager.devices import on_device
 from pdev_core.eager.dispatch import execute
+from pdev_core.eager.moves import only_on
 from pdev_core.eager.placement import apply
 from pdev_core.eager.recording import abstract_trace, active_logs, read, recording, set_logs
 from pdev_core.eager.tensor import Tensor, wrap
@@ -144,7 +146,10 @@ class GradientTape:
         return rebuild(_as_results(found, tensors, unconnected))
 
     def jacobian(self, target: Tensor, sources: Any, unconnected: Unconnected = "none") -> Any:
-        """The gradient of each element of the target: of shape `target.shape + source.shape`."""
+        """The gradient of each element of the target: of shape `target.shape + source.shape`.
+
+        For a per-device target, each device gets that of its own target by its own source.
+        """
         if not isinstance(target, Tensor):
             raise GradientError(f"a Jacobian's target is one tensor, not a {type(target).__name__}")
         (value,), (tensors, rebuild) = self._read([target]), _tensors(sources, "a source")
@@ -152,6 +157,9 @@ class GradientTape:
         if None in target.shape:
             raise GradientError(f"a Jacobian needs one target shape, not {target.shapes}")
         nodes, size = self._use_nodes(), math.prod(target.shape)
+        # If the devices depend on each other, seeding them all at once would add up their rows.
+        apart = not value.spec.replicated and any(map(is_exact, nodes))
+        ranks = list(range(value.spec.group.size))
         rows = []
         for position in range(max(size, 1)):
             attrs = {"N": 1, "M": size, "k": position, "dtype": target.dtype}
@@ -159,8 +167,13 @@ class GradientTape:
                 one_hot = wrap(execute(primitives.eye, value.device, [], attrs)).reshape(
                     target.shape
                 )
-            found = _gradients(nodes[:], [value], [one_hot._value], versions)
-            rows.append(_as_results(found, tensors, unconnected))
+            blocks = []
+            for seed in (
+                [only_on(one_hot, [rank], target.shapes) for rank in ranks] if apart else [one_hot]
+            ):
+                found = _gradients(nodes[:], [value], [seed._value], versions)
+                blocks.append(_as_results(found, tensors, unconnected))
+            rows.append(list(map(_own_blocks, *blocks)) if apart else blocks[0])
         return rebuild([_stacked(column, target.shape) for column in zip(*rows)])
 
     def _check_not_spent(self) -> None:
@@ -215,6 +228,8 @@ class GradientTape:
                 versions.append([value.id])
                 if value.id not in log.tracked and not source._fixed_kind:
                     warn("a source is not on the tape: call tape.watch on it before it is used")
+        if log.conversions:
+            warn_of_cuts(log, targets, [id for some in versions for id in some])
         return versions
 
     def _use_nodes(self) -> list[Node]:
@@ -262,7 +277,13 @@ def _gradients(
 def _as_results(found: list[Value | None], sources: list[Tensor], unconnected: str) -> list[Any]:
     if unconnected == "zero":
         found = [g or zeros_for(read(source)) for g, source in zip(found, sources)]
-    return [g and wrap(frozen(g)) for g in found]
+    return [g and wrap(frozen(narrowed(g, x._value))) for g, x in zip(found, sources)]
+
+
+def _own_blocks(*each: Tensor | None) -> Any:
+    """From the gradients of each device's target alone, the part that lies on that device."""
+    parts = [only_on(g, [rank], g.shapes) for rank, g in enumerate(each) if g is not None]
+    return sum(parts[1:], parts[0]) if parts else None
 
 
 def _stacked(rows: Sequence[Any], shape: tuple[int, ...]) -> Any:

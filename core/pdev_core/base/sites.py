@@ -2,16 +2,29 @@
 
 import os
 import sys
+import traceback
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from types import FrameType
 from typing import Any
 
-Site = tuple[str, int]  # A file and a line.
-NO_SITE: Site = ("", 0)
+from pdev_core.base import filters
+
+# A file, a line, the op whose gradient is being taken if any, and the warnings filters' number.
+Site = tuple[str, int, str, int]
+NO_SITE: Site = ("", 0, "", 0)
+# The globals of generated code have the site of each line under this name.
+LINE_SITES = "__sites__"
 
 OWN_PACKAGES = frozenset(["parallel_device", "pdev_collectives", "pdev_core"])
 _PACKAGES = OWN_PACKAGES | {"numpy", "contextlib"}
 _is_library: dict[str, bool] = {}
+_modules: dict[str, str] = {}  # The name of each file's module, which warnings filters go by.
+_shown: dict[str, dict[Any, Any]] = {}  # For each file, the warnings that are not to be repeated.
+# Set while the library runs ops on behalf of an earlier line, as a backward pass does.
+blamed: ContextVar[tuple[str, int, str] | None] = ContextVar("blamed", default=None)
 
 
 def package_of(frame: FrameType) -> str:
@@ -25,6 +38,8 @@ def is_library(frame: FrameType) -> bool:
 
 def user_site(skip: int = 1) -> Site:
     """The innermost user's line. The nearest `skip` callers are known to be the library's."""
+    if (earlier := blamed.get()) is not None:
+        return *earlier, filters.current()
     frame = sys._getframe(skip)
     while True:
         filename = frame.f_code.co_filename
@@ -32,9 +47,33 @@ def user_site(skip: int = 1) -> Site:
             inside = _is_library[filename]
         except KeyError:
             inside = _is_library[filename] = is_library(frame) and os.path.isabs(filename)
+            _modules[filename] = str(frame.f_globals.get("__name__"))
         if not inside or frame.f_back is None:
-            return filename, frame.f_lineno
+            return filename, frame.f_lineno, "", filters.current()
         frame = frame.f_back
+
+
+@contextmanager
+def blaming(site: Site | None) -> Iterator[None]:
+    """Take the ops in this block to be from that line, or with None from their own."""
+    token = blamed.set(site[:3] if site and site[1] else None)
+    try:
+        yield
+    finally:
+        blamed.reset(token)
+
+
+def frames() -> Iterator[FrameType]:
+    return (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+
+
+def site_in_plan() -> Site | None:
+    """The line of the op that a plan is running, if one is."""
+    for frame in frames():
+        if LINE_SITES in frame.f_globals:
+            site: Site = frame.f_globals[LINE_SITES][frame.f_lineno - 1]
+            return site if site[1] else None
+    return None
 
 
 def ipython_shell() -> Any:
@@ -48,16 +87,48 @@ def cell_name(filename: str) -> str | None:
     return " ".join(label) if label else None
 
 
-def site_text(site: Site, short: bool = False) -> str:
-    filename, line = site
+def site_text(site: Site | tuple[str, int], short: bool = False) -> str:
+    filename, line = site[:2]
     if cell := cell_name(filename):
         return f"{cell.removeprefix('Cell ')}:{line}" if short else f"{cell}, line {line}"
     return f"{os.path.basename(filename) if short else filename}:{line}"
 
 
-def warn(message: str) -> None:
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
     """Warn at the user's line."""
+    if blamed.get() is not None or site_in_plan() is not None:
+        return warn_for_op(message, category)
     frame, level = sys._getframe(), 1
     while is_library(frame) and frame.f_back is not None:
         frame, level = frame.f_back, level + 1
-    warnings.warn(message, stacklevel=level)
+    warnings.warn(message, category, stacklevel=level)
+
+
+def warn_for_op(message: str, category: type[Warning]) -> None:
+    """Warn from inside a kernel."""
+    site = site_in_plan() or user_site()
+    warn_at(category(with_gradient(message, site)), site)
+
+
+def with_gradient(text: str, site: Site) -> str:
+    return f"{text}, in the gradient of {site[2]}" if site[2] else text
+
+
+def warn_at(
+    warning: Warning, site: Site, module: str | None = None, outer_filters: int = 0
+) -> None:
+    """Give a warning as if that line had raised it, under the filters that it ran with."""
+    filename, line, _, own_filters = site
+    module = module or _modules.get(filename, filename)
+    action = filters.past_action((own_filters, outer_filters), warning, module, line)
+    if action is None:
+        registry = _shown.setdefault(filename, {})
+        warnings.warn_explicit(warning, type(warning), filename, line, module, registry)
+    elif action == "error":
+        raise warning
+    elif action != "ignore":
+        warnings.showwarning(warning, type(warning), filename, line)
+
+
+def forget_shown() -> None:
+    _shown.clear()

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from pdev_core.base.arrays import Array, check_dtype
-from pdev_core.base.errstate import error_modes
+from pdev_core.base.errstate import error_modes, warning_the_user
 from pdev_core.base.ownership import make_writable, unpinned
 from pdev_core.base.sites import NO_SITE, user_site
 from pdev_core.base.trees import leaves_of, tree_map
@@ -157,12 +157,12 @@ def _run_in_caller(op: Op, device: Device, operands: Operands, attrs: Attrs) -> 
             return op.kernel(device, *operands, **attrs)
     if op.role in WRITES:
         value = host_value(operands[0].box[0])
-        value.commit = partial(_write_on_host, op, value.box, operands[1:], attrs)
+        value.commit = partial(warning_the_user, _write_on_host, op, value.box, operands[1:], attrs)
         return value
     arrays = host_arrays(operands)
     if op.role == COLLECTIVE:
         arrays.insert(0, HOST._group.wiring)  # alone in its group, the host is its own transport
-    result = op.kernel(*arrays, **localize(attrs, 0))
+    result = warning_the_user(op.kernel, *arrays, **localize(attrs, 0))
     if op.results:
         return [host_value(np.asarray(array), op.scalar) for array in result]
     return host_value(np.asarray(result), op.scalar, op.shares != "never")

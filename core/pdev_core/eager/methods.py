@@ -132,13 +132,17 @@ class ArrayMethods:
     def numpy(self) -> Array:
         raise NotImplementedError
 
+    def _converted(self) -> Array:
+        raise NotImplementedError
+
     def __len__(self) -> int:
         raise NotImplementedError
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if copy is False:
             raise ValueError("reading a tensor always copies it; leave out copy=False")
-        return self.numpy() if dtype is None else self.numpy().astype(dtype, copy=False)
+        array = self._converted()
+        return array if dtype is None else array.astype(dtype, copy=False)
 
     item = _on_the_value("item")
     tolist = _on_the_value("tolist")

@@ -14,11 +14,9 @@ from pdev_core.eager.tensor import Tensor
 from pdev_core.eager.transfer.download import fetch
 from pdev_core.eager.transfer.upload import upload
 from pdev_core.model import forms
-from pdev_core.model.attributes import Dimension, PerDevice, per_rank
+from pdev_core.model.attributes import Dimension, PerDevice, are_plain, per_rank
 from pdev_core.model.op import Attrs, define
 from pdev_core.model.values import Value
-
-_PLAIN = (int, float, bool, str, type(None))
 
 
 class _Size(Tensor):
@@ -83,7 +81,7 @@ def _static(tensor: Tensor) -> Any:
 
 def with_static_sizes(attrs: Attrs) -> dict[str, Any] | None:
     """Attributes with their integer scalar tensors read, or None if they hold other tensors."""
-    if all(type(attr) in _PLAIN for attr in attrs.values()):
+    if are_plain(attrs):
         return attrs
     shape = attrs.get("shape")
     if isinstance(shape, (tuple, list)) and any(length is None for length in shape):

@@ -26,6 +26,7 @@ class TensorApi(ArrayApi):
     read: Callable[[Tensor], Value]
     resolve: Callable[[Value], tuple[DType, tuple[Shape, ...]]]
     single_value: Callable[[Value], Array]
+    converted: Callable[[Value], Array]
     as_text: Callable[[Value, str], str]
     as_html: Callable[[Value, str], str]
     components: Callable[[Tensor], tuple[Tensor, ...]]
@@ -152,6 +153,13 @@ class Tensor(ArrayMethods):
         """The value of a replicated tensor, or of a per-device scalar on which all agree."""
         return self._api.single_value(self._value)
 
+    def to_numpy(self) -> Array:
+        """`numpy()`, under the name by which matplotlib and pandas look for it."""
+        return self._converted()
+
+    def _converted(self) -> Array:
+        return self._api.converted(self._value)
+
     def __bool__(self) -> bool:
         return bool(self.numpy())
 
@@ -159,10 +167,10 @@ class Tensor(ArrayMethods):
         return int(self.numpy())
 
     def __float__(self) -> float:
-        return float(self.numpy())
+        return float(self._converted())
 
     def __complex__(self) -> complex:
-        return complex(self.numpy())
+        return complex(self._converted())
 
     def __index__(self) -> int:
         if self.dtype.kind not in "iu" or set(self.shapes) != {()}:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, cast
+
+import numpy as np
 
 from pdev_core.base.trees import substitute
 from pdev_core.model.values import Value
@@ -40,3 +42,17 @@ def per_rank(values: Iterable[Any]) -> Any:
 def localize(attrs: Any, rank: int) -> Any:
     """Attributes as device `rank` sees them."""
     return substitute(attrs, PerDevice, lambda attr: attr.values[rank])
+
+
+_PLAIN = frozenset([int, float, bool, str, type(None)])
+
+
+def are_plain(attrs: dict[str, Any]) -> bool:
+    return _PLAIN.issuperset(map(type, attrs.values()))
+
+
+def frozen_attrs(attrs: dict[str, Any]) -> dict[str, Any]:
+    """Attributes to keep for later, with copies of the arrays and lists that a user may change."""
+    return (
+        attrs if are_plain(attrs) else cast(dict[str, Any], substitute(attrs, np.ndarray, np.copy))
+    )

@@ -14,6 +14,7 @@ from pdev_core.eager.aliasing.writes import write
 from pdev_core.eager.placement import apply, as_operand
 from pdev_core.eager.shapes import with_static_sizes
 from pdev_core.eager.tensor import Tensor
+from pdev_core.model.attributes import frozen_attrs
 from pdev_core.model.scalars import SCALARS
 from pdev_core.ops.indexing import (
     ARRAY,
@@ -38,7 +39,7 @@ def _parse(index: Any) -> tuple[Pattern, list[Any], bool]:
             static = with_static_sizes({"start": item.start, "stop": item.stop, "step": item.step})
             if static is None:
                 raise TypeError("slice indices must be integers or None, or integer scalar tensors")
-            item = slice(*static.values())
+            item = slice(*frozen_attrs(static).values())
         elif isinstance(item, (bool, np.bool_)):
             basic = False
         elif hasattr(item, "__index__") and not isinstance(item, (Tensor, np.ndarray)):

@@ -1,8 +1,9 @@
 """Cholesky, QR, eigenvalue and singular value decompositions.
 
 The rules here are written as in the literature, for gradients that users would see, and
-`_conjugating` adapts them. Where a factor is not unique (the phase of a complex vector, a basis of
-a null space or of a repeated value's space), they are right for targets that do not depend on it.
+`_conjugating` adapts them. Where a factor is not unique (the phase of a complex vector, or a basis
+of a null space), they are right for targets that do not depend on it. At repeated values the
+factors' gradients do not determine the matrix's, so the rules warn.
 """
 
 from __future__ import annotations
@@ -13,6 +14,8 @@ from typing import Any
 
 import numpy as np
 
+from pdev_core.base.arrays import Array
+from pdev_core.base.sites import warn
 from pdev_core.eager.placement import apply
 from pdev_core.model import forms, rules
 from pdev_core.model.attributes import per_rank
@@ -76,10 +79,34 @@ def _diagonal_matrix(values: Any) -> Any:
     return np.where(identity, values[..., None], 0)
 
 
-def _over_gaps(x: Any, values: Any) -> Any:
+def _are_apart(values: Array, *, and_zero: bool) -> Array:
+    """For each pair of values, whether they differ by more than rounding."""
+    scale = np.max(abs(values), -1, initial=0)[..., None, None]
+    gaps, eps = abs(values[..., None, :] - values[..., :, None]), float(np.finfo(values.dtype).eps)
+    is_close = np.sum(gaps <= eps**0.75 * scale, -1) > 1
+    if is_close.any() or (and_zero and (abs(values) <= eps**0.75 * scale[..., 0]).any()):
+        warn(
+            "the matrix has repeated or vanishing singular values or eigenvalues, so its vectors "
+            "have no derivative. The gradient leaves out how the target changes as they part, and "
+            "is right only if that does not matter, as when the target leaves those vectors out. "
+            "Add a little noise to the matrix, or give the whole function a pdev.custom_gradient",
+            RuntimeWarning,
+        )
+    return np.asarray(gaps > 8 * eps * scale)
+
+
+_ARE_APART = define(
+    "linalg.are_apart",
+    _are_apart,
+    forms.OPAQUE,
+    lambda values, and_zero: ((*values.shape, values.shape[-1]), np.dtype(bool)),
+)
+
+
+def _over_gaps(x: Any, values: Any, and_zero: bool = False) -> Any:
     """`x[i, j] / (values[j] - values[i])`, and 0 where they are equal."""
-    gaps = values[..., None, :] - values[..., :, None]
-    return x * (gaps != 0) / nonzero(gaps)
+    apart = apply(_ARE_APART, values, and_zero=and_zero)
+    return x * apart / np.where(apart, values[..., None, :] - values[..., :, None], 1)
 
 
 def _thin_size(a: Any) -> Any:
@@ -142,9 +169,10 @@ def _singular_vectors(g_u: Any, u: Any, g_v: Any, v: Any, s: Any) -> Any:
     columns, rows = nonzero(s)[..., None, :], s[..., :, None]
     within_u, within_v = adjoint(u) @ g_u, adjoint(v) @ g_v
     turn_u, turn_v = within_u - adjoint(within_u), within_v - adjoint(within_v)
-    inner = _over_gaps(turn_u * s[..., None, :] + rows * turn_v, s * s)
-    if is_complex(u):
-        inner = inner + _diagonal_matrix(np.linalg.diagonal(turn_u - turn_v)) / (4 * columns)
+    # Turning the two bases against each other is smooth even where values repeat.
+    is_square = all(shape[-2] == shape[-1] for shape in (*u.shapes, *v.shapes))
+    together = _over_gaps(turn_u + turn_v, s, is_complex(u) or not is_square)
+    inner = (together + (turn_u - turn_v) / nonzero(rows + s[..., None, :])) / 2
     found = u @ inner @ adjoint(v)
     # A basis that is not square can also tilt out of its own span.
     if any(shape[-2] > shape[-1] for shape in u.shapes):

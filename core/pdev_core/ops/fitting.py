@@ -27,7 +27,7 @@ def _fit(g: Array, *, shape: Shape, dtype: DType | str) -> Array:
     if g.dtype.kind == "c" and np.dtype(dtype).kind != "c":
         g = g.real
     if axes := _summed_axes(g.shape, shape):
-        g = np.add.reduce(g, axes, keepdims=True)
+        g = np.add.reduce(g, axes, np.promote_types(g.dtype, np.float32), keepdims=True)
         g = g.reshape(g.shape[max(0, g.ndim - len(shape)) :])
     if g.shape != shape:
         g = np.broadcast_to(g, shape)
@@ -52,14 +52,16 @@ def _fit_shortcut(_axes: Axes, result: Array, g: Array, /, **_: Any) -> Shortcut
     return None
 
 
-def _fit_like(g: Array, like: Array) -> Array:
+def _fit_like(g: Array, like: Array, wide: bool = False) -> Array:
     if like.dtype.kind not in "fc":  # the tape could not know that when it recorded the op
         return np.zeros(like.shape, g.dtype)
-    return _fit(g, shape=like.shape, dtype=like.dtype)
+    return _fit(
+        g, shape=like.shape, dtype="f4" if wide and like.dtype == np.float16 else like.dtype
+    )
 
 
-def _unless_integer(g: Any, _result: Any, _g: Any, like: Any) -> Any:
-    return apply(FIT_LIKE, g, like)
+def _unless_integer(g: Any, _result: Any, _g: Any, like: Any, **_: Any) -> Any:
+    return apply(FIT_LIKE, g, like, wide=True)
 
 
 FIT = primitives.fit = define(

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from pdev_core.base.arrays import Array, suit_blas
+from pdev_core.base.arrays import Array, DType, suit_blas
 from pdev_core.eager.shapes import shapes_of
 from pdev_core.model import forms, rules
 from pdev_core.model.attributes import PerDevice, per_rank
@@ -29,6 +29,10 @@ def restored(reduced: Any, axis: Any = None, keepdims: bool = False, **_: Any) -
     return reduced if keepdims or axis is None or axis == 0 else np.expand_dims(reduced, axis)
 
 
+def _summing(x: Any) -> DType:
+    return np.promote_types(x.dtype, np.float32)
+
+
 def _count(mask: Any, x: Any, axis: Any, ddof: float = 0) -> Any:
     """The divisor of a mean over the elements that `mask` picks. Never 0."""
     dtype = np.promote_types(np.finfo(x.dtype).dtype, np.float32)
@@ -41,7 +45,7 @@ def _one_in_count(x: Any, axis: Any, ddof: float = 0) -> Any:
         return 1 / np.maximum(np.sum(np.ones_like(x, float), axis, keepdims=True) - ddof, 1e-300)
     counts = [math.prod([s[i] for i in normal_axes(axis, len(s))]) for s in x.shapes]
     share = per_rank([1 / float(count - ddof) if count > ddof else math.nan for count in counts])
-    return full((), share, x.dtype) if type(share) is PerDevice else share
+    return full((), share, _summing(x)) if type(share) is PerDevice else share
 
 
 def _sum(g: Any, *_: Any, **attrs: Any) -> Any:
@@ -67,9 +71,10 @@ def _mean(g: Any, _r: Any, _x: Any, **attrs: Any) -> Any:
     return restored(g, **attrs) * _one_in_count(_x, attrs.get("axis"))
 
 
-def _extreme(g: Any, r: Any, x: Any, **attrs: Any) -> Any:
-    """Elements that tie share equally."""
-    wins = x == restored(r, **attrs)
+def _extreme(g: Any, r: Any, x: Any, mask: Any = None, **attrs: Any) -> Any:
+    """Elements that tie share equally. A NaN wins, as it does in the reduction itself."""
+    wins = (x == restored(r, **attrs)) | np.isnan(x)
+    wins = wins if mask is None else wins & mask
     return np.where(wins, restored(g, **attrs) / _count(wins, g, attrs.get("axis")), 0)
 
 
@@ -96,7 +101,7 @@ def _ddof(attrs: Attrs) -> Any:
 def _var(g: Any, _r: Any, x: Any, mean: Any = None, **attrs: Any) -> Any:
     axis = attrs.get("axis")
     if mean is None:  # np.mean would warn again of an empty shard
-        mean = np.sum(x, axis, keepdims=True) * _one_in_count(x, axis)
+        mean = np.sum(x, axis, _summing(x), keepdims=True) * _one_in_count(x, axis)
     return restored(g, **attrs) * (2 * _one_in_count(x, axis, _ddof(attrs))) * conjugate(x - mean)
 
 
@@ -115,10 +120,6 @@ def _masked_mean(g: Any, r: Any, x: Any, mask: Any, **attrs: Any) -> Any:
     return restored(g, **attrs) / _count(mask, x, attrs.get("axis"))
 
 
-def _masked_extreme(g: Any, r: Any, x: Any, mask: Any, **attrs: Any) -> Any:
-    return _extreme(g, r, np.where(mask, x, math.nan), **attrs)
-
-
 def _masked_prod(g: Any, r: Any, x: Any, mask: Any, **attrs: Any) -> Any:
     return _prod(g, r, np.where(mask, x, 1), **attrs)
 
@@ -126,7 +127,7 @@ def _masked_prod(g: Any, r: Any, x: Any, mask: Any, **attrs: Any) -> Any:
 def _masked_var(g: Any, r: Any, x: Any, mask: Any, mean: Any = None, **attrs: Any) -> Any:
     x, axis = np.where(mask, x, 0), attrs.get("axis")
     if mean is None:
-        mean = np.sum(x, axis, keepdims=True) / _count(mask, x, axis)
+        mean = np.sum(x, axis, _summing(x), keepdims=True) / _count(mask, x, axis)
     return 2 * restored(g, **attrs) / _count(mask, x, axis, _ddof(attrs)) * conjugate(x - mean)
 
 
@@ -177,15 +178,15 @@ _declare(np.prod, _prod, _masked_prod)
 _declare(np.mean, _mean, _masked_mean, shortcut=functools.partial(_as_product, is_mean=True))
 _declare(np.var, _var, _masked_var)
 _declare(np.std, _std, _masked_std)
-_declare(np.max, _extreme, _masked_extreme, np.amax)
-_declare(np.min, _extreme, _masked_extreme, np.amin)
+_declare(np.max, _extreme, _extreme, np.amax)
+_declare(np.min, _extreme, _extreme, np.amin)
 _declare(np.nansum, None, _masked_sum)
 _declare(np.nanprod, None, _masked_prod)
 _declare(np.nanmean, None, _masked_mean)
 _declare(np.nanvar, None, _masked_var)
 _declare(np.nanstd, None, _masked_std)
-_declare(np.nanmax, None, _masked_extreme)
-_declare(np.nanmin, None, _masked_extreme)
+_declare(np.nanmax, None, _extreme)
+_declare(np.nanmin, None, _extreme)
 _declare(np.any, None, None)
 _declare(np.all, None, None)
 for _function in (np.argmax, np.argmin, np.nanargmax, np.nanargmin, np.count_nonzero):

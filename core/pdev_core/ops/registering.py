@@ -10,6 +10,7 @@ import numpy as np
 from pdev_core.autodiff.supplied import for_user, from_user, one_for_each
 from pdev_core.base.arrays import read_only
 from pdev_core.base.shipping import ship
+from pdev_core.base.sites import blaming
 from pdev_core.base.trees import find
 from pdev_core.eager.placement import apply
 from pdev_core.eager.tensor import Tensor
@@ -44,7 +45,8 @@ def register_op(name: str, kernel: Function, gradient: Function | None = None) -
         attrs: Attrs,
     ) -> Any:
         assert gradient is not None
-        found = gradient(for_user(gs[0], results[0]), results[0], *inputs, **attrs)
+        with blaming(None):
+            found = gradient(for_user(gs[0], results[0]), results[0], *inputs, **attrs)
         pairs = zip(one_for_each(name, found, len(inputs)), inputs, wanted)
         return [from_user(name, g, x, results) if want else None for g, x, want in pairs]
 

@@ -157,8 +157,8 @@ _DIRECT_GRADIENTS: dict[str, Gradient | None] = {
     "logaddexp.reduce": _shared_by(lambda x, r: np.exp(x - floored(r))),
     "logaddexp2.reduce": _shared_by(lambda x, r: np.exp2(x - floored(r))),
     "hypot.reduce": _shared_by(lambda x, r: x / nonzero(r)),
-    "fmax.reduce": OPS["max"].gradient,
-    "fmin.reduce": OPS["min"].gradient,
+    "fmax.reduce": OPS["nanmax"].gradient,
+    "fmin.reduce": OPS["nanmin"].gradient,
 }
 
 

@@ -10,7 +10,15 @@ from typing import Any
 
 from pdev_core.base.errors import Error
 from pdev_core.base.shipping import ship
-from pdev_core.base.sites import OWN_PACKAGES, Site, cell_name, is_library, package_of, site_text
+from pdev_core.base.sites import (
+    OWN_PACKAGES,
+    Site,
+    cell_name,
+    is_library,
+    package_of,
+    site_text,
+    with_gradient,
+)
 
 
 class DeviceTraceback(Exception):
@@ -103,13 +111,14 @@ class Failure:
     def exception(self) -> Exception:
         """A new exception to raise in the caller."""
         error = self._rebuild()
-        error.add_note(f"Raised on {self.device} by {self.op}, at {site_text(self.site)}")
+        op = with_gradient(self.op, self.site)
+        error.add_note(f"Raised on {self.device} by {op}, at {site_text(self.site)}")
         if self._in_user_code:
             filename, line, name = self._chain[-1][0][0]
             error.add_note(f"In {name}, at {site_text((filename, line))}")
         *earlier, (last_places, last) = self._chain
         if not self._in_user_code and self.site[1]:  # the op's line is all the user's code there is
-            last_places = [(*self.site, f"<{self.op}>"), *last_places]
+            last_places = [(*self.site[:2], f"<{self.op}>"), *last_places]
         parts = [
             "Traceback (most recent call last):\n" + "".join(map(_frame_text, places)) + last_line
             for places, last_line in [*earlier, (last_places, last)]

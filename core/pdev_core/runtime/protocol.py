@@ -78,6 +78,16 @@ class Command(NamedTuple):
 Packed = tuple[Route, bytes, Out, Sequence[Any], Site]
 
 
+class Warned(NamedTuple):
+    """A warning that a worker reports."""
+
+    text: str
+    category: bytes
+    site: Site
+    module: str | None  # It is None where the caller has seen the site's file for itself.
+    command_filters: int  # The site of a plan's op has only those from inside the traced function.
+
+
 class PlanCall(NamedTuple):
     plan: int
     is_together: bool  # Whether the plan has collectives.

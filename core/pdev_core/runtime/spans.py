@@ -65,7 +65,7 @@ class Recorder:
                 if len(self._record.spans) < MOST_SPANS:
                     self._record.spans.append((activity, start, end, threading.get_ident()))
         if self.echo_as is not None and calls:
-            kind, name, (filename, line) = activity
+            kind, name, (filename, line, *_) = activity
             place = f" at {filename}:{line}" if line else ""
             size = f", {nbytes:,} bytes" * bool(nbytes)
             text = f"{(end - start) * 1e3:9.3f} ms {'  ' * len(opened.stack)}{kind} {name}"

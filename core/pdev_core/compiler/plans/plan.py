@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
-from pdev_core.base.sites import Site
+from pdev_core.base.errstate import warning_the_user
+from pdev_core.base.sites import LINE_SITES, NO_SITE, Site, site_text, with_gradient
 from pdev_core.compiler import recipe as kinds
 from pdev_core.compiler.draft import Draft, drop_unused_views, fold_constants
 from pdev_core.compiler.plans.blocks import run_in_blocks
@@ -51,6 +52,7 @@ class Plan:
         self._origins = [step and (step.name, step.site) for step in source.origins]
         exec(compile("\n".join(source.lines), "<plan>", "exec"), self._names)
         self._names["steps"] = source.origins  # for a profile, which times it line by line
+        self._names[LINE_SITES] = [step.site if step else NO_SITE for step in source.origins]
         self._names["__name__"] = __name__  # so that its frames count as the library's
         # Taken out, so that no cycle keeps the buffers once the plan is dropped.
         self._setup, self._run = self._names.pop("setup"), self._names.pop("run")
@@ -77,9 +79,12 @@ class Plan:
     def run_here(self, link: Link | None, inputs: Sequence[Any]) -> list[Any]:
         """In the caller, where no worker will say which op failed."""
         try:
-            return self.run(link, None, (), *inputs)
+            return cast(list[Any], warning_the_user(self.run, link, None, (), *inputs))
         except Exception as error:
             origin: tuple[str, Site] | None = vars(error).pop("_origin", None)
             if origin:
-                error.add_note(f"Raised on host by {origin[0]}, at {origin[1][0]}:{origin[1][1]}")
+                name, site = origin
+                error.add_note(
+                    f"Raised on host by {with_gradient(name, site)}, at {site_text(site)}"
+                )
             raise

@@ -16,6 +16,7 @@ from pdev_core.eager.aliasing.views import drop_views, path_to
 from pdev_core.eager.conversion import Where, asarray
 from pdev_core.eager.devices import default_device
 from pdev_core.eager.dispatch import host_value
+from pdev_core.eager.recording import active_logs
 from pdev_core.eager.tensor import Tensor, wrap
 from pdev_core.model.devices import HOST
 from pdev_core.model.values import HostValue, with_array
@@ -44,9 +45,11 @@ def export(tensor: Tensor, copy: bool | None, **options: Any) -> Any:
                 f"a tensor on {tensor.device} lies in another process, so DLPack must copy it. "
                 "Leave out copy=False, or move it with t.to_device('host')."
             )
-        return tensor.numpy().__dlpack__(copy=copy, **options)
+        return tensor.to_numpy().__dlpack__(copy=copy, **options)
     if tensor.dtype.kind not in "biufc":
         raise BufferError(f"DLPack carries booleans and numbers, not {tensor.dtype}: use t.numpy()")
+    for log in active_logs():
+        log.note_conversion(tensor._value)
     if not copy:
         _pin(path_to(tensor)[0])
     return _host_array(tensor).__dlpack__(copy=copy, **options)

@@ -13,6 +13,7 @@ from pdev_core.eager.dispatch import execute
 from pdev_core.eager.placement import apply
 from pdev_core.eager.recording import Recording, active_trace, read, recorded_by, recording
 from pdev_core.eager.tensor import Tensor, wrap
+from pdev_core.model.attributes import frozen_attrs
 from pdev_core.model.op import Attrs, Op
 from pdev_core.model.values import HostValue, Traced, Value, frozen
 from pdev_core.runtime.caller.controller import controller
@@ -137,8 +138,10 @@ def derive(op: Op, parent: Any, /, *inputs: Any, **attrs: Any) -> Any:
     moved = any(x.device != value.device for x in [base, *operands] if isinstance(x, Value))
     if moved or (known and (value.spec.scalar or base.spec.scalar)):
         return wrap(frozen(value))
+    # An index is frozen as it is parsed, and walking it again would slow every slice by a fifth.
+    kept = attrs if "pattern" in attrs else frozen_attrs(attrs)
     view = object.__new__(View)
-    view._views, view._parent, view._derivation = None, parent, Derivation(op, operands, attrs)
+    view._views, view._parent, view._derivation = None, parent, Derivation(op, operands, kept)
     view._undecided, view._first_id = 0, value.id
     if op.shares == "maybe" or (not known and op.scalar):
         view._undecided = 1 + _undecided_above(parent)

@@ -16,7 +16,7 @@ from pdev_core.eager.placement import as_operand, bring
 from pdev_core.eager.recording import Tape, active_logs, active_trace, need_data, read, recording
 from pdev_core.eager.steps import infer
 from pdev_core.eager.tensor import Tensor
-from pdev_core.eager.transfer.download import resolve, single_value
+from pdev_core.eager.transfer.download import converted, resolve
 from pdev_core.model import forms, primitives
 from pdev_core.model.attributes import localize, per_rank
 from pdev_core.model.devices import HOST
@@ -53,7 +53,7 @@ OVERWRITE = define(
 def overwrite(target: Any, value: Any, casting: str = "same_kind") -> Any:
     """Give `target` a whole new content, of the shape and dtype that it has."""
     if not isinstance(target, Tensor):
-        np.copyto(target, single_value(value._value), casting)  # type: ignore[arg-type]
+        np.copyto(target, converted(value._value), casting)  # type: ignore[arg-type]
         return target
     dtype, shapes = resolve(target._value)
     if target._value.device is HOST and isinstance(value, Tensor):

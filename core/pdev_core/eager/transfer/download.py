@@ -20,7 +20,7 @@ from pdev_core.base.arrays import (
 )
 from pdev_core.base.errors import DivergenceError
 from pdev_core.eager.dispatch import ask, new_value, submit, synchronize
-from pdev_core.eager.recording import need_data
+from pdev_core.eager.recording import active_logs, need_data
 from pdev_core.eager.transfer.upload import CHUNK_BYTES, SECONDS_PER_UPLOAD, fill, is_inline
 from pdev_core.model.op import COMPUTE
 from pdev_core.model.values import HostValue, Spec, Traced, Value, spec_of
@@ -151,3 +151,11 @@ def divergence(holding: str) -> DivergenceError:
         "for each device's array, device.gather(t) to join them, or a global_* reduction such as "
         "pdev.global_mean(t)."
     )
+
+
+def converted(value: Value) -> Array:
+    """`single_value`, for a conversion that the user may not know of. It cuts any gradient."""
+    array = single_value(value)
+    for log in active_logs() if array.dtype.kind in "fc" else ():
+        log.note_conversion(value)
+    return array

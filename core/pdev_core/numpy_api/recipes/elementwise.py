@@ -11,7 +11,9 @@ from pdev_core.eager.aliasing.views import derive
 from pdev_core.eager.aliasing.writes import overwrite
 from pdev_core.eager.conversion import Where, asarray
 from pdev_core.eager.placement import apply
+from pdev_core.eager.shapes import shapes_of
 from pdev_core.eager.tensor import Tensor
+from pdev_core.model.attributes import per_rank
 from pdev_core.model.values import Traced
 from pdev_core.numpy_api.functions import composed, implements
 from pdev_core.numpy_api.outputs import deliver_as
@@ -50,6 +52,8 @@ def _clip(a: Any, a_min: Any = None, a_max: Any = None, out: Any = None, **kwarg
     where = kwargs.pop("where", True)
     clipped = apply(CLIP, *inputs, **kwargs)
     if where is True:
+        if isinstance(out, (Tensor, np.ndarray)):  # Like a ufunc, it broadcasts to `out`.
+            clipped = np.broadcast_to(clipped, per_rank(shapes_of(out)))
         return clipped if out is None else deliver_as(np.clip, inputs, kwargs, out, clipped)
     if out is None:
         return np.where(where, clipped, np.zeros_like(clipped))

@@ -5,30 +5,27 @@ from __future__ import annotations
 import pickle
 import sys
 import traceback
-import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from pdev_core.base.sites import site_text
+from pdev_core.base.sites import site_text, warn_at
 from pdev_core.model.groups import Worker
 from pdev_core.runtime.caller.output import earlier_cell
 from pdev_core.runtime.failures import Failure, first_failure
-
-_Warning = tuple[str, bytes, str, int]
+from pdev_core.runtime.protocol import Warned
 
 
 class Reports:
     def __init__(self) -> None:
         self._failures: dict[Worker, Failure] = {}  # the first from each
-        self._warnings: dict[_Warning, list[str]] = {}
-        self._registries: dict[str, dict[Any, Any]] = {}
+        self._warnings: dict[Warned, list[str]] = {}
         self.pending = False
 
     def add_failure(self, worker: Worker, failure: Failure) -> None:
         self._failures.setdefault(worker, failure)
         self.pending = True
 
-    def add_warning(self, worker: Worker, warning: _Warning) -> None:
+    def add_warning(self, worker: Worker, warning: Warned) -> None:
         if (cell := earlier_cell(worker.name)) is not None:
             cell.run(self._print_warning, warning, [worker.name])
         elif len(self._warnings) < 1000:
@@ -59,30 +56,25 @@ class Reports:
         for warning, names in list(shown.items()):
             self._warn(warning, names)
 
-    def _warn(self, reported: _Warning, names: list[str]) -> None:
-        text, shipped_category, filename, line = reported
-        text = f"{text} (on {', '.join(sorted(set(names)))})"
+    def _warn(self, reported: Warned, names: list[str]) -> None:
+        text = f"{reported.text} (on {', '.join(sorted(set(names)))})"
         try:
-            warning = pickle.loads(shipped_category)(text)
+            warning = pickle.loads(reported.category)(text)
         except Exception:  # its class cannot be imported here, or takes other arguments
             warning = UserWarning(text)
-        registry = self._registries.setdefault(filename, {})
-        warnings.warn_explicit(warning, type(warning), filename, line, registry=registry)
+        warn_at(warning, reported.site, reported.module, reported.command_filters)
 
-    def _print_warning(self, warning: _Warning, names: list[str]) -> None:
+    def _print_warning(self, warning: Warned, names: list[str]) -> None:
         """Outside the user's code, where nothing would catch a warning that is made an error."""
         try:
             self._warn(warning, names)
         except Warning as error:
-            print(f"{site_text(warning[2:])}: {type(error).__name__}: {error}", file=sys.stderr)
+            print(f"{site_text(warning.site)}: {type(error).__name__}: {error}", file=sys.stderr)
 
     def print_warnings(self) -> None:
         shown, self._warnings = self._warnings, {}
         for warning, names in list(shown.items()):
             self._print_warning(warning, names)
-
-    def forget_shown(self) -> None:
-        self._registries.clear()
 
     def print_unraised(self) -> None:
         failures = {f.order[0]: f for f in reversed(self.take_failures(list(self._failures)))}

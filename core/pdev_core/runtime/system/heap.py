@@ -196,7 +196,7 @@ class Heap:
         if self._newest is None or self._top + size > len(self._newest.memory):
             # Arenas double, since each one costs a descriptor in every process that maps it.
             length = max(size, 2 * len(self._newest.memory) if self._newest else _FIRST_ARENA)
-            fd = os.memfd_create("parallel-device")
+            fd = machine.anonymous_file()
             try:
                 os.ftruncate(fd, length)
                 arena = _Arena(os.getpid() << _FD_BITS | fd, fd)

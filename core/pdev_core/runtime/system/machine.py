@@ -1,5 +1,6 @@
 """What this process may really use of the machine."""
 
+import ctypes
 import functools
 import math
 import os
@@ -121,3 +122,12 @@ def resident_bytes(pid: int) -> tuple[int, int]:
 
 def is_alive(pid: int) -> bool:
     return process_state(pid) not in "ZX"
+
+
+def anonymous_file() -> int:
+    """A descriptor of a file in memory. conda's Pythons are built without `os.memfd_create`."""
+    close_on_exec = 1
+    fd: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"parallel-device", close_on_exec)
+    if fd < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return fd

@@ -39,6 +39,7 @@ members: dict[int, Member] = {}  # by their groups' numbers
 member: Member | None = None  # this worker's part in the group whose command it is running
 link: Link | None = None  # the group's link, while a user's function runs
 plugin: Backend | None = None
+is_alone = False
 address = -1  # by which this worker's peers know it
 own_path: list[str] = []  # on a cluster, where the caller's sys.path may lead nowhere
 
@@ -52,3 +53,8 @@ def current_member() -> Member:
 def is_busy() -> bool:
     """Whether this is a worker that is running a command."""
     return member is not None and member.running is not None
+
+
+def is_among_peers() -> bool:
+    """Whether other devices are running this command too. An item of a `map` is on its own."""
+    return member is not None and member.running is not None and not is_alone

@@ -10,7 +10,8 @@ from collections.abc import Callable
 from typing import Any
 
 from pdev_core.base.shipping import ship
-from pdev_core.runtime.protocol import REQUEST, SPIN_SECONDS, Code, Message, Packed
+from pdev_core.base.sites import frames, site_in_plan, with_gradient
+from pdev_core.runtime.protocol import REQUEST, SPIN_SECONDS, Code, Message, Packed, Warned
 from pdev_core.runtime.system.channel import Channel, framed
 from pdev_core.runtime.system.heap import TRIM_SECONDS, Block, heap
 from pdev_core.runtime.worker import cancellation, here, observing
@@ -37,14 +38,19 @@ class Loop:
     def show_warning(self, message: Any, category: type, filename: str, line: int, *_: Any) -> None:
         if not here.is_busy() or Block.forked:
             return
-        command = here.current_member().command
+        command, text, module = here.current_member().command, str(message), None
         # An op's warning belongs to the line that called it; a user's function has its own lines.
         if Code.decode(command.code).role != REQUEST or "numpy" in filename.split(os.sep):
-            filename, line = command.site
-        key = (str(message), category, filename, line)
+            site = site_in_plan() or command.site
+            text = text if text.endswith(with_gradient("", site)) else with_gradient(text, site)
+        else:
+            site = filename, line, "", 0
+            owners = (x.f_globals for x in frames() if x.f_code.co_filename == filename)
+            module = next(owners, {}).get("__name__")
+        key = (text, category, site, command.site[3])
         if key not in self._warned and len(self._warned) < 1000:
             self._warned.add(key)
-            self.send(("warning", (str(message), ship(category), filename, line)))
+            self.send(("warning", Warned(text, ship(category), site, module, command.site[3])))
 
     def _wait(self) -> None:
         poll = self._poller.poll

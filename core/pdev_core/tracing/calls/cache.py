@@ -126,7 +126,7 @@ class TraceCache:
         is_watched = recording.get() is not None
         result = concrete.replay(call.inputs) if is_watched else concrete.run(names, call.inputs)
         for place, array in arrays.items():
-            array[...] = call.inputs[place].numpy()
+            array[...] = call.inputs[place].to_numpy()
         if concrete.rebinds:
             result, rebound, edits = result
             self._outer.bind(rebound)

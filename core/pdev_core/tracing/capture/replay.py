@@ -12,6 +12,7 @@ from typing import Any
 
 from pdev_core.base.errors import TraceError
 from pdev_core.base.errstate import errstate
+from pdev_core.base.sites import blaming
 from pdev_core.base.trees import substitute
 from pdev_core.eager.aliasing.writes import write_to_root
 from pdev_core.eager.dispatch import execute
@@ -61,7 +62,7 @@ def replay(program: Program, inputs: Sequence[Any], device: Device | None = None
                 names.pop(x.id, None)
         if device is not None:
             attrs = substitute(attrs, Dimension, functools.partial(_length, names))
-        with nullcontext() if node.modes is None else errstate(node.modes):
+        with blaming(node.site), nullcontext() if node.modes is None else errstate(node.modes):
             results = _run(node, operands, attrs, device)
         names.update(zip([x.id for x in node.outputs], results, strict=True))
     return look_up(names, program.outputs)

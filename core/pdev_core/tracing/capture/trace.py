@@ -13,17 +13,18 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
+from pdev_core.base import filters
 from pdev_core.base.arrays import DType, Shape
 from pdev_core.base.errors import TraceError
 from pdev_core.base.errstate import error_modes
 from pdev_core.base.sites import user_site
-from pdev_core.base.trees import substitute
 from pdev_core.eager.dispatch import execute
 from pdev_core.eager.placement import apply
 from pdev_core.eager.recording import Tape, active_logs, active_trace, read, recorded_by, recording
 from pdev_core.eager.steps import Inferred, infer
 from pdev_core.eager.tensor import Tensor, wrap
 from pdev_core.eager.transfer.download import known_spec
+from pdev_core.model.attributes import frozen_attrs
 from pdev_core.model.devices import HOST, Device
 from pdev_core.model.groups import Group
 from pdev_core.model.op import NOTE, OPEN, TRANSFER, Attrs, Op, Operands
@@ -55,6 +56,7 @@ class Trace(ABC):
     def __init__(self, name: str, parent: Trace | None = None) -> None:
         self.name, self.parent = name, parent
         self.first_id = next(ids)  # values with a later one were made inside
+        self._filters: int = filters.current() if parent is None else parent._filters
         self.is_open = True
         self.may_run_eagerly = False
         self.outer_logs: tuple[Tape, ...] = ()  # of the tapes around a branch
@@ -165,7 +167,10 @@ class Trace(ABC):
         for x in inputs:
             self.check_visible(x)
         modes = error_modes()
-        node = Node(op, device, list(inputs), list(outputs), attrs, user_site(2), modes)
+        # The warnings filters around this call are not those around the later ones.
+        site = user_site(2)
+        site = *site[:3], filters.added(site[3], self._filters)
+        node = Node(op, device, list(inputs), list(outputs), attrs, site, modes)
         self.nodes.append(node)
         if op.role != NOTE:
             self.makers.update({x.id: node for x in outputs})
@@ -201,7 +206,7 @@ class Trace(ABC):
             shapes = getattr(attrs["shape"], "values", [attrs["shape"]])
             if any(type(shape) is tuple and None in shape for shape in shapes):
                 raise depends_on_data("a shape that this needs")
-        frozen: dict[str, Any] = attrs and pinned(substitute(attrs, np.ndarray, np.copy))
+        frozen: dict[str, Any] = attrs and pinned(frozen_attrs(attrs))
         return frozen
 
     def _add_transfer(self, op: Op, device: Device, values: Operands, attrs: Attrs) -> Value:

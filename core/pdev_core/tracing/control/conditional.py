@@ -6,8 +6,8 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-
+from pdev_core.autodiff.backward import fit
+from pdev_core.autodiff.boundary import zeros_for
 from pdev_core.autodiff.pullback import pullback
 from pdev_core.base.trees import containers
 from pdev_core.compiler.plans import running
@@ -115,7 +115,10 @@ def _gradient(
 
     def backward(program: Program) -> list[Any]:
         found = pullback(functools.partial(forward, program), sources, gs)
-        return [np.zeros_like(x) if g is None else g for x, g in zip(sources, found)]
+        return [
+            wrap(fit(zeros_for(read(x)), read(x))) if g is None else g
+            for x, g in zip(sources, found)
+        ]
 
     found = cond(test, *[functools.partial(backward, program) for program in programs])
     gradients = dict(zip(places, found))
