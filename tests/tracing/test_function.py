@@ -209,7 +209,7 @@ def test_host_arrays_are_inputs_and_can_be_written(device):
     assert (len(traces), out.tolist()) == (1, [3, 3])
 
 
-def test_captured_arrays_are_fixed_and_tensors_made_inside_start_afresh(device):
+def test_captured_arrays_are_read_again_and_tensors_made_inside_start_afresh(device):
     table = np.array([1.0, 2.0])
 
     @pdev.function
@@ -220,7 +220,8 @@ def test_captured_arrays_are_fixed_and_tensors_made_inside_start_afresh(device):
 
     x = device.pack([1.0, 2.0])
     for _ in range(2):
-        check(device, f(x), arrays([2.0, 3.0], [3.0, 4.0]))
+        for _ in range(2):
+            check(device, f(x), [table + 1, table + 2])
         table += 10
 
 

@@ -283,3 +283,79 @@ def test_a_saved_gradient_that_uses_a_constant(device, tmp_path):
     with device:
         found = pdev.load_function(tmp_path / "g")(device.replicate(x))
     check(device, found, np.cos(x) * [3, 0, 3])
+
+
+def live_and_loaded(graph, path):
+    graph.save(path / "g")
+    return graph, pdev.load_function(path / "g")
+
+
+@pytest.mark.parametrize(
+    "length",
+    [
+        lambda x: len(x[1_000_000:]),
+        lambda x: (x[1_000_000:] * 2).shape[0],
+        lambda x: x[::1_000_000].size - 1,
+    ],
+)
+def test_a_guessed_length_is_checked(length, tmp_path):
+    graph = pdev.function(lambda x: x.sum() + length(x)).trace(TensorSpec((None,)))
+    for f in live_and_loaded(graph, tmp_path):
+        assert float(f(np.ones(5))) == 5
+        with pytest.warns(UserWarning, match="in this call it has"):
+            f(np.ones(1_000_003))
+
+
+def test_a_guess_that_nobody_read_is_no_matter():
+    graph = pdev.function(lambda x: x[1_000_000:].sum()).trace(TensorSpec((None,)))
+    assert float(graph(np.ones(1_000_003))) == 3
+
+
+@pytest.mark.parametrize("make", [pdev.asarray, pdev.Variable])
+def test_a_graph_traced_with_its_own_tensor_takes_others(make, tmp_path):
+    w = make(np.array([1.0, 2.0]))
+    held = {"w": w}
+    for fn in (lambda a: a - w, lambda a: a - held["w"]):
+        for f in live_and_loaded(pdev.function(fn).trace(w), tmp_path):
+            assert f(make(np.array([5.0, 5.0]))).tolist() == [4, 3]
+            assert f(w).tolist() == [0, 0]
+
+
+def bump(a, b):
+    a += 1
+    return b * 2
+
+
+def slope(a, b):
+    with pdev.GradientTape() as tape:
+        tape.watch(a)
+        loss = (a * b).sum()
+    return tape.gradient(loss, a)
+
+
+@pytest.mark.parametrize("fn", [bump, slope])
+@pytest.mark.parametrize("traced_with", range(3))
+@pytest.mark.parametrize("called_with", range(3))
+def test_overlap_gives_the_eager_result_or_is_refused(fn, traced_with, called_with, tmp_path):
+    def pair(overlap):
+        a = pdev.asarray(np.arange(3.0))
+        return a, [a + 5, a, a[::-1]][overlap]
+
+    live, loaded = live_and_loaded(pdev.function(fn).trace(*pair(traced_with)), tmp_path)
+    expected = fn(*pair(called_with)).tolist()
+    assert live(*pair(called_with)).tolist() == expected
+    if called_with:
+        with pytest.raises(pdev.TraceError, match="shares its memory"):
+            loaded(*pair(called_with))
+    else:
+        assert loaded(*pair(called_with)).tolist() == expected
+
+
+def test_a_graph_with_an_integer_copyto_is_saved(tmp_path):
+    def fill(a):
+        out = np.zeros_like(a)
+        np.copyto(out, a + 1, where=a > 0)
+        return out
+
+    for f in live_and_loaded(pdev.function(fill).trace(pdev.arange(3)), tmp_path):
+        assert f(pdev.arange(3)).tolist() == [0, 2, 3]

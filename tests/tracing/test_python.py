@@ -3,8 +3,13 @@ must see the same with `pdev.function` as without."""
 
 import dataclasses
 import functools
+import gc
 import math
 import numbers
+import operator
+import random
+import types
+import weakref
 
 import numpy as np
 import pytest
@@ -306,6 +311,136 @@ def a_write_through_a_view_with_another_item_size(staged, x):
     return z
 
 
+@case
+def settings_are_changed_from_outside(staged, x):
+    class Layer:
+        gain = 2
+
+        def __init__(self):
+            self.training, self.keep = True, 0.5
+
+        def __call__(self, x):
+            return x * self.gain * (self.keep if self.training else 1)
+
+    @dataclasses.dataclass(slots=True)
+    class Options:
+        mode: str = "add"
+
+    layers, options, cfg = [Layer(), Layer()], Options(), {"lr": 0.5, "sizes": [1, 2]}
+    owner = types.SimpleNamespace(shift=None)
+
+    def forward(x, owner):
+        x = layers[1](layers[0](x)) * cfg["lr"] * sum(cfg["sizes"]) + (owner.shift or 0)
+        return x + 1 if options.mode == "add" else x - 1
+
+    seen = []
+    for holder, name, value in [
+        (layers[1], "training", False),
+        (layers[0], "keep", 0.25),
+        (Layer, "gain", 3),
+        (layers[0], "gain", 5),
+        (options, "mode", "subtract"),
+        (owner, "shift", 4),
+        (cfg, "lr", 0.125),
+        (cfg["sizes"], 0, 7),
+        (layers, 1, Layer()),
+    ]:
+        f = staged(forward)
+        seen.append(f(x, owner))
+        (operator.setitem if isinstance(holder, (dict, list)) else setattr)(holder, name, value)
+        seen += [f(x, owner), f(x, owner)]
+    return seen
+
+
+@case
+def a_schedule_does_not_trace_again_and_again(staged, x):
+    class Optimiser:
+        def __init__(self):
+            self.w, self.lr, self.log = pdev.Variable(x), 0.5, {"step": 0}
+
+        @staged
+        def step(self):
+            self.w -= self.lr * self.w
+
+    optimiser = Optimiser()
+    for i in range(20):  # A trace for each would warn.
+        optimiser.lr, optimiser.log["step"] = 0.5 / (i + 1), i
+        optimiser.step()
+    return optimiser.w, optimiser.lr
+
+
+@case
+def what_helpers_read_is_read_again(staged, x):
+    global steps
+    table, steps = np.array([1.0, 2.0]), 1
+
+    def helper(x, offset=0):
+        return x * steps + table.sum() + offset
+
+    f = staged(lambda x: helper(x))
+    seen = [f(x)]
+    steps = 2
+    seen.append(f(x))
+    table[1] = 9
+    seen.append(f(x))
+    helper.__defaults__ = (3,)
+    return seen, f(x)
+
+
+@case
+def a_variable_is_frozen(staged, x):
+    w = pdev.Variable(x)
+
+    @staged
+    def slope():
+        with pdev.GradientTape() as tape:
+            loss = pdev.global_sum(w * w)
+        return tape.gradient(loss, w)
+
+    first = slope()
+    w.trainable = False
+    return first, slope()
+
+
+@case
+def models_that_compare_equal(staged, x):
+    a, b = (types.SimpleNamespace(w=pdev.Variable(x.device.replicate(1.0))) for _ in range(2))
+    step = staged(lambda model, by: model.w.assign_add(by))
+    for model, by in [(a, 0.0), (b, 1.0), (a, 1.0), (b, 5.0)]:
+        step(model, by)
+    return a.w, b.w
+
+
+@case
+def arithmetic_on_floats_raises(staged, x):
+    def scaled(x, total):
+        try:
+            scale = 1 / total
+        except ZeroDivisionError:
+            scale = 0
+        try:
+            total**400
+        except OverflowError:
+            scale = -1
+        return x * scale * total**0.5
+
+    orders = [(0.0, 4.0, 0.0), (4.0, 0.0, 16.0, 1.0), (1.0, -4.0)]
+    return [f(x, total) for order in orders for f in [staged(scaled)] for total in order]
+
+
+@case
+def a_float_in_plain_numpy_code(staged, x):
+    @staged
+    def f(x, h):
+        n, total = np.zeros(3), np.zeros(3)
+        n[np.arange(3.0) < h] = 1
+        total += np.arange(3.0) * h
+        total[1:] = np.cumsum(np.ones(2) * h)
+        return x * n.sum() + total.sum() + (1 if (np.arange(3.0) > h).any() else 0)
+
+    return f(x, 2.0), f(x, 0.5), f(x, 2.0)
+
+
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.__name__)
 def test_the_same_as_eager(device, case):
     eager, traced = (
@@ -347,7 +482,7 @@ def test_rebinding_a_held_tensor_is_refused_and_loses_nothing(device):
         check(device, model.forward(), arrays(3.0, 5.0))
 
 
-def test_replacing_a_captured_tensor_warns_once(device, tmp_path):
+def test_a_captured_tensor_can_be_replaced(device, tmp_path):
     class Model:
         def __init__(self):
             self.layers, self.unused = [{"w": device.pack([1.0, 2.0])}], device.replicate(0)
@@ -362,9 +497,40 @@ def test_replacing_a_captured_tensor_warns_once(device, tmp_path):
     model.step()
     pdev.save(tmp_path / "c", model.layers)
     model.layers = pdev.restore(tmp_path / "c", model.layers)
-    with pytest.warns(UserWarning, match="'layers/0/w' was rebound after step was traced"):
-        model.step()
     model.step()
+    model.step()
+    check(device, model.layers[0]["w"], arrays(5.0, 6.0))
+
+
+def test_watching_an_objects_attributes_does_not_keep_it_alive():
+    class Model:
+        @pdev.function
+        def forward(self, x):
+            return x * self.inner.scale
+
+    model = Model()
+    model.inner = Model()
+    model.inner.scale, model.inner.parent = 2, model
+    model.forward(pdev.ones(1))
+    alive = weakref.ref(model)
+    del model
+    gc.collect()
+    assert alive() is None
+
+
+@pytest.mark.parametrize(
+    "draw", [lambda: np.random.default_rng().random(), lambda: random.random()]
+)
+def test_fresh_random_numbers_warn(draw):
+    with pytest.warns(UserWarning, match="same numbers"):
+        pdev.function(lambda x: x * draw())(pdev.ones(1))
+
+
+def test_a_matrix_warns_that_it_becomes_an_array(device):
+    matrix = np.ones((2, 2)).view(np.matrix)
+    for use in (pdev.function(lambda a: a * a), device.shard, lambda a: pdev.ones((2, 2)) * a):
+        with pytest.warns(UserWarning, match="operators of this matrix"):
+            use(matrix)
 
 
 def test_a_graph_from_specs_knows_a_view_of_its_variable(device):

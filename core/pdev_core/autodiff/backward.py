@@ -36,11 +36,15 @@ Term = dict[int, Value]  # by the id of the value whose gradient it is
 class _Dropped:
     """Stands for the trace of a value whose data the tape did not keep."""
 
+    is_abstract = False
+
     def no_data_error(self) -> Exception:
         return RuntimeError("a gradient rule used a value whose name starts with an underscore")
 
     def resolve(self, value: Traced) -> NoReturn:
         raise self.no_data_error()
+
+    evaluate = resolve
 
 
 _HALF, _SINGLE = np.dtype(np.float16), np.dtype(np.float32)

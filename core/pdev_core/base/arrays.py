@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from pdev_core.base.sites import warn
 from pdev_core.base.trees import is_array_list
 
 Array = NDArray[Any]
@@ -40,6 +41,11 @@ def as_array(value: Any, dtype: Any = None) -> Array:
         raise TypeError(
             "a tensor cannot hold a masked array, whose mask would be lost. Pass a.filled(value), "
             "or a.data and a.mask separately."
+        )
+    if isinstance(value, np.ndarray) and type(value).__mul__ is not np.ndarray.__mul__:
+        warn(
+            f"a tensor acts as a plain array, so the operators of this {type(value).__name__}, "
+            "such as *, change their meaning. Pass np.asarray(a), and use @ for a matrix product."
         )
     array = np.asarray(value, dtype)
     if array.dtype == object and dtype is None and not isinstance(value, np.ndarray):

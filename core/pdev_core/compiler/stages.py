@@ -239,10 +239,16 @@ class Executable:
         for place, id in self._scalars:
             names[id] = arguments[place]
         for node in self._arithmetic:
-            result = node.op.kernel(*look_up(names, node.inputs))
-            if node.op is not GUARD:
+            try:
+                result = node.op.kernel(*look_up(names, node.inputs))
+            except Exception:  # A new trace raises it where the user's code can catch it.
+                return None
+            if node.op is GUARD:
+                if not result:
+                    return None
+            elif type(result) is type(node.outputs[0].value):  # A power may turn complex.
                 names[node.outputs[0].id] = result
-            elif not result:
+            else:
                 return None
         return names
 

@@ -64,7 +64,10 @@ class Tensor(ArrayMethods):
 
     @property
     def dtype(self) -> DType:
-        return self._api.resolve(self._value)[0]
+        spec = self._value.spec
+        if spec.dtype is None or spec.shapes is None:
+            return self._api.resolve(self._value)[0]
+        return spec.dtype
 
     @property
     def shapes(self) -> tuple[Shape, ...]:
@@ -89,7 +92,8 @@ class Tensor(ArrayMethods):
 
     @property
     def ndim(self) -> int:
-        return len(self.shape)
+        ranks = set(map(len, self._value.spec.shapes or ()))  # A trace need not check lengths.
+        return ranks.pop() if len(ranks) == 1 else len(self.shape)
 
     @property
     def size(self) -> int | None:

@@ -72,7 +72,8 @@ GUARD = Op("guard", check_guard, role=SCALAR, is_check=True)
 
 @functools.cache
 def scalar_op(function: Callable[..., Any]) -> Op:
-    return Op(function.__name__, function, role=SCALAR)
+    """It runs even if its result is unused, since the user's code may catch what it raises."""
+    return Op(function.__name__, function, role=SCALAR, is_check=True)
 
 
 def calculate(function: Callable[..., Any], operands: Operands) -> Any:

@@ -113,7 +113,11 @@ def frozen(value: Any) -> Any:
 
 
 class TraceOfValue(Protocol):
+    is_abstract: bool
+
     def no_data_error(self) -> Exception: ...
+    def evaluate(self, value: Traced) -> Value: ...
+
     def resolve(self, value: Traced) -> tuple[DType, tuple[Shape, ...]]: ...
 
 

@@ -34,7 +34,6 @@ class Function(TraceCache):
             except TypeError:
                 reference = functools.partial(next, iter(lambda: instance, None))
             method = self._methods[id(instance)] = Function(self._fn, reference)
-            method._born = self._born
         return _Method(method, instance)
 
     def trace(self, /, *args: Any, **kwargs: Any) -> Graph:
@@ -67,8 +66,8 @@ class _Method:
 def function(fn: Callable[..., Any]) -> Function:
     """Trace `fn` once for each signature, and send each call to the devices as one command.
 
-    Python code in it runs only while tracing. Each call rereads its arguments, the contents of the
-    tensors that it captures, and the global and closure names that its own body reads.
+    Python code in it runs only while tracing. If a name, attribute or item that it reads is
+    changed from outside, the next call sees the change.
     """
     if not callable(fn):
         raise TypeError(f"pdev.function takes a function, not a {type(fn).__name__}")

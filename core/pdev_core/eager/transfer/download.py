@@ -73,6 +73,8 @@ _EXPOSE = plain_code("read", REQUEST, _expose, spans.TRANSFER)
 def resolve(value: Value) -> tuple[DType, tuple[Shape, ...]]:
     """A value's dtype and shapes. Where they depend on data, this waits for them."""
     spec = value.spec
+    if type(value) is Traced and value.trace.is_abstract:  # What its spec says may be a guess.
+        return value.trace.resolve(value)
     if spec.dtype is None or spec.shapes is None:
         if type(value) is Traced:
             return value.trace.resolve(value)
@@ -135,6 +137,8 @@ def fetch(value: Value, join: Any = None) -> Any:
 
 def single_value(value: Value) -> Array:
     """The one array that a value stands for, if there is one."""
+    if type(value) is Traced:
+        value = value.trace.evaluate(value)
     need_data(value)
     if not value.spec.replicated and set(resolve(value)[1]) != {()}:
         ask(value.device, _OUTLINE, [value.id])  # a failure says more than a divergence

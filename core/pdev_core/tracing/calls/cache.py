@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -11,25 +12,19 @@ import numpy as np
 
 from pdev_core.base.errors import TraceError
 from pdev_core.base.errstate import error_modes
-from pdev_core.base.trees import leaves_of
+from pdev_core.base.sites import warn
 from pdev_core.eager.recording import recorded_by, recording
 from pdev_core.eager.tensor import Tensor
 from pdev_core.model.devices import scope
 from pdev_core.model.op import Attrs
 from pdev_core.model.program import Names
-from pdev_core.model.values import ids
 from pdev_core.runtime.caller import watchers
 from pdev_core.tracing.calls.concrete import Concrete, stand_in_for
-from pdev_core.tracing.calls.overlap import until_aliases_are_known
-from pdev_core.tracing.capture.trace import Trace, VariableCreated, current_trace
-from pdev_core.tracing.python_state.advice import (
-    Retracing,
-    describe,
-    warn_if_replaced,
-    watching_numpy_random,
-)
-from pdev_core.tracing.python_state.holders import Holdings
-from pdev_core.tracing.python_state.outer_names import OuterNames, wrapped_by
+from pdev_core.tracing.calls.overlap import Aliased
+from pdev_core.tracing.capture.trace import Trace, VariableCreated
+from pdev_core.tracing.python_state.advice import Retracing, describe, watching_random
+from pdev_core.tracing.python_state.outer_names import OuterNames
+from pdev_core.tracing.python_state.places import MOST_PLACES, Search, path_text
 from pdev_core.tracing.python_state.rebinding import (
     apply_edits,
     containers_in,
@@ -42,10 +37,12 @@ from pdev_core.tracing.python_state.signature import (
     FLOATS,
     as_tensor,
     is_input,
+    objects_in,
     scan,
     scan_named,
     with_inputs,
 )
+from pdev_core.tracing.python_state.surroundings import Demoted, Guard, Promoted, unchanged
 from pdev_core.tracing.shapes.trace import ShapeTrace
 
 _MOST_TRACES = 64
@@ -54,10 +51,14 @@ _MOST_TRACES = 64
 class Call:
     """One call's signature and inputs. `inputs` has tensors in place of the `arrays`."""
 
-    __slots__ = ("args", "arrays", "inputs", "key", "kwargs", "named")
+    __slots__ = ("args", "arrays", "inputs", "key", "kwargs", "named", "promoted", "roots")
 
-    def __init__(self, args: Sequence[Any], kwargs: Attrs, named: list[Any]) -> None:
-        self.args, self.kwargs, self.named = args, kwargs, named
+    def __init__(self, function: TraceCache, args: Sequence[Any], kwargs: Attrs) -> None:
+        self.args, self.kwargs, self.named = args, kwargs, function._outer.read()
+        # The places that the function can read are found from these.
+        self.roots = [function._owner and function._owner(), function._fn, *self.named]
+        if function._takes_objects:
+            self.roots += objects_in((args, kwargs))
         current = scope.get()
         modes = error_modes()
         key: list[Any] = [current and current.device._serial, modes, len(args)]
@@ -66,7 +67,11 @@ class Call:
             scan(x, key, inputs)
         if kwargs:
             scan(kwargs, key, inputs)
-        scan_named(named, key, inputs)
+        scan_named(self.named, key, inputs)
+        self.promoted = function._promoted.read(self.roots) if function._promoted.paths else {}
+        for path, found in self.promoted.items():
+            key.append(path)
+            scan(found.value, key, inputs)
         self.arrays: dict[int, Any] = {}
         first: dict[int, int] = {}
         for place, x in enumerate(inputs):
@@ -93,7 +98,8 @@ class TraceCache:
         self._has_left_tensors = False
         self._calls = 0
         self._retracing = Retracing()
-        self._born = next(ids)
+        self._promoted = Promoted()
+        self._takes_objects = False
 
     def __repr__(self) -> str:
         return f"<pdev.function {getattr(self._fn, '__qualname__', self._name)}>"
@@ -101,19 +107,17 @@ class TraceCache:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         active = recording.get()
         if active is None:
-            call = Call(args, kwargs, self._outer.read())
+            call = Call(self, args, kwargs)
         elif active.trace is not None:
-            return self._inline(current_trace().root, args, kwargs)
+            return self._fn(*self._with_owner(args), **kwargs)
         else:
             with recorded_by((), None):
-                call = Call(args, kwargs, self._outer.read())
+                call = Call(self, args, kwargs)
         self._calls += 1
         try:
-            concrete, names = self._find(call, True)
+            call, concrete, names = self._find(call, True)
         except VariableCreated:
             return self._fn(*self._with_owner(args), **kwargs)
-        if concrete.holdings is not None and warn_if_replaced(self._name, concrete.holdings):
-            concrete.holdings = None
         if concrete.rebinds or (call.arrays and concrete.written):
             return self._run_with_effects(concrete, names, call)
         return concrete.run(names, call.inputs) if active is None else concrete.replay(call.inputs)
@@ -137,34 +141,32 @@ class TraceCache:
         """After code that it may call, or its own, has been reloaded."""
         with self._lock:
             self._outer, self._traces, self._order = OuterNames(self._fn), {}, []
-            self._retracing = Retracing()
+            self._retracing, self._promoted = Retracing(), Promoted()
 
     def _with_owner(self, args: Sequence[Any]) -> Sequence[Any]:
         return args if self._owner is None else (self._owner(), *args)
 
-    def _inline(self, trace: Trace, args: Any, kwargs: Attrs) -> Any:
-        """Inside another trace, which is then good only while this function's names stay."""
-        if self._born < trace.first_id and self not in trace.inlined:
-            trace.inlined.add(self)
-            trace.conditions += [
-                one.are_unchanged() for one in (self._outer, *wrapped_by(self._fn))
-            ]
-        return self._fn(*self._with_owner(args), **kwargs)
-
-    def _find(self, call: Call, may_run_eagerly: bool) -> tuple[Concrete, Names]:
+    def _find(self, call: Call, may_run_eagerly: bool) -> tuple[Call, Concrete, Names]:
+        """A trace that serves the call. A new one may take more inputs, and so another `Call`."""
         for concrete in self._traces.get(call.key, ()):
-            if (names := concrete.admit(call.inputs)) is not None:
-                return concrete, names
+            if (
+                concrete.guard.holds(call.roots)
+                and (names := concrete.admit(call.inputs)) is not None
+            ):
+                return call, concrete, names
         with self._lock, recorded_by((), None), watchers.tracing(self._name):
             may_create_variables = may_run_eagerly and self._is_new
             self._is_new = self._is_new and not may_run_eagerly
+            earlier = self._traces.get(call.key)
+            changed = list(earlier[0].guard.changes(call.roots)) if earlier else []
+            self._promoted.add(changed, call.roots)
 
-            def attempt(aliased: set[int]) -> Concrete:
+            def new_trace() -> Trace:
                 trace = ShapeTrace(self._name)
                 trace.may_run_eagerly = may_create_variables
-                return self._trace(call, trace, aliased)
+                return trace
 
-            concrete = until_aliases_are_known(attempt)
+            call, concrete = self._trace_until_settled(call.args, call.kwargs, new_trace)
             # `if self.m is None: self.m = zeros` must not start afresh in every call. The next
             # call traces again, and raises if it reads what this one left.
             if self._has_left_tensors or not concrete.may_keep_state:
@@ -172,20 +174,34 @@ class TraceCache:
             self._has_left_tensors |= concrete.may_keep_state
             args = call.args if self._owner is None else (None, *call.args)
             now = describe(self._fn, args, call.kwargs, dict(zip(self._outer.names, call.named)))
-            self._retracing.note(self._name, self._calls, now)
+            self._retracing.note(self._name, self._calls, now, list(map(path_text, changed)))
             watchers.note_trace(self._fn, self._name, now)
             names = concrete.executable.admit(call.inputs)
             assert names is not None
-            return concrete, names
+            return call, concrete, names
+
+    def _trace_until_settled(
+        self, args: Sequence[Any], kwargs: Attrs, new_trace: Callable[[], Trace]
+    ) -> tuple[Call, Concrete]:
+        """A trace starts again when it finds that it was wrong about its inputs."""
+        self._takes_objects |= bool(objects_in((args, kwargs)))
+        aliased: set[int] = set()
+        while True:
+            call = Call(self, args, kwargs)
+            try:
+                return call, self._trace(call, new_trace(), aliased)
+            except Aliased as found:
+                aliased |= found.places
+            except Demoted:
+                aliased = set()
 
     def _trace(self, call: Call, trace: Trace, aliased: set[int]) -> Concrete:
-        inner = wrapped_by(self._fn)
-        trace.conditions += [one.are_unchanged() for one in inner]
-        others = [getattr(self._fn, "__self__", self._fn), *call.named]
-        others += [x for one in inner for x in one.read()]
-        outside = self._with_owner(others)
-        reachable = [*outside, *call.args, *call.kwargs.values()]
-        known = known_by_identity((tuple(call.args), call.kwargs), outside)
+        arguments = tuple(call.args), call.kwargs
+        classes = list({type(x) for _, x, _ in containers_in(arguments)})
+        labels = itertools.chain(["", ""], self._outer.names, itertools.repeat(""))
+        roots, search = list(zip(labels, [*call.roots, *classes])), Search(self._fn)
+        before = search.run(roots, call.promoted)
+        known = known_by_identity(arguments, before)
         given: list[Any] = []
         passed = []
         for place, x in enumerate(call.inputs):
@@ -204,24 +220,33 @@ class TraceCache:
             given.append(capture)
             passed.append(x if is_itself else capture.stand_in)
         rest = iter(passed)
-        args, kwargs = with_inputs((tuple(call.args), call.kwargs), rest)
+        args, kwargs = with_inputs(arguments, rest)
         replaced = {n: next(rest) for n, x in zip(self._outer.names, call.named) if is_input(x)}
+        stand_ins = [with_inputs(found.value, rest) for found in call.promoted.values()]
         rebinds = False
 
         def run() -> Any:
             nonlocal rebinds
             seen = containers_in((args, kwargs))
-            with keeping_held_tensors(trace, reachable):
+            with (
+                keeping_held_tensors(trace, before),
+                self._promoted.standing_in(call.promoted, stand_ins),
+            ):
                 result, rebound = self._outer.trace(replaced, self._with_owner(args), kwargs)
             edits = edits_since(seen)
             rebinds = bool(rebound or edits)
             return (result, rebound, edits) if rebinds else result
 
-        with watching_numpy_random(self._name, reachable):
+        with watching_random(self._name, [*call.roots, *[x for _, x in before.values()]]):
             concrete = Concrete(trace, given, run, aliased)
-        concrete.rebinds, concrete.may_keep_state = rebinds, may_keep_state(reachable)
-        objects = [*others, *leaves_of((call.args, call.kwargs))]
-        concrete.holdings = Holdings(self._owner, objects, concrete.captured_ids) or None
+        after = search.run(roots, call.promoted)
+        if len(after) >= MOST_PLACES:
+            warn(
+                f"{self._name} can reach more than {MOST_PLACES:,} Python values, and will not "
+                "notice a change to the furthest. Pass what changes as an argument."
+            )
+        concrete.rebinds, concrete.may_keep_state = rebinds, may_keep_state(after)
+        concrete.guard = Guard(unchanged(before, after), classes)
         concrete.keeps = [x for x in call.named if not is_input(x)]
         return concrete
 

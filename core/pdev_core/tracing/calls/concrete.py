@@ -15,20 +15,26 @@ from pdev_core.eager.tensor import Tensor, wrap
 from pdev_core.eager.variable import Variable
 from pdev_core.model.program import Names, Program
 from pdev_core.model.scalars import Scalar
+from pdev_core.model.values import Value
 from pdev_core.tracing.calls.overlap import Aliased, aliased_places, shows_same_memory
 from pdev_core.tracing.capture.replay import replay
 from pdev_core.tracing.capture.templates import build_result, make_template
 from pdev_core.tracing.capture.trace import Capture, Trace, stored_value
-from pdev_core.tracing.python_state.holders import Holdings
+from pdev_core.tracing.python_state.surroundings import Guard
+
+
+def tensor_like(tensor: Tensor, value: Value) -> Tensor:
+    """A variable if `tensor` is one, and else a plain tensor, that holds `value`."""
+    like: Tensor = object.__new__(Variable if tensor._fixed_kind else Tensor)
+    like._value, like._views = value, None
+    if isinstance(tensor, Variable) and isinstance(like, Variable):
+        like.trainable = tensor.trainable
+    return like
 
 
 def stand_in_for(trace: Trace, tensor: Tensor) -> Capture:
     value = trace.placeholder(tensor)
-    stand_in: Any = object.__new__(Variable if tensor._fixed_kind else Tensor)
-    stand_in._value, stand_in._views = value, None
-    if isinstance(tensor, Variable):
-        stand_in.trainable = tensor.trainable
-    return Capture(tensor, stand_in, value)
+    return Capture(tensor, tensor_like(tensor, value), value)
 
 
 def _is_at(place: int, tensor: Tensor, inputs: Sequence[Any]) -> bool:
@@ -48,8 +54,8 @@ class Concrete:
         """`given` has a `Capture` or a `Scalar` for each of the call's inputs. `call` uses them,
         but at the `aliased` places the tensors themselves."""
         self.written: list[int] = []
-        self._differentiated: set[int] = set()
-        self._aliased = aliased
+        self.differentiated: set[int] = set()
+        self.aliased = aliased
         trace.on_gradient = functools.partial(self._note_gradient, trace, given)
         with trace.recording():
             result = call()
@@ -70,6 +76,7 @@ class Concrete:
         names = [x if type(x) is Scalar else x.initial for x in inputs]
         self.program = Program(names, trace.nodes, [*outputs, *finals.values()])
         self._specs = [(c.tensor, c.initial.spec) for c in captures if not c.tensor._fixed_kind]
+        self._variables = [(x, x.trainable) for x in self.captured if isinstance(x, Variable)]
         self._devices = list({id(n.device): n.device for n in trace.nodes}.values())
         # An argument that the function also reached by another way must be that tensor each time.
         self._conditions = trace.conditions + [
@@ -79,11 +86,12 @@ class Concrete:
         ]
         self._conditions += [shows_same_memory(place, given[place].tensor) for place in aliased]
         self._in_place = [place for place in finals if type(inputs[place].tensor) is not View]
-        self.captured_ids = set(map(id, self.captured))
+        self._captured_ids = set(map(id, self.captured))
+        self.reached = set(trace.captures)  # The ids of those, and of the arguments among them.
         self.keeps: Any = None  # whatever its signature knows by id
         self.rebinds = False  # whether its result comes with the names and items to rebind
         self.may_keep_state = False
-        self.holdings: Holdings | None = None
+        self.guard = Guard({})
         trace.release()
 
     @functools.cached_property
@@ -95,25 +103,30 @@ class Concrete:
         for tensor, spec in self._specs:
             if tensor._value.spec is not spec:
                 return None
+        for variable, trainable in self._variables:
+            if variable.trainable is not trainable:
+                return None
         for condition in self._conditions:
             if not condition(inputs):
                 return None
         for device in self._devices:
             if device._closed:
                 return None
-        may_overlap = View in map(type, inputs) or not self.captured_ids.isdisjoint(map(id, inputs))
+        may_overlap = View in map(type, inputs) or not self._captured_ids.isdisjoint(
+            map(id, inputs)
+        )
         if may_overlap and self._newly_aliased(inputs, self.captured):
             return None
         return self.executable.admit(inputs)
 
     def _newly_aliased(self, inputs: Sequence[Any], captured: Sequence[Tensor]) -> set[int]:
-        return aliased_places(inputs, captured, self.written, self._differentiated) - self._aliased
+        return aliased_places(inputs, captured, self.written, self.differentiated) - self.aliased
 
     def _note_gradient(self, trace: Trace, given: Sequence[Any], sources: Sequence[Tensor]) -> None:
         roots = {id(root_of(x)) for x in sources}
         for place, x in enumerate([*given, *_captures(trace)]):
             if type(x) is Capture and not roots.isdisjoint((id(x.tensor), id(x.stand_in))):
-                self._differentiated.add(place)
+                self.differentiated.add(place)
         self._check_overlap(trace, given)
 
     def _check_overlap(self, trace: Trace, given: Sequence[Any]) -> None:

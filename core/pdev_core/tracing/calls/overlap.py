@@ -9,14 +9,12 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 from pdev_core.eager.aliasing.views import View, path_to, root_of
 from pdev_core.eager.tensor import Tensor
 from pdev_core.eager.variable import Variable
 from pdev_core.tracing.python_state.signature import Identity
-
-T = TypeVar("T")
 
 
 class Aliased(BaseException):
@@ -24,16 +22,6 @@ class Aliased(BaseException):
 
     def __init__(self, places: set[int]) -> None:
         self.places = places
-
-
-def until_aliases_are_known(trace: Callable[[set[int]], T]) -> T:
-    """`trace` takes the places of the inputs that are known to be aliased."""
-    aliased: set[int] = set()
-    while True:
-        try:
-            return trace(aliased)
-        except Aliased as found:
-            aliased |= found.places
 
 
 def aliased_places(

@@ -61,7 +61,6 @@ class Trace(ABC):
         self.may_run_eagerly = False
         self.outer_logs: tuple[Tape, ...] = ()  # of the tapes around a branch
         self.conditions: list[Callable[[Any], bool]] = []  # on the calls that it may serve
-        self.inlined: set[Any] = set()  # the traced functions that were called inside
         self.on_gradient: Callable[[Sequence[Tensor]], None] | None = None  # takes its sources
         self.nodes: list[Node] = []
         self.makers: dict[int, Node] = {}
@@ -80,7 +79,7 @@ class Trace(ABC):
     def release(self) -> None:
         """Traced values point here. Without this, only the cycle collector would free a program."""
         self.nodes, self.makers, self.captures, self.arguments, self.steps = [], {}, {}, {}, {}
-        self.outer_logs, self.conditions, self.inlined, self.on_gradient = (), [], set(), None
+        self.outer_logs, self.conditions, self.on_gradient = (), [], None
 
     def inner(self, name: str) -> Trace:
         trace = type(self)(name, self)
@@ -241,7 +240,12 @@ class Trace(ABC):
         root, active = self.root, recording.get()
         if not root.is_open and active is not None and active.renamed:
             return calculate(function, list(map(active.meaning, operands)))
-        result = root.new_scalar(function(*[x.value if type(x) is Scalar else x for x in operands]))
+        try:
+            example = function(*[x.value if type(x) is Scalar else x for x in operands])
+        except Exception:
+            pinned(operands)  # The user's code may catch this, and go another way.
+            raise
+        result = root.new_scalar(example)
         root.add(scalar_op(function), HOST, operands, [result], {})
         return result
 
@@ -261,6 +265,10 @@ class Trace(ABC):
     @abstractmethod
     def resolve(self, value: Traced) -> tuple[DType, tuple[Shape, ...]]:
         """A value's dtype and shapes, with None for a length that depends on data."""
+
+    @abstractmethod
+    def evaluate(self, value: Traced) -> Value:
+        """A value that only floats and constants lead to, worked out now. It pins the floats."""
 
     @abstractmethod
     def shares_memory(self, view: Value) -> bool:

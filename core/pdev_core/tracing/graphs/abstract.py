@@ -17,6 +17,7 @@ import numpy as np
 
 from pdev_core.autodiff.tape import GradientTape
 from pdev_core.base.errors import TraceError
+from pdev_core.base.sites import warn
 from pdev_core.base.trees import Slot, find, flatten, leaves_of, substitute, unflatten
 from pdev_core.eager.moves import identity
 from pdev_core.eager.placement import bring, choose_device
@@ -27,13 +28,14 @@ from pdev_core.model.attributes import Dimension
 from pdev_core.model.devices import Device
 from pdev_core.model.groups import Group
 from pdev_core.model.op import COLLECTIVE, MACRO, NOTE, WRITES, Attrs, Op, Operands, as_recorded
-from pdev_core.model.program import Program, free_names
+from pdev_core.model.program import Name, Node, Program, free_names
 from pdev_core.model.scalars import Scalar
 from pdev_core.model.values import Spec, Traced, Value, spec_of
 from pdev_core.numpy_api.functions import handled_names
 from pdev_core.ops import fallback
 from pdev_core.ops.declaring import name_of
 from pdev_core.tracing.capture.replay import replay
+from pdev_core.tracing.capture.trace import Trace
 from pdev_core.tracing.shapes.guesses import USUAL_LENGTH, Outline, guesses, outlines, shape_of
 from pdev_core.tracing.shapes.trace import ShapeTrace
 
@@ -51,12 +53,33 @@ class _UnknownShapes:
         raise TraceError("this needs a tensor's rank, which is not known: give its TensorSpec one")
 
 
+def _is_open(spec: Spec) -> bool:
+    return spec.shapes is None or None in spec.shapes[0]
+
+
 class AbstractTrace(ShapeTrace):
     is_abstract = True
+
+    def __init__(self, name: str, parent: Trace | None = None) -> None:
+        super().__init__(name, parent)
+        # Each value whose lengths rest on a guess, and whether each call checks them yet.
+        self._guessed: dict[int, bool] = getattr(parent, "_guessed", {})
+
+    def add(
+        self, op: Op, device: Device, inputs: Operands, outputs: Sequence[Name], attrs: Attrs
+    ) -> Node:
+        values = [x for x in inputs if isinstance(x, Value)]
+        if find(attrs, Dimension) or any(x.id in self._guessed or _is_open(x.spec) for x in values):
+            self._guessed.update({x.id: False for x in outputs})
+        return super().add(op, device, inputs, outputs, attrs)
 
     def resolve(self, value: Traced) -> Any:
         if value.spec.dtype is None:
             raise TraceError("this needs a dtype that cannot be told from the TensorSpecs alone")
+        shape = shape_of(value.spec)
+        if self.is_open and self._guessed.get(value.id) is False and set(shape or ()) - {None}:
+            self._guessed[value.id] = True
+            self.add(CHECK_SHAPE, value.device, [value], [], {"shape": shape})
         return value.spec.dtype, value.spec.shapes or _UnknownShapes()
 
     def _infer(self, op: Op, group: Group, operands: Operands, attrs: Attrs) -> Inferred:
@@ -64,7 +87,7 @@ class AbstractTrace(ShapeTrace):
         replicated = all(s.replicated for s in specs) if op.replicated is None else op.replicated
         if op.role in WRITES:
             return [spec_of(group, replicated, specs[0].dtype, specs[0].shapes)], 0.0
-        is_open = any(s.shapes is None or None in s.shapes[0] for s in specs)
+        is_open = any(map(_is_open, specs))
         if not (is_open or find(attrs, Dimension) or op.role == COLLECTIVE):
             found, seconds = infer(op, group, operands, attrs)
             if found[0].shapes is not None:
@@ -178,6 +201,20 @@ def _gradient(device: Device, *operands: Any, programs: Sequence[Program]) -> li
     return found
 
 
+def _check_shape(_: Device, x: Tensor, *, shape: tuple[int | None, ...]) -> list[Tensor]:
+    for given in x.shapes:
+        pairs = zip(shape, given)
+        if len(given) != len(shape) or any(None not in (m, n) and m != n for m, n in pairs):
+            warn(
+                f"this graph was traced from specs, and its code was told that a tensor would have "
+                f"shape {shape}, but in this call it has {given}. What it worked out from that "
+                "shape is wrong. Trace it with the real lengths, or with tensors."
+            )
+            break
+    return []
+
+
+CHECK_SHAPE = Op("check_shape", _check_shape, role=MACRO, results=as_recorded, is_check=True)
 NUMPY = Op(
     "numpy",
     lambda _, *inputs, **attrs: _leaves_of_call(*inputs, **attrs),

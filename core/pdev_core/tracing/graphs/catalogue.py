@@ -12,13 +12,21 @@ from pdev_core.model.op import OPS, Op
 from pdev_core.model.program import GUARD, MACROS, scalar_op
 from pdev_core.ops import fallback, ufunc_methods
 from pdev_core.tracing.control import conditional, loop  # noqa: F401 (they declare ops)
-from pdev_core.tracing.graphs.abstract import GRADIENT, NUMPY
+from pdev_core.tracing.graphs.abstract import CHECK_SHAPE, GRADIENT, NUMPY
 
 _OPERATORS = "add sub mul truediv floordiv mod pow lt gt le ge eq ne neg pos abs truth and_ or_"
 
 
 def _ops_named(name: str) -> Iterator[Op]:
-    yield from (GUARD, GRADIENT, NUMPY, scalar_op(int), scalar_op(round), *MACROS.values())
+    yield from (
+        GUARD,
+        CHECK_SHAPE,
+        GRADIENT,
+        NUMPY,
+        scalar_op(int),
+        scalar_op(round),
+        *MACROS.values(),
+    )
     if name in _OPERATORS.split():
         yield scalar_op(getattr(operator, name))
     if name in OPS:
@@ -33,4 +41,7 @@ def _ops_named(name: str) -> Iterator[Op]:
 
 @functools.lru_cache(4096)
 def find_op(name: str, role: str) -> Op | None:
-    return next((op for op in _ops_named(name) if (op.name, op.role) == (name, role)), None)
+    """After "numpy.", a name means NumPy's own function, even if the table has such an op."""
+    plain = name.removeprefix("numpy.")
+    ops = _ops_named(name) if plain == name else fallback.ops_named(plain)
+    return next((op for op in ops if (op.name, op.role) == (plain, role)), None)

@@ -8,9 +8,10 @@ from typing import Any
 
 from pdev_core.base.errors import TraceError
 from pdev_core.base.trees import Slot, containers
+from pdev_core.eager.aliasing.views import root_of
 from pdev_core.eager.conversion import asarray
 from pdev_core.eager.placement import bring, choose_device
-from pdev_core.eager.recording import read
+from pdev_core.eager.recording import active_trace, read
 from pdev_core.eager.tensor import Tensor
 from pdev_core.model.devices import HOST, Device
 from pdev_core.model.op import Attrs
@@ -58,10 +59,12 @@ class Contents:
     expected: list[Expected | None]  # None for a float
     bound: list[Any]  # captured tensors, and floats
     written: list[int]
+    differentiated: list[int]  # The inputs that it takes a gradient for.
     template: Any
     size: int | None  # the number of devices, if it is fixed
     is_placed: bool  # whether its nodes keep their devices, or go where the inputs are
     device: Device | None = None  # where they go if no input says
+    source: Callable[..., Any] | None = None  # The Python function, unless the graph was loaded.
 
 
 def _matched(template: Any, given: Any, where: str) -> Iterator[tuple[int, Any, str]]:
@@ -102,10 +105,31 @@ def _inputs(contents: Contents, args: Any, kwargs: Attrs) -> list[Any]:
     return inputs + contents.bound
 
 
+def _overlapping(contents: Contents, inputs: list[Any]) -> set[int]:
+    """The inputs that share memory with an argument, which the program takes to be unrelated."""
+    count, first = len(contents.expected), dict[int, int]()
+    places: dict[int, list[int]] = {}
+    for place, (name, x) in enumerate(zip(contents.program.inputs, inputs)):
+        if isinstance(x, Tensor) and first.setdefault(name.id, place) == place:
+            places.setdefault(id(root_of(x)), []).append(place)
+    return {place for some in places.values() if some[0] < count and some[1:] for place in some}
+
+
 def callable_for(contents: Contents, path: str | None = None) -> Callable[..., Any]:
     def run(*args: Any, **kwargs: Any) -> Any:
         inputs, device = _inputs(contents, args, kwargs), None
         values = [read(x) if isinstance(x, Tensor) else x for x in inputs]
+        if (trace := active_trace()) and trace.root.on_gradient and contents.differentiated:
+            # If these overlap others, the trace starts again and lets this function see it.
+            trace.root.on_gradient([inputs[place] for place in contents.differentiated])
+        overlapping = _overlapping(contents, inputs)
+        if overlapping and contents.source is not None:
+            return contents.source(*args, **kwargs)
+        if not overlapping.isdisjoint([*contents.written, *contents.differentiated]):
+            raise TraceError(
+                f"{contents.name} writes to an argument, or takes a gradient for it, and another "
+                "argument shares its memory, which a loaded graph cannot follow. Pass a copy."
+            )
         if not contents.is_placed:
             device = choose_device(inputs)
             device = contents.device if device is HOST and contents.device else device

@@ -12,17 +12,17 @@ import numpy as np
 from pdev_core.base.arguments import integer
 from pdev_core.base.arrays import check_dtype
 from pdev_core.base.errors import TraceError
+from pdev_core.base.sites import warn
 from pdev_core.base.trees import Slot, containers, find
 from pdev_core.eager.recording import recorded_by
-from pdev_core.eager.tensor import wrap
+from pdev_core.eager.tensor import Tensor, wrap
 from pdev_core.model.attributes import PerDevice
 from pdev_core.model.devices import HOST
 from pdev_core.model.op import COLLECTIVE, Attrs
 from pdev_core.model.program import Program, all_nodes
 from pdev_core.model.values import Spec, Value
 from pdev_core.tracing.calls.cache import Call, TraceCache
-from pdev_core.tracing.calls.concrete import Concrete
-from pdev_core.tracing.calls.overlap import until_aliases_are_known
+from pdev_core.tracing.calls.concrete import Concrete, tensor_like
 from pdev_core.tracing.graphs.abstract import AbstractTrace, abstract_spec
 from pdev_core.tracing.graphs.contents import Contents, Expected, callable_for
 from pdev_core.tracing.graphs.listing import listing
@@ -109,11 +109,13 @@ def _fixed_size(program: Program, is_abstract: bool) -> int | None:
     return max(sizes, default=None)
 
 
-def _from_specs(
-    function: TraceCache, call: Call, trace: AbstractTrace, aliased: set[int]
-) -> Concrete:
+def _traced(
+    function: TraceCache, args: Any, kwargs: Attrs, is_abstract: bool
+) -> tuple[Call, Concrete]:
+    if not is_abstract:
+        return function._find(Call(function, args, kwargs), False)[:2]
     try:
-        return function._trace(call, trace, aliased)
+        return function._trace_until_settled(args, kwargs, lambda: AbstractTrace(function._name))
     except TypeError as error:
         if "None" not in str(error):
             raise
@@ -123,44 +125,65 @@ def _from_specs(
         ) from error
 
 
+def _placeholder(x: Any) -> Any:
+    if not isinstance(x, TensorSpec):
+        return x
+    outline: Any = x.shape, x.dtype
+    return wrap(AbstractTrace("a spec").new_value(HOST, abstract_spec(HOST._group, True, outline)))
+
+
+def _unrelated(x: Any) -> Any:
+    """A tensor like this one, that a function cannot reach by another way."""
+    return tensor_like(x, x._value) if isinstance(x, Tensor) else x
+
+
+def _count_inputs(call: Call) -> tuple[Any, int]:
+    """The arguments with a slot for each input, and how many those are."""
+    slots = map(Slot, range(len(call.inputs)))
+    arguments = with_inputs((call.args, call.kwargs), slots)
+    return arguments, len(call.inputs) - len(list(slots))
+
+
+def _is_for_these_tensors(call: Call, concrete: Concrete) -> bool:
+    """Whether the trace holds only for arguments that share memory as this call's do."""
+    count = _count_inputs(call)[1]
+    reached = {*map(id, call.inputs[count:]), *concrete.reached}
+    given = [(i, x) for i, x in enumerate(call.inputs[:count]) if isinstance(x, Tensor)]
+    is_repeated = len({id(x) for _, x in given}) < len(given)
+    return is_repeated or any(i in concrete.aliased or id(x) in reached for i, x in given)
+
+
 def graph_of(function: TraceCache, args: Any, kwargs: Attrs) -> Graph:
-    return until_aliases_are_known(functools.partial(_graph_of, function, args, kwargs))
-
-
-def _graph_of(function: TraceCache, args: Any, kwargs: Attrs, aliased: set[int]) -> Graph:
-    trace, specs = AbstractTrace(function._name), []
-
-    def placed(x: Any) -> Any:
-        if not isinstance(x, TensorSpec):
-            return x
-        specs.append(x)
-        outline: Any = x.shape, x.dtype
-        return wrap(trace.new_value(HOST, abstract_spec(HOST._group, True, outline)))
-
+    is_abstract = any(isinstance(x, TensorSpec) for x in containers.leaves((args, kwargs)))
     with recorded_by((), None):
-        args, kwargs = containers.map(placed, (args, kwargs))
-        call = Call(args, kwargs, function._outer.read())
-        if specs:
-            concrete = _from_specs(function, call, trace, aliased)
-        else:
-            concrete = function._find(call, False)[0]
+        args, kwargs = containers.map(_placeholder, (args, kwargs))
+        call, concrete = _traced(function, args, kwargs, is_abstract)
+        if _is_for_these_tensors(call, concrete):
+            args, kwargs = containers.map(_unrelated, (args, kwargs))
+            try:
+                call, concrete = _traced(function, args, kwargs, is_abstract)
+            except Exception as error:
+                warn(
+                    f"{function._name} fails for other tensors than these ({error!r}), so its "
+                    "graph is right only for these. Let it capture them, and not take them."
+                )
     if concrete.rebinds:
         raise TraceError(
             f"{function._name} rebinds a global or closure name, or an item of an argument, which "
             "a graph cannot do. Return the new value, or assign it to a pdev.Variable."
         )
-    slots = map(Slot, range(len(call.inputs)))
-    arguments = with_inputs((args, kwargs), slots)
-    count = len(call.inputs) - len(list(slots))
+    arguments, count = _count_inputs(call)
     contents = Contents(
         name=function._name,
         program=concrete.program,
         arguments=arguments,
-        expected=[_expected(x, bool(specs)) for x in concrete.program.inputs[:count]],
+        expected=[_expected(x, is_abstract) for x in concrete.program.inputs[:count]],
         bound=[*call.inputs[count:], *concrete.captured],
         written=concrete.written,
+        differentiated=sorted(concrete.differentiated),
         template=concrete.template,
-        size=_fixed_size(concrete.program, bool(specs)),
-        is_placed=not specs,
+        size=_fixed_size(concrete.program, is_abstract),
+        is_placed=not is_abstract,
+        source=functools.partial(function._fn, *function._with_owner(())),
     )
     return Graph(contents, [TensorSpec(shape_of(s), s.dtype) for s in concrete.result_specs])

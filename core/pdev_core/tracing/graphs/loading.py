@@ -65,6 +65,7 @@ def _check_contents(contents: Contents) -> None:
     inputs, outputs = len(contents.program.inputs), len(contents.program.outputs)
     _require(inputs == len(contents.expected) + len(contents.bound), "the wrong number of inputs")
     _require(all(place in range(inputs) for place in contents.written), "a write to no input")
+    _require(set(contents.differentiated) <= set(range(inputs)), "a gradient for no input")
     slots = [slot.index for slot in find(contents.arguments, Slot)]
     _require(sorted(slots) == list(range(len(contents.expected))), "the wrong arguments")
 
@@ -184,6 +185,7 @@ def _contents(archive: zipfile.ZipFile, device: Device, path: Path) -> Contents:
         expected=[x and Expected(*reader.data(x)) for x in document["expected"]],
         bound=bound,
         written=list(document["written"]),
+        differentiated=list(document.get("differentiated", ())),
         template=reader.data(document["result"]),
         size=document["devices"],
         is_placed=False,

@@ -48,16 +48,17 @@ class _Writer:
         return {"replicated": value.spec.replicated, "arrays": list(map(self.array, fetch(value)))}
 
     def op(self, op: Op) -> list[str]:
+        name = op.name if find_op(op.name, op.role) is op else f"numpy.{op.name}"
         if (
             op.role == NOTE
-            or find_op(op.name, op.role) is not op
+            or find_op(name, op.role) is not op
             or (op.role == TRANSFER and op is not MOVE)
         ):
             raise CheckpointError(
                 f"a saved graph holds only built-in ops on one device, and {op.name} is not one. "
                 "Write it in NumPy's functions, or do it outside the saved function."
             )
-        return [op.name, op.role]
+        return [name, op.role]
 
     def program(self, program: Program) -> dict[str, Any]:
         def node(one: Node) -> dict[str, Any]:
@@ -144,6 +145,7 @@ def save_graph(contents: Contents, path: Path) -> None:
                 {**writer.data(x), **writer.tensor(x)} for x in constants if isinstance(x, Value)
             ],
             "written": contents.written,
+            "differentiated": contents.differentiated,
             "result": writer.data(contents.template),
         }
     text = np.frombuffer(json.dumps(document).encode(), np.uint8)

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import inspect
 import pickle
-from collections.abc import Callable, Iterator, Sequence
+import random
+import threading
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,13 +15,12 @@ import numpy as np
 from pdev_core.base.sites import warn
 from pdev_core.eager.tensor import Tensor
 from pdev_core.model.op import Attrs
-from pdev_core.tracing.python_state.holders import Holdings, held_by
 from pdev_core.tracing.python_state.signature import scan, scan_named
 
 _WARN_AFTER = 5  # traces, among the last twice as many calls
 _UNSEEN_CAUSES = (
-    "its scope, a captured tensor's kind, a float that Python code reads, a name that a function "
-    "inside it reads, or the part of a tensor that overlapping arguments show, changed"
+    "its scope, a captured tensor's kind, a float that Python code reads, or the part of a tensor "
+    "that overlapping arguments show, changed"
 )
 
 Description = dict[str, tuple[Any, str]]  # by label: a part of the signature, and the same in words
@@ -56,8 +57,8 @@ class Retracing:
     def __init__(self) -> None:
         self._recent: list[tuple[int, Description]] = []
 
-    def note(self, name: str, calls: int, now: Description) -> None:
-        """The function was traced, in its call number `calls`."""
+    def note(self, name: str, calls: int, now: Description, places: list[str]) -> None:
+        """The function was traced, in its call number `calls`, perhaps since `places` changed."""
         self._recent = [one for one in self._recent if one[0] > calls - 2 * _WARN_AFTER]
         self._recent.append((calls, now))
         if len(self._recent) < _WARN_AFTER:
@@ -68,6 +69,7 @@ class Retracing:
             for label, (key, words) in now.items()
             if label not in before or key != before[label][0]
         ]
+        causes += [f"the name, item or attribute {place!r} changed" for place in places]
         warn(
             f"{name} was traced {_WARN_AFTER} times in its last {2 * _WARN_AFTER} calls or fewer, "
             f"most recently because {causes[0] if causes else _UNSEEN_CAUSES}. Keep shapes fixed, "
@@ -75,30 +77,31 @@ class Retracing:
         )
 
 
-def warn_if_replaced(name: str, holdings: Holdings) -> bool:
-    if (key := holdings.replaced_key()) is not None:
-        warn(
-            f"the item or attribute {key!r} was rebound after {name} was traced, which goes on "
-            "with the one that was there. Write into that one with `t[...] = `, pass it as an "
-            "argument, or make it a pdev.Variable, which `assign` and `restore` fill in place."
-        )
-    return key is not None
-
-
 @contextmanager
-def watching_numpy_random(name: str, reachable: Sequence[Any]) -> Iterator[None]:
-    """Watches NumPy's own state, and the generators in and near these objects."""
-    held = [item for _, _, item in held_by(reachable)]
-    kinds = (np.random.Generator, np.random.RandomState)
-    generators = [x for x in (*reachable, *held) if issubclass(type(x), kinds)]
+def watching_random(name: str, reachable: Iterable[Any]) -> Iterator[None]:
+    """Watches NumPy's and Python's own states, these generators, and any new one with no seed."""
+    kinds = (np.random.Generator, np.random.RandomState, random.Random)
+    generators = [x for x in reachable if issubclass(type(x), kinds)]
+    seeding: Any = np.random.bit_generator
+    entropy, thread, fresh = seeding.randbits, threading.get_ident(), []
+
+    def noting(bits: int) -> Any:
+        fresh.append(threading.get_ident())
+        return entropy(bits)
 
     def states() -> list[bytes]:
-        return [pickle.dumps(x) for x in (np.random.get_state(False), *generators)]
+        own = np.random.get_state(False), random.getstate()
+        return [pickle.dumps(x) for x in (*own, *generators) if type(x) is not random.SystemRandom]
 
     before = states()
-    yield
-    if states() != before:
+    seeding.randbits = noting
+    try:
+        yield
+    finally:
+        seeding.randbits = entropy
+    if thread in fresh or states() != before:
         warn(
-            f"{name} drew from np.random while it was traced, so every call will use those same "
-            "numbers. Draw from pdev.random.default_rng, or pass the numbers as an argument."
+            f"{name} drew from np.random or random while it was traced, so every call will use "
+            "those same numbers. Draw from pdev.random.default_rng, or pass the numbers as an "
+            "argument."
         )

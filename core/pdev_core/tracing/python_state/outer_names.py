@@ -2,48 +2,17 @@
 
 from __future__ import annotations
 
-import dis
-import functools
 import operator
 import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from pdev_core.model.op import Attrs
-from pdev_core.tracing.python_state.signature import holds_traced, is_input, is_plain
+from pdev_core.tracing.python_state.bytecode import uses_of
+from pdev_core.tracing.python_state.places import MISSING
+from pdev_core.tracing.python_state.signature import holds_traced, is_input
 
-MISSING = object()
 _EMPTY, _contents = types.CellType(), operator.attrgetter("cell_contents")
-_LOADS, _STORES = ("LOAD_GLOBAL", "LOAD_DEREF"), ("STORE_GLOBAL", "STORE_DEREF")
-_LITERALS = ("LOAD_CONST", "LOAD_SMALL_INT")
-
-
-def _instructions(code: types.CodeType) -> Iterator[tuple[str, Any]]:
-    for one in dis.get_instructions(code):
-        if one.opname != "EXTENDED_ARG":
-            yield one.opname, one.argval
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _instructions(constant)
-
-
-@functools.lru_cache(256)
-def _uses(code: types.CodeType) -> tuple[list[str], set[str], set[str]]:
-    """The globals that it reads, the names that it rebinds, and those of them that it reads for
-    more than `name += 1`."""
-    used = list(_instructions(code))
-    globals_read = sorted({name for op, name in used if op == "LOAD_GLOBAL"})
-    stored = {name for op, name in used if op == "STORE_GLOBAL"}
-    stored |= {name for op, name in used if op == "STORE_DEREF" and name in code.co_freevars}
-
-    def only_counts(place: int) -> bool:
-        match used[place + 1 : place + 4]:
-            case [(literal, _), ("BINARY_OP", _), (store, name)]:
-                return literal in _LITERALS and store in _STORES and name == used[place][1]
-        return False
-
-    read = {name for i, (op, name) in enumerate(used) if op in _LOADS and not only_counts(i)}
-    return globals_read, stored, stored & read
 
 
 class _Overlay(dict[str, Any]):
@@ -69,7 +38,9 @@ class OuterNames:
         if isinstance(plain, types.FunctionType):
             self._globals = plain.__globals__
             self._cells = dict(zip(plain.__code__.co_freevars, plain.__closure__ or ()))
-            self._global_names, self._stored, self._state = _uses(plain.__code__)
+            uses = uses_of(plain.__code__)
+            self._global_names, self._stored = uses.globals, uses.stored
+            self._state = uses.stored - uses.counters
         self.names = [*self._global_names, *self._cells]
         counters = self._stored - self._state
         self._counters = [place for place, name in enumerate(self.names) if name in counters]
@@ -101,19 +72,6 @@ class OuterNames:
                 if value is MISSING:
                     del self._globals[name]
 
-    def are_unchanged(self) -> Callable[[Any], bool]:
-        """A condition for a trace that takes what the names hold now as fixed."""
-        then = [(place, x) for place, x in enumerate(self.read()) if not holds_traced(x)]
-
-        def condition(_inputs: Any) -> bool:
-            now = self.read()
-            return all(
-                now[place] is x or (is_plain(x) and repr(now[place]) == repr(x))
-                for place, x in then
-            )
-
-        return condition
-
     def trace(
         self, replaced: dict[str, Any], args: Sequence[Any], kwargs: Attrs
     ) -> tuple[Any, dict[str, Any]]:
@@ -144,9 +102,3 @@ class OuterNames:
         twin = types.FunctionType(plain.__code__, names, None, plain.__defaults__, tuple(cells))
         twin.__kwdefaults__ = plain.__kwdefaults__
         return twin if plain is self._fn else types.MethodType(twin, self._fn.__self__)  # type: ignore[attr-defined]
-
-
-def wrapped_by(fn: Any) -> list[OuterNames]:
-    """The names of the functions under a decorator or a `functools.partial`."""
-    inner = fn.func if isinstance(fn, functools.partial) else getattr(fn, "__wrapped__", None)
-    return [OuterNames(inner), *wrapped_by(inner)] if callable(inner) else []

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from pdev_core.base.errors import TraceError
@@ -17,7 +17,7 @@ from pdev_core.eager.aliasing.views import root_of
 from pdev_core.eager.tensor import Tensor
 from pdev_core.eager.variable import Variable
 from pdev_core.tracing.capture.trace import Trace
-from pdev_core.tracing.python_state.holders import held_by
+from pdev_core.tracing.python_state.places import Found, Path, item, write
 from pdev_core.tracing.python_state.signature import holds_traced
 
 Edit = tuple[tuple[Any, ...], list[Any], dict[Any, Any]]  # where, its keys, and its new items
@@ -28,7 +28,7 @@ def containers_in(x: Any, path: tuple[Any, ...] = ()) -> list[tuple[Any, Any, di
     items = containers.children(x)
     if items is None:
         return []
-    inner = [one for key, item in items.items() for one in containers_in(item, (*path, key))]
+    inner = [one for key, child in items.items() for one in containers_in(child, (*path, key))]
     return [(path, x, dict(items)), *inner]
 
 
@@ -56,47 +56,48 @@ def apply_edits(arguments: Any, edits: Sequence[Edit]) -> None:
             for key in keys:
                 target[key] = items[key]
         else:
-            for key, item in changed.items():
-                object.__setattr__(target, key, item)
+            for key, child in changed.items():
+                object.__setattr__(target, key, child)
 
 
-def known_by_identity(arguments: Any, others: Sequence[Any]) -> set[int]:
+def known_by_identity(arguments: Any, places: dict[Path, Found]) -> set[int]:
     """The ids of the variables that a function might compare, or look up as `slots[id(v)]`."""
-    passed = {id(container) for _, container, _ in containers_in(arguments)}
-    passed -= set(map(id, others))
-    known = set()
-    for holder, key, item in held_by([arguments, *others]):
-        if isinstance(key, Variable) or (type(key) is int and isinstance(holder, dict)):
-            known.add(key if type(key) is int else id(key))
-        if isinstance(item, Variable) and id(holder) not in passed:
-            known.add(id(item))
-    return known
+    keys = [key for _, x, _ in containers_in(arguments) if isinstance(x, dict) for key in x]
+    keys += [path[-1][1] for path in places if path[-1][0] is item]
+    held = [
+        x for x in (*keys, *[found.value for found in places.values()]) if isinstance(x, Variable)
+    ]
+    return {*map(id, held), *[key for key in keys if type(key) is int]}
 
 
 @contextmanager
-def keeping_held_tensors(trace: Trace, roots: Sequence[Any]) -> Iterator[None]:
-    held = [one for one in held_by(roots) if isinstance(one[2], Tensor)]
+def keeping_held_tensors(trace: Trace, places: dict[Path, Found]) -> Iterator[None]:
+    def is_replaced(path: Path, found: Found) -> bool:
+        with suppress(LookupError):
+            now = path[-1][0](found.holder, path[-1][1])
+            return now is not found.value and isinstance(now, Tensor)
+        return False
+
+    held = {path: found for path, found in places.items() if isinstance(found.value, Tensor)}
     try:
         yield
     finally:
-        moved = [
-            (holder, key, tensor)
-            for holder, key, tensor in held
-            if (key in holder if isinstance(holder, dict) else key < len(holder))
-            if holder[key] is not tensor and isinstance(holder[key], Tensor)
-        ]
-        lost = [key for _, key, tensor in moved if id(root_of(tensor)) in trace.captures]
-        for holder, key, tensor in moved if lost else ():
-            holder[key] = tensor
+        moved = {path: found for path, found in held.items() if is_replaced(path, found)}
+        lost = [path for path, (_, x) in moved.items() if id(root_of(x)) in trace.captures]
+        for path, (holder, tensor) in moved.items() if lost else ():
+            write(holder, path[-1], tensor)
     if lost:
         raise TraceError(
-            f"{trace.name} rebinds the item or attribute {lost[0]!r} to another tensor, and "
-            "Python's `=` runs only while tracing. Write into the tensor that is there, with `-=`, "
-            "`t[...] = ` or a pdev.Variable's assign, or pass the container as an argument."
+            f"{trace.name} rebinds the name, item or attribute {lost[0][-1][1]!r} to another "
+            "tensor, and Python's `=` runs only while tracing. Write into the tensor that is "
+            "there, with `-=`, `t[...] = ` or a pdev.Variable's assign, or pass the container as "
+            "an argument."
         )
 
 
-def may_keep_state(roots: Sequence[Any]) -> bool:
-    """Whether a trace left tensors in attributes or dicts. A list by itself is only a log."""
-    holders = [x for x in roots if not isinstance(x, list)]
-    return any(isinstance(item, Tensor) and holds_traced(item) for _, _, item in held_by(holders))
+def may_keep_state(places: dict[Path, Found]) -> bool:
+    """Whether a trace left tensors where it can read them. A list by itself is only a log."""
+    return any(
+        isinstance(x, Tensor) and holds_traced(x) and not (len(path) == 2 and type(holder) is list)
+        for path, (holder, x) in places.items()
+    )

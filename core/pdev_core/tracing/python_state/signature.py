@@ -40,6 +40,8 @@ class _Equality:
 
     def __init__(self, value: Any) -> None:
         self._original, self._snapshot = value, copy.copy(value)
+        # `==` would take two variables with equal values for the same.
+        self._tensors = list(map(Identity, find(getattr(value, "__dict__", None), Tensor)))
 
     def __hash__(self) -> int:
         return hash(type(self._snapshot))
@@ -48,7 +50,7 @@ class _Equality:
         if type(other) is not _Equality or type(other._snapshot) is not type(self._snapshot):
             return False
         try:
-            return bool(self._snapshot == other._snapshot)
+            return self._tensors == other._tensors and bool(self._snapshot == other._snapshot)
         except Exception:  # it holds arrays or tensors, and different ones
             return False
 
@@ -123,7 +125,7 @@ def _is_known_by_identity(kind: Any) -> bool:
 
 
 def scan_named(named: Sequence[Any], key: list[Any], inputs: list[Any]) -> None:
-    """The same for what global and closure names hold, of which nothing deeper is read again."""
+    """The same for what global and closure names hold. A guard checks what lies deeper."""
     for x in named:
         kind: Any = type(x)
         if _is_known_by_identity(kind):
@@ -142,3 +144,8 @@ def holds_traced(x: Any) -> bool:
         type(one) is Scalar or type(stored_value(root_of(one))) is Traced
         for one in find(x, (Tensor, Scalar))
     )
+
+
+def objects_in(arguments: Any) -> list[Any]:
+    """The arguments that a signature knows only by equality."""
+    return [x for x in containers.leaves(arguments) if not (is_plain(x) or _is_array(x))]

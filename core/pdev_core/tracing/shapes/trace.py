@@ -3,9 +3,13 @@
 from typing import Any
 
 from pdev_core.base.arrays import DType, Shape
+from pdev_core.eager.recording import recorded_by
 from pdev_core.model.devices import Device
-from pdev_core.model.op import Attrs, Op, Operands
+from pdev_core.model.op import COMPUTE, TRANSFER, WRITES, Attrs, Op, Operands
+from pdev_core.model.program import Program, free_names
+from pdev_core.model.scalars import Scalar, pinned
 from pdev_core.model.values import Traced, Value
+from pdev_core.tracing.capture.replay import replay
 from pdev_core.tracing.capture.trace import Trace
 from pdev_core.tracing.shapes import layouts, trials
 
@@ -13,6 +17,24 @@ from pdev_core.tracing.shapes import layouts, trials
 class ShapeTrace(Trace):
     def resolve(self, value: Traced) -> tuple[DType, tuple[Shape, ...]]:
         return trials.resolve(self, value)
+
+    def evaluate(self, value: Traced) -> Value:
+        found, pending = {}, [value]
+        while pending:
+            node = self.maker_of(pending.pop())
+            if node is None or node.op.role not in (COMPUTE, TRANSFER, *WRITES):
+                raise self.no_data_error()
+            if node.outputs[0].id not in found:
+                found[node.outputs[0].id] = node
+                pending += [x for x in node.inputs if type(x) is Traced]
+        nodes = [found[id] for id in sorted(found)]
+        floats = [x for x in free_names(nodes, ()) if type(x) is Scalar]
+        if not floats:  # Only a float makes a tensor out of code that the user wrote for NumPy.
+            raise self.no_data_error()
+        given = pinned(floats)
+        with recorded_by((), None):
+            result: Value = replay(Program(floats, nodes, [value]), given)[0]
+        return result
 
     def shares_memory(self, view: Value) -> bool:
         return layouts.shares_memory(self, view)

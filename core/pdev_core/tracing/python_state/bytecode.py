@@ -1,0 +1,98 @@
+"""The names that a piece of Python code uses, as its bytecode tells."""
+
+from __future__ import annotations
+
+import dis
+import functools
+import types
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+_VARIABLES = ("LOAD_GLOBAL", "LOAD_DEREF")
+_STORES = ("STORE_GLOBAL", "STORE_DEREF")
+_LITERALS = ("LOAD_CONST", "LOAD_SMALL_INT")
+_ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM")
+
+ANY_KEY = ...
+
+
+class Uses(NamedTuple):
+    globals: list[str]  # Those that it reads.
+    imports: list[str]
+    stored: set[str]  # The global and closure names that it rebinds.
+    counters: set[str]  # Those of them that it reads only for `name += 1`.
+    # Each name that it reads or spells as a string, with each constant that it indexes it by. Any
+    # other use is `ANY_KEY`.
+    keys: frozenset[tuple[str, Any]]
+    optional: frozenset[str]  # The attributes that it asks for with `getattr` or `hasattr`.
+    reads_any_attribute: bool
+
+
+def _instructions(code: types.CodeType) -> Iterator[tuple[str, Any]]:
+    for one in dis.get_instructions(code):
+        if one.opname == "BINARY_OP" and one.argrepr == "[]":  # Python 3.14 spells it so.
+            yield "BINARY_SUBSCR", None
+        elif one.opname not in ("EXTENDED_ARG", "PUSH_NULL"):
+            yield one.opname, one.argval
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _instructions(constant)
+
+
+def _key(following: list[tuple[str, Any]]) -> Any:
+    match following:
+        case [("LOAD_CONST", str(key)), ("BINARY_SUBSCR", _), *_]:
+            return key
+        case [("LOAD_ATTR" | "LOAD_METHOD", "get"), ("LOAD_CONST", str(key)), *_]:
+            return key
+    return ANY_KEY
+
+
+def _asked_for(following: list[tuple[str, Any]]) -> str | None:
+    """The name in `getattr(x.y, "name")`, from the instructions after `getattr`."""
+    op, name = next((x for x in following[1:] if x[0] != "LOAD_ATTR"), ("", None))
+    is_whole = op == "LOAD_CONST" and not any(x[0].startswith("FORMAT") for x in following)
+    return name if is_whole and type(name) is str else None
+
+
+def _only_counts(name: str, following: list[tuple[str, Any]]) -> bool:
+    match following:
+        case [(literal, _), ("BINARY_OP", _), (store, stored), *_]:
+            return literal in _LITERALS and store in _STORES and stored == name
+    return False
+
+
+@functools.lru_cache(1024)
+def uses_of(code: types.CodeType) -> Uses:
+    instructions = list(_instructions(code))
+    keys: set[tuple[str, Any]] = set()
+    read: set[str] = set()
+    asked: set[str | None] = set()
+    for place, (op, name) in enumerate(instructions):
+        following = instructions[place + 1 : place + 6]
+        if op in _VARIABLES and not _only_counts(name, following):
+            read.add(name)
+        if op == "LOAD_GLOBAL" and name in ("getattr", "hasattr"):
+            asked.add(_asked_for(following))
+        if op in _VARIABLES or op in _ATTRIBUTES:
+            keys.add((name, _key(following)))
+        elif op == "LOAD_CONST" and type(name) is str:
+            is_index = following[0][0] == "BINARY_SUBSCR"
+            keys.add((name, _key(following[1:]) if is_index else ANY_KEY))
+        elif op == "LOAD_CONST" and type(name) is tuple:
+            keys.update((x, ANY_KEY) for x in name if type(x) is str)
+
+    def named_by(*ops: str) -> set[str]:
+        return {name for op, name in instructions if op in ops}
+
+    stored = named_by("STORE_GLOBAL") | (named_by("STORE_DEREF") & set(code.co_freevars))
+    reflects = not named_by(*_VARIABLES, *_ATTRIBUTES).isdisjoint(["vars", "__dict__", "asdict"])
+    return Uses(
+        sorted(named_by("LOAD_GLOBAL")),
+        sorted(named_by("IMPORT_NAME")),
+        stored,
+        stored - read,
+        frozenset(keys),
+        frozenset(name for name in asked if name is not None),
+        reflects or None in asked,
+    )
