@@ -1,5 +1,6 @@
 """Run NumPy on many devices. This module is the whole public API."""
 
+import concurrent.futures.thread  # noqa: F401 (fsspec needs it, and it cannot load in `atexit`)
 import importlib
 import os
 import sys

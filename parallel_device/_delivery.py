@@ -4,20 +4,22 @@ from __future__ import annotations
 
 import importlib
 import io
-import os
 import pickle
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
+import numpy as np
+
 from pdev_core.base.arrays import read_only
 from pdev_core.base.errstate import errstate
 from pdev_core.base.ownership import make_writable
 from pdev_core.ops.random import streams
 from pdev_core.runtime.worker import here
+from pdev_core.runtime.worker.imports import Imports
 
-_opening: Delivery  # for the four functions below, which its pickle calls
+_opening: Delivery  # for the functions below, which its pickle calls
 
 
 def lent_array(index: int) -> Any:
@@ -34,18 +36,18 @@ def writable_array(index: int) -> Any:
     return make_writable(here.current_member().values, _opening.written[index]).view()
 
 
+def mapped_array(path: str, start: int, size: int, layout: tuple[Any, ...]) -> Any:
+    shape, dtype, offset, strides = layout
+    whole = np.memmap(path, np.uint8, "r+", start, size)
+    array = np.ndarray(shape, dtype, whole, offset, strides).view(np.memmap)
+    vars(array).update(vars(whole))  # So that it can be flushed.
+    return array
+
+
 def lent_generator(state: Any) -> Any:
     on_host = here.plugin.lend_on_host(state) if here.plugin else state
     _opening.generators.append((on_host, streams.lent(on_host)))
     return _opening.generators[-1][1]
-
-
-def _change_directory(directory: str | None) -> None:
-    if not here.own_path:
-        # Follow the caller into a deleted one too, or relative paths would lead somewhere else.
-        os.chdir(directory or f"/proc/{os.getppid()}/cwd")
-    elif directory and os.access(directory, os.X_OK):  # a cluster may not have it
-        os.chdir(directory)
 
 
 class Delivery:
@@ -57,10 +59,9 @@ class Delivery:
 
     @contextmanager
     def setting(self) -> Iterator[None]:
-        """The caller's path, working directory and floating-point modes."""
-        path, directory, modes = self._setting
-        sys.path[:] = path + [entry for entry in here.own_path if entry not in path]
-        _change_directory(directory)
+        """The caller's imports, working directory and floating-point modes."""
+        imports, modes = self._setting
+        Imports(*imports).follow()
         try:
             with errstate(modes):
                 yield

@@ -13,7 +13,7 @@ from parallel_device import _mapping, _packing, _running
 from pdev_collectives.refill import refill
 from pdev_core.base.arguments import integer
 from pdev_core.base.arrays import DType
-from pdev_core.base.trees import tree_map
+from pdev_core.base.trees import map_naming_leaves
 from pdev_core.eager import dispatch
 from pdev_core.eager.devices import Executor, Placement, WorkerDevice, enter_scope, leave_scope
 from pdev_core.eager.tensor import Tensor
@@ -174,7 +174,7 @@ class ParallelDevice(WorkerDevice):
                 "use shard to split one array."
             )
         self._check_open()
-        return tree_map(functools.partial(_packing.pack, self, _as_dtype(dtype)), *values)
+        return map_naming_leaves(functools.partial(_packing.pack, self, _as_dtype(dtype)), *values)
 
     def unpack(self, t: Any) -> list[Any]:
         """A list with each component's value, on the host."""
@@ -184,18 +184,18 @@ class ParallelDevice(WorkerDevice):
     def shard(self, a: Any, axis: int = 0) -> Any:
         """Split an array over the devices, as `np.array_split` does."""
         self._check_open()
-        return tree_map(functools.partial(_packing.shard, self, integer("axis", axis)), a)
+        return map_naming_leaves(functools.partial(_packing.shard, self, integer("axis", axis)), a)
 
     def gather(self, t: Any, axis: int = 0) -> Any:
         """The devices' arrays concatenated on the host, or a replicated tensor's one value."""
         self._check_open()
         along = None if axis is None else integer("axis", axis)  # None flattens, as in NumPy
-        return tree_map(functools.partial(_packing.gather, self, along), t)
+        return map_naming_leaves(functools.partial(_packing.gather, self, along), t)
 
     def replicate(self, a: Any) -> Any:
         """One value, held by every device."""
         self._check_open()
-        return tree_map(functools.partial(_packing.replicate, self), a)
+        return map_naming_leaves(functools.partial(_packing.replicate, self), a)
 
     # Python functions
 

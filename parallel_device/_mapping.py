@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import operator
 import pickle
 from collections.abc import Callable, Iterable
@@ -11,7 +12,7 @@ from typing import Any
 from parallel_device._delivery import Delivery
 from parallel_device._running import call_users_function
 from parallel_device._shipment import Shipment
-from pdev_core.base.sites import user_site
+from pdev_core.base.sites import ipython_shell, user_site
 from pdev_core.eager.dispatch import ask
 from pdev_core.eager.results import for_caller, new_box
 from pdev_core.model.devices import Device
@@ -45,10 +46,26 @@ _LOAD = plain_code("map", REQUEST, _load, spans.PYTHON, is_call=False)
 _CALL = plain_code("map", REQUEST, _call, spans.PYTHON)
 
 
-def _progress_bar(total: int) -> Any:
-    from tqdm.auto import tqdm  # slow to import
+class _UpdatedOutput:
+    """A notebook's output that each write replaces, whatever is printed meanwhile."""
 
-    return tqdm(total=total or None)
+    encoding = "utf-8"
+
+    def __init__(self) -> None:
+        display = importlib.import_module("IPython.display").display
+        self._handle = display({"text/plain": ""}, raw=True, display_id=True)
+
+    def write(self, text: str) -> None:
+        if text.strip():
+            self._handle.update({"text/plain": text.strip()}, raw=True)
+
+
+def _progress_bar(total: int) -> Any:
+    from tqdm import tqdm  # slow to import
+
+    in_notebook = hasattr(ipython_shell(), "kernel")
+    file: Any = _UpdatedOutput() if in_notebook else None
+    return tqdm(total=total or None, file=file, ncols=80 if in_notebook else None)
 
 
 def map_items(

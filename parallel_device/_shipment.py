@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import inspect
 import io
+import mmap
+import os
 import pickle
 import sys
 from typing import Any
@@ -17,6 +19,7 @@ import numpy as np
 
 from parallel_device import _delivery
 from pdev_core.autodiff.log import Outline
+from pdev_core.base.arrays import Array
 from pdev_core.base.errors import DivergenceError, PlacementError, TraceError
 from pdev_core.base.errstate import error_modes
 from pdev_core.base.shipping import Pickler
@@ -32,7 +35,8 @@ from pdev_core.eager.variable import Variable
 from pdev_core.model.devices import Device
 from pdev_core.model.values import Value
 from pdev_core.numpy_api.random import Generator
-from pdev_core.runtime.system.machine import working_directory
+from pdev_core.runtime.system import machine
+from pdev_core.runtime.worker.imports import callers_imports
 
 _LARGE_CAPTURE = 10 << 20
 _INLINE_BYTES = 32 << 10
@@ -76,7 +80,7 @@ class Shipment:
             array = np.frombuffer(payload[0], np.uint8)
             self._payload = upload(device, [array], array.dtype, True)
             payload = self._payload.id
-        self._head = [((sys.path[:], working_directory(), error_modes()),), payload]
+        self._head = [((callers_imports()[:], error_modes()),), payload]
 
     def operands(self) -> list[Any]:
         self._ids_before = {key: variable._value.id for key, variable in self._variables.items()}
@@ -124,7 +128,24 @@ class Shipment:
             self._copied_states.append((generator, state))
         return _delivery.lent_generator, (state,)
 
+    def _reduce_mapped(self, array: Array) -> Any:
+        """A device maps the same file, so that its writes reach it."""
+        low, high = np.lib.array_utils.byte_bounds(array)
+        place = machine.file_mapped_at(low)
+        if place is None:  # It is a private copy already.
+            return NotImplemented
+        if self._device._group.remote or not os.path.isfile(place[0]):
+            self._warnings.add(
+                "the devices get a copy of this memory map, so what they write to it will not "
+                "reach the file. Open it inside the function, or map it read-only."
+            )
+            return NotImplemented
+        layout = array.shape, array.dtype, array.ctypes.data - low, array.strides
+        return _delivery.mapped_array, (*place, high - low, layout)
+
     def reduce(self, x: Any) -> Any:
+        if type(x) in (np.ndarray, np.memmap) and x.size and x.flags.writeable and _is_mapped(x):
+            return self._reduce_mapped(x)
         if isinstance(x, Generator):
             return self._reduce_generator(x)
         if isinstance(x, Variable) and not x.replicated and self._on_every_device:
@@ -152,6 +173,12 @@ class Shipment:
                 "same numbers. Give each item its own, as in device.map(fn, rng.spawn(n))."
             )
         return NotImplemented
+
+
+def _is_mapped(array: Any) -> bool:
+    while isinstance(array.base, np.ndarray):
+        array = array.base
+    return isinstance(array, np.memmap) and isinstance(array.base, mmap.mmap)
 
 
 def _is_numpy_generator(x: Any) -> bool:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import threading
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from parallel_device._checkpoints.folder import PIECE_BYTES, Bytes, Folder, damaged
@@ -34,17 +34,17 @@ def write_file(folder: Folder, name: str, pieces: Iterable[Bytes], about_bytes: 
             rest, size = rest[len(head) :], size + len(head)
 
     def summed_meanwhile() -> Iterator[Bytes]:
-        previous = None
         for piece in pieces:
-            if previous:
-                previous.result()
-            previous = helper.submit(add, piece)
+            helper = threading.Thread(target=add, args=[piece])
+            try:
+                helper.start()
+            except RuntimeError:  # Python starts no thread as it exits.
+                add(piece)
             yield piece
-        if previous:
-            previous.result()
+            if helper.ident is not None:
+                helper.join()
 
-    with ThreadPoolExecutor(1) as helper:
-        folder.write(name, summed_meanwhile(), about_bytes)
+    folder.write(name, summed_meanwhile(), about_bytes)
     return DataFile(name, size, crcs)
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from parallel_device._checkpoints.dtypes import dtype_from_json, dtype_to_json
 from pdev_core.base.errors import CheckpointError
-from pdev_core.base.trees import is_array_list
+from pdev_core.base.trees import is_array_list, is_record, path_text
 
 Path = tuple[Any, ...]
 
@@ -20,7 +20,7 @@ _MOST_POOL_WORDS = 1024  # NumPy has 4 by default, and mixes each with each
 
 
 def describe(path: Path) -> str:
-    return "tree" + "".join(f"[{key!r}]" for key in path)
+    return "tree" + path_text(path)
 
 
 def children(node: Any) -> dict[Any, Any] | None:
@@ -31,7 +31,7 @@ def children(node: Any) -> dict[Any, Any] | None:
         return dict(zip(getattr(node, "_fields", range(len(node))), node))
     if isinstance(node, list):
         return None if is_array_list(node) else dict(enumerate(node))
-    if dataclasses.is_dataclass(node) and not isinstance(node, type):
+    if is_record(type(node)):
         return {field.name: getattr(node, field.name) for field in dataclasses.fields(node)}
     return None
 

@@ -13,13 +13,12 @@ from pdev_core.base.sites import forget_shown
 from pdev_core.model.groups import Worker
 from pdev_core.runtime.caller import output, watching
 from pdev_core.runtime.caller.controller import controller
-from pdev_core.runtime.failures import Failure
+from pdev_core.runtime.failures import first_failure
 
 _PATIENCE = 2.0  # seconds. What is queued is about one second of work.
 _PATIENCE_AFTER_INTERRUPT = 0.1
 
 _tickets: dict[int, list[Worker]] = {}  # of earlier cells, whose workers have not all answered
-_announced: Failure | None = None
 
 
 def _still_behind() -> set[Worker]:
@@ -55,13 +54,11 @@ def _has_ended_or_answered(worker: Worker, replies: dict[Worker, Any]) -> bool:
 
 
 def _announce_failure() -> None:
-    """Only a wait raises it, and that may be many cells away."""
-    global _announced
-    failure = controller.reports.first_unraised()
-    if failure is not None and failure is not _announced:
-        _announced = failure
-        text = "".join(traceback.format_exception_only(failure.exception()))
-        print(f"An op failed, and the next read will raise this:\n{text}", end="", file=sys.stderr)
+    """A wait would raise it, but that may be many cells away, and after the mistake is mended."""
+    failures = controller.reports.take_failures(watching.living_workers())
+    if failures:
+        text = "".join(traceback.format_exception_only(first_failure(failures).exception()))
+        print(f"An op failed, and so has what depends on it:\n{text}", end="", file=sys.stderr)
 
 
 def settle(result: Any) -> None:

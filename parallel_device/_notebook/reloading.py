@@ -16,6 +16,7 @@ from pdev_core.base.sites import OWN_PACKAGES
 from pdev_core.runtime.caller import watching
 from pdev_core.runtime.caller.controller import controller
 from pdev_core.runtime.protocol import REQUEST, plain_code
+from pdev_core.runtime.worker.imports import note_reloaded_everywhere
 
 _old_objects: dict[Any, Any] = {}
 
@@ -56,6 +57,7 @@ def _check(reloader: Any, check: Callable[..., None], *args: Any, **kwargs: Any)
             os.remove(getattr(sys.modules[name], "__cached__", None) or "")
     if names:
         _forget_traces()
+        note_reloaded_everywhere(names)
         controller.forget(controller.ping(watching.living_workers(), _RELOAD, [names]))
 
 

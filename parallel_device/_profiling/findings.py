@@ -186,6 +186,22 @@ def _setup(recorded: Recorded) -> Iterator[Finding]:
         )
 
 
+def _waits(recorded: Recorded) -> Iterator[Finding]:
+    """Devices that are slow in turn, or that share a core, all wait, and none stands out."""
+    lanes = recorded.devices.values()
+    waits = {what for lane in lanes for what in lane.totals if what[0] == spans.WAIT and what[2][1]}
+    for what in waits if not any(_slow_device(recorded)) else ():
+        seconds = statistics.mean(lane.totals.get(what, Total()).seconds for lane in lanes)
+        if seconds > _least_notable(recorded):
+            yield (
+                seconds,
+                f"The devices waited for each other in {what[1]} at "
+                f"{recorded.places[what[2]].where}: {time_text(seconds)} each, or "
+                f"{seconds / recorded.seconds:.0%} of the time. Even out the work before it, give "
+                "each device a core, or combine less often.",
+            )
+
+
 def _largest(recorded: Recorded) -> Iterator[Finding]:
     work = [
         (total.seconds, what)
@@ -205,10 +221,12 @@ def _largest(recorded: Recorded) -> Iterator[Finding]:
 def findings(recorded: Recorded) -> list[str]:
     """The costliest first."""
     found: list[Finding] = []
-    for look in (_slow_device, _uploads, _reads, _retracing, _slow_caller, _setup, _late_start):
+    looks = _slow_device, _waits, _uploads, _reads, _retracing, _slow_caller, _setup, _late_start
+    for look in looks:
         found += sorted(look(recorded), reverse=True)[:_MOST_OF_A_KIND]
     if not any(_slow_device(recorded)):  # which names the largest cost itself
         least = _NEGLIGIBLE * recorded.seconds if found else 0.0
+        least = max([least, *[seconds for seconds, _ in _waits(recorded)]])
         found += [finding for finding in _largest(recorded) if finding[0] >= least]
     texts = [text for _, text in sorted(found, reverse=True)]
     return texts or ["No worker did anything. Ops on the host are not recorded."]

@@ -15,7 +15,6 @@ from pdev_core.runtime import spans
 from pdev_core.runtime.spans import Activity
 
 _MOST_ROWS = 20
-_SOURCE_WIDTH = 44
 _COLUMNS = {
     "ops": spans.OP,
     "python": spans.PYTHON,
@@ -63,8 +62,6 @@ def by_line(recorded: Recorded) -> Table:
     for ((kind, name, site), _), totals in parts.items():
         device, slowest = max(totals.items(), key=lambda item: item[1].seconds)
         where, source = recorded.places[site]
-        if len(source) > _SOURCE_WIDTH:
-            source = source[: _SOURCE_WIDTH - 3] + "..."
         row = [time_text(slowest.seconds), f"{slowest.calls:,}", device, kind, name]
         row += [size_text(slowest.nbytes) if slowest.nbytes else "", where, source]
         ranked.append((slowest.seconds, row))

@@ -26,7 +26,7 @@ class Cell:
         elif kind == "error":
             self.error = content["ename"]
             self.traceback = _COLOURS.sub("", "\n".join(content["traceback"]))
-        elif kind in ("execute_result", "display_data"):
+        elif kind in ("execute_result", "display_data", "update_display_data"):
             self.data = content["data"]
         elif kind == "status":
             self.is_done = content["execution_state"] == "idle"

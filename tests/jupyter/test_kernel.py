@@ -85,12 +85,29 @@ def test_other_tracebacks_are_left_whole(kernel):
     assert "_linalg.py" in kernel.run("np.linalg.inv(np.zeros((2, 2)))", "LinAlgError").traceback
 
 
-def test_a_failure_is_announced_in_its_cell_and_raised_by_the_next_read(kernel):
+def test_a_failure_is_announced_in_its_cell_and_spares_the_next(kernel):
     cell = kernel.run("bad = x[device.pack([0, 9])]")
     assert "IndexError" in cell.stderr and "cpu:1" in cell.stderr
-    assert kernel.run("1 + 1").stderr == ""
-    assert "bad = x[device.pack([0, 9])]" in kernel.run("device.unpack(x)", "IndexError").traceback
+    assert kernel.run("device.unpack(x[device.pack([0, 1])])").stderr == ""
+    assert (
+        "bad = x[device.pack([0, 9])]" in kernel.run("device.unpack(bad)", "IndexError").traceback
+    )
     assert "out of bounds" in Page(kernel.run("bad").data["text/html"]).text
+
+
+@pytest.mark.parametrize("shown", ["bad", "print(bad)", "bad, bad", "device.gather(bad)"])
+def test_an_error_is_shown_once_and_without_our_frames(kernel, shown):
+    cell = kernel.start(f"bad = x[device.pack([9, 9])] * 2\n{shown}")
+    kernel.wait_until(lambda: cell.is_done)
+    text = cell.stdout + cell.stderr + cell.traceback + cell.data.get("text/html", "")
+    assert text.count("out of bounds") == 1 and ".py" not in text, text
+    assert kernel.run("device.synchronize()").stderr == ""
+
+
+def test_a_progress_bar_stays_in_one_place(kernel):
+    cell = kernel.run("_ = device.map(print, range(6), progress=True)")
+    assert cell.stderr == "" and "%" not in cell.stdout
+    assert "6/6" in cell.data["text/plain"]
 
 
 def test_autoreload_reaches_the_workers(kernel):

@@ -14,6 +14,8 @@ from kernel_tools import Page
 
 import parallel_device as pdev
 from helpers import run_python
+from parallel_device._profiling.recorded import Place, Recorded, Total
+from parallel_device._profiling.report import as_text
 from pdev_core.runtime import spans
 
 
@@ -97,6 +99,21 @@ def test_devices_that_are_slow_in_turn_are_found(device):
         device.run(lambda: time.sleep(0.15 * pdev.device_id()))
         device.run(lambda: time.sleep(0.15 * (1 - pdev.device_id())))
     assert "is a slow device" in " ".join(findings(profile))
+
+
+def test_time_spent_waiting_in_a_collective_is_named_first():
+    recorded, site = Recorded(), ("train.py", 7, "", 0)
+    recorded.end = 1.0
+    for name in ("cpu:0", "cpu:1"):
+        totals = recorded.lanes[name].totals
+        totals[spans.WAIT, "all_reduce", site] = Total(100, 0.6)
+        totals[spans.OP, "matmul", site] = Total(100, 0.12)
+    recorded.host.totals[spans.WAIT, "synchronize", site] = Total(1, 1.0)
+    source = "loss = " + " + ".join(["a_long_name"] * 8)
+    recorded.places[site] = Place("train.py:7", source)
+    text = as_text(recorded)
+    assert "waited for each other in all_reduce at train.py:7" in text.splitlines()[1]
+    assert "largest cost" not in text and source in text
 
 
 def test_uploads_reads_and_retracing_are_named_and_a_clean_loop_is_not_blamed(device):

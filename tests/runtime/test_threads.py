@@ -1,8 +1,10 @@
 """Threads and tasks that share workers."""
 
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 
 import parallel_device as pdev
@@ -51,3 +53,33 @@ def test_inside_run_other_threads_cannot_talk_to_peers(device, call):
     with pytest.raises(pdev.CollectiveError, match="only in the thread"):
         device.run(from_threads)
     assert int(pdev.all_reduce(device.pack([1, 2]))) == 3
+
+
+def in_two_threads(work):
+    threads = [threading.Thread(target=work) for _ in range(2)]
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+    finally:
+        sys.setswitchinterval(interval)
+
+
+@pytest.mark.parametrize("through_a_view", [False, True])
+def test_no_update_is_lost(device, staged, through_a_view):
+    w = pdev.Variable(device.replicate(np.zeros(2)))
+    target = w[::-1] if through_a_view else w
+    add = staged(lambda: np.add(target, 1.0, out=target))
+    in_two_threads(lambda: [add() for _ in range(1500)])
+    assert target.tolist() == w.tolist() == [3000, 3000]
+
+
+def test_two_threads_never_draw_the_same_number(device):
+    with device:
+        rng = pdev.random.default_rng(0, replicated=True)
+    drawn = []
+    in_two_threads(lambda: drawn.extend([rng.random() for _ in range(300)]))
+    assert sorted(map(float, drawn)) == sorted(np.random.default_rng(0).random(600))

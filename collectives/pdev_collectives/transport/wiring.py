@@ -11,6 +11,7 @@ from pdev_core.model.devices import HOST
 from pdev_core.model.groups import Group
 from pdev_core.runtime.caller.controller import check_alive, controller
 from pdev_core.runtime.caller.pool import pool, tell
+from pdev_core.runtime.system import reserve
 from pdev_core.runtime.system.heap import Address, heap
 from pdev_core.runtime.system.interrupts import shield
 from pdev_core.runtime.worker import here
@@ -21,7 +22,7 @@ HOST._group.wiring = Transport()
 def _attach(address: Address) -> None:
     member = here.current_member()
     size = len(member.names)
-    board = Board(heap.adopt(address, Board.nbytes(size), member.rank), size)
+    board = Board(reserve.spending(heap.adopt, address, Board.nbytes(size), member.rank), size)
     member.link = link = SharedMemoryLink(board, member.rank, member.names, member.addresses)
     if here.plugin:
         from pdev_collectives.transport import direct  # which cpu workers never load

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pdev_core.base.sites import warn
-from pdev_core.base.trees import is_array_list
+from pdev_core.base.trees import converts_to_array, is_array_list
 
 Array = NDArray[Any]
 Shape = tuple[int, ...]
@@ -20,13 +20,16 @@ PYTHON_NUMBERS = (bool, int, float, complex)
 SMALL_PRODUCT = 256 << 10  # bytes. `dot` is quicker to call than `matmul`, but clears its result
 
 
+_WHAT_FITS = "tensors hold booleans, numbers, strings, bytes and datetimes"
+_HOW_TO_FIT = (
+    "Convert with astype, split records or mixed columns into one array each, or pack other "
+    "objects for device.run."
+)
+
+
 def check_dtype(dtype: DType) -> DType:
     if dtype.kind in "OV":
-        raise TypeError(
-            f"tensors hold booleans, numbers, strings, bytes and datetimes, not dtype {dtype}. "
-            "Convert with astype, split records or mixed columns into one array each, or pack "
-            "other objects for device.run."
-        )
+        raise TypeError(f"{_WHAT_FITS}, not dtype {dtype}. {_HOW_TO_FIT}")
     return dtype if dtype.isnative else dtype.newbyteorder("=")
 
 
@@ -50,6 +53,9 @@ def as_array(value: Any, dtype: Any = None) -> Array:
     array = np.asarray(value, dtype)
     if array.dtype == object and dtype is None and not isinstance(value, np.ndarray):
         array = _without_objects(array)
+        if array.dtype == object and array.size:
+            names = " and ".join(sorted({type(x).__name__ for x in array.flat}))
+            raise TypeError(f"{_WHAT_FITS}, not dtype object (here {names}). {_HOW_TO_FIT}")
     check_dtype(array.dtype)
     return array
 
@@ -70,7 +76,7 @@ def is_array_like(value: Any) -> bool:
     """Whether `value` stands for an array, and not for some other object."""
     if isinstance(value, (*PYTHON_NUMBERS, str, bytes)):
         return True
-    return hasattr(type(value), "__array__") or is_array_list(value)
+    return converts_to_array(type(value)) or is_array_list(value)
 
 
 def common_dtype(dtypes: Sequence[Any]) -> DType:

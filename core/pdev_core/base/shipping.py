@@ -4,6 +4,7 @@ import functools
 import importlib
 import io
 import sys
+import weakref
 from types import CodeType
 from typing import Any
 
@@ -23,6 +24,18 @@ def _imported(module: str, name: str) -> Any:
     return getattr(importlib.import_module(module), name)
 
 
+# A class that travels by value is one object in each process, which every arrival overwrites.
+_own_classes: weakref.WeakSet[type] = weakref.WeakSet()
+_received_classes: weakref.WeakSet[type] = weakref.WeakSet()
+
+
+def _set_class_state(kind: type, state: tuple[Any, Any]) -> None:
+    """Only a copy of a class is brought up to date. The original has the last word."""
+    if kind not in _own_classes:
+        _received_classes.add(kind)
+        state[0](kind, state[1])
+
+
 _CACHED = type(functools.cache(id))
 
 
@@ -40,7 +53,12 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             for path, module in sys.modules.copy().items():
                 if path != "__main__" and getattr(module, "__dict__", {}).get(name) is x:
                     return _imported, (path, name)
-        return super().reducer_override(x)
+        reduced = super().reducer_override(x)
+        if isinstance(x, type) and reduced is not NotImplemented and len(reduced) == 6:
+            if x not in _received_classes:
+                _own_classes.add(x)
+            return *reduced[:2], (reduced[5], reduced[2]), None, None, _set_class_state
+        return reduced
 
 
 def ship(value: Any) -> bytes:

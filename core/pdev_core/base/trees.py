@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 import functools
+import itertools
 import operator
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
@@ -108,13 +109,22 @@ def _built_in(kind: type) -> NodeType | None:
     return _NAMED_TUPLE if is_named_tuple else _BUILT_IN.get(kind)
 
 
+def converts_to_array(kind: type) -> bool:
+    return hasattr(kind, "__array__") or hasattr(kind, "__array_interface__")
+
+
+def is_record(kind: type) -> bool:
+    """Whether this is a dataclass that does not stand for one array, as `zarr.Array` does."""
+    return dataclasses.is_dataclass(kind) and not converts_to_array(kind)
+
+
 @functools.lru_cache(1024)
 def _in_values(kind: type) -> NodeType | None:
     if found := _registered.get(kind) or _built_in(kind):
         return found
     if issubclass(kind, dict):
         return _OTHER_DICT
-    return _DATACLASS if dataclasses.is_dataclass(kind) else None
+    return _DATACLASS if is_record(kind) else None
 
 
 @functools.lru_cache(1024)
@@ -244,6 +254,30 @@ leaves_of, leaf_paths, items_at_leaves = values.leaves, values.paths, values.at_
 def tree_map(fn: Callable[..., Any], tree: Any, *others: Any) -> Any:
     """Call `fn` on each leaf of `tree`, with the matching leaves of `others`, keeping structure."""
     return values.map(fn, tree, *others)
+
+
+def path_text(path: Path) -> str:
+    return "".join(f"[{key!r}]" for key in path)
+
+
+def map_naming_leaves(fn: Callable[..., Any], tree: Any, *others: Any) -> Any:
+    """`tree_map`, whose errors say which leaf they are about."""
+    count = itertools.count()
+
+    def call(*leaves: Any) -> Any:
+        position = next(count)
+        try:
+            return fn(*leaves)
+        except (TypeError, ValueError) as error:
+            if path := leaf_paths(tree)[position]:
+                where = f"In the {type(leaves[0]).__name__} at {path_text(path)}"
+                if type(error) in (TypeError, ValueError):
+                    error.args = (f"{str(error).rstrip('.')}. {where}.",)
+                else:
+                    error.add_note(where)
+            raise
+
+    return tree_map(call, tree, *others)
 
 
 def find(argument: Any, kind: Kinds) -> list[Any]:

@@ -10,7 +10,6 @@ import numpy as np
 
 from pdev_core.base.arrays import check_dtype
 from pdev_core.base.ownership import is_only_holder
-from pdev_core.base.shipping import ship
 from pdev_core.base.sites import user_site
 from pdev_core.compiler import passes
 from pdev_core.compiler.lowering import has_collectives, lower
@@ -43,6 +42,7 @@ from pdev_core.runtime.caller.controller import PING, controller
 from pdev_core.runtime.caller.pool import pool
 from pdev_core.runtime.protocol import KEEP, PLAN, Command, PlanCall, plain_code
 from pdev_core.runtime.system.interrupts import shield
+from pdev_core.runtime.worker.imports import ship_with_imports
 
 _BUILD = plain_code("function", KEEP, running.build, spans.SETUP)
 _RUN = plain_code("function", PLAN, running.run)
@@ -108,7 +108,7 @@ class _OnWorkers:
             # With this, a device that fails always has a round in which to tell its peers.
             nodes = [*nodes, Node(primitives.barrier, device, [], [], {}, user_site())]
         whole = Program([*olds, *others], nodes, [*program.outputs, *finals])
-        self._recipe = ship(lower(whole, range(len(olds)), True))
+        self._recipe = ship_with_imports(lower(whole, range(len(olds)), True))
         self._together = has_collectives(nodes)
         self._loops = any(node.op.may_not_end for node in all_nodes(nodes))
         self._seconds = 20e-6 + sum(max(0, node.seconds - 18e-6) for node in all_nodes(nodes))

@@ -15,7 +15,9 @@ from pdev_core.base.arrays import Array, Shape
 from pdev_core.base.errors import ClusterError, DeviceLostError
 from pdev_core.base.markup import element
 from pdev_core.base.shipping import ship
+from pdev_core.base.sites import ipython_shell
 from pdev_core.base.texts import size_text
+from pdev_core.eager.transfer.download import FOR_THE_WHOLE
 from pdev_core.model.op import Attrs
 from pdev_core.model.values import HostValue, Traced, Value
 from pdev_core.runtime import spans
@@ -28,6 +30,8 @@ _MOST_CARDS = 8
 _CARD_OPTIONS = {"threshold": 64, "edgeitems": 3, "linewidth": 100}
 _LEAST_SHOWN = 250  # elements that NumPy's own shortening may leave
 _LONGEST_STRING = 80
+
+_has_raised: list[int] = []  # IPython asks for a value's HTML even after its text has raised.
 
 
 class _Part(NamedTuple):
@@ -84,7 +88,9 @@ def _look(value: Value, options: Attrs, is_a_wait: bool) -> str | list[_Part | F
     except (DeviceLostError, ClusterError) as error:
         return _error_text(error)
     if is_a_wait:
+        _has_raised[:] = [value.id] if ipython_shell() else []
         controller.check(group.workers)
+        _has_raised.clear()
     return parts
 
 
@@ -122,6 +128,12 @@ def _labelled(value: Value, parts: list[_Part | Failure]) -> list[tuple[str, _Pa
     return list(zip(names, parts))
 
 
+def _is_partial(value: Value, parts: list[_Part | Failure]) -> bool:
+    """Whether this looks like a reduction of each shard, which is easy to take for the whole's."""
+    are_numbers = all(isinstance(part, _Part) and not part.shape for part in parts)
+    return are_numbers and value.spec.scalar and not value.spec.replicated
+
+
 def describe(value: Value, title: str) -> str:
     if text := _without_data(value, title):
         return f"<{text}>"
@@ -136,6 +148,8 @@ def describe(value: Value, title: str) -> str:
             label, text = str(part.shape), part.text
         text = "\n" + textwrap.indent(text, "    ") if "\n" in text else " " + text
         lines.append(f"  {name} {label}:{text}")
+    if _is_partial(value, parts):
+        lines.append("  For all shards together, write pdev.global_mean(x) for x.mean(), and so on")
     return "\n".join(lines) + ">"
 
 
@@ -152,7 +166,9 @@ def _card(name: str, part: _Part | Failure) -> markup.Html:
     return markup.card([title, f" {part.shape} ", size], markup.preformatted(part.text))
 
 
-def as_html(value: Value, title: str) -> str:
+def as_html(value: Value, title: str) -> str | None:
+    if value.id in _has_raised:
+        return None
     if text := _without_data(value, title):
         return markup.page(_message(text))
     options = _print_options()
@@ -164,8 +180,8 @@ def as_html(value: Value, title: str) -> str:
         lost = markup.badge("cannot be read", markup.RED)
         return markup.page(markup.heading(title, *details, lost), _message(parts))
     if group.size > 1:
-        each = "one value" if value.spec.replicated else f"{group.size} values"
-        details.append(markup.muted(f"{each} on {group.size} devices"))
+        each = "the same" if value.spec.replicated else "a part"
+        details.append(markup.muted(f"{each} on each of {group.size} devices"))
     labelled = _labelled(value, parts)
     failed = [name for name, part in labelled if isinstance(part, Failure)]
     wanted = [*failed, labelled[-1][0], *[name for name, _ in labelled]]
@@ -173,4 +189,5 @@ def as_html(value: Value, title: str) -> str:
     cards = [_card(name, part) for name, part in labelled if name in shown]
     if hidden := len(labelled) - len(cards):
         cards.append(element("div", markup.MUTED, f"and {hidden} more: see t.components"))
-    return markup.page(markup.heading(title, *details), *cards)
+    hint = [element("div", markup.MUTED, FOR_THE_WHOLE)] if _is_partial(value, parts) else []
+    return markup.page(markup.heading(title, *details), *cards, *hint)

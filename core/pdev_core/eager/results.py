@@ -28,13 +28,14 @@ from pdev_core.base.trees import (
 from pdev_core.eager.dispatch import ask, new_value, submit
 from pdev_core.eager.recording import active_logs
 from pdev_core.eager.tensor import Tensor, wrap
-from pdev_core.eager.transfer.upload import finish_queueing, queue_parts
+from pdev_core.eager.transfer.upload import upload
 from pdev_core.model.devices import Device
 from pdev_core.model.values import Spec, Value, spec_of
 from pdev_core.runtime import spans
 from pdev_core.runtime.counts import counts
 from pdev_core.runtime.protocol import KEEP, REQUEST, plain_code
 from pdev_core.runtime.worker import here
+from pdev_core.runtime.worker.imports import ship_with_imports
 
 
 class Handle:
@@ -73,17 +74,21 @@ def for_caller(value: Any) -> bytes:
     return ship(here.plugin.natives_to_host(value) if here.plugin else value)
 
 
-_LOAD = plain_code("pack", KEEP, pickle.loads, spans.TRANSFER)
+def _load(shipped: Any) -> Any:
+    return pickle.loads((here.plugin.to_host(shipped) if here.plugin else shipped).data)
+
+
+_LOAD = plain_code("pack", KEEP, _load, spans.TRANSFER)
 _COPY = plain_code("deepcopy", KEEP, copy.deepcopy)
 _SHIP = plain_code("unpack", REQUEST, for_caller, spans.TRANSFER)
 
 
 def upload_objects(device: Device, objects: Sequence[Any], replicated: bool) -> Handle:
-    parts = [(_LOAD, [ship(item)]) for item in objects]
-    counts.bytes_uploaded += sum(len(shipped) for _, (shipped,) in parts)
+    """Their pickles go as arrays do, so a device with no room for one fails only this command."""
+    pickles = [np.frombuffer(ship_with_imports(item), np.uint8) for item in objects]
+    shipped = upload(device, pickles, pickles[0].dtype, replicated)
     value = new_value(device, _object_spec(device, replicated))
-    queue_parts(device, value, parts)
-    finish_queueing(device)
+    submit(device, _LOAD, value.id, [shipped.id], _SECONDS)
     return _handle(value)
 
 

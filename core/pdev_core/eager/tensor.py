@@ -28,7 +28,7 @@ class TensorApi(ArrayApi):
     single_value: Callable[[Value], Array]
     converted: Callable[[Value], Array]
     as_text: Callable[[Value, str], str]
-    as_html: Callable[[Value, str], str]
+    as_html: Callable[[Value, str], str | None]
     components: Callable[[Tensor], tuple[Tensor, ...]]
     to_device: Callable[[Tensor, str | Device], Tensor]
     to_dlpack: Callable[..., Any]
@@ -121,7 +121,9 @@ class Tensor(ArrayMethods):
             )
         if len(set(lengths)) > 1:
             raise DivergenceError(
-                f"the devices' lengths differ: {lengths}. Use pdev.local_shape(t)[0] or t.shapes."
+                f"the devices' lengths differ: {lengths}. For the whole array, as a plot or a data "
+                "frame needs, use device.gather(t). For each device's own length, use "
+                "pdev.local_shape(t)[0] or t.shapes."
             )
         return lengths[0]
 
@@ -207,7 +209,7 @@ class Tensor(ArrayMethods):
     def __repr__(self) -> str:
         return self._api.as_text(self._value, "Variable" if self._fixed_kind else "Tensor")
 
-    def _repr_html_(self) -> str:
+    def _repr_html_(self) -> str | None:
         return self._api.as_html(self._value, "Variable" if self._fixed_kind else "Tensor")
 
     def __reduce__(self) -> tuple[Any, ...]:

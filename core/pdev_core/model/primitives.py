@@ -6,6 +6,7 @@ They are declared in the layers above, with their gradients. Each declaration se
 from pdev_core.model.op import Op
 
 add: Op
+basic_index: Op
 conjugate: Op
 copy: Op
 eye: Op
@@ -13,6 +14,7 @@ fit: Op  # It sums or broadcasts a gradient to a shape, and casts it.
 fit_like: Op  # The same, to the shape and dtype of a second input.
 ones: Op
 ones_like: Op
+transpose: Op
 write_through_view: Op
 zeros: Op
 zeros_like: Op

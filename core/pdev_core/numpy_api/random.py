@@ -12,6 +12,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from pdev_core.base.arrays import split_lengths
 from pdev_core.base.errors import DivergenceError
 from pdev_core.base.trees import find
+from pdev_core.eager.aliasing.views import write_lock
 from pdev_core.eager.aliasing.writes import overwrite
 from pdev_core.eager.devices import default_device
 from pdev_core.eager.placement import apply, apply_where_it_lies, choose_device
@@ -106,17 +107,18 @@ class Generator:
             attrs["size"] = _as_size(local_shape(out) if takes_outs else attrs["size"])
         if "dtype" in attrs:
             attrs["dtype"] = np.dtype(attrs["dtype"])
-        drawn: tuple[Tensor, Tensor] = (
-            apply(DRAWS[name], self._state, *parameters, **attrs)
-            if split is None
-            else self._draw_shards(name, parameters, split, attrs)
-        )
-        state, sample = drawn
-        if self._state.replicated and not state.replicated:
-            state = self._agreed(name, state, sample)
-        if out is not None:
-            sample = deliver(out, sample, "safe" if name == "permuted" else "no")
-        overwrite(self._state, state)
+        with write_lock:  # Or two threads could draw the same numbers.
+            drawn: tuple[Tensor, Tensor] = (
+                apply(DRAWS[name], self._state, *parameters, **attrs)
+                if split is None
+                else self._draw_shards(name, parameters, split, attrs)
+            )
+            state, sample = drawn
+            if self._state.replicated and not state.replicated:
+                state = self._agreed(name, state, sample)
+            if out is not None:
+                sample = deliver(out, sample, "safe" if name == "permuted" else "no")
+            overwrite(self._state, state)
         return sample
 
     def _agreed(self, name: str, state: Tensor, sample: Tensor) -> Tensor:

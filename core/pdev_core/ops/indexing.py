@@ -14,7 +14,7 @@ from pdev_core.base.arrays import Array, Shape, broadcasts_to, stand_in
 from pdev_core.eager.aliasing.writes import write
 from pdev_core.eager.placement import apply
 from pdev_core.eager.shapes import static_shape
-from pdev_core.model import forms, rules
+from pdev_core.model import forms, primitives, rules
 from pdev_core.model.forms import Axes, Form, Kind
 from pdev_core.model.gradients import unchanged
 from pdev_core.model.op import WRITE, Attrs, Op, Shortcut, Store, define
@@ -172,7 +172,7 @@ _slicing = functools.partial(
 TAKE = _indexing("getitem", form=forms.OPAQUE, c_order="unsure")
 SLICE = _slicing("slice")
 # With an ellipsis, NumPy gives a 0-d view where it would otherwise give a scalar.
-ELLIPSIS_SLICE = _slicing("slice_with_ellipsis", scalar=False)
+ELLIPSIS_SLICE = primitives.basic_index = _slicing("slice_with_ellipsis", scalar=False)
 SET = define(
     "setitem",
     _set,

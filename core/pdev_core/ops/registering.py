@@ -9,7 +9,6 @@ import numpy as np
 
 from pdev_core.autodiff.supplied import for_user, from_user, one_for_each
 from pdev_core.base.arrays import read_only
-from pdev_core.base.shipping import ship
 from pdev_core.base.sites import blaming
 from pdev_core.base.trees import find
 from pdev_core.eager.placement import apply
@@ -17,6 +16,7 @@ from pdev_core.eager.tensor import Tensor
 from pdev_core.model.gradients import Joint
 from pdev_core.model.op import Attrs, Op
 from pdev_core.ops.declaring import Function
+from pdev_core.runtime.worker.imports import ship_with_imports
 
 
 def _on_read_only(*inputs: Any, kernel: Function, attrs: Attrs) -> Any:
@@ -51,7 +51,12 @@ def register_op(name: str, kernel: Function, gradient: Function | None = None) -
         return [from_user(name, g, x, results) if want else None for g, x, want in pairs]
 
     # The kernel travels as an attribute, so that the devices see its globals as they are now.
-    op = Op(name, _on_read_only, gradient=gradient and Joint(rule, exact=True), pickle_attrs=ship)
+    op = Op(
+        name,
+        _on_read_only,
+        gradient=gradient and Joint(rule, exact=True),
+        pickle_attrs=ship_with_imports,
+    )
 
     def call(*inputs: Any, **attrs: Any) -> Any:
         if find(attrs, Tensor):

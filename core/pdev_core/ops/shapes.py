@@ -82,7 +82,7 @@ _viewing(
     c_order="as inputs",
     gradient=(lambda g, *_, axis: np.squeeze(g, axis),),
 )
-_moving(np.transpose, _transpose_back)
+primitives.transpose = _moving(np.transpose, _transpose_back)
 _MATRIX_TRANSPOSE = _moving(
     np.matrix_transpose, _own_inverse(np.matrix_transpose), shortcut=_matrix_transpose_shortcut
 )

@@ -14,6 +14,7 @@ from pdev_core.base.sites import (
     OWN_PACKAGES,
     Site,
     cell_name,
+    ipython_shell,
     is_library,
     package_of,
     site_text,
@@ -116,12 +117,13 @@ class Failure:
         if self._in_user_code:
             filename, line, name = self._chain[-1][0][0]
             error.add_note(f"In {name}, at {site_text((filename, line))}")
-        *earlier, (last_places, last) = self._chain
+        *earlier, (last_places, _) = self._chain  # Its last line is the error's own message.
         if not self._in_user_code and self.site[1]:  # the op's line is all the user's code there is
-            last_places = [(*self.site[:2], f"<{self.op}>"), *last_places]
+            ours = [] if ipython_shell() else last_places
+            last_places = [(*self.site[:2], f"<{self.op}>"), *ours]
         parts = [
             "Traceback (most recent call last):\n" + "".join(map(_frame_text, places)) + last_line
-            for places, last_line in [*earlier, (last_places, last)]
+            for places, last_line in [*earlier, (last_places, "")]
         ]
         text = "\nThat led to:\n\n".join(parts).rstrip()
         error.__cause__ = DeviceTraceback(f"on {self.device}\n{text}")

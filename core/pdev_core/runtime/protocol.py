@@ -26,7 +26,8 @@ Route = int | tuple[int, int]  # A group's number, or that and the rank of one o
 Operand = int | tuple[Any]  # A value's id, or a constant in a tuple of its own.
 Out = int | tuple[int, ...]  # The ids of the results, or the ticket of a request or a plan.
 Message = tuple[
-    Literal["ready", "reply", "failure", "warning", "waiting", "observed"], *tuple[Any, ...]
+    Literal["ready", "reply", "failure", "spoiled", "warning", "waiting", "observed"],
+    *tuple[Any, ...],
 ]
 
 NO_GROUP = -1  # The route of a question about the worker itself.

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import threading
 import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -9,6 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pdev_core.base.arrays import Array
+from pdev_core.base.ownership import is_only_holder
+from pdev_core.eager.aliasing.chains import Link, shortened
 from pdev_core.eager.dispatch import execute
 from pdev_core.eager.placement import apply
 from pdev_core.eager.recording import Recording, active_trace, read, recorded_by, recording
@@ -22,6 +26,12 @@ from pdev_core.runtime.protocol import REQUEST, plain_code
 
 _NOBODY = Recording(())
 _MOST_UNDECIDED = 16  # links in a chain, each of which may keep a whole array alive
+
+_CHAIN = 16  # A chain of views is shortened each time that it has grown by so many.
+
+# Held from reading a tensor's value to replacing it, or to noting that a view depends on it.
+write_lock = threading.RLock()
+os.register_at_fork(after_in_child=write_lock._at_fork_reinit)  # type: ignore[attr-defined]
 
 
 class Derivation(NamedTuple):
@@ -37,9 +47,18 @@ class View(Tensor):
     at the first write to either side, and a view that was a copy becomes a tensor of its own.
     """
 
-    __slots__ = ("_cached", "_derivation", "_first_id", "_parent", "_seen_by", "_undecided")
+    __slots__ = (
+        "_cached",
+        "_depth",
+        "_derivation",
+        "_first_id",
+        "_parent",
+        "_seen_by",
+        "_undecided",
+    )
 
     _cached: Value | None
+    _depth: int  # How many derivations led here, before any shortening.
     _derivation: Derivation
     _first_id: int  # tells when it was made
     _parent: Tensor | None
@@ -48,6 +67,21 @@ class View(Tensor):
 
     @property
     def _value(self) -> Value:
+        value = self._cached
+        if value is not None and recording.get() is self._seen_by:
+            return value
+        with write_lock:
+            self._refresh()
+            if (now := recording.get()) is not self._seen_by and now is not None:
+                self._show_to_tapes(now)
+            assert self._cached is not None
+            return self._cached
+
+    @_value.setter
+    def _value(self, value: Value) -> None:
+        self._cached = value
+
+    def _refresh(self) -> None:
         if self._is_stale() and active_trace() is not None:
             for link in lineage(self):  # while the devices can still be asked
                 if type(link._cached) is not Traced:
@@ -61,14 +95,6 @@ class View(Tensor):
                 op, operands, attrs = view._derivation
                 base = read(view._parent)
                 view._attach(execute(op, base.device, [base, *operands], attrs))
-        if (now := recording.get()) is not self._seen_by and now is not None:
-            self._show_to_tapes(now)
-        assert self._cached is not None
-        return self._cached
-
-    @_value.setter
-    def _value(self, value: Value) -> None:
-        self._cached = value
 
     def _is_stale(self) -> bool:
         """Whether to derive it again: after a write, or for a trace that missed it."""
@@ -129,9 +155,17 @@ class View(Tensor):
 
 def derive(op: Op, parent: Any, /, *inputs: Any, **attrs: Any) -> Any:
     """Apply an op, and keep its result a view of `parent` where NumPy's would be."""
-    result = apply(op, parent, *inputs, **attrs)
     if op.shares == "never" or not isinstance(parent, Tensor):
-        return result
+        return apply(op, parent, *inputs, **attrs)
+    with write_lock:
+        view = _derive(op, parent, inputs, attrs)
+        if type(view) is View and not view._depth % _CHAIN and type(parent) is View:
+            _shorten_above(parent)
+    return view
+
+
+def _derive(op: Op, parent: Tensor, inputs: Sequence[Any], attrs: Attrs) -> Any:
+    result = apply(op, parent, *inputs, **attrs)
     value, base = result._value, parent._value
     operands = [frozen(read(x)) if isinstance(x, Tensor) else x for x in inputs]
     known = value.spec.shapes is not None
@@ -143,6 +177,7 @@ def derive(op: Op, parent: Any, /, *inputs: Any, **attrs: Any) -> Any:
     view = object.__new__(View)
     view._views, view._parent, view._derivation = None, parent, Derivation(op, operands, kept)
     view._undecided, view._first_id = 0, value.id
+    view._depth = parent._depth + 1 if type(parent) is View else 1
     if op.shares == "maybe" or (not known and op.scalar):
         view._undecided = 1 + _undecided_above(parent)
     view._attach(value)
@@ -150,6 +185,36 @@ def derive(op: Op, parent: Any, /, *inputs: Any, **attrs: Any) -> Any:
         for link in lineage(view):
             link._decide()
     return view
+
+
+def _shorten_above(view: View) -> None:
+    """Replace the ancestors that nothing else holds by a few that lead to the same memory."""
+    near: Any = view
+    for _ in range(_CHAIN // 2):  # The loop's variables still hold some of the nearest.
+        if type(near) is View and type(near._parent) is View:
+            view = view if is_only_holder(near, "_parent") else near._parent
+            near = near._parent
+    del near
+    trace, top, links = active_trace(), view, list[Link]()
+    while len(links) < 4 * _CHAIN and is_only_holder(top, "_parent"):
+        above = top._parent
+        if not isinstance(above, View) or (trace and above._first_id < trace.first_id):
+            break
+        above._decide()
+        op, operands, attrs = above._derivation
+        if above._parent is None or operands or (trace and trace.is_abstract):
+            break
+        link = Link(op, attrs, read(above._parent).spec, above._value.spec)
+        if not link.is_simple():
+            break
+        top, links = above, [link, *links]
+    if len(steps := shortened(links)) < len(links):
+        parent: Any = top._parent
+        for op, attrs in steps:
+            parent = _derive(op, parent, (), attrs)
+            parent._undecided = 0
+        value, view._parent = view._value, parent
+        view._attach(value)
 
 
 def _undecided_above(tensor: Tensor | None) -> int:

@@ -10,7 +10,15 @@ import numpy as np
 from pdev_core.base.arrays import Array, DType, Shape
 from pdev_core.base.errors import DivergenceError
 from pdev_core.base.ownership import pinned_by
-from pdev_core.eager.aliasing.views import Derivation, View, drop_views, path_to, root_of, snapshot
+from pdev_core.eager.aliasing.views import (
+    Derivation,
+    View,
+    drop_views,
+    path_to,
+    root_of,
+    snapshot,
+    write_lock,
+)
 from pdev_core.eager.dispatch import execute, fork, host_arrays, host_value
 from pdev_core.eager.placement import as_operand, bring
 from pdev_core.eager.recording import Tape, active_logs, active_trace, need_data, read, recording
@@ -64,6 +72,11 @@ def overwrite(target: Any, value: Any, casting: str = "same_kind") -> Any:
 
 def write(op: Op, target: Tensor, /, *inputs: Any, **attrs: Any) -> None:
     """Run an op that changes its first operand on `target`, and on all that shares its memory."""
+    with write_lock:
+        _write(op, target, inputs, attrs)
+
+
+def _write(op: Op, target: Tensor, inputs: Sequence[Any], attrs: Attrs) -> None:
     root, path = path_to(target)
     if _is_read_only(path):
         raise ValueError("assignment destination is read-only; write to a copy of it")
@@ -168,6 +181,7 @@ def _check_kind(root: Tensor, spec: Spec) -> None:
 
 def prepare_for_write(root: Tensor) -> Value:
     """Give a tensor a value of its own, which a command other than an op will change."""
-    drop_views(root)
-    root._value = value = fork(root._value, root._value.spec)
+    with write_lock:
+        drop_views(root)
+        root._value = value = fork(root._value, root._value.spec)
     return value

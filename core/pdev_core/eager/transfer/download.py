@@ -31,6 +31,11 @@ from pdev_core.runtime.system import machine
 from pdev_core.runtime.system.heap import Address, OwnerGoneError, heap
 from pdev_core.runtime.worker import here
 
+FOR_THE_WHOLE = (
+    "A plain reduction sees only each device's shard. For the whole array x, write "
+    "pdev.global_mean(x) in place of x.mean(), and likewise for sum, max and the rest."
+)
+
 
 def _outline(array: Array) -> tuple[DType, Shape]:
     return array.dtype, array.shape
@@ -145,15 +150,19 @@ def single_value(value: Value) -> Array:
         raise divergence(f"one array on each device, of shapes {value.spec.shapes}")
     arrays: list[Array] = fetch(value)
     if len(arrays) > 1 and not all(same_values(arrays[0], other) for other in arrays[1:]):
-        raise divergence(f"different values, ({' | '.join(map(str, arrays))})")
+        raise DivergenceError(
+            "one value is needed, and this per-device tensor holds different values, "
+            f"({' | '.join(map(str, arrays))}). {FOR_THE_WHOLE} Or use device.unpack(t) or "
+            "device.gather(t) for each device's value."
+        )
     return arrays[0]
 
 
 def divergence(holding: str) -> DivergenceError:
     return DivergenceError(
         f"one value is needed, and this per-device tensor holds {holding}. Use device.unpack(t) "
-        "for each device's array, device.gather(t) to join them, or a global_* reduction such as "
-        "pdev.global_mean(t)."
+        "for each device's array, device.gather(t) to join them, or a global_* reduction of the "
+        "sharded array, such as pdev.global_mean(x) in place of x.mean()."
     )
 
 

@@ -114,7 +114,8 @@ def _contiguous_chunks(array: Array, dtype: DType) -> Iterator[tuple[int, Array]
 
 
 def _to_block(array: Array, dtype: DType) -> Block:
-    block = heap.allocate(array.size * dtype.itemsize)
+    with shield:
+        block = heap.allocate(array.size * dtype.itemsize)
     for start, chunk in _contiguous_chunks(array, dtype):
         block.write(start * dtype.itemsize, chunk)
     return block

@@ -6,10 +6,11 @@ import itertools
 import operator
 import pickle
 import select
-import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
+from pdev_core.base.errors import Error
 from pdev_core.model.groups import Group, Worker
 from pdev_core.runtime.caller import watchers
 from pdev_core.runtime.caller.output import PipedOutput
@@ -19,7 +20,7 @@ from pdev_core.runtime.caller.reports import Reports
 from pdev_core.runtime.counts import counts
 from pdev_core.runtime.protocol import Message, Packed
 from pdev_core.runtime.system.channel import Channel, framed
-from pdev_core.runtime.system.interrupts import shield
+from pdev_core.runtime.system.interrupts import runtime_lock, shield
 
 Replies = dict[Worker, Any]
 
@@ -32,7 +33,8 @@ def frame_of(number: int, commands: list[Packed]) -> bytes:
 
 class Connections:
     def __init__(self) -> None:
-        self.lock = threading.RLock()
+        self.lock = runtime_lock
+        self.reconcile: Callable[[Group], None]  # The collectives set it.
         self.groups: dict[int, Group] = {}  # the open ones
         self.touched: set[int] = set()  # the groups that have been sent commands of late
         self.replies: dict[int, Replies] = {}  # to each request that is still wanted
@@ -173,6 +175,9 @@ class Connections:
                 self.replies[message[1]][worker] = message[2]
         elif message[0] == "failure":
             self.reports.add_failure(worker, message[1])
+        elif message[0] == "spoiled":
+            with suppress(KeyError, Error):  # Its group has closed, or has lost a worker.
+                self.reconcile(self.groups[message[1]])
         elif message[0] == "warning":
             self.reports.add_warning(worker, message[1])
         elif message[0] == "waiting":
@@ -203,7 +208,6 @@ class Connections:
         for hub in self._hubs.values():
             hub.end()
         self._poller.close()
-        self.lock = threading.RLock()
         for group in self.groups.values():
             group.steps.clear()
         self.groups.clear()

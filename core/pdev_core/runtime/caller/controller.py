@@ -20,6 +20,7 @@ from pdev_core.runtime.caller.connections import Connections, Replies, frame_of
 from pdev_core.runtime.caller.process import LocalWorker
 from pdev_core.runtime.failures import Failure
 from pdev_core.runtime.protocol import (
+    FREE,
     NO_GROUP,
     REQUEST,
     SPIN_SECONDS,
@@ -30,7 +31,7 @@ from pdev_core.runtime.protocol import (
     plain_code,
 )
 from pdev_core.runtime.system import cores
-from pdev_core.runtime.system.interrupts import shield
+from pdev_core.runtime.system.interrupts import is_collecting, shield
 
 # In estimated seconds of work. Batches grow while the caller runs ahead, and start small again
 # after each wait, so that workers start soon and are then interrupted seldom.
@@ -88,7 +89,11 @@ class Controller(Connections):
 
     def _flush(self) -> None:
         take = self.queue.popleft
-        self.send_commands([take() for _ in range(len(self.queue))])
+        commands = [take() for _ in range(len(self.queue))]
+        if is_collecting():  # A `__del__` that is yet to run may need what these free.
+            self.queue.extend([command for command in commands if command[1] == FREE])
+            commands = [command for command in commands if command[1] != FREE]
+        self.send_commands(commands)
 
     def ping(
         self, workers: Sequence[Worker], code: bytes = PING, arguments: Sequence[Any] = ()

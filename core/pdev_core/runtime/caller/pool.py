@@ -172,7 +172,6 @@ class Pool:
         if not self._has_had_workers:
             self._has_had_workers = True
             housekeeper.start(self._end_unclaimed)
-            atexit.register(self._shut_down)
             os.register_at_fork(after_in_child=self._after_fork)
 
     # Clusters
@@ -321,8 +320,8 @@ class Pool:
             controller.wait_for_answers(ticket, workers, _FINISH_SECONDS)
         controller.forget(ticket)
 
-    def _shut_down(self) -> None:
-        if self.forked:
+    def shut_down(self) -> None:
+        if self.forked or not self._has_had_workers:
             return
         workers = [*self._workers.values(), *self._retiring]
         try:
@@ -347,4 +346,5 @@ class Pool:
 
 
 pool = Pool()
+atexit.register(pool.shut_down)  # Now, so that it runs after the handlers of the user's program.
 os.register_at_fork(after_in_child=pool.start_afresh)

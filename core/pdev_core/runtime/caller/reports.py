@@ -32,10 +32,6 @@ class Reports:
             self._warnings.setdefault(warning, []).append(worker.name)
         self.pending = True
 
-    def first_unraised(self) -> Failure | None:
-        failures = list(self._failures.values())
-        return first_failure(failures) if failures else None
-
     def take_failures(self, workers: Iterable[Worker]) -> list[Failure]:
         taken = [self._failures.pop(worker, None) for worker in workers]
         return [failure for failure in taken if failure is not None]

@@ -17,6 +17,7 @@ class Channel:
         self.fd: int = connection.fileno()
         self.unsent: deque[bytes | memoryview] = deque()
         self._unread = bytearray()
+        self._arrived = b""  # It waits here if there was no memory to add it to the rest.
 
     def send(self, frame: bytes | memoryview) -> None:
         self.unsent.append(frame)
@@ -43,22 +44,29 @@ class Channel:
         # Only a large message gets large reads: for a backlog of small ones they fragment the heap.
         is_large = self._unread and int.from_bytes(self._unread[:_PREFIX], "little") >> 18
         try:
-            data = os.read(self.fd, 1 << (20 if is_large else 16))
+            data = self._arrived or os.read(self.fd, 1 << (20 if is_large else 16))
         except BlockingIOError:
             return []
         except OSError:
             data = b""
         if not data:
             raise EOFError
-        unread = self._unread
+        unread, self._arrived = self._unread, data
         if not unread and len(data) == _PREFIX + int.from_bytes(data[:_PREFIX], "little"):
-            return [data[_PREFIX:]]
+            messages, self._arrived = [data[_PREFIX:]], b""
+            return messages
+        before, start, found = len(unread), 0, []
         unread += data
-        messages = []
-        while len(unread) >= _PREFIX:
-            end = _PREFIX + int.from_bytes(unread[:_PREFIX], "little")
-            if len(unread) < end:
-                break
-            messages.append(unread[_PREFIX:end])
-            del unread[:end]
-        return messages
+        try:
+            while len(unread) >= start + _PREFIX:
+                end = start + _PREFIX + int.from_bytes(unread[start : start + _PREFIX], "little")
+                if len(unread) < end:
+                    break
+                found.append(unread[start + _PREFIX : end])
+                start = end
+        except MemoryError:
+            del unread[before:]
+            raise
+        self._arrived = b""
+        del unread[:start]
+        return found

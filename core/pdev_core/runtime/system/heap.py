@@ -11,7 +11,6 @@ from __future__ import annotations
 
 import mmap
 import os
-import threading
 import time
 from collections import defaultdict, deque
 from collections.abc import Sequence
@@ -22,6 +21,8 @@ import numpy as np
 from pdev_core.base.arrays import Array, Shape
 from pdev_core.model.names import MAX_DEVICES
 from pdev_core.runtime.system import machine
+from pdev_core.runtime.system.interrupts import runtime_lock
+from pdev_core.runtime.system.semaphores import fence
 
 Address = tuple[int, int]  # an arena's key, and an offset in it
 
@@ -39,11 +40,24 @@ class OwnerGoneError(Exception):
 
 
 class _Arena:
-    def __init__(self, key: int, fd: int) -> None:
+    def __init__(self, key: int, fd: int, offset: int = 0, length: int = 0) -> None:
         self.key = key
-        self.memory = mmap.mmap(fd, 0)
+        self.memory = mmap.mmap(fd, length, offset=offset)
         self.start = np.frombuffer(self.memory, np.uint8).ctypes.data
         self.end = self.start + len(self.memory)
+
+
+def _mapped(key: int, offset: int = 0, length: int = 0) -> _Arena:
+    pid, fd = divmod(key, 1 << _FD_BITS)
+    try:
+        with open(f"/proc/{pid}/fd/{fd}", "r+b", buffering=0) as file:
+            return _Arena(key, file.fileno(), offset, length)
+    except (FileNotFoundError, ProcessLookupError, PermissionError) as error:
+        if isinstance(error, PermissionError) and machine.is_alive(pid):
+            raise
+        raise OwnerGoneError(pid) from None
+    except OSError as error:
+        raise MemoryError(f"cannot map the shared memory of process {pid}: {error}") from error
 
 
 class _Span:
@@ -92,12 +106,12 @@ class Block(np.ndarray[Any, Any]):
 
     def __del__(self) -> None:
         if not self.forked:  # a forked child must not give up its parent's hold
+            fence()  # Or the owner could reuse it before this process's last read is done.
             self.memory[self.holder_flag] = 0
 
 
 class Heap:
     def __init__(self) -> None:
-        self._lock = threading.Lock()
         self._arenas: dict[int, _Arena] = {}
         self._newest: _Arena | None = None
         self._top = 0
@@ -109,7 +123,7 @@ class Heap:
         # Eight sizes to each doubling. What a block does not touch costs no memory.
         grain = max(mmap.PAGESIZE, 1 << max(0, (nbytes + _FLAGS).bit_length() - 4))
         size = -(-(nbytes + _FLAGS) // grain) * grain
-        with self._lock:
+        with runtime_lock:
             used = self._used[size]
             # The two newest first, which may still be in cache; then the oldest, in turn.
             for turn in range(min(_SEARCH, len(used))):
@@ -131,7 +145,14 @@ class Heap:
 
     def adopt(self, address: Address, nbytes: int, place: int) -> Block:
         """Take up a block that was lent to this process."""
-        return self._hold(self._arena(address[0]), address[1], nbytes, 1 + place)
+        key, offset = address
+        try:
+            return self._hold(self._arena(key), offset, nbytes, 1 + place)
+        except MemoryError:  # There may still be room for the block alone.
+            part = _mapped(key, offset - _FLAGS, _FLAGS + nbytes)
+        block = self._hold(part, _FLAGS, nbytes, 1 + place)
+        block.address = address
+        return block
 
     def view(self, address: Address, shape: Shape | int, dtype: Any) -> Array:
         """Memory that someone else holds for as long as the view is used."""
@@ -165,7 +186,7 @@ class Heap:
         if time.monotonic() < self._next_trim:
             return
         self._next_trim = time.monotonic() + TRIM_SECONDS
-        with self._lock:
+        with runtime_lock:
             spans = [span for used in self._used.values() for span in used]
             pids = {key >> _FD_BITS for key in tuple(self._arenas)}
             pids.update(*[span.holders for span in spans])
@@ -208,17 +229,7 @@ class Heap:
         return _Span(self._newest, self._top - size, size)
 
     def _arena(self, key: int) -> _Arena:
-        arena = self._arenas.get(key)
-        if arena is None:
-            pid, fd = divmod(key, 1 << _FD_BITS)
-            try:
-                with open(f"/proc/{pid}/fd/{fd}", "r+b", buffering=0) as file:
-                    arena = self._arenas[key] = _Arena(key, file.fileno())
-            except (FileNotFoundError, ProcessLookupError, PermissionError) as error:
-                if isinstance(error, PermissionError) and machine.is_alive(pid):
-                    raise
-                raise OwnerGoneError(pid) from None
-        return arena
+        return self._arenas.get(key) or self._arenas.setdefault(key, _mapped(key))
 
 
 heap = Heap()

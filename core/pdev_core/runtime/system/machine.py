@@ -131,3 +131,14 @@ def anonymous_file() -> int:
     if fd < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return fd
+
+
+def file_mapped_at(address: int) -> tuple[str, int] | None:
+    """The present path of the file that writes to this address reach, and the offset in it."""
+    with open("/proc/self/maps", "rb") as maps:
+        for line in maps:
+            span, permissions, offset, *rest = os.fsdecode(line).rstrip("\n").split(maxsplit=5)
+            start, stop = (int(bound, 16) for bound in span.split("-"))
+            if start <= address < stop and permissions.endswith("s"):
+                return rest[-1], int(offset, 16) + address - start
+    return None

@@ -21,3 +21,14 @@ def initialise(semaphore: Semaphore) -> None:
 def wait_for(semaphore: Semaphore, seconds: float) -> int:
     deadline = (ctypes.c_long * 2)(*divmod(time.time_ns() + int(seconds * 1e9), 10**9))
     return int(_libc.sem_timedwait(semaphore, deadline))
+
+
+_own = ctypes.create_string_buffer(32)
+_OWN = Semaphore(ctypes.addressof(_own))
+initialise(_OWN)
+
+
+def fence() -> None:
+    """Earlier reads and writes are done before any later one. It is a release, then an acquire."""
+    post(_OWN)
+    try_wait(_OWN)

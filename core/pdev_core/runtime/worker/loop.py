@@ -12,6 +12,7 @@ from typing import Any
 from pdev_core.base.shipping import ship
 from pdev_core.base.sites import frames, site_in_plan, with_gradient
 from pdev_core.runtime.protocol import REQUEST, SPIN_SECONDS, Code, Message, Packed, Warned
+from pdev_core.runtime.system import reserve
 from pdev_core.runtime.system.channel import Channel, framed
 from pdev_core.runtime.system.heap import TRIM_SECONDS, Block, heap
 from pdev_core.runtime.worker import cancellation, here, observing
@@ -58,10 +59,10 @@ class Loop:
         while not poll(0):
             os.sched_yield()
             if time.monotonic() > deadline:
-                heap.trim()
+                reserve.spending(heap.trim)
                 busy = True
                 while not poll(TRIM_SECONDS * 1000):
-                    heap.trim()
+                    reserve.spending(heap.trim)
                     observing.hand_in(self.send)  # so that little is lost with this worker
                     if busy and self._trim_malloc is not None:
                         self._trim_malloc(0)
@@ -69,15 +70,16 @@ class Loop:
                 return
 
     def run(self) -> None:
+        reserve.refill()
         self.send(("ready",))
         while True:
             self._wait()
-            for message in self._channel.receive():
+            for message in reserve.spending(self._channel.receive):
                 if message:
-                    self._execute(*pickle.loads(message))
+                    self._execute(*reserve.spending(pickle.loads, message))
                 else:
                     self._forget_caller()
-            heap.trim()
+            reserve.spending(heap.trim)
 
     def _execute(self, number: int, commands: list[Packed]) -> None:
         member = here.member = here.members.get(number) or self._add_member(number)

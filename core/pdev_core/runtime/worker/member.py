@@ -15,6 +15,7 @@ from pdev_core.base.ownership import make_writable
 from pdev_core.model.attributes import localize
 from pdev_core.model.link import Link
 from pdev_core.model.op import COLLECTIVE, COMPUTE, REPLACE, WRITE, WRITES
+from pdev_core.model.values import is_replicated
 from pdev_core.runtime import spans
 from pdev_core.runtime.counts import counts
 from pdev_core.runtime.failures import FailedInput, Failure
@@ -30,6 +31,7 @@ from pdev_core.runtime.protocol import (
     Packed,
     PlanCall,
 )
+from pdev_core.runtime.system import reserve
 
 Runner = Callable[[Any, Any], None]  # It takes a command's `out` and its operands.
 
@@ -38,6 +40,10 @@ class _Values(dict[Any, Any]):
     def __init__(self) -> None:
         self.failed: dict[Any, Failure] = {}
         self.device = ""
+
+    def fail(self, id: int, failure: Failure) -> None:
+        self.pop(id, None)
+        self.failed[id] = failure
 
     def __missing__(self, id: int) -> Any:
         if id not in self.failed:
@@ -60,12 +66,14 @@ class Member:
         self.values = _Values()
         self.send = send
         self.running: Packed | None = None
+        # By command, the replicated values that it failed to make or to write. Peers may not have.
+        self.spoiled: dict[int, list[int]] = {}
         self._runners: dict[bytes, tuple[Runner, bool]] = {}  # With whether each counts as an op.
         self._last_failed_request: tuple[Out, Failure | None] = 0, None
 
     def join(self, rank: int, names: tuple[str, ...], addresses: tuple[int, ...]) -> None:
         self.rank, self.names, self.addresses, self.link = rank, names, addresses, None
-        self.values.device = names[rank]
+        self.values.device, self.spoiled = names[rank], {}
 
     @property
     def command(self) -> Command:
@@ -82,11 +90,13 @@ class Member:
                 continue
             self.running = command
             try:
-                run, is_op = runners.get(code) or self._prepare(code)
+                run, is_op = runners.get(code) or reserve.spending(self._prepare, code)
                 ops += is_op
                 run(out, operands)
+            except MemoryError as error:
+                reserve.with_reserve(self._fail, error)
             except BaseException as error:
-                self._fail(error)
+                reserve.spending(self._fail, error)
         self.running = None
         counts.ops += ops
 
@@ -107,18 +117,30 @@ class Member:
         return failure if failed == ticket else None
 
     def _fail(self, error: BaseException) -> None:
-        failure, (_, code, out, operands, _) = self.failure_of(error), self.command
+        failure, (route, code, out, operands, _) = self.failure_of(error), self.command
         role = Code.decode(code).role
         if role == REQUEST:
             self._last_failed_request = out, failure
             self.send(("reply", out, failure))
             return
-        if role not in WRITES:
-            results = PlanCall(*operands).results if role == PLAN else out
-            for id in [results] if isinstance(results, int) else results:
-                self.values.failed[id] = failure
         # The caller sees a death for itself, and has heard of a failed input already.
-        if not isinstance(error, FailedInput) and failure.lost_pid is None:
+        is_news = not isinstance(error, FailedInput) and failure.lost_pid is None
+        ids = [out] if isinstance(out, int) else list(out)
+        made, written = ([], ids) if role in WRITES else (ids, [])
+        if role == PLAN:
+            call = PlanCall(*operands)
+            made, written = list(call.results), list(call.held)
+            if not call.is_together and any(map(is_replicated, made)):
+                # Here a per-device input alone can spoil a replicated result.
+                is_news |= any(
+                    id in self.values.failed and not is_replicated(id) for id in call.inputs
+                )
+        self.values.failed.update(dict.fromkeys(made, failure))
+        if (replicated := list(filter(is_replicated, made + written))) and len(self.names) > 1:
+            if not self.spoiled:
+                self.send(("spoiled", route if isinstance(route, int) else route[0]))
+            self.spoiled[ids[0]] = replicated
+        if is_news:
             self.send(("failure", failure))
 
     def _prepare(self, encoded: bytes) -> tuple[Runner, bool]:

@@ -13,6 +13,7 @@ import numpy as np
 from pdev_core.base.errors import TraceError
 from pdev_core.base.errstate import error_modes
 from pdev_core.base.sites import warn
+from pdev_core.eager.aliasing.views import write_lock
 from pdev_core.eager.recording import recorded_by, recording
 from pdev_core.eager.tensor import Tensor
 from pdev_core.model.devices import scope
@@ -118,8 +119,11 @@ class TraceCache:
             call, concrete, names = self._find(call, True)
         except VariableCreated:
             return self._fn(*self._with_owner(args), **kwargs)
-        if concrete.rebinds or (call.arrays and concrete.written):
-            return self._run_with_effects(concrete, names, call)
+        if concrete.rebinds or concrete.written:
+            with write_lock:
+                if concrete.rebinds or call.arrays or active is not None:
+                    return self._run_with_effects(concrete, names, call)
+                return concrete.run(names, call.inputs)
         return concrete.run(names, call.inputs) if active is None else concrete.replay(call.inputs)
 
     def _run_with_effects(self, concrete: Concrete, names: Names, call: Call) -> Any:

@@ -67,7 +67,7 @@ class Guard:
         self._paths, self._constant_roots = list(places), constant_roots
         self._dead: list[Any] = []  # An object that has died may have left its id to another.
         self._watched = []
-        self._steps: list[tuple[bool, int, Reader, Any, int, Any]] = []
+        self._steps: list[tuple[bool, Any, Reader, Any, int, Any]] = []
         numbers = {path: number for number, path in enumerate(places)}
         parents = {path[:-1] for path in places}
         for path, (_, x) in places.items():

@@ -1,0 +1,35 @@
+"""Address space that a worker keeps aside, so that it can still talk when it has run out."""
+
+from __future__ import annotations
+
+import mmap
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+_PIECE, _PIECES = 4 << 20, 12  # Their pages are never touched, so they take no memory.
+_held: list[mmap.mmap] = []
+
+
+def refill() -> None:
+    with suppress(OSError, MemoryError):
+        while len(_held) < _PIECES:
+            _held.append(mmap.mmap(-1, _PIECE, mmap.MAP_PRIVATE))
+
+
+def spending(work: Callable[..., T], *arguments: Any) -> T:
+    """Do work that must not fail for lack of memory, and that can start again if it does."""
+    try:
+        return work(*arguments)
+    except (MemoryError, ImportError):  # A library that cannot be mapped raises the latter.
+        return with_reserve(work, *arguments)
+
+
+def with_reserve(work: Callable[..., T], *arguments: Any) -> T:
+    _held.clear()
+    try:
+        return work(*arguments)
+    finally:
+        refill()

@@ -1,0 +1,83 @@
+"""A worker imports what its caller would: from the same places, and anew after a reload."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import pickle
+import sys
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from pdev_core.base.shipping import ship
+from pdev_core.base.sites import OWN_PACKAGES
+from pdev_core.runtime.system.machine import working_directory
+from pdev_core.runtime.worker import here
+
+_imported: set[str] = set()  # The modules that the caller has had, and so a worker may have.
+_reloads: dict[str, bytes] = {}  # A token for each module's latest reload, oldest first.
+
+
+class Imports(NamedTuple):
+    path: list[str]
+    directory: str | None
+    reloads: dict[str, bytes]
+
+    def follow(self) -> None:
+        """On a worker."""
+        path = self.path + [entry for entry in here.own_path if entry not in self.path]
+        if path != sys.path:
+            sys.path[:] = path
+        if not here.own_path:
+            # Follow the caller into a deleted one too, or relative paths would lead elsewhere.
+            os.chdir(self.directory or f"/proc/{os.getppid()}/cwd")
+        elif self.directory and os.access(self.directory, os.X_OK):  # A cluster may not have it.
+            os.chdir(self.directory)
+        for name, token in self.reloads.items():
+            if _reloads.get(name) != token and name in sys.modules:
+                importlib.reload(sys.modules[name])
+            _reloads[name] = token
+
+
+class _ReloadWatcher:
+    """An import finder that finds nothing. Python asks it about each reload too."""
+
+    @staticmethod
+    def find_spec(name: str, path: object = None, target: object = None) -> None:
+        is_again = target is not None or (name in _imported and name not in sys.modules)
+        if is_again and name.partition(".")[0] not in OWN_PACKAGES:
+            _reloads.pop(name, None)
+            _reloads[name] = os.urandom(8)
+
+
+sys.meta_path.insert(0, _ReloadWatcher)
+
+
+def callers_imports() -> Imports:
+    if len(sys.modules) > len(_imported):
+        _imported.update(sys.modules.copy())
+    return Imports(sys.path[:], working_directory(), _reloads.copy())
+
+
+def note_reloaded_everywhere(names: Iterable[str]) -> None:
+    for name in names:
+        _reloads.pop(name, None)
+
+
+class _Shipped(NamedTuple):
+    imports: Imports
+    value: bytes
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _load, tuple(self)
+
+
+def _load(imports: Imports, value: bytes) -> Any:
+    if here.is_busy():
+        imports.follow()
+    return pickle.loads(value)
+
+
+def ship_with_imports(value: Any) -> bytes:
+    """A pickle of the user's code, which first sets a worker up to import it."""
+    return pickle.dumps(_Shipped(callers_imports(), ship(value)))
