@@ -64,3 +64,14 @@ def test_writes_to_a_memory_map_reach_its_file(device, tmp_path):
     (tmp_path / "a.npy").unlink()
     with pytest.warns(UserWarning, match="will not reach the file"):
         assert device.unpack(device.run(np.sum, whole)) == [expected.sum()] * 2
+
+
+def test_a_reload_that_failed_stops_nothing(device, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "mistyped.py").write_text("def one(_):\n    return 1\n")
+    module = importlib.import_module("mistyped")
+    assert device.map(module.one, [0, 0]) == [1, 1]
+    (tmp_path / "mistyped.py").write_text("def one(")
+    with pytest.raises(SyntaxError):
+        importlib.reload(module)
+    assert device.map(module.one, [0, 0]) == [1, 1]

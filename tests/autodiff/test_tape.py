@@ -598,3 +598,12 @@ def test_a_closed_device_says_so(devices):
     device.close()
     with pytest.raises(pdev.PlacementError, match="closed"):
         tape.gradient(y, w)
+
+
+def test_reading_a_loss_that_is_then_scaled_is_quiet(device):
+    w = pdev.Variable(device.replicate([1.0, 2.0]))
+    with pdev.GradientTape() as tape:
+        loss = (w * w).sum()
+        shown = float(loss)
+        scaled = loss / 4.0
+    assert (shown, tape.gradient(scaled, w).tolist()) == (5, [0.5, 1])

@@ -1,6 +1,7 @@
 """The user's code where it is least expected: signal handlers, `__del__` and `atexit`."""
 
 import gc
+import signal
 
 import numpy as np
 import pytest
@@ -84,3 +85,14 @@ def test_a_finaliser_in_a_cycle_reads_its_tensor(device):
         w += 1
     gc.collect()
     assert sorted(seen) == np.arange(1.0, 501).tolist()
+
+
+def test_a_signal_during_a_trace_sees_real_tensors(device):
+    w, seen = pdev.Variable(device.replicate(3.0)), []
+    step = pdev.function(lambda: (w.assign_add(1.0), signal.raise_signal(signal.SIGUSR1)))
+    before = signal.signal(signal.SIGUSR1, lambda *_: seen.append(float(w)))
+    try:
+        step()
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    assert (seen, float(w)) == ([3], 4)

@@ -4,10 +4,12 @@ must see the same with `pdev.function` as without."""
 import dataclasses
 import functools
 import gc
+import json
 import math
 import numbers
 import operator
 import random
+import threading
 import types
 import weakref
 
@@ -385,6 +387,47 @@ def what_helpers_read_is_read_again(staged, x):
     seen.append(f(x))
     helper.__defaults__ = (3,)
     return seen, f(x)
+
+
+@case
+def what_it_never_reads_may_change(staged, x):
+    class Trainer:
+        def __init__(self):
+            self.loss, self.step, self.optimiser = [], 0, types.SimpleNamespace(step=abs)
+
+        @staged
+        def train(self, x):
+            return {"loss": self.optimiser.step(x)}
+
+    class Net:
+        activation = "tanh"
+
+        @staged
+        def forward(self, x):
+            return getattr(np, self.activation)(x)
+
+    trainer, net = Trainer(), Net()
+    for _ in range(12):  # A trace for each would warn.
+        trainer.loss.append(net.forward(trainer.train(x)["loss"]))
+        trainer.step += 1
+    return trainer.loss
+
+
+@case
+def a_changed_float_is_still_a_float(staged, x):
+    cfg, table = {"p": 0.5}, {"0.5": 1, "0.1": 2, "0.2": 3}
+    mode = threading.local()
+    bodies = [
+        lambda x: x * table[f"{cfg['p']}"],
+        lambda x: x * len(json.dumps(cfg["p"] / 3)),
+        lambda x: x * (cfg["p"] if type(cfg["p"]) is float else -1),
+        lambda x: x * mode.p,
+    ]
+    functions, seen = list(map(staged, bodies)), []
+    for cfg["p"] in (0.5, 0.1, 0.2):
+        mode.p = cfg["p"]
+        seen += [f(x) for f in functions]
+    return seen
 
 
 @case

@@ -35,5 +35,6 @@ def warn_of_cuts(log: Log, targets: Sequence[Value], sources: Iterable[int]) -> 
                     returns.append(x.id)
     latest, cuttable = max(returns, default=0), varying - {x.id for x in targets}
     cuts = [x for x in log.conversions if x.id in cuttable and x.before < latest]
+    cuts = [x for x in cuts if not (x.is_spelled_out and x.id in needed)]
     for site in dict.fromkeys(cut.site for cut in cuts):
         warn_at(UserWarning(_MESSAGE), site)

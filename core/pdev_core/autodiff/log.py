@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from pdev_core.base.sites import NO_SITE, Site, user_site
+from pdev_core.base.sites import NO_SITE, Site, frames, is_library, user_site
 from pdev_core.eager.tensor import Tensor
 from pdev_core.model.attributes import frozen_attrs
 from pdev_core.model.devices import Device
@@ -40,6 +40,7 @@ class Conversion(NamedTuple):
     id: int
     before: int  # The values that were made afterwards have higher ids than this.
     site: Site
+    is_spelled_out: bool  # The user wrote `float(t)`, as one does to read a loss.
 
 
 def _without_data(x: Any) -> Any:
@@ -117,7 +118,9 @@ class Log:
 
     def note_conversion(self, value: Value) -> None:
         if value.id in self.tracked:
-            self.conversions.append(Conversion(value.id, next(value_ids), user_site(2)))
+            code = next(frame for frame in frames() if not is_library(frame)).f_code
+            is_float = value.spec.size == 1 and {"float", "math"} & {*code.co_names} == {"float"}
+            self.conversions.append(Conversion(value.id, next(value_ids), user_site(2), is_float))
 
     def has_missed(self, value: Value, first_id: int) -> bool:
         """Whether a view's value was derived unseen, other than under `stop_recording`."""

@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import itertools
 import operator
+import re
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -114,8 +115,16 @@ def converts_to_array(kind: type) -> bool:
 
 
 def is_record(kind: type) -> bool:
-    """Whether this is a dataclass that does not stand for one array, as `zarr.Array` does."""
-    return dataclasses.is_dataclass(kind) and not converts_to_array(kind)
+    """Whether this is a dataclass that does not stand for one array, as `zarr.Array` does.
+
+    One with several fields and no more of an array's ways than a conversion is still a record.
+    """
+    if not dataclasses.is_dataclass(kind) or not converts_to_array(kind):
+        return dataclasses.is_dataclass(kind)
+    fields = {field.name: str(field.type) for field in dataclasses.fields(kind)}
+    has_metadata = any(re.search(r"\b(int|str|tuple)\b", text) for text in fields.values())
+    ways = {"shape", "dtype", "__getitem__", "__len__"} & {*dir(kind), *fields}
+    return len(fields) > 1 and not (ways or has_metadata)
 
 
 @functools.lru_cache(1024)

@@ -15,7 +15,7 @@ from pdev_core.compiler import passes
 from pdev_core.compiler.lowering import has_collectives, lower
 from pdev_core.compiler.plans import running
 from pdev_core.compiler.plans.plan import Plan
-from pdev_core.eager.aliasing.views import drop_views
+from pdev_core.eager.aliasing.views import drop_views, without_write_lock
 from pdev_core.eager.aliasing.writes import overwrite
 from pdev_core.eager.dispatch import fork, host_arrays, host_value, new_value, submit
 from pdev_core.eager.tensor import wrap
@@ -159,7 +159,8 @@ class _OnWorkers:
                 Command(number, PING, ticket, (), site),
             )
             timeout = self._device._options.timeout
-            controller.wait(workers, replies, lambda: len(replies) == len(workers), timeout)
+            with without_write_lock():
+                controller.wait(workers, replies, lambda: len(replies) == len(workers), timeout)
         finally:
             with shield:
                 controller.cancel(ticket, workers)

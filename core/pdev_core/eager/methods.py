@@ -145,11 +145,13 @@ class ArrayMethods:
         return array if dtype is None else array.astype(dtype, copy=False)
 
     item = _on_the_value("item")
-    tolist = _on_the_value("tolist")
     tobytes = _on_the_value("tobytes")
     tofile = _on_the_value("tofile")
     dump = _on_the_value("dump")
     dumps = _on_the_value("dumps")
+
+    def tolist(self) -> Any:
+        return self._converted().tolist()
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
         return self._api.call_ufunc(ufunc, method, inputs, kwargs)

@@ -42,9 +42,10 @@ def _arithmetic(function: Callable[..., Any], ufunc: np.ufunc) -> tuple[Any, Any
 class Scalar:
     """Stands for a Python or NumPy scalar. It is no subclass of float, which C code would read."""
 
-    __slots__ = ("id", "trace", "value")
+    __slots__ = ("id", "is_argument", "trace", "value")
 
     id: int
+    is_argument: bool  # Text that is made from one is fixed. Any other must give eager results.
     trace: TraceOfScalar
     value: Any  # in the call that is being traced
 
@@ -109,10 +110,13 @@ class Scalar:
         return hash(self.pinned())
 
     def __format__(self, spec: str) -> str:
-        return format(self.value, spec)
+        return format(self._for_text(), spec)
 
     def __repr__(self) -> str:
-        return repr(self.value)
+        return repr(self._for_text())
+
+    def _for_text(self) -> Any:
+        return self.value if self.is_argument or not self.trace.is_open else self.pinned()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self.value), (self.pinned(),)

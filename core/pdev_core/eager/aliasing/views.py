@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,6 +33,18 @@ _CHAIN = 16  # A chain of views is shortened each time that it has grown by so m
 # Held from reading a tensor's value to replacing it, or to noting that a view depends on it.
 write_lock = threading.RLock()
 os.register_at_fork(after_in_child=write_lock._at_fork_reinit)  # type: ignore[attr-defined]
+
+
+@contextmanager
+def without_write_lock() -> Iterator[None]:
+    """For a long wait, after the command that writes has been queued."""
+    lock: Any = write_lock
+    state = lock._release_save() if lock._is_owned() else None  # As `threading.Condition` does.
+    try:
+        yield
+    finally:
+        if state is not None:
+            lock._acquire_restore(state)
 
 
 class Derivation(NamedTuple):

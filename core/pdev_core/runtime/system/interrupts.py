@@ -10,9 +10,12 @@ from __future__ import annotations
 
 import _signal  # type: ignore[import-not-found]  # `signal` adds microseconds of enum lookups
 import collections
+import contextvars
 import gc
 import os
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import compress
 from types import FrameType
 from typing import Any
@@ -115,6 +118,26 @@ class _RuntimeLock:
             self._paused = False
             gc.enable()
         self._lock.release()
+
+
+@contextmanager
+def handlers_outside() -> Iterator[None]:
+    """Signal handlers run with the context variables from before this block, such as a trace's."""
+    context = contextvars.copy_context()
+    signals = _SIGNALS if threading.get_ident() == _MAIN_THREAD and not shield._depth else []
+    handlers = {signum: x for signum in signals if callable(x := _signal.getsignal(signum))}
+
+    def outside(signum: int, frame: FrameType | None) -> None:
+        context.copy().run(handlers[signum], signum, frame)
+
+    try:
+        for signum in handlers:
+            _signal.signal(signum, outside)
+        yield
+    finally:
+        for signum, handler in handlers.items():
+            if _signal.getsignal(signum) is outside:
+                _signal.signal(signum, handler)
 
 
 def is_collecting() -> bool:

@@ -6,7 +6,8 @@ import importlib
 import os
 import pickle
 import sys
-from collections.abc import Iterable
+from collections import deque
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from pdev_core.base.shipping import ship
@@ -15,13 +16,14 @@ from pdev_core.runtime.system.machine import working_directory
 from pdev_core.runtime.worker import here
 
 _imported: set[str] = set()  # The modules that the caller has had, and so a worker may have.
-_reloads: dict[str, bytes] = {}  # A token for each module's latest reload, oldest first.
+_followed: set[bytes] = set()
+_reloads: deque[tuple[str, bytes]] = deque(maxlen=64)  # Modules' names with tokens, oldest first.
 
 
 class Imports(NamedTuple):
     path: list[str]
     directory: str | None
-    reloads: dict[str, bytes]
+    reloads: list[tuple[str, bytes]]
 
     def follow(self) -> None:
         """On a worker."""
@@ -33,10 +35,13 @@ class Imports(NamedTuple):
             os.chdir(self.directory or f"/proc/{os.getppid()}/cwd")
         elif self.directory and os.access(self.directory, os.X_OK):  # A cluster may not have it.
             os.chdir(self.directory)
-        for name, token in self.reloads.items():
-            if _reloads.get(name) != token and name in sys.modules:
-                importlib.reload(sys.modules[name])
-            _reloads[name] = token
+        for name, token in self.reloads:
+            if token not in _followed and name in sys.modules:
+                try:
+                    importlib.reload(sys.modules[name])
+                except Exception as error:  # Then the caller's reload most likely failed too.
+                    print(f"reloading {name} failed: {error!r}", file=sys.stderr)
+            _followed.add(token)
 
 
 class _ReloadWatcher:
@@ -46,8 +51,7 @@ class _ReloadWatcher:
     def find_spec(name: str, path: object = None, target: object = None) -> None:
         is_again = target is not None or (name in _imported and name not in sys.modules)
         if is_again and name.partition(".")[0] not in OWN_PACKAGES:
-            _reloads.pop(name, None)
-            _reloads[name] = os.urandom(8)
+            _reloads.append((name, os.urandom(8)))
 
 
 sys.meta_path.insert(0, _ReloadWatcher)
@@ -56,12 +60,12 @@ sys.meta_path.insert(0, _ReloadWatcher)
 def callers_imports() -> Imports:
     if len(sys.modules) > len(_imported):
         _imported.update(sys.modules.copy())
-    return Imports(sys.path[:], working_directory(), _reloads.copy())
+    return Imports(sys.path[:], working_directory(), list(_reloads))
 
 
-def note_reloaded_everywhere(names: Iterable[str]) -> None:
-    for name in names:
-        _reloads.pop(name, None)
+def note_reloaded_everywhere(names: Collection[str]) -> None:
+    for entry in [entry for entry in _reloads if entry[0] in names]:
+        _reloads.remove(entry)
 
 
 class _Shipped(NamedTuple):

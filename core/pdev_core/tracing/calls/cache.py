@@ -13,19 +13,22 @@ import numpy as np
 from pdev_core.base.errors import TraceError
 from pdev_core.base.errstate import error_modes
 from pdev_core.base.sites import warn
+from pdev_core.base.trees import find
 from pdev_core.eager.aliasing.views import write_lock
 from pdev_core.eager.recording import recorded_by, recording
 from pdev_core.eager.tensor import Tensor
 from pdev_core.model.devices import scope
 from pdev_core.model.op import Attrs
 from pdev_core.model.program import Names
+from pdev_core.model.scalars import Scalar
 from pdev_core.runtime.caller import watchers
+from pdev_core.runtime.system.interrupts import handlers_outside
 from pdev_core.tracing.calls.concrete import Concrete, stand_in_for
 from pdev_core.tracing.calls.overlap import Aliased
 from pdev_core.tracing.capture.trace import Trace, VariableCreated
 from pdev_core.tracing.python_state.advice import Retracing, describe, watching_random
 from pdev_core.tracing.python_state.outer_names import OuterNames
-from pdev_core.tracing.python_state.places import MOST_PLACES, Search, path_text
+from pdev_core.tracing.python_state.places import MOST_PLACES, Search, is_writable, path_text, write
 from pdev_core.tracing.python_state.rebinding import (
     apply_edits,
     containers_in,
@@ -158,7 +161,7 @@ class TraceCache:
                 and (names := concrete.admit(call.inputs)) is not None
             ):
                 return call, concrete, names
-        with self._lock, recorded_by((), None), watchers.tracing(self._name):
+        with self._lock, handlers_outside(), recorded_by((), None), watchers.tracing(self._name):
             may_create_variables = may_run_eagerly and self._is_new
             self._is_new = self._is_new and not may_run_eagerly
             earlier = self._traces.get(call.key)
@@ -198,6 +201,11 @@ class TraceCache:
                 aliased |= found.places
             except Demoted:
                 aliased = set()
+            except TypeError:  # Perhaps C code, such as json's, needs a real float.
+                if not call.promoted:
+                    raise
+                self._promoted.demote(call.promoted)
+                aliased = set()
 
     def _trace(self, call: Call, trace: Trace, aliased: set[int]) -> Concrete:
         arguments = tuple(call.args), call.kwargs
@@ -205,6 +213,9 @@ class TraceCache:
         labels = itertools.chain(["", ""], self._outer.names, itertools.repeat(""))
         roots, search = list(zip(labels, [*call.roots, *classes])), Search(self._fn)
         before = search.run(roots, call.promoted)
+        if call.promoted and search.mentions("type"):  # It would tell a stand-in from a float.
+            self._promoted.demote(call.promoted)
+            raise Demoted
         known = known_by_identity(arguments, before)
         given: list[Any] = []
         passed = []
@@ -227,6 +238,8 @@ class TraceCache:
         args, kwargs = with_inputs(arguments, rest)
         replaced = {n: next(rest) for n, x in zip(self._outer.names, call.named) if is_input(x)}
         stand_ins = [with_inputs(found.value, rest) for found in call.promoted.values()]
+        for scalar in find(stand_ins, Scalar):
+            scalar.is_argument = False
         rebinds = False
 
         def run() -> Any:
@@ -244,6 +257,9 @@ class TraceCache:
         with watching_random(self._name, [*call.roots, *[x for _, x in before.values()]]):
             concrete = Concrete(trace, given, run, aliased)
         after = search.run(roots, call.promoted)
+        for path, (holder, x) in after.items():
+            if type(x) is Scalar and not x.is_argument and is_writable(holder, path[-1]):
+                write(holder, path[-1], x.value)
         if len(after) >= MOST_PLACES:
             warn(
                 f"{self._name} can reach more than {MOST_PLACES:,} Python values, and will not "

@@ -18,6 +18,7 @@ from pdev_core.base.arrays import DType, Shape
 from pdev_core.base.errors import TraceError
 from pdev_core.base.errstate import error_modes
 from pdev_core.base.sites import user_site
+from pdev_core.base.trees import find
 from pdev_core.eager.dispatch import execute
 from pdev_core.eager.placement import apply
 from pdev_core.eager.recording import Tape, active_logs, active_trace, read, recorded_by, recording
@@ -100,9 +101,10 @@ class Trace(ABC):
         value.id, value.spec, value.device, value.trace = next(ids), spec, device, self
         return value
 
-    def new_scalar(self, example: Any) -> Scalar:
+    def new_scalar(self, example: Any, is_argument: bool = True) -> Scalar:
         scalar = Scalar()
         scalar.id, scalar.value, scalar.trace = next(ids), example, self
+        scalar.is_argument = is_argument
         return scalar
 
     def placeholder(self, tensor: Tensor) -> Traced:
@@ -245,7 +247,7 @@ class Trace(ABC):
         except Exception:
             pinned(operands)  # The user's code may catch this, and go another way.
             raise
-        result = root.new_scalar(example)
+        result = root.new_scalar(example, all(x.is_argument for x in find(operands, Scalar)))
         root.add(scalar_op(function), HOST, operands, [result], {})
         return result
 

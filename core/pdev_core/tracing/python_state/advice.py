@@ -73,7 +73,8 @@ class Retracing:
         warn(
             f"{name} was traced {_WARN_AFTER} times in its last {2 * _WARN_AFTER} calls or fewer, "
             f"most recently because {causes[0] if causes else _UNSEEN_CAUSES}. Keep shapes fixed, "
-            "and pass what varies as a float or a tensor."
+            "and pass what varies as a float or a tensor. Keep counters and logs out of the dicts "
+            "and attributes that it mentions."
         )
 
 

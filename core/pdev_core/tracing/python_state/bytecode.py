@@ -13,6 +13,7 @@ _STORES = ("STORE_GLOBAL", "STORE_DEREF")
 _LITERALS = ("LOAD_CONST", "LOAD_SMALL_INT")
 _ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM")
 
+_REFLECTION = ("vars", "__dict__", "asdict", "astuple", "attrgetter")
 ANY_KEY = ...
 
 
@@ -24,6 +25,7 @@ class Uses(NamedTuple):
     # Each name that it reads or spells as a string, with each constant that it indexes it by. Any
     # other use is `ANY_KEY`.
     keys: frozenset[tuple[str, Any]]
+    attributes: frozenset[tuple[str, bool]]  # Those that it reads, and whether to call them.
     optional: frozenset[str]  # The attributes that it asks for with `getattr` or `hasattr`.
     reads_any_attribute: bool
 
@@ -32,6 +34,8 @@ def _instructions(code: types.CodeType) -> Iterator[tuple[str, Any]]:
     for one in dis.get_instructions(code):
         if one.opname == "BINARY_OP" and one.argrepr == "[]":  # Python 3.14 spells it so.
             yield "BINARY_SUBSCR", None
+        elif one.opname == "LOAD_ATTR" and "NULL|self" in one.argrepr:  # As from Python 3.12.
+            yield "LOAD_METHOD", one.argval
         elif one.opname not in ("EXTENDED_ARG", "PUSH_NULL"):
             yield one.opname, one.argval
     for constant in code.co_consts:
@@ -86,13 +90,15 @@ def uses_of(code: types.CodeType) -> Uses:
         return {name for op, name in instructions if op in ops}
 
     stored = named_by("STORE_GLOBAL") | (named_by("STORE_DEREF") & set(code.co_freevars))
-    reflects = not named_by(*_VARIABLES, *_ATTRIBUTES).isdisjoint(["vars", "__dict__", "asdict"])
+    reflects = not named_by(*_VARIABLES, *_ATTRIBUTES).isdisjoint(_REFLECTION)
+    attributes = {(name, op == "LOAD_METHOD") for op, name in instructions if op in _ATTRIBUTES}
     return Uses(
         sorted(named_by("LOAD_GLOBAL")),
         sorted(named_by("IMPORT_NAME")),
         stored,
         stored - read,
         frozenset(keys),
+        frozenset(attributes),
         frozenset(name for name in asked if name is not None),
-        reflects or None in asked,
+        reflects or None in asked or bool(named_by("MATCH_CLASS")),
     )

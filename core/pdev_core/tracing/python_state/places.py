@@ -6,14 +6,18 @@ found so far can name. So an attribute that no such code mentions is not a place
 
 from __future__ import annotations
 
+import array
 import collections
 import dataclasses
 import enum
 import functools
 import sys
 import sysconfig
+import threading
 import types
+import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -43,7 +47,10 @@ _PARTS: dict[type, tuple[str, ...]] = {
     property: ("fget",),
     staticmethod: ("__func__",),
     classmethod: ("__func__",),
+    np.vectorize: ("pyfunc",),
 }
+_MAPPINGS = (dict, collections.UserDict, collections.ChainMap, types.MappingProxyType)
+_HIDDEN_DICTS: Any = (threading.local, *weakref.ProxyTypes)
 
 
 def attribute(holder: Any, name: str) -> Any:
@@ -79,6 +86,10 @@ def _module(_: Any, name: str) -> Any:
     return sys.modules.get(name)
 
 
+def _contents(holder: Any, _: None) -> Any:
+    return holder.get(MISSING) if type(holder) is ContextVar else holder()
+
+
 def _base(kind: type, position: int) -> type:
     return kind.__mro__[position]
 
@@ -87,10 +98,9 @@ def summary(holder: Any, summarise: Callable[[Any], Any]) -> Any:
     return summarise(holder)
 
 
-def _sample(array: Any) -> tuple[Any, ...]:
-    array = np.asarray(array)
-    stride = array.size // _MOST_COMPARED | 1
-    return array.shape, array.dtype.str, array.flat[::stride].tobytes()
+def _sample(values: Any) -> tuple[Any, ...]:
+    x = np.asarray(values)
+    return x.shape, x.dtype.str, x.flat[:: x.size // _MOST_COMPARED | 1].tobytes()
 
 
 def _items(mapping: Mapping[Any, Any]) -> tuple[Any, ...]:
@@ -156,6 +166,7 @@ class Search:
         self._codes: set[types.CodeType] = set()
         self._keys: dict[str, set[Any]] = collections.defaultdict(set)
         self._optional: set[str] = set()
+        self._attributes_read: set[tuple[str, bool]] = set()
         self._reads_any_attribute = False
 
     def run(self, roots: Sequence[tuple[str, Any]], skipped: Collection[Path]) -> dict[Path, Found]:
@@ -203,7 +214,9 @@ class Search:
             yield from self._of_function(x, is_own)
         elif kind in _PARTS:
             yield from ((slot, name) for name in _PARTS[kind])
-        elif issubclass(kind, np.ndarray):
+        elif kind in (weakref.ref, ContextVar):
+            yield _contents, None
+        elif issubclass(kind, (np.ndarray, array.array)) or kind.__name__ == "Series":
             yield summary, _sample
         elif issubclass(kind, type):
             yield from self._of_class(x)
@@ -223,6 +236,7 @@ class Search:
         if code not in self._codes:
             self._codes.add(code)
             self._optional |= uses.optional
+            self._attributes_read |= uses.attributes
             self._reads_any_attribute |= uses.reads_any_attribute
             for name, key in uses.keys:
                 self._keys[name].add(key)
@@ -245,7 +259,7 @@ class Search:
 
     def _of_container(self, x: Any, keys: frozenset[str] | None) -> Iterator[Step]:
         kind = type(x)
-        if issubclass(kind, (dict, collections.UserDict, collections.ChainMap)):
+        if issubclass(kind, _MAPPINGS):
             if keys is not None:
                 yield from ((item, key) for key in sorted(keys))
             elif len(x) > _SHORT and all(map(is_plain, x.values())):
@@ -256,7 +270,7 @@ class Search:
         elif issubclass(kind, (set, frozenset, bytearray)):
             yield summary, tuple
         elif issubclass(kind, (list, tuple, collections.deque)):
-            if len(x) > _SHORT and all(map(is_plain, x)):
+            if len(x) > _SHORT and all(is_plain(one) or type(one) is tuple for one in x):
                 yield summary, tuple
             else:
                 yield summary, len
@@ -269,22 +283,30 @@ class Search:
         slots = {n for n in names if type(getattr(kind, n, None)) is types.MemberDescriptorType}
         if names:
             yield summary, type
-        yield from ((slot, name) for name in sorted(slots) if self._is_read(name))
-        if kind.__dictoffset__:
+        yield from ((slot, name) for name in sorted(slots) if self._is_read(x, name, slot(x, name)))
+        if kind.__dictoffset__ or (issubclass(kind, _HIDDEN_DICTS) and hasattr(x, "__dict__")):
             names = {*vars(x), *names} - slots
             yield from self._attributes(x, names, _Origin.INSTALLED in origins)
 
-    def _is_read(self, name: str) -> bool:
-        if name[:2] == "__":
+    def mentions(self, name: str) -> bool:
+        return name in self._keys
+
+    def _is_read(self, holder: Any, name: str, value: Any) -> bool:
+        if name[:2] == "__" or type(holder).__module__.partition(".")[0] in OWN_PACKAGES:
             return name in ("__wrapped__", "__self__", "__func__")
-        return name in self._keys or self._reads_any_attribute
+        if (name, False) in self._attributes_read or name in self._optional:
+            return True
+        # A number or a list of losses is not what `optimiser.step()` or `self.loss(x)` calls.
+        is_called = (name, True) in self._attributes_read and (value is MISSING or callable(value))
+        is_method = isinstance(value, (classmethod, property, functools.cached_property))
+        return is_called or self._reads_any_attribute or (is_method and self.mentions(name))
 
     def _attributes(self, x: Any, names: Collection[str], is_opaque: bool) -> Iterator[Step]:
         """Those that the holder lacks count too, since they may come to hide its class's."""
         is_tree = dataclasses.is_dataclass(type(x))  # The library itself reads a tree's tensors.
         for name in sorted({*map(str, names), *self._optional}):
             if (
-                self._is_read(name)
+                self._is_read(x, name, attribute(x, name))
                 or (is_opaque and name in vars(x))
                 or (is_tree and find(attribute(x, name), Tensor))
             ):

@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 import operator
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -134,17 +134,21 @@ class Promoted:
 
     def __init__(self) -> None:
         self.paths: list[Path] = []
-        self._changed_by_body: set[Path] = set()
+        self._demoted: set[Path] = set()
 
     def read(self, roots: Sequence[Any]) -> dict[Path, Found]:
         places = {path: _follow(roots, path) for path in self.paths}
         return {path: found for path, found in places.items() if _can_be_input(path, found)}
 
     def add(self, paths: Sequence[Path], roots: Sequence[Any]) -> bool:
-        known = {*self.paths, *self._changed_by_body}
+        known = {*self.paths, *self._demoted}
         new = [x for x in paths if x[1:] and x not in known and _can_be_input(x, _follow(roots, x))]
         self.paths = [x for x in self.paths if not any(x[: len(y)] == y for y in new)] + new
         return bool(new)
+
+    def demote(self, paths: Collection[Path]) -> None:
+        self._demoted.update(paths)
+        self.paths = [path for path in self.paths if path not in paths]
 
     @contextmanager
     def standing_in(self, places: dict[Path, Found], stand_ins: Sequence[Any]) -> Iterator[None]:
@@ -161,6 +165,5 @@ class Promoted:
                     changed.add(path)
                 write(holder, path[-1], value)
         if changed:
-            self._changed_by_body |= changed
-            self.paths = [path for path in self.paths if path not in changed]
+            self.demote(changed)
             raise Demoted
