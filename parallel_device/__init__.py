@@ -28,6 +28,8 @@ from pdev_collectives.ops.statistics import (
     global_sum,
     global_var,
 )
+from pdev_collectives.whole import dispatch as _dispatch  # noqa: F401 (it sets their rules)
+from pdev_collectives.whole.making import from_local
 from pdev_core import tensor as _tensor  # noqa: F401 (it gives Tensor its methods)
 from pdev_core.autodiff.checking import check_gradients
 from pdev_core.autodiff.custom import custom_gradient, identity_n, stop_gradient
@@ -42,6 +44,7 @@ from pdev_core.base.errors import (
     DeviceLostError,
     DivergenceError,
     Error,
+    GatherWarning,
     GradientError,
     PlacementError,
     TraceError,
@@ -50,6 +53,7 @@ from pdev_core.base.sites import ipython_shell as _ipython_shell
 from pdev_core.base.trees import tree_map
 from pdev_core.eager.conversion import asarray
 from pdev_core.eager.devices import on_device
+from pdev_core.eager.global_array import GlobalArray
 from pdev_core.eager.moves import per_device
 from pdev_core.eager.results import Handle
 from pdev_core.eager.shapes import local_shape
@@ -86,6 +90,8 @@ __all__ = [
     "DeviceLostError",
     "DivergenceError",
     "Error",
+    "GatherWarning",
+    "GlobalArray",
     "GradientError",
     "GradientTape",
     "Handle",
@@ -110,6 +116,7 @@ __all__ = [
     "empty",
     "empty_like",
     "eye",
+    "from_local",
     "full",
     "full_like",
     "global_argmax",
@@ -167,9 +174,10 @@ _MODULE_OF = {
         ["function", "cond", "while_loop", "Graph", "TensorSpec", "load_function"], "_functions"
     ),
     **dict.fromkeys(["connect", "launch", "mpi_comm", "Cluster"], "_cluster"),
+    **dict.fromkeys(["read", "write"], "_files"),
     **dict.fromkeys(["profile", "Profile"], "_profiling"),
 }
-_SUBMODULES = ("fft", "linalg", "monitoring", "nn", "random")
+_SUBMODULES = ("fft", "linalg", "monitoring", "nn", "numpy", "random")
 
 
 def __getattr__(name: str) -> Any:

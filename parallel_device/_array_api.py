@@ -15,6 +15,7 @@ import numpy as np
 from parallel_device._inspection import Info
 from parallel_device._lifting import as_tensor, joining, on_tensors, several
 from pdev_core.eager.aliasing import dlpack
+from pdev_core.eager.global_array import ON_DEVICES
 from pdev_core.eager.tensor import ARRAY_API_VERSIONS, Tensor
 
 __all__ = [
@@ -201,14 +202,14 @@ class _FloatLimits(NamedTuple):
 
 def finfo(type: Any, /) -> _FloatLimits:
     """The limits of a floating-point dtype, or of a tensor's, as Python's numbers."""
-    info = np.finfo(type.dtype if isinstance(type, Tensor) else type)
+    info = np.finfo(type.dtype if isinstance(type, ON_DEVICES) else type)
     limits = map(float, (info.eps, info.max, info.min, info.smallest_normal))
     return _FloatLimits(info.bits, info.dtype, *limits)
 
 
 def iinfo(type: Any, /) -> Any:
     """The limits of an integer dtype, or of a tensor's."""
-    return np.iinfo(type.dtype if isinstance(type, Tensor) else type)
+    return np.iinfo(type.dtype if isinstance(type, ON_DEVICES) else type)
 
 
 # Creation. The rest of it is loaded with the package.

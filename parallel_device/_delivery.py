@@ -26,6 +26,10 @@ def lent_array(index: int) -> Any:
     return (here.plugin.lend if here.plugin else read_only)(_opening.inputs[index])
 
 
+def same(x: Any) -> Any:
+    return x
+
+
 def kept_object(index: int) -> Any:
     return _opening.inputs[index]
 

@@ -160,6 +160,14 @@ class ParallelDevice(WorkerDevice):
 
     # Values in and out. Each call takes nested structures, and keeps them.
 
+    def distribute(self, a: Any, axis: int | str = 0, lengths: Sequence[int] | None = None) -> Any:
+        """One array, cut along `axis` over the devices, on which NumPy's functions work as usual.
+
+        The parts have these lengths, or else those of `np.array_split`. A scalar is replicated.
+        """
+        self._check_open()
+        return map_naming_leaves(functools.partial(_packing.spread, self, axis, lengths), a)
+
     def pack(self, values: Sequence[Any], dtype: Any = None) -> Any:
         """A per-device tensor from one value for each component."""
         if isinstance(values, dict) or not _is_list(values):

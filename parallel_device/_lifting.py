@@ -6,11 +6,12 @@ from typing import Any
 
 from pdev_core.base.arrays import PYTHON_NUMBERS
 from pdev_core.eager.conversion import asarray
+from pdev_core.eager.global_array import ON_DEVICES
 from pdev_core.eager.tensor import Tensor
 
 
 def as_tensor(x: Any) -> Any:
-    return x if isinstance(x, Tensor) else asarray(x)
+    return x if isinstance(x, ON_DEVICES) else asarray(x)
 
 
 def _with_a_tensor(args: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -25,7 +26,7 @@ def several(function: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(function, updated=())
     def call(*args: Any, **kwargs: Any) -> Any:
-        if args and not isinstance(args[0], Tensor):
+        if args and not isinstance(args[0], ON_DEVICES):
             args = _with_a_tensor(args)
         return function(*args, **kwargs)
 
@@ -41,7 +42,7 @@ def joining(function: Callable[..., Any]) -> Callable[..., Tensor]:
 
     @functools.wraps(function, updated=())
     def call(arrays: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if not any(isinstance(x, Tensor) for x in arrays):
+        if not any(isinstance(x, ON_DEVICES) for x in arrays):
             arrays = list(map(asarray, arrays))
         return function(arrays, *args, **kwargs)
 

@@ -10,6 +10,9 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
+from parallel_device._labelled import data_in, dimension, is_labelled, map_variables
+from pdev_collectives.whole.making import distribute, is_stored
+from pdev_collectives.whole.moving import whole
 from pdev_core.base.arrays import (
     PYTHON_NUMBERS,
     Array,
@@ -22,6 +25,7 @@ from pdev_core.base.errors import PlacementError
 from pdev_core.base.trees import flatten, unflatten
 from pdev_core.eager import moves
 from pdev_core.eager.devices import as_device
+from pdev_core.eager.global_array import GlobalArray, holds_global, local_of
 from pdev_core.eager.results import Handle, fetch_objects, upload_objects
 from pdev_core.eager.tensor import Tensor, wrap
 from pdev_core.eager.transfer.download import divergence, fetch
@@ -81,6 +85,7 @@ def _one_value(tensor: Tensor, action: str) -> Tensor:
 
 
 def replicate(device: Device, value: Any) -> Any:
+    value = whole(value)
     if isinstance(value, Tensor):
         return moves.to_device(_one_value(value, "replicate"), device)
     if not is_array_like(value):
@@ -89,7 +94,9 @@ def replicate(device: Device, value: Any) -> Any:
     return wrap(upload(device, [array], array.dtype, True))
 
 
-def shard(device: Device, axis: int, value: Any) -> Tensor:
+def shard(device: Device, axis: int, value: Any) -> Any:
+    if isinstance(value, GlobalArray) or is_stored(value):
+        return distribute(value, device, axis, None).local
     if isinstance(value, Tensor):
         return moves.split(moves.to_device(_one_value(value, "shard"), device), axis)
     if not (is_array_like(value) or isinstance(value, range)):
@@ -107,6 +114,20 @@ def shard(device: Device, axis: int, value: Any) -> Tensor:
     return from_arrays(device, np.array_split(array, device._group.size, axis))
 
 
+def spread(device: Device, axis: Any, lengths: Any, value: Any) -> Any:
+    if not is_labelled(value):
+        return distribute(value, device, axis, lengths)
+    name = dimension(value, axis)
+
+    def data_of(variable: Any) -> Any:
+        if name not in variable.dims or variable.dtype.kind == "O":
+            return variable.data
+        source = variable if not variable._in_memory else variable.data
+        return distribute(source, device, variable.dims.index(name), lengths)
+
+    return map_variables(data_of, value)
+
+
 def _check_owner(device: Device, value: Tensor | Handle) -> None:
     if value.device != device and (value.device._group.parallel or isinstance(value, Handle)):
         raise PlacementError(
@@ -114,9 +135,14 @@ def _check_owner(device: Device, value: Tensor | Handle) -> None:
         )
 
 
-def gather(device: Device, axis: int | None, value: Any) -> Array:
+def gather(device: Device, axis: int | None, value: Any) -> Any:
+    if is_labelled(value) and any(map(holds_global, data_in(value))):
+        return map_variables(lambda variable: np.asarray(variable.data), value)
     if isinstance(value, Handle):
         raise TypeError("gather joins arrays: use unpack for a handle's objects")
+    if isinstance(value, GlobalArray):
+        _check_owner(device, value.local)
+        return value.numpy()
     if not isinstance(value, Tensor):
         return as_array(value).copy()
     _check_owner(device, value)
@@ -125,8 +151,8 @@ def gather(device: Device, axis: int | None, value: Any) -> Array:
     if set(value.shapes) == {()}:
         normalize_axis_index(axis or 0, 1)
         return np.stack(fetch(value._value))
-    whole: Array = fetch(value._value, functools.partial(np.concatenate, axis=axis))
-    return whole
+    array: Array = fetch(value._value, functools.partial(np.concatenate, axis=axis))
+    return array
 
 
 def _each_workers(device: Device, value: Any) -> list[Any]:
@@ -144,7 +170,7 @@ def _nested(layout: Layout, values: Iterator[Any]) -> Any:
 
 def unpack(device: Device, tree: Any) -> list[Any]:
     leaves, skeleton = flatten(tree)
-    columns = [_each_workers(device, leaf) for leaf in leaves]
+    columns = [_each_workers(device, local_of(leaf)) for leaf in leaves]
     ranks = range(device._group.size)
     trees = (unflatten(skeleton, [column[rank] for column in columns]) for rank in ranks)
     nested: list[Any] = _nested(device._group.layout, trees)

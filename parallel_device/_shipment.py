@@ -18,6 +18,7 @@ import cloudpickle
 import numpy as np
 
 from parallel_device import _delivery
+from pdev_collectives.whole.moving import whole
 from pdev_core.autodiff.log import Outline
 from pdev_core.base.arrays import Array
 from pdev_core.base.errors import DivergenceError, PlacementError, TraceError
@@ -25,6 +26,7 @@ from pdev_core.base.errstate import error_modes
 from pdev_core.base.shipping import Pickler
 from pdev_core.base.sites import warn
 from pdev_core.eager.aliasing.writes import prepare_for_write
+from pdev_core.eager.global_array import GlobalArray
 from pdev_core.eager.placement import bring
 from pdev_core.eager.recording import active_logs, active_trace, need_data
 from pdev_core.eager.results import Handle
@@ -148,6 +150,8 @@ class Shipment:
             return self._reduce_mapped(x)
         if isinstance(x, Generator):
             return self._reduce_generator(x)
+        if isinstance(x, GlobalArray):
+            return _delivery.same, (x.local if self._on_every_device else whole(x),)
         if isinstance(x, Variable) and not x.replicated and self._on_every_device:
             self.read_variables.append(Outline((v := bring(x, self._device)).id, v.spec, v.device))
             self._variables[id(x)] = x
@@ -197,7 +201,7 @@ class _Pickler(Pickler):
 
 class _Prober(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, x: Any) -> Any:
-        stays = isinstance(x, (Tensor, Generator, Handle))
+        stays = isinstance(x, (Tensor, GlobalArray, Generator, Handle))
         return (bool, ()) if stays else super().reducer_override(x)
 
 

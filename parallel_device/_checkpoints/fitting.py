@@ -11,6 +11,7 @@ from parallel_device._checkpoints.manifest import Stored
 from parallel_device._checkpoints.shares import Share, split, whole
 from pdev_collectives.ops.movement import all_gather
 from pdev_core.base.arrays import Shape, split_lengths
+from pdev_core.eager.global_array import GlobalArray, joined, layout_of
 from pdev_core.eager.tensor import Tensor, wrap
 from pdev_core.eager.variable import Variable
 from pdev_core.model.devices import Device
@@ -29,7 +30,16 @@ class Wanted:
 
     result: Any
 
-    def __init__(self, stored: Stored, device: Device, axis: Any, into: Tensor | None) -> None:
+    def __init__(self, stored: Stored, device: Device, axis: Any, into: Any) -> None:
+        # The axis along which the result is a global array, if it is one.
+        self._split: int | None = into.split if isinstance(into, GlobalArray) else None
+        if stored.axis is not None and into is None and device._group.parallel:
+            self._split = stored.axis
+        if self._split is not None and into is not None:
+            self._check_whole_shape(stored, axis, into)
+            into = into.local if stored.axis in (None, self._split) else None
+        axis = next((x for x in (stored.axis, axis, self._split) if x is not None), None)
+        self._split = None if self._split is None else axis
         self.stored, self.device, self._into = stored, device, into
         self._count = device._group.size
         self._one_shape: Shape | None = None  # if the result is replicated
@@ -49,6 +59,17 @@ class Wanted:
                 f"{_text(into.shapes)}. Make the variable with the saved shape, or use pdev.load"
             )
 
+    @staticmethod
+    def _check_whole_shape(stored: Stored, axis: int | None, into: GlobalArray) -> None:
+        along = next(x for x in (stored.axis, axis, into.split) if x is not None)
+        is_cut = stored.per_device and along < len(stored.shapes[0])
+        shape = layout_of(stored.shapes, along).shape if is_cut else stored.shapes[0]
+        if (stored.dtype, shape) != (into.dtype, into.shape):
+            raise Mismatch(
+                f"it was saved as {stored.dtype} {shape}, and the variable is {into.dtype} "
+                f"{into.shape}. Make the variable as it was saved, or use pdev.load"
+            )
+
     def _plan(self, axis: Any) -> list[Share]:
         stored, into = self.stored, self._into
         dtype, parts, count = stored.dtype, stored.parts, self._count
@@ -58,7 +79,8 @@ class Wanted:
             if as_one:
                 self._one_shape = parts[0].shape
                 self.is_read_once = count > 1 and not is_strings(dtype)
-            if as_one or into is None or axis is None or set(into.shapes) == {parts[0].shape}:
+            is_whole = into is None or axis is None or set(into.shapes) == {parts[0].shape}
+            if as_one or (is_whole and self._split is None):
                 return [whole(dtype, parts[0])] * count
         elif axis is None or set(stored.shapes) == {()}:
             self._check_one_each(as_one)
@@ -106,6 +128,8 @@ class Wanted:
         self.result = tensor
         if self._into is None and self.stored.type == "variable":
             self.result = _as_variable(tensor, self.stored.trainable)
+        if self._split is not None:
+            self.result = joined(self.result, self._split % tensor.ndim)
 
 
 def read_all(device: Device, reader: CheckedReader, wanted: list[Wanted]) -> None:

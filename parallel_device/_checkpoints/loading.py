@@ -20,7 +20,8 @@ from pdev_core.base.errors import CheckpointError
 from pdev_core.base.trees import containers, is_array_list
 from pdev_core.eager.devices import default_device, on_device
 from pdev_core.eager.dispatch import synchronize
-from pdev_core.eager.tensor import Tensor, wrap
+from pdev_core.eager.global_array import ON_DEVICES
+from pdev_core.eager.tensor import wrap
 from pdev_core.eager.transfer.upload import upload
 from pdev_core.eager.variable import Variable
 from pdev_core.model.devices import Device
@@ -131,7 +132,7 @@ class _Load:
                 f"this {type(target).__name__} is in the tree twice, and two separate values were "
                 "saved. Put None in place of the one that it should not take"
             )
-        device = template.device if isinstance(template, Tensor) else self._device
+        device = template.device if isinstance(template, ON_DEVICES) else self._device
         key = (saved, axis, id(target), device)
         if key not in self._planned:
             self._planned[key] = self._plan_stored(saved, target, device, axis)

@@ -58,6 +58,9 @@ class Stored:
         self.dtype: DType = dtype_from_json(entry["dtype"])
         self.parts = [self._part(part, files[part["file"]]) for part in entry["parts"]]
         self.shapes = tuple(part.shape for part in self.parts)
+        self.axis: int | None = entry.get("axis")  # It is there for a global array.
+        is_axis = type(self.axis) is int and all(0 <= self.axis < len(s) for s in self.shapes)
+        _require(self.axis is None or (is_axis and self.per_device), "a wrong axis")
         _require(self.type in TYPES, "an unknown type")
         _require(self.per_device or entry["kind"] == "replicated", "an unknown kind")
         several = self.per_device and self.type != "array"

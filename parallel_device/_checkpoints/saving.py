@@ -19,6 +19,7 @@ from parallel_device._checkpoints.jobs import Jobs, refuse_while_tracing
 from parallel_device._checkpoints.manifest import Member
 from pdev_core.base.arrays import Array, Shape, is_array_like, is_masked
 from pdev_core.base.errors import CheckpointError
+from pdev_core.eager.global_array import ON_DEVICES, GlobalArray
 from pdev_core.eager.recording import need_data
 from pdev_core.eager.tensor import Tensor, wrap
 from pdev_core.eager.transfer.download import fetch
@@ -106,8 +107,10 @@ class _Save:
             entry, leaf = {"type": "generator"}, leaf._state
         elif isinstance(leaf, Variable):
             entry = {"type": "variable", "trainable": bool(leaf.trainable)}
-        elif not isinstance(leaf, Tensor):
+        elif not isinstance(leaf, ON_DEVICES):
             entry, leaf = {"type": "array"}, _as_array(leaf)
+        if isinstance(leaf, GlobalArray):
+            entry, leaf = {**entry, "axis": leaf.split}, leaf.local
         if isinstance(leaf, Tensor):
             need_data(value := leaf._value)  # wrapped anew, since `run` may write to a variable
             leaf = value.box[0] if isinstance(value, HostValue) else wrap(value)

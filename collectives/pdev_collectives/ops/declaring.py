@@ -17,6 +17,7 @@ from pdev_core.base.arrays import DType, Shape, as_array
 from pdev_core.base.errors import CollectiveError
 from pdev_core.base.trees import flatten, leaf_paths, unflatten
 from pdev_core.eager.conversion import asarray
+from pdev_core.eager.global_array import ON_DEVICES
 from pdev_core.eager.moves import per_device
 from pdev_core.eager.placement import apply, as_operand, choose_device
 from pdev_core.eager.tensor import Tensor
@@ -108,7 +109,7 @@ def as_inputs(leaves: Sequence[Any]) -> list[Any]:
         )
     leaves = [as_operand(leaf) for leaf in leaves]
     device = choose_device(leaves)
-    return [x if isinstance(x, Tensor) else asarray(x, device=device) for x in leaves]
+    return [x if isinstance(x, ON_DEVICES) else asarray(x, device=device) for x in leaves]
 
 
 def on_leaves(op: Op, leaves: Sequence[Any], /, **attrs: Any) -> Sequence[Any]:

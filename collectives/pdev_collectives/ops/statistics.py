@@ -16,6 +16,7 @@ from pdev_collectives.transport.folding import result_dtype
 from pdev_collectives.transport.link import Letter, Transport
 from pdev_core.base.arrays import Array, DType, Shape
 from pdev_core.base.trees import flatten, leaf_paths, unflatten
+from pdev_core.eager.global_array import ON_DEVICES, GlobalArray
 from pdev_core.eager.placement import apply
 from pdev_core.eager.recording import abstract_trace
 from pdev_core.eager.tensor import Tensor
@@ -60,6 +61,10 @@ def _also_a_macro(reduction: F) -> F:
     return reduction
 
 
+def _is_one_array(x: Any) -> bool:
+    return isinstance(x, GlobalArray) or (isinstance(x, Tensor) and x.replicated)
+
+
 def _over_shards(
     plain: Callable[..., Any], reduce: Callable[..., Any], tree: Any, **options: Any
 ) -> Any:
@@ -77,7 +82,7 @@ def _over_shards(
         return here.plugin.with_values(lambda t: _over_shards(plain, reduce, t, **options), tree)
     leaves, skeleton = flatten(tree)
     leaves, paths = as_inputs(leaves), list(map(repr, leaf_paths(skeleton)))
-    shards = {p: x for p, x in zip(paths, leaves) if not (isinstance(x, Tensor) and x.replicated)}
+    shards = {p: x for p, x in zip(paths, leaves) if not _is_one_array(x)}
     reduced = reduce(shards, **options) if shards else {}
     return unflatten(
         skeleton,
@@ -104,7 +109,7 @@ def _count_array(x: Array, *, axis: Axis) -> Array:
 COUNT = define("count", _count_array, forms.OPAQUE, lambda x, axis: ((), np.dtype(np.int64)))
 
 
-def _accumulator(dtype: DType, axis: Axis, ndim: int) -> DType:
+def accumulator(dtype: DType, axis: Axis, ndim: int) -> DType:
     """NumPy sums a whole array in pairs, but rows one by one, which loses float32's digits."""
     if dtype.kind not in "fc":
         return dtype
@@ -114,8 +119,12 @@ def _accumulator(dtype: DType, axis: Axis, ndim: int) -> DType:
 
 def _of_one_array(plain: Callable[..., Any], x: Any, axis: Axis, **options: Any) -> Any:
     """The reduction of a replicated tensor, which is as accurate as that of shards."""
-    if plain in (np.sum, np.mean, np.var, np.std) and x.dtype.kind in "fc":
-        wide = _accumulator(x.dtype, axis, x.ndim)
+    if (
+        plain in (np.sum, np.mean, np.var, np.std)
+        and x.dtype.kind in "fc"
+        and isinstance(x, Tensor)
+    ):
+        wide = accumulator(x.dtype, axis, x.ndim)
         if wide != x.dtype:
             dtype = x.dtype if plain in (np.sum, np.mean) else np.finfo(x.dtype).dtype
             return plain(x.astype(wide), axis, **options).astype(dtype)
@@ -125,7 +134,7 @@ def _of_one_array(plain: Callable[..., Any], x: Any, axis: Axis, **options: Any)
 def _local_sum(x: Any, axis: Axis, keepdims: bool, dtype: DType) -> Any:
     shapes = x.shapes if isinstance(x, Tensor) else (x.shape,)
     _axes(axis, len(shapes[0]))
-    wide = _accumulator(dtype, axis, len(shapes[0]))
+    wide = accumulator(dtype, axis, len(shapes[0]))
     options: Any = {} if wide == x.dtype else {"dtype": wide}
     return np.sum(np.atleast_1d(x) if () in shapes else x, axis, keepdims=keepdims, **options)
 
@@ -181,26 +190,26 @@ _ROOT = define(
 )
 
 
-def _root(variance: Any) -> Any:
-    return apply(_ROOT, variance) if isinstance(variance, Tensor) else np.sqrt(variance)
+def root(variance: Any) -> Any:
+    return apply(_ROOT, variance) if isinstance(variance, ON_DEVICES) else np.sqrt(variance)
 
 
-def _var(shards: Shards, axis: Axis, keepdims: bool, ddof: float, root: bool = False) -> Shards:
+def _var(shards: Shards, axis: Axis, keepdims: bool, ddof: float, is_std: bool = False) -> Shards:
     # Two passes, since a difference of sums of squares loses the digits that matter.
     means, squares = _wide_mean(shards, axis, True), {}
     for key, x in shards.items():
-        narrow = _accumulator(_mean_dtype(x), None, 0)
+        narrow = accumulator(_mean_dtype(x), None, 0)
         deviation = x - means[key].astype(narrow, copy=False)
         squares[key] = np.square(abs(deviation) if x.dtype.kind == "c" else deviation)
     return {
-        key: (_root(variance) if root else variance).astype(
+        key: (root(variance) if is_std else variance).astype(
             np.finfo(_mean_dtype(shards[key])).dtype, copy=False
         )
         for key, variance in _wide_mean(squares, axis, keepdims, ddof).items()
     }
 
 
-_std = functools.partial(_var, root=True)
+_std = functools.partial(_var, is_std=True)
 
 
 @_also_a_macro

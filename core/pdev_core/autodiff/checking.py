@@ -9,7 +9,7 @@ import numpy as np
 
 from pdev_core.autodiff.tape import GradientTape
 from pdev_core.base.arrays import Array, is_array_like
-from pdev_core.base.trees import flatten, leaf_paths, unflatten
+from pdev_core.base.trees import leaf_paths, tensors
 from pdev_core.eager.conversion import asarray
 from pdev_core.eager.tensor import Tensor, wrap
 from pdev_core.eager.transfer.download import fetch
@@ -53,7 +53,7 @@ def check_gradients(fn: Callable[..., Any], *args: Any, rtol: float = 1e-4) -> N
     """Raise AssertionError if `fn`'s gradient for any floating-point argument disagrees with
     central differences, along a few random directions and in double precision."""
     rng = np.random.default_rng(0)
-    leaves, skeleton = flatten(args)
+    leaves, skeleton = tensors.flatten(args)
     leaves = list(map(_widened, leaves))
     places = [i for i, leaf in enumerate(leaves) if _is_inexact(leaf)]
 
@@ -61,7 +61,7 @@ def check_gradients(fn: Callable[..., Any], *args: Any, rtol: float = 1e-4) -> N
         given = [
             moved if i == place else x.copy() if i in places else x for i, x in enumerate(leaves)
         ]
-        return list(filter(_is_inexact, flatten(fn(*unflatten(skeleton, given)))[0]))
+        return list(filter(_is_inexact, tensors.leaves(fn(*tensors.unflatten(skeleton, given)))))
 
     with GradientTape(persistent=True) as tape:
         tape.watch([leaves[i] for i in places])

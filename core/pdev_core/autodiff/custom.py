@@ -11,12 +11,19 @@ import numpy as np
 
 from pdev_core.autodiff.log import Log
 from pdev_core.autodiff.supplied import for_user, from_user, one_for_each
+from pdev_core.base import trees
 from pdev_core.base.errors import GradientError
 from pdev_core.base.sites import blaming
-from pdev_core.base.trees import Slot, StructureError, flatten, items_at_leaves, tree_map, unflatten
+from pdev_core.base.trees import (
+    Slot,
+    StructureError,
+    items_at_leaves,
+    leaves_of,
+)
 from pdev_core.eager.aliasing.views import snapshot
 from pdev_core.eager.aliasing.writes import overwrite
 from pdev_core.eager.conversion import asarray
+from pdev_core.eager.global_array import GlobalArray, joined
 from pdev_core.eager.moves import identity
 from pdev_core.eager.placement import apply_where_it_lies
 from pdev_core.eager.recording import read, recording
@@ -41,12 +48,16 @@ STOP = define(
 
 def stop_gradient(t: Any) -> Any:
     """The same values, as constants to every tape."""
-    return tree_map(lambda x: apply_where_it_lies(STOP, x) if isinstance(x, Tensor) else x, t)
+    return trees.tensors.map(
+        lambda x: apply_where_it_lies(STOP, x) if isinstance(x, Tensor) else x, t
+    )
 
 
 def identity_n(tensors: Any) -> Any:
     """The same values as new tensors, through each of which only its own gradient passes."""
-    return tree_map(lambda x: identity(x if isinstance(x, Tensor) else asarray(x)), tensors)
+    return trees.tensors.map(
+        lambda x: identity(x if isinstance(x, Tensor) else asarray(x)), tensors
+    )
 
 
 def _captured(log: Log, start: int, inputs: Sequence[Value], results: Sequence[Value]) -> list[Any]:
@@ -85,19 +96,19 @@ def custom_gradient(fn: Function) -> Function:
         active = recording.get()
         if active is None:
             return forward(args, kwargs)[0]
-        leaves, layout = flatten(args)
+        leaves, layout = trees.tensors.flatten(args)
         places = [i for i, x in enumerate(leaves) if isinstance(x, Tensor)]
         own = list(map(_as_it_is_now, leaves))
         inputs = [read(own[i]) for i in places]
         starts = {log: len(log.nodes) for log in active.logs if isinstance(log, Log)}
         conversions = {log: len(log.conversions) for log in starts}
-        result, backward = forward(unflatten(layout, own) if places else args, kwargs)
+        result, backward = forward(trees.tensors.unflatten(layout, own) if places else args, kwargs)
         for log, count in conversions.items():  # `backward` answers for what `fn` converts.
             del log.conversions[count:]
         for i, value in zip(places, inputs):
             if own[i] is not leaves[i] and own[i]._value is not value:  # `fn` wrote to it
                 overwrite(leaves[i], own[i])
-        outs, skeleton = flatten(result)
+        outs, skeleton = trees.tensors.flatten(result)
         outs = [x if isinstance(x, Tensor) else asarray(x) for x in outs]
         made = list(map(read, outs))
         captured = {log: _captured(log, start, inputs, made) for log, start in starts.items()}
@@ -110,14 +121,16 @@ def custom_gradient(fn: Function) -> Function:
         for log, values in captured.items():
             fix = "Pass that tensor as a positional argument."
             log.forbid(f"{name}, for a tensor that it captures,", values, results, fix)
-        return unflatten(skeleton, outs)
+        return trees.tensors.unflatten(skeleton, outs)
 
     return call
 
 
 def _by_leaf(name: str, layout: tuple[Any, ...], found: Any) -> list[Any]:
     """What `backward` returned, with one item for each leaf of the arguments."""
-    if len(layout) == 1 and not isinstance(layout[0], Slot):  # a lone structure needs no tuple
+    if len(layout) == 1 and not isinstance(
+        layout[0], (Slot, GlobalArray)
+    ):  # a lone structure needs no tuple
         with contextlib.suppress(StructureError):
             items = items_at_leaves(layout[0], found)
             if not any(isinstance(item, (tuple, dict)) for item in items):
@@ -130,13 +143,27 @@ def _by_leaf(name: str, layout: tuple[Any, ...], found: Any) -> list[Any]:
         ) from None
 
 
+def _cut_for(leaf: Any, x: Tensor, g: Any) -> Any:
+    """A gradient as its input lies. The input's `leaf` in the layout says if that is global."""
+    if isinstance(leaf, GlobalArray) and g is not None:
+        like = joined(x, leaf.split)
+        if np.shape(g) != like.shape:
+            raise GradientError(
+                f"a gradient has shape {np.shape(g)}, for a global array of shape {like.shape}"
+            )
+        return like._part_of(g)
+    return g._rules.gathered(g, "") if isinstance(g, GlobalArray) else g
+
+
 def _custom_rule(
     name: str, backward: Function, skeleton: Any, layout: tuple[Any, ...], places: list[int]
 ) -> Function:
     def rule(gs: Sequence[Any], _results: Any, _inputs: Any, wanted: Sequence[bool]) -> list[Any]:
-        upstream = unflatten(skeleton, map(for_user, gs, _results))
+        upstream = trees.tensors.unflatten(skeleton, map(for_user, gs, _results))
         with blaming(None):
             found = _by_leaf(name, layout, backward(upstream))
+            for i, x in zip(places, _inputs):
+                found[i] = _cut_for(leaves_of(layout)[i], x, found[i])
         gradients = [
             from_user(name, found[i], x, _results) if want else None
             for i, x, want in zip(places, _inputs, wanted)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from pdev_core.autodiff.tape import GradientTape
+from pdev_core.base import trees
 from pdev_core.base.sites import warn
 from pdev_core.base.trees import tree_map
 from pdev_core.eager.conversion import asarray
@@ -51,7 +52,7 @@ def value_and_grad(
         for position in positions:
             if not -len(args) <= position < len(args):
                 raise TypeError(f"argnums is {argnums}, but there are {len(args)} arguments")
-            args[position] = tree_map(_source, args[position])
+            args[position] = trees.tensors.map(_source, args[position])
         # A structure of its own, since `fn` may rebind the items of the one that it gets.
         sources = tree_map(lambda x: x, tuple(args[i] for i in positions))
         with GradientTape._without_variables() as tape:

@@ -15,12 +15,19 @@ from pdev_core.autodiff.backward import Backward, is_exact, narrowed
 from pdev_core.autodiff.boundary import conjugated, seed_for, zeros_for
 from pdev_core.autodiff.conversions import warn_of_cuts
 from pdev_core.autodiff.log import Log, Node
+from pdev_core.base import trees
 from pdev_core.base.errors import GradientError, TraceError
 from pdev_core.base.sites import warn
-from pdev_core.base.trees import StructureError, flatten, items_at_leaves, unflatten
-from pdev_core.eager.aliasing.views import View
+from pdev_core.base.trees import (
+    StructureError,
+    items_at_leaves,
+    leaves_of,
+    tree_map,
+)
+from pdev_core.eager.aliasing.views import View, snapshot
 from pdev_core.eager.devices import on_device
 from pdev_core.eager.dispatch import execute
+from pdev_core.eager.global_array import GlobalArray, joined
 from pdev_core.eager.moves import only_on
 from pdev_core.eager.placement import apply
 from pdev_core.eager.recording import abstract_trace, active_logs, read, recording, set_logs
@@ -41,7 +48,7 @@ def _tensors(tree: Any, what: str) -> tuple[list[Tensor], Callable[[list[Any]], 
         tree = list(tree)
     if type(tree) in (list, tuple) and all(isinstance(x, Tensor) for x in tree):
         return list(tree), type(tree)
-    leaves, skeleton = flatten(tree)
+    leaves, skeleton = trees.tensors.flatten(tree)
     for leaf in leaves:
         if not isinstance(leaf, Tensor):
             raise GradientError(
@@ -49,7 +56,7 @@ def _tensors(tree: Any, what: str) -> tuple[list[Tensor], Callable[[list[Any]], 
                 "NumPy does with its own arrays. Make it with pdev.asarray or pdev.Variable, or "
                 "use pdev.grad, which takes arrays."
             )
-    return leaves, functools.partial(unflatten, skeleton)
+    return leaves, functools.partial(trees.tensors.unflatten, skeleton)
 
 
 def _check_inexact(value: Value, what: str, fix: str) -> None:
@@ -134,6 +141,7 @@ class GradientTape:
             weights = items_at_leaves(target, output_gradients)
         except StructureError as error:
             raise GradientError(f"output_gradients must match the target, but {error}") from None
+        weights = list(map(_weight_for, leaves_of(target), weights))
         tensors, rebuild = _tensors(sources, "a source")
         versions = self._versions(targets, weights, tensors, unconnected)
         if trace := abstract_trace():
@@ -150,6 +158,11 @@ class GradientTape:
 
         For a per-device target, each device gets that of its own target by its own source.
         """
+        if isinstance(target, GlobalArray):
+            was_recording = self._record(True)
+            target = snapshot(target._rules.gathered(target, ""))
+            self._record(was_recording)
+            self._end = max(self._end, next(ids))
         if not isinstance(target, Tensor):
             raise GradientError(f"a Jacobian's target is one tensor, not a {type(target).__name__}")
         (value,), (tensors, rebuild) = self._read([target]), _tensors(sources, "a source")
@@ -174,7 +187,8 @@ class GradientTape:
                 found = _gradients(nodes[:], [value], [seed._value], versions)
                 blocks.append(_as_results(found, tensors, unconnected))
             rows.append(list(map(_own_blocks, *blocks)) if apart else blocks[0])
-        return rebuild([_stacked(column, target.shape) for column in zip(*rows)])
+        stacked = rebuild([_stacked(column, target.shape) for column in zip(*rows)])
+        return tree_map(functools.partial(_after_axes, len(target.shape)), stacked)
 
     def _check_not_spent(self) -> None:
         if self._spent:
@@ -238,6 +252,22 @@ class GradientTape:
         self._record(False)
         log, self._log, self._spent = self._log, Log(), True
         return log.nodes
+
+
+def _weight_for(target: Any, weight: Any) -> Any:
+    """A global target is one array, so the sum over its parts is what is meant."""
+    if not isinstance(target, GlobalArray):
+        return weight._rules.gathered(weight, "") if isinstance(weight, GlobalArray) else weight
+    if np.shape(weight) not in ((), target.shape):
+        raise GradientError(
+            f"output_gradients must have the target's shape, {target.shape}, or be a scalar, but "
+            f"has {np.shape(weight)}"
+        )
+    return 1 if weight is None else target._part_of(weight) if np.ndim(weight) else weight
+
+
+def _after_axes(count: int, x: Any) -> Any:
+    return joined(x.local, x.split + count) if isinstance(x, GlobalArray) else x
 
 
 def _targets(tree: Any) -> list[Tensor]:

@@ -40,6 +40,8 @@ def is_masked(value: Any) -> bool:
 
 def as_array(value: Any, dtype: Any = None) -> Array:
     """`value` as an array that a tensor can hold. It may share `value`'s memory."""
+    if getattr(type(value), "_stays_on_devices", False):  # To read it would cut its gradient.
+        raise TypeError("this does not take a global array. Pass x.local, or np.asarray(x).")
     if is_masked(value):
         raise TypeError(
             "a tensor cannot hold a masked array, whose mask would be lost. Pass a.filled(value), "

@@ -35,3 +35,7 @@ class CheckpointError(Error):
 
 class ClusterError(Error):
     """A cluster cannot be started or reached."""
+
+
+class GatherWarning(UserWarning):
+    """A call had no rule for a large global array, and copied it whole to every device."""

@@ -96,6 +96,7 @@ _SLICE = NodeType(
     lambda _: range(3), lambda x: (x.start, x.stop, x.step), lambda _, parts: slice(*parts)
 )
 _BUILT_IN: dict[type, NodeType] = {tuple: _TUPLE, list: _LIST, dict: _DICT}
+_wrappers: dict[type, NodeType] = {}
 _registered: dict[type, NodeType] = {type(None): _NONE}
 
 
@@ -103,6 +104,14 @@ def register(kind: type, node_type: NodeType) -> None:
     """Make the instances of a class nodes in users' trees."""
     _registered[kind] = node_type
     _in_values.cache_clear()
+    _with_wrappers.cache_clear()
+
+
+def register_wrapper(kind: type, node_type: NodeType) -> None:
+    """The instances of a class are leaves to users, and nodes to the library, which works on what
+    they hold."""
+    _wrappers[kind] = node_type
+    _with_wrappers.cache_clear()
 
 
 def _built_in(kind: type) -> NodeType | None:
@@ -134,6 +143,12 @@ def _in_values(kind: type) -> NodeType | None:
     if issubclass(kind, dict):
         return _OTHER_DICT
     return _DATACLASS if is_record(kind) else None
+
+
+@functools.lru_cache(1024)
+def _with_wrappers(kind: type) -> NodeType | None:
+    wrapping = (node for base, node in _wrappers.items() if issubclass(kind, base))
+    return next(wrapping, None) or _in_values(kind)
 
 
 @functools.lru_cache(1024)
@@ -252,7 +267,9 @@ class Walker:
 # Users' values: tuples, lists, dicts, dataclasses and None. A list that spells an array is a leaf.
 values = Walker(_in_values, opens_arrays=False)
 # The same as a traced function sees them, to which each number in a list is a leaf of its own.
-containers = Walker(_in_values, opens_arrays=True)
+containers = Walker(_with_wrappers, opens_arrays=True)
+# Users' values down to their tensors, as a tape sees them.
+tensors = Walker(_with_wrappers, opens_arrays=False)
 # The arguments of NumPy's functions, and so ops' attributes: tuples, lists, dicts and slices.
 _arguments = Walker(_in_arguments, opens_arrays=True)
 

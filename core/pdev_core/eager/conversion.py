@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from pdev_core.base.arrays import Array, as_array
 from pdev_core.eager.devices import default_device
 from pdev_core.eager.dispatch import execute
+from pdev_core.eager.global_array import GlobalArray
 from pdev_core.eager.moves import to_device
 from pdev_core.eager.placement import as_operand
 from pdev_core.eager.recording import read
@@ -50,6 +51,8 @@ def asarray(
     if type(obj) is Scalar:  # a float that a traced function takes afresh at each call
         dtype = np.asarray(obj.value, dtype).dtype
         return wrap(execute(_FROM_SCALAR, default_device(device), [obj], {"dtype": dtype}))
+    if isinstance(obj, GlobalArray):
+        return cast(Tensor, _as_global(obj, dtype, device, copy))
     if not isinstance(obj, Tensor):
         if copy is False:
             raise ValueError("making a tensor from a host value always copies it")
@@ -64,3 +67,15 @@ def asarray(
     if copy is False and tensor is not obj:
         raise ValueError(f"a tensor of {obj.dtype} on {obj.device} must be copied for that")
     return tensor
+
+
+def _as_global(x: GlobalArray, dtype: Any, device: Where, copy: bool | None) -> Any:
+    moved = (
+        x
+        if device is None or default_device(device) == x.device
+        else x.to_device(default_device(device))
+    )
+    result = moved.astype(x.dtype if dtype is None else dtype, copy=bool(copy) and moved is x)
+    if copy is False and result is not x:
+        raise ValueError(f"a global array of {x.dtype} on {x.device} must be copied for that")
+    return result

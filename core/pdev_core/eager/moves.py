@@ -14,6 +14,7 @@ from pdev_core.base.errors import PlacementError
 from pdev_core.base.trees import tree_map
 from pdev_core.eager.devices import as_device
 from pdev_core.eager.dispatch import execute
+from pdev_core.eager.global_array import GlobalArray
 from pdev_core.eager.placement import apply, apply_where_it_lies, move
 from pdev_core.eager.recording import read
 from pdev_core.eager.tensor import Tensor, wrap
@@ -43,6 +44,7 @@ def identity(tensor: Tensor) -> Tensor:
 
 def per_device(t: Any) -> Any:
     """N copies of one value, which are then free to differ."""
+    t = tree_map(lambda x: x._rules.gathered(x, "") if isinstance(x, GlobalArray) else x, t)
     return tree_map(lambda x: apply(PER_DEVICE, np.asarray(x) if np.isscalar(x) else x), t)
 
 

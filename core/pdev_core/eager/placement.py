@@ -12,6 +12,7 @@ from pdev_core.base.errors import PlacementError
 from pdev_core.base.sites import warn
 from pdev_core.base.trees import find
 from pdev_core.eager.dispatch import execute
+from pdev_core.eager.global_array import ON_DEVICES, GlobalArray
 from pdev_core.eager.recording import read, recording
 from pdev_core.eager.tensor import Tensor, wrap
 from pdev_core.eager.transfer.copy import copy_value
@@ -45,6 +46,8 @@ def apply(op: Op, /, *inputs: Any, **attrs: Any) -> Any:
     active = _recording()
     if device is None or not (settled and device._settles_placement) or (active and active.trace):
         inputs = tuple(map(as_operand, inputs))
+        if any(isinstance(x, GlobalArray) for x in inputs):
+            return GlobalArray._rules.apply(op, inputs, attrs)
         device = choose_device(inputs)
         operands = [bring(x, device) for x in inputs]
     result = execute(op, device, operands, attrs)
@@ -64,13 +67,13 @@ def apply_where_it_lies(op: Op, tensor: Tensor, /, **attrs: Any) -> Tensor:
 
 def as_operand(x: Any) -> Any:
     """A list that holds tensors is the tensor that stacks them, as it would be for arrays."""
-    if type(x) in (list, tuple) and find(x, Tensor):
+    if type(x) in (list, tuple) and find(x, ON_DEVICES):
         return np.stack([as_operand(item) for item in x])
     return x
 
 
 def choose_device(inputs: Sequence[Any]) -> Device:
-    devices = [x._value.device for x in inputs if isinstance(x, Tensor)]
+    devices = [x._value.device for x in inputs if isinstance(x, ON_DEVICES)]
     for device in devices:
         device._check_open()
     parallel = [device for device in devices if device._group.parallel]
@@ -94,7 +97,7 @@ def _unequal(source: Device, target: Device) -> PlacementError:
     )
 
 
-def _check_policy(what: str, device: Device) -> None:
+def check_policy(what: str, device: Device) -> None:
     policy = device._options.placement
     if policy == "explicit":
         raise PlacementError(
@@ -112,7 +115,7 @@ def bring(x: Any, device: Device) -> Any:
     if not isinstance(x, Tensor):
         array = as_array(x)
         if device is not HOST and not isinstance(x, (str, bytes, np.generic)):
-            _check_policy(f"a host array of shape {array.shape}", device)
+            check_policy(f"a host array of shape {array.shape}", device)
         return upload(device, [array], array.dtype, True)
     value = read(x)
     if value.device == device:
@@ -120,7 +123,7 @@ def bring(x: Any, device: Device) -> Any:
         return value
     if value.device._group.parallel and device._group.parallel:
         raise _unequal(value.device, device)
-    _check_policy(f"a tensor on {value.device}", device)
+    check_policy(f"a tensor on {value.device}", device)
     return move(value, device)
 
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from pdev_core.base.arrays import Shape
 from pdev_core.base.trees import find, substitute
+from pdev_core.eager.global_array import holds_global
 from pdev_core.eager.placement import apply_where_it_lies
 from pdev_core.eager.recording import read
 from pdev_core.eager.tensor import Tensor
@@ -90,7 +91,7 @@ def with_static_sizes(attrs: Attrs) -> dict[str, Any] | None:
             "place of t.shape, or -1 in a reshape."
         )
     tensors = find(attrs, Tensor)
-    if not all(map(_is_integer_scalar, tensors)):
+    if holds_global(attrs) or not all(map(_is_integer_scalar, tensors)):
         return None
     static: dict[str, Any] = substitute(attrs, Tensor, _static) if tensors else attrs
     return static

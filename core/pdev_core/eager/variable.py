@@ -10,6 +10,7 @@ from pdev_core.base.errors import DivergenceError
 from pdev_core.eager.aliasing.writes import overwrite
 from pdev_core.eager.conversion import asarray
 from pdev_core.eager.devices import default_device
+from pdev_core.eager.global_array import GlobalArray, GlobalVariable, joined
 from pdev_core.eager.moves import per_device
 from pdev_core.eager.placement import as_operand
 from pdev_core.eager.recording import active_trace, recording
@@ -19,7 +20,14 @@ from pdev_core.model.devices import HOST
 from pdev_core.model.values import Value
 
 
-class Variable(Tensor):
+class _AnyVariable(type):
+    """A global variable counts as one, though it cannot be a tensor."""
+
+    def __instancecheck__(cls, x: object) -> bool:
+        return issubclass(type(x), cls) or (cls is Variable and type(x) is GlobalVariable)
+
+
+class Variable(Tensor, metaclass=_AnyVariable):
     """A tensor with a fixed shape, dtype and kind, which tapes watch if it is trainable.
 
     It has the kind of `initial`, unless `replicated=False` makes one independent variable on each
@@ -28,6 +36,16 @@ class Variable(Tensor):
 
     __slots__ = ("_current", "trainable")
     _fixed_kind = _finds_own_value = True
+
+    def __new__(cls, initial: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(x := initial, GlobalArray):
+            return super().__new__(cls)
+        if args[1:] or "replicated" in kwargs:
+            raise ValueError(
+                "a variable of a global array is cut as that is, so leave out `replicated`. For a "
+                "replicated one, pass device.replicate(x)."
+            )
+        return joined(Variable(x.local, *args, **kwargs), x.split)
 
     def __init__(
         self, initial: Any, trainable: bool = True, replicated: bool | None = None

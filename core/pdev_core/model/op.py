@@ -83,6 +83,9 @@ class Op:
     # Whether libraries may rightly differ by more than rounding, as in an eigenvector's sign.
     has_many_answers: bool = False
 
+    # For a reduction or a scan, the ufunc that joins the results of two stretches of an axis.
+    combiner: Any = None
+    write_back: Callable[..., None] | None = None  # For a macro that gives a writable view.
     # The rest is for traced functions.
     is_bucket: bool = False  # Whether it treats each input by itself, so that calls can be joined.
     pads: bool = False  # Whether it gives its input with margins of equal width along one axis.

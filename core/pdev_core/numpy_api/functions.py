@@ -16,8 +16,9 @@ import numpy as np
 from pdev_core.base.trees import find
 from pdev_core.eager.aliasing.views import derive
 from pdev_core.eager.devices import on_device
+from pdev_core.eager.global_array import ON_DEVICES, GlobalArray
 from pdev_core.eager.recording import abstract_trace
-from pdev_core.eager.shapes import with_static_sizes
+from pdev_core.eager.shapes import shapes_of, with_static_sizes
 from pdev_core.eager.tensor import Tensor
 from pdev_core.model.op import Attrs
 from pdev_core.model.values import Traced
@@ -86,12 +87,16 @@ def _call_into(function: Function, args: Sequence[Any], kwargs: Attrs) -> Any:
     return result if out is None else outputs.deliver_as(function, args, kwargs, out, result)
 
 
-def call_like(like: Tensor, function: Function, args: Any, kwargs: Attrs) -> Any:
+def call_like(like: Any, function: Function, args: Any, kwargs: Attrs) -> Any:
     """`call`, also for `np.zeros(3, like=t)`, where no argument is a tensor."""
-    if (args and isinstance(args[0], Tensor)) or find((args, kwargs), Tensor):
+    if (args and isinstance(args[0], ON_DEVICES)) or find((args, kwargs), ON_DEVICES):
         return call(function, args, kwargs)
     with on_device(like.device):
-        return call(function, args, kwargs)
+        if not isinstance(like, GlobalArray):
+            return call(function, args, kwargs)
+        if function in (np.zeros, np.empty, np.ones, np.full, np.arange, np.eye):
+            return call(function, args, {**kwargs, "distribute": 0})
+        return like._rules.distribute(call(function, args, kwargs), like.device, 0, None)
 
 
 _signature = functools.cache(inspect.signature)
@@ -100,7 +105,7 @@ _signature = functools.cache(inspect.signature)
 def _has_rank(tensor: Tensor) -> bool:
     if type(tensor._value) is Traced and tensor._value.spec.shapes is None:
         return False
-    return len(set(map(len, tensor.shapes))) == 1
+    return len(set(map(len, shapes_of(tensor)))) == 1
 
 
 def _covers(recipe: Function, args: Any, kwargs: Attrs) -> bool:
@@ -108,7 +113,7 @@ def _covers(recipe: Function, args: Any, kwargs: Attrs) -> bool:
         _signature(recipe).bind(*args, **kwargs)
     except TypeError:
         return False
-    return all(map(_has_rank, find((args, kwargs), Tensor)))
+    return all(map(_has_rank, find((args, kwargs), ON_DEVICES)))
 
 
 def implements(*functions: Function | str, takes_out: bool = False) -> Callable[[F], F]:

@@ -11,6 +11,7 @@ import numpy as np
 from pdev_core.base.arrays import Array, as_array, is_masked
 from pdev_core.eager.aliasing.views import View, derive
 from pdev_core.eager.aliasing.writes import write
+from pdev_core.eager.global_array import ON_DEVICES, local_of
 from pdev_core.eager.placement import apply, as_operand
 from pdev_core.eager.shapes import with_static_sizes
 from pdev_core.eager.tensor import Tensor
@@ -42,7 +43,7 @@ def _parse(index: Any) -> tuple[Pattern, list[Any], bool]:
             item = slice(*frozen_attrs(static).values())
         elif isinstance(item, (bool, np.bool_)):
             basic = False
-        elif hasattr(item, "__index__") and not isinstance(item, (Tensor, np.ndarray)):
+        elif hasattr(item, "__index__") and not isinstance(item, (*ON_DEVICES, np.ndarray)):
             item = operator.index(item)
         elif item is not None and item is not Ellipsis:
             arrays.append(_index_array(item))
@@ -54,7 +55,7 @@ def _parse(index: Any) -> tuple[Pattern, list[Any], bool]:
 
 def _index_array(item: Any) -> Any:
     item = as_operand(item)
-    if isinstance(item, Tensor):
+    if isinstance(item, ON_DEVICES):
         return item
     array = as_array(item) if is_masked(item) else np.asarray(item)
     if not array.size and not isinstance(item, np.ndarray):
@@ -69,7 +70,7 @@ def _index_array(item: Any) -> Any:
 
 def _is_integer(array: Any) -> bool:
     """Whether NumPy would have an integer scalar here, which indexes as a plain integer does."""
-    if not isinstance(array, Tensor):
+    if not isinstance(array, ON_DEVICES):
         return False
     spec = array._value.spec
     return spec.scalar and spec.dtype is not None and spec.dtype.kind in "iu"
@@ -116,7 +117,7 @@ class Flat:
 
     def __getitem__(self, index: Any) -> Tensor:
         item: Tensor = self.base.ravel()[index]
-        return item.copy() if isinstance(item, View) else item
+        return item.copy() if isinstance(local_of(item), View) else item
 
     def __setitem__(self, index: Any, value: Any) -> None:
         pattern, arrays, _ = _parse(index)

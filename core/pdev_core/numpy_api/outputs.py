@@ -12,6 +12,7 @@ import numpy as np
 
 from pdev_core.base.trees import is_array_list, substitute
 from pdev_core.eager.aliasing.writes import overwrite
+from pdev_core.eager.global_array import ON_DEVICES, GlobalArray
 from pdev_core.eager.shapes import shapes_of
 from pdev_core.eager.tensor import Tensor
 from pdev_core.model import rules
@@ -20,7 +21,7 @@ from pdev_core.model.scalars import Scalar
 from pdev_core.model.values import Traced
 from pdev_core.ops.declaring import Function, positional_names
 
-_ARRAYS = (Tensor, np.ndarray, list, Scalar)
+_ARRAYS = (*ON_DEVICES, np.ndarray, list, Scalar)
 
 
 @functools.cache
@@ -47,7 +48,7 @@ def take_out(
 
 def widened(x: Any, out: Any, attrs: Attrs) -> dict[str, Any]:
     """The attributes of a sum or product of `x`. NumPy works in the dtype of a wider `out`."""
-    are_arrays = all(isinstance(one, (Tensor, np.ndarray)) for one in (x, out))
+    are_arrays = all(isinstance(one, (*ON_DEVICES, np.ndarray)) for one in (x, out))
     if attrs.get("dtype") is not None or not are_arrays:
         return attrs
     kind = "c" if x.dtype.kind == "c" else "f"
@@ -65,7 +66,7 @@ def _tiny(x: Any) -> Any:
     if isinstance(x, np.ndarray):
         return np.zeros([1] * x.ndim, x.dtype)
     is_open = type(x._value) is Traced and x._value.spec.shapes is None
-    return None if is_open else np.zeros([1] * len(x.shapes[0]), x.dtype)
+    return None if is_open else np.zeros([1] * len(shapes_of(x)[0]), x.dtype)
 
 
 def _casting(function: Function, args: Any, kwargs: Attrs, dtype: Any) -> Any:
@@ -83,15 +84,16 @@ def _casting(function: Function, args: Any, kwargs: Attrs, dtype: Any) -> Any:
 def deliver_as(function: Function, args: Any, kwargs: Attrs, out: Any, result: Tensor) -> Any:
     """Put the result of a call in `out`, if NumPy's function would."""
     dtype = result._value.spec.dtype
-    is_cast = isinstance(out, (Tensor, np.ndarray)) and (dtype is None or dtype != out.dtype)
+    is_cast = isinstance(out, (*ON_DEVICES, np.ndarray)) and (dtype is None or dtype != out.dtype)
     return deliver(out, result, _casting(function, args, kwargs, out.dtype) if is_cast else "no")
 
 
-def deliver(out: Any, result: Tensor, casting: str) -> Any:
+def deliver(out: Any, result: Any, casting: str) -> Any:
     """Put a function's result in `out`. Only ufuncs broadcast to theirs."""
-    if not isinstance(out, (Tensor, np.ndarray)):
+    if not isinstance(out, (*ON_DEVICES, np.ndarray)):
         raise TypeError(f"out must be a tensor or an array, not a {type(out).__name__}")
-    for wanted, given in zip(result._value.spec.shapes or (), itertools.cycle(shapes_of(out))):
+    shapes = [result.shape] if isinstance(result, GlobalArray) else result._value.spec.shapes
+    for wanted, given in zip(shapes or (), itertools.cycle(shapes_of(out))):
         if wanted != given:
             raise ValueError(f"out has shape {given}, and the result has shape {wanted}")
     return overwrite(out, result, casting)

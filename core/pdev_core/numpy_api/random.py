@@ -15,6 +15,7 @@ from pdev_core.base.trees import find
 from pdev_core.eager.aliasing.views import write_lock
 from pdev_core.eager.aliasing.writes import overwrite
 from pdev_core.eager.devices import default_device
+from pdev_core.eager.global_array import joined
 from pdev_core.eager.placement import apply, apply_where_it_lies, choose_device
 from pdev_core.eager.shapes import local_shape, shapes_of, with_static_sizes
 from pdev_core.eager.tensor import Tensor, wrap
@@ -102,6 +103,8 @@ class Generator:
     def _draw(
         self, name: str, /, *parameters: Any, out: Any = None, split: Any = None, **attrs: Any
     ) -> Tensor:
+        if (axis := attrs.pop("distribute", None)) is not None:
+            return self._draw_global(name, parameters, axis, {**attrs, "out": out, "split": split})  # type: ignore[no-any-return]
         if "size" in attrs:
             takes_outs = attrs["size"] is None and out is not None and split is None
             attrs["size"] = _as_size(local_shape(out) if takes_outs else attrs["size"])
@@ -120,6 +123,18 @@ class Generator:
                 sample = deliver(out, sample, "safe" if name == "permuted" else "no")
             overwrite(self._state, state)
         return sample
+
+    def _draw_global(self, name: str, parameters: Any, axis: Any, attrs: Attrs) -> Any:
+        """The numbers of `split=0`, whatever the axis."""
+        out, size = attrs.pop("out"), _as_size(attrs["size"])
+        if attrs.pop("split") is not None or not size:
+            raise ValueError("distribute is an axis of size, and is given in place of split")
+        axis, device = normalize_axis_index(axis, len(size)), self._state.device
+        if not (device._group.parallel or default_device()._group.parallel):
+            raise ValueError("distribute needs a parallel device: draw inside `with device:`")
+        drawn = joined(self._draw(name, *parameters, split=0, **attrs), 0)
+        drawn = drawn.resplit(axis) if axis else drawn
+        return drawn if out is None else deliver(out, drawn, "no")
 
     def _agreed(self, name: str, state: Tensor, sample: Tensor) -> Tensor:
         """The one state that a replicated generator has after a draw with per-device arguments."""
@@ -154,24 +169,52 @@ class Generator:
     # Those that can be split
 
     def random(
-        self, size: Any = None, dtype: Any = np.float64, out: Any = None, *, split: Any = None
-    ) -> Tensor:
-        return self._draw("random", size=size, dtype=dtype, out=out, split=split)
+        self,
+        size: Any = None,
+        dtype: Any = np.float64,
+        out: Any = None,
+        *,
+        split: Any = None,
+        distribute: Any = None,
+    ) -> Any:
+        return self._draw(
+            "random", size=size, dtype=dtype, out=out, split=split, distribute=distribute
+        )
 
     def standard_normal(
-        self, size: Any = None, dtype: Any = np.float64, out: Any = None, *, split: Any = None
-    ) -> Tensor:
-        return self._draw("standard_normal", size=size, dtype=dtype, out=out, split=split)
+        self,
+        size: Any = None,
+        dtype: Any = np.float64,
+        out: Any = None,
+        *,
+        split: Any = None,
+        distribute: Any = None,
+    ) -> Any:
+        return self._draw(
+            "standard_normal", size=size, dtype=dtype, out=out, split=split, distribute=distribute
+        )
 
     def normal(
-        self, loc: Any = 0.0, scale: Any = 1.0, size: Any = None, *, split: Any = None
-    ) -> Tensor:
-        return self._draw("normal", loc, scale, size=size, split=split)
+        self,
+        loc: Any = 0.0,
+        scale: Any = 1.0,
+        size: Any = None,
+        *,
+        split: Any = None,
+        distribute: Any = None,
+    ) -> Any:
+        return self._draw("normal", loc, scale, size=size, split=split, distribute=distribute)
 
     def uniform(
-        self, low: Any = 0.0, high: Any = 1.0, size: Any = None, *, split: Any = None
-    ) -> Tensor:
-        return self._draw("uniform", low, high, size=size, split=split)
+        self,
+        low: Any = 0.0,
+        high: Any = 1.0,
+        size: Any = None,
+        *,
+        split: Any = None,
+        distribute: Any = None,
+    ) -> Any:
+        return self._draw("uniform", low, high, size=size, split=split, distribute=distribute)
 
     def integers(
         self,
@@ -182,9 +225,17 @@ class Generator:
         endpoint: bool = False,
         *,
         split: Any = None,
-    ) -> Tensor:
+        distribute: Any = None,
+    ) -> Any:
         return self._draw(
-            "integers", low, high, size=size, dtype=dtype, endpoint=endpoint, split=split
+            "integers",
+            low,
+            high,
+            size=size,
+            dtype=dtype,
+            endpoint=endpoint,
+            split=split,
+            distribute=distribute,
         )
 
     # Choosing and reordering

@@ -9,6 +9,7 @@ import numpy as np
 
 from pdev_core.base.trees import find
 from pdev_core.eager.aliasing.writes import overwrite, write
+from pdev_core.eager.global_array import ON_DEVICES, holds_global
 from pdev_core.eager.placement import apply
 from pdev_core.eager.tensor import Tensor
 from pdev_core.eager.transfer.download import known_spec
@@ -45,7 +46,7 @@ def _refuse_cast(ufunc: Any, inputs: Sequence[Any], outs: Sequence[Any], kwargs:
 
 def _call_into(ufunc: np.ufunc, inputs: Sequence[Any], outs: Sequence[Any], kwargs: Attrs) -> Any:
     elementwise = ufunc.nout == 1 and ufunc.signature is None
-    if elementwise and isinstance(outs[0], Tensor):
+    if elementwise and isinstance(outs[0], ON_DEVICES):
         if outs[0] is inputs[0] and not kwargs:
             write(in_place_op(ufunc), *inputs)
             return outs[0]
@@ -90,7 +91,7 @@ def call(ufunc: np.ufunc, method: str, inputs: Sequence[Any], kwargs: Attrs) -> 
         return _call_into(ufunc, inputs, outs, kwargs) if outs else _call(ufunc, inputs, kwargs)
     name = f"{ufunc.__name__}.{method}"
     if method == "at":
-        if isinstance(inputs[0], Tensor):
+        if isinstance(inputs[0], ON_DEVICES) or holds_global(inputs):
             return update_at(ufunc, *inputs)
         return fallback.call_as(ufunc.at, name, "on host", inputs, kwargs)
     for keyword in ("array", "indices"):  # given by name, they are among the inputs as well
@@ -101,7 +102,7 @@ def call(ufunc: np.ufunc, method: str, inputs: Sequence[Any], kwargs: Attrs) -> 
     if "where" in kwargs and name in SAME_AS and kwargs.get("dtype") is None:
         kwargs.pop("dtype", None)
         result = getattr(np, SAME_AS[name])(*inputs, **kwargs)
-    elif find(kwargs, Tensor) or "where" in kwargs:
+    elif find(kwargs, ON_DEVICES) or "where" in kwargs:
         result = fallback.call_as(call_method, name, "one array", [ufunc, method, *inputs], kwargs)
     else:
         result = apply(method_op(ufunc, method), *inputs, **kwargs)

@@ -98,7 +98,7 @@ REPEAT_EACH = define(
 # Padding
 
 
-def _widths(pad_width: Any, rank: int) -> list[list[int]]:
+def pad_widths(pad_width: Any, rank: int) -> list[list[int]]:
     if isinstance(pad_width, dict):
         by_axis = {axis % rank: np.broadcast_to(w, 2) for axis, w in pad_width.items()}
         pad_width = [by_axis.get(axis, (0, 0)) for axis in range(rank)]
@@ -108,7 +108,7 @@ def _widths(pad_width: Any, rank: int) -> list[list[int]]:
 
 def _pad_rule(kernel: rules.Kernel) -> rules.Rule:
     def rule(x: Any, *, pad_width: Any, mode: Any = "constant", **attrs: Any) -> rules.Outline:
-        x, widths = np.asarray(x), _widths(pad_width, np.ndim(x))
+        x, widths = np.asarray(x), pad_widths(pad_width, np.ndim(x))
         if x.ndim and not callable(mode):
             rules.probe(kernel, x, pad_width=np.clip(widths, -1, 1), mode=mode, **attrs)
         return tuple(n + sum(pair) for n, pair in zip(x.shape, widths)), x.dtype
@@ -120,7 +120,7 @@ def _pad_back(
     g: Any, _r: Any, _x: Any, pad_width: Any, mode: Any = "constant", **attrs: Any
 ) -> Any:
     if mode in ("constant", "empty"):
-        each = [_widths(localize(pad_width, rank), g.ndim) for rank in range(len(g.shapes))]
+        each = [pad_widths(localize(pad_width, rank), g.ndim) for rank in range(len(g.shapes))]
         bounds = [zip(*[(start, -end or None) for start, end in axis]) for axis in zip(*each)]
         return g[tuple(slice(*map(per_rank, pair)) for pair in bounds)]
     if mode not in ("edge", "wrap", "reflect", "symmetric") or attrs.get("reflect_type") == "odd":
@@ -128,7 +128,14 @@ def _pad_back(
     return sent_back(g, _x, lambda numbers: np.pad(numbers, pad_width, mode))
 
 
-_arranging(np.pad, forms.OPAQUE, _pad_rule, gradient=(_pad_back,), pickle_attrs=ship)
+def _pad_subscripts(rank: int, pad_width: Any, mode: Any = "constant", **_: Any) -> str:
+    kept = ["_" if any(pair) else x for x, pair in zip(forms.LABELS, pad_widths(pad_width, rank))]
+    return "->" if callable(mode) else f"{''.join(kept)}->{''.join(kept)}"
+
+
+_arranging(
+    np.pad, forms.subscripts(_pad_subscripts), _pad_rule, gradient=(_pad_back,), pickle_attrs=ship
+)
 
 
 # Taking by index

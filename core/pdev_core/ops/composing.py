@@ -10,6 +10,7 @@ import numpy as np
 from pdev_core.autodiff.pullback import pullback
 from pdev_core.base.arrays import as_array
 from pdev_core.base.errors import GradientError
+from pdev_core.eager.global_array import ON_DEVICES
 from pdev_core.eager.placement import as_operand
 from pdev_core.eager.tensor import Tensor
 from pdev_core.model.gradients import Joint
@@ -20,7 +21,7 @@ from pdev_core.ops.declaring import Function
 def operand(x: Any) -> Any:
     """An argument as a tensor or an array, as `np.asarray` would have it."""
     x = as_operand(x)
-    return x if isinstance(x, Tensor) else as_array(x)
+    return x if isinstance(x, ON_DEVICES) else as_array(x)
 
 
 def along(axis: int, index: Any) -> tuple[Any, ...]:
@@ -31,12 +32,12 @@ def along(axis: int, index: Any) -> tuple[Any, ...]:
 
 
 def is_complex(x: Any) -> bool:
-    return x.dtype.kind == "c" if isinstance(x, Tensor) else bool(np.iscomplexobj(x))
+    return x.dtype.kind == "c" if isinstance(x, ON_DEVICES) else bool(np.iscomplexobj(x))
 
 
 def may_be_complex(x: Any) -> bool:
     """Also where data decides the dtype, which a trace cannot look at."""
-    is_open = isinstance(x, Tensor) and type(x._value) is Traced and x._value.spec.dtype is None
+    is_open = isinstance(x, ON_DEVICES) and type(x._value) is Traced and x._value.spec.dtype is None
     return is_open or is_complex(x)
 
 
@@ -44,12 +45,12 @@ def conjugate(x: Any) -> Any:
     """`np.conjugate`, without the copy that it makes of real values."""
     if not may_be_complex(x):
         return x
-    return np.conjugate(x) if isinstance(x, Tensor) else x.conjugate()
+    return np.conjugate(x) if isinstance(x, ON_DEVICES) else x.conjugate()
 
 
 def promoted(x: Any, g: Tensor) -> Any:
     """An input in the result's dtype. In its own, a rule's arithmetic could wrap or round."""
-    return x.astype(g.dtype, copy=False) if isinstance(x, Tensor) else x * g.dtype.type(1)
+    return x.astype(g.dtype, copy=False) if isinstance(x, ON_DEVICES) else x * g.dtype.type(1)
 
 
 def nonzero(x: Any) -> Any:

@@ -13,6 +13,7 @@ from pdev_core.base.trees import find
 from pdev_core.eager.conversion import Where, asarray
 from pdev_core.eager.devices import default_device
 from pdev_core.eager.dispatch import execute
+from pdev_core.eager.global_array import ON_DEVICES, GlobalArray
 from pdev_core.eager.moves import to_device
 from pdev_core.eager.placement import choose_device
 from pdev_core.eager.shapes import with_static_sizes
@@ -23,6 +24,8 @@ from pdev_core.model.gradients import unchanged
 from pdev_core.model.op import Attrs, Op, define
 from pdev_core.ops import fallback
 from pdev_core.ops.declaring import numpy_op
+
+Axis = int | None  # If it is given, the result is a global array that is cut along it.
 
 
 def _filled_rule(*, shape: Any, fill_value: Any, dtype: Any, order: Any) -> rules.Outline:
@@ -76,7 +79,14 @@ _EYE = primitives.eye = define("eye", np.eye, forms.OPAQUE, _eye_rule)
 _FREQUENCIES = define("fft.fftfreq", _frequencies, forms.OPAQUE, _frequencies_rule)
 
 
-def _create(op: Op, device: Where, **attrs: Any) -> Tensor:
+def _create(op: Op, device: Where, distribute: Axis = None, **attrs: Any) -> Any:
+    if distribute is not None:
+        target, static = default_device(device), with_static_sizes(attrs)
+        if static is None:
+            return GlobalArray._rules.distribute(
+                _create(op, device, **attrs), target, distribute, None
+            )
+        return GlobalArray._rules.create(op, target, distribute, static)
     tensors = find(attrs, Tensor)
     target = choose_device(tensors) if device is None else default_device(device)
     static = with_static_sizes(attrs)
@@ -87,31 +97,71 @@ def _create(op: Op, device: Where, **attrs: Any) -> Tensor:
     return wrap(execute(op, target, (), static))
 
 
-def zeros(shape: Any, dtype: Any = None, order: str = "C", *, device: Where = None) -> Tensor:
-    return _create(_ZEROS, device, shape=shape, dtype=dtype, order=order)
+def zeros(
+    shape: Any,
+    dtype: Any = None,
+    order: str = "C",
+    *,
+    device: Where = None,
+    distribute: Axis = None,
+) -> Any:
+    return _create(_ZEROS, device, distribute, shape=shape, dtype=dtype, order=order)
 
 
-def empty(shape: Any, dtype: Any = None, order: str = "C", *, device: Where = None) -> Tensor:
+def empty(
+    shape: Any,
+    dtype: Any = None,
+    order: str = "C",
+    *,
+    device: Where = None,
+    distribute: Axis = None,
+) -> Any:
     """Zeros, so that the copies of a replicated tensor are equal."""
-    return zeros(shape, dtype, order, device=device)
+    return zeros(shape, dtype, order, device=device, distribute=distribute)
 
 
-def ones(shape: Any, dtype: Any = None, order: str = "C", *, device: Where = None) -> Tensor:
-    return _create(_ONES, device, shape=shape, dtype=dtype, order=order)
+def ones(
+    shape: Any,
+    dtype: Any = None,
+    order: str = "C",
+    *,
+    device: Where = None,
+    distribute: Axis = None,
+) -> Any:
+    return _create(_ONES, device, distribute, shape=shape, dtype=dtype, order=order)
 
 
 def full(
-    shape: Any, fill_value: Any, dtype: Any = None, order: str = "C", *, device: Where = None
-) -> Tensor:
-    if isinstance(fill_value, Tensor):
+    shape: Any,
+    fill_value: Any,
+    dtype: Any = None,
+    order: str = "C",
+    *,
+    device: Where = None,
+    distribute: Axis = None,
+) -> Any:
+    if isinstance(fill_value, ON_DEVICES) and distribute is not None:
+        made = zeros(shape, dtype or fill_value.dtype, device=device, distribute=distribute)
+        made[...] = fill_value
+        return made
+    if isinstance(fill_value, ON_DEVICES):
         filled = np.broadcast_to(asarray(fill_value, dtype, device=device), shape)
         return asarray(filled, copy=True)
-    return _create(_FULL, device, shape=shape, fill_value=fill_value, dtype=dtype, order=order)
+    return _create(
+        _FULL, device, distribute, shape=shape, fill_value=fill_value, dtype=dtype, order=order
+    )
 
 
 def arange(
-    start: Any, /, stop: Any = None, step: Any = 1, dtype: Any = None, *, device: Where = None
-) -> Tensor:
+    start: Any,
+    /,
+    stop: Any = None,
+    step: Any = 1,
+    dtype: Any = None,
+    *,
+    device: Where = None,
+    distribute: Axis = None,
+) -> Any:
     if start is None:
         raise TypeError(
             "arange needs numbers, not None. For a length that differs between devices, use "
@@ -119,7 +169,7 @@ def arange(
         )
     if stop is None:
         start, stop = 0, start
-    return _create(_ARANGE, device, start=start, stop=stop, step=step, dtype=dtype)
+    return _create(_ARANGE, device, distribute, start=start, stop=stop, step=step, dtype=dtype)
 
 
 def linspace(
@@ -132,12 +182,17 @@ def linspace(
     dtype: Any = None,
     axis: int = 0,
     device: Where = None,
-) -> Tensor:
-    if isinstance(start, Tensor) or isinstance(stop, Tensor):  # so that they have gradients
-        return asarray(np.linspace(start, stop, num, endpoint, False, dtype, axis), device=device)
+    distribute: Axis = None,
+) -> Any:
+    if find((start, stop), ON_DEVICES):  # so that they have gradients
+        made = asarray(np.linspace(start, stop, num, endpoint, False, dtype, axis), device=device)
+        if distribute is None:
+            return made
+        return GlobalArray._rules.distribute(made, made.device, distribute, None)
     return _create(
         _LINSPACE,
         device,
+        distribute,
         start=start,
         stop=stop,
         num=num,
@@ -148,12 +203,19 @@ def linspace(
 
 
 def eye(
-    n_rows: Any, n_cols: Any = None, /, k: int = 0, dtype: Any = None, *, device: Where = None
-) -> Tensor:
-    return _create(_EYE, device, N=n_rows, M=n_cols, k=k, dtype=dtype)
+    n_rows: Any,
+    n_cols: Any = None,
+    /,
+    k: int = 0,
+    dtype: Any = None,
+    *,
+    device: Where = None,
+    distribute: Axis = None,
+) -> Any:
+    return _create(_EYE, device, distribute, N=n_rows, M=n_cols, k=k, dtype=dtype)
 
 
-def frequencies(n: Any, d: Any, dtype: Any, device: Where, real: bool) -> Tensor:
+def frequencies(n: Any, d: Any, dtype: Any, device: Where, real: bool) -> Any:
     return _create(_FREQUENCIES, device, n=n, d=d, dtype=dtype, real=real)
 
 

@@ -87,5 +87,7 @@ numpy_op(np.angle, forms.ELEMENTWISE, gradient=(_angle,))
 for _function in (np.fix, np.iscomplex, np.isreal, np.isneginf, np.isposinf):
     numpy_op(_function, forms.ELEMENTWISE, gradient=(None,))
 numpy_op(np.isclose, forms.ELEMENTWISE, inputs=2, gradient=(None, None))
-for _comparison in (np.allclose, np.array_equal, np.array_equiv, np.isin):
+for _comparison in (np.allclose, np.array_equal, np.array_equiv):
     numpy_op(_comparison, forms.OPAQUE, rules.miniature, inputs=2, gradient=(None, None))
+_AMONG = forms.subscripts(lambda _, others, **__: f"...,{'_' * others}->...")
+numpy_op(np.isin, _AMONG, rules.miniature, inputs=2, gradient=(None, None))

@@ -19,6 +19,7 @@ from pdev_core.base.trees import Slot, substitute, tree_map
 from pdev_core.eager.aliasing.views import derive
 from pdev_core.eager.aliasing.writes import write
 from pdev_core.eager.dispatch import ask, execute, host_arrays, host_value
+from pdev_core.eager.global_array import ON_DEVICES, GlobalArray, holds_global
 from pdev_core.eager.placement import apply, bring, choose_device
 from pdev_core.eager.results import (
     Handle,
@@ -120,9 +121,12 @@ def call(function: Function, args: Sequence[Any], kwargs: Attrs) -> Any:
 
 def call_as(function: Function, name: str, trait: str | None, args: Any, kwargs: Attrs) -> Any:
     """Run `function` on the devices, given what sort of function it is."""
-    if trait == "on host" or (trait == "writes" and not isinstance(args[0], Tensor)):
-        args, kwargs = substitute((args, kwargs), Tensor, np.asarray)
+    if trait == "on host" or (trait == "writes" and not isinstance(args[0], ON_DEVICES)):
+        args, kwargs = substitute((args, kwargs), ON_DEVICES, np.asarray)
         return function(*args, **kwargs)
+    if holds_global((args, kwargs)):
+        on_whole = functools.partial(call_as, function, name, trait)
+        return GlobalArray._rules.call(on_whole, name, args, kwargs)
     inputs: list[Any] = []
 
     def take_out(array: Any) -> Slot:

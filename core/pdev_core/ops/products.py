@@ -122,10 +122,11 @@ def _cross(
     return np.stack([u[i] * v[j] - u[j] * v[i] for i, j in ((1, 2), (2, 0), (0, 1))], axisc)
 
 
-numpy_op(np.cross, forms.OPAQUE, rules.miniature, inputs=2, gradient=through(_cross))
+_CROSS = forms.subscripts(lambda *_, **axes: "->" if axes else "..._,..._->..._")
+numpy_op(np.cross, _CROSS, rules.miniature, inputs=2, gradient=through(_cross))
 numpy_op(
     np.linalg.cross,
-    forms.OPAQUE,
+    _CROSS,
     rules.miniature,
     inputs=2,
     gradient=through(lambda a, b, axis=-1: _cross(a, b, axis=axis)),
@@ -195,4 +196,5 @@ def _vander_back(g: Any, r: Any, _x: Any, N: Any = None, increasing: bool = Fals
     return np.sum(g[:, 1:] * r[:, :-1] * powers, 1)
 
 
-numpy_op(np.vander, forms.OPAQUE, _vander_rule, gradient=(_vander_back,))
+_POWERS = forms.subscripts(lambda _, N=None, **__: "->" if N is None else "a->a_")
+numpy_op(np.vander, _POWERS, _vander_rule, gradient=(_vander_back,))

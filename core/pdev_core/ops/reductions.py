@@ -173,24 +173,25 @@ def _declare(
     WITH_WHERE.update(dict.fromkeys([function, *aliases], op))
 
 
-_declare(np.sum, _sum, _masked_sum, shortcut=_sum_shortcut)
-_declare(np.prod, _prod, _masked_prod)
+_declare(np.sum, _sum, _masked_sum, combiner=np.add, shortcut=_sum_shortcut)
+_declare(np.prod, _prod, _masked_prod, combiner=np.multiply)
 _declare(np.mean, _mean, _masked_mean, shortcut=functools.partial(_as_product, is_mean=True))
 _declare(np.var, _var, _masked_var)
 _declare(np.std, _std, _masked_std)
 _declare(np.max, _extreme, _extreme, np.amax)
 _declare(np.min, _extreme, _extreme, np.amin)
-_declare(np.nansum, None, _masked_sum)
-_declare(np.nanprod, None, _masked_prod)
+_declare(np.nansum, None, _masked_sum, combiner=np.add)
+_declare(np.nanprod, None, _masked_prod, combiner=np.multiply)
 _declare(np.nanmean, None, _masked_mean)
 _declare(np.nanvar, None, _masked_var)
 _declare(np.nanstd, None, _masked_std)
 _declare(np.nanmax, None, _extreme)
 _declare(np.nanmin, None, _extreme)
-_declare(np.any, None, None)
-_declare(np.all, None, None)
-for _function in (np.argmax, np.argmin, np.nanargmax, np.nanargmin, np.count_nonzero):
+_declare(np.any, None, None, combiner=np.logical_or)
+_declare(np.all, None, None, combiner=np.logical_and)
+for _function in (np.argmax, np.argmin, np.nanargmax, np.nanargmin):
     numpy_op(_function, forms.REDUCTION, gradient=(None,))
+numpy_op(np.count_nonzero, forms.REDUCTION, gradient=(None,), combiner=np.add)
 
 
 def _average_kernel(a: Any, weights: Any, **attrs: Any) -> Any:

@@ -11,8 +11,8 @@ from pdev_core.autodiff.supplied import for_user, from_user, one_for_each
 from pdev_core.base.arrays import read_only
 from pdev_core.base.sites import blaming
 from pdev_core.base.trees import find
+from pdev_core.eager.global_array import ON_DEVICES
 from pdev_core.eager.placement import apply
-from pdev_core.eager.tensor import Tensor
 from pdev_core.model.gradients import Joint
 from pdev_core.model.op import Attrs, Op
 from pdev_core.ops.declaring import Function
@@ -59,7 +59,7 @@ def register_op(name: str, kernel: Function, gradient: Function | None = None) -
     )
 
     def call(*inputs: Any, **attrs: Any) -> Any:
-        if find(attrs, Tensor):
+        if find(attrs, ON_DEVICES):
             raise TypeError(
                 f"the keyword arguments of {name} are constants: pass tensors by position"
             )

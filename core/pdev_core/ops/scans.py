@@ -81,8 +81,8 @@ def _skipping_nan(rule: Function, identity: int) -> Function:
     return skipping
 
 
-numpy_op(np.cumsum, forms.SCAN, gradient=(_cumsum,))
-numpy_op(np.cumprod, forms.SCAN, gradient=(_cumprod,))
-numpy_op(np.nancumsum, forms.SCAN, gradient=(_skipping_nan(_cumsum, 0),))
-numpy_op(np.nancumprod, forms.SCAN, gradient=(_skipping_nan(_cumprod, 1),))
+numpy_op(np.cumsum, forms.SCAN, combiner=np.add, gradient=(_cumsum,))
+numpy_op(np.cumprod, forms.SCAN, combiner=np.multiply, gradient=(_cumprod,))
+numpy_op(np.nancumsum, forms.SCAN, combiner=np.add, gradient=(_skipping_nan(_cumsum, 0),))
+numpy_op(np.nancumprod, forms.SCAN, combiner=np.multiply, gradient=(_skipping_nan(_cumprod, 1),))
 numpy_op(np.unwrap, forms.along(-1), rules.same_shape, gradient=(unchanged,))

@@ -183,7 +183,10 @@ def _method_gradient(ufunc: np.ufunc, method: str, name: str) -> Gradient | None
 def method_op(ufunc: np.ufunc, method: str) -> Op:
     kernel, name = functools.partial(call_method, ufunc, method), f"{ufunc.__name__}.{method}"
     form, rule = _METHODS[method]
-    return Op(name, kernel, form, rule(kernel), _method_gradient(ufunc, method, name))
+    extremes = np.maximum, np.minimum, np.fmax, np.fmin
+    is_associative = ufunc.identity is not None or ufunc in extremes
+    gradient, combiner = _method_gradient(ufunc, method, name), ufunc if is_associative else None
+    return Op(name, kernel, form, rule(kernel), gradient, combiner=combiner)
 
 
 for _ufunc in filter(_folds, list(UFUNC_OPS)):

@@ -12,7 +12,7 @@ from numpy.lib.stride_tricks import as_strided
 from pdev_core.base.arrays import Shape
 from pdev_core.model import forms, primitives
 from pdev_core.model.attributes import localize, per_rank
-from pdev_core.model.op import Attrs, Op
+from pdev_core.model.op import MACRO, Attrs, Op
 from pdev_core.model.values import Spec
 
 Step = tuple[Op, Attrs]
@@ -28,7 +28,7 @@ class Link(NamedTuple):
         """Whether it only picks elements or moves them, in a way that its shapes tell."""
         source, result = self.source, self.result
         is_alike = (source.dtype, source.replicated) == (result.dtype, result.replicated)
-        if not (is_alike and source.shapes and result.shapes):
+        if not (is_alike and source.shapes and result.shapes) or self.op.role == MACRO:
             return False
         if self.is_reshape():
             return self.op.shares == "maybe" and self.attrs.get("order", "C") == "C"

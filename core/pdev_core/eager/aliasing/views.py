@@ -19,7 +19,7 @@ from pdev_core.eager.placement import apply
 from pdev_core.eager.recording import Recording, active_trace, read, recorded_by, recording
 from pdev_core.eager.tensor import Tensor, wrap
 from pdev_core.model.attributes import frozen_attrs
-from pdev_core.model.op import Attrs, Op
+from pdev_core.model.op import MACRO, Attrs, Op
 from pdev_core.model.values import HostValue, Traced, Value, frozen
 from pdev_core.runtime.caller.controller import controller
 from pdev_core.runtime.caller.pool import pool
@@ -107,7 +107,10 @@ class View(Tensor):
                 assert view._parent is not None
                 op, operands, attrs = view._derivation
                 base = read(view._parent)
-                view._attach(execute(op, base.device, [base, *operands], attrs))
+                if op.role == MACRO:
+                    view._attach(read(_expand(op, view._parent, as_inputs(operands), attrs)))
+                else:
+                    view._attach(execute(op, base.device, [base, *operands], attrs))
 
     def _is_stale(self) -> bool:
         """Whether to derive it again: after a write, or for a trace that missed it."""
@@ -177,8 +180,19 @@ def derive(op: Op, parent: Any, /, *inputs: Any, **attrs: Any) -> Any:
     return view
 
 
+def as_inputs(operands: Sequence[Any]) -> list[Any]:
+    return [wrap(x) if isinstance(x, Value) else x for x in operands]
+
+
+def _expand(macro: Op, parent: Tensor, inputs: Sequence[Any], attrs: Attrs) -> Tensor:
+    return snapshot(macro.kernel(parent.device, snapshot(parent), *inputs, **attrs)[0])
+
+
 def _derive(op: Op, parent: Tensor, inputs: Sequence[Any], attrs: Attrs) -> Any:
-    result = apply(op, parent, *inputs, **attrs)
+    if op.role == MACRO:
+        result = _expand(op, parent, inputs, attrs)
+    else:
+        result = apply(op, parent, *inputs, **attrs)
     value, base = result._value, parent._value
     operands = [frozen(read(x)) if isinstance(x, Tensor) else x for x in inputs]
     known = value.spec.shapes is not None

@@ -13,23 +13,27 @@ from pdev_core.base.ownership import pinned_by
 from pdev_core.eager.aliasing.views import (
     Derivation,
     View,
+    as_inputs,
+    derive,
     drop_views,
+    lineage,
     path_to,
     root_of,
     snapshot,
     write_lock,
 )
 from pdev_core.eager.dispatch import execute, fork, host_arrays, host_value
+from pdev_core.eager.global_array import GlobalArray
 from pdev_core.eager.placement import as_operand, bring
 from pdev_core.eager.recording import Tape, active_logs, active_trace, need_data, read, recording
 from pdev_core.eager.steps import infer
 from pdev_core.eager.tensor import Tensor
-from pdev_core.eager.transfer.download import converted, resolve
+from pdev_core.eager.transfer.download import resolve
 from pdev_core.model import forms, primitives
 from pdev_core.model.attributes import localize, per_rank
 from pdev_core.model.devices import HOST
 from pdev_core.model.gradients import unchanged
-from pdev_core.model.op import REPLACE, WRITE, Attrs, Op, Operands, Store, define
+from pdev_core.model.op import MACRO, REPLACE, WRITE, Attrs, Op, Operands, Store, define
 from pdev_core.model.values import HostValue, Spec, Value, frozen
 
 
@@ -60,8 +64,11 @@ OVERWRITE = define(
 
 def overwrite(target: Any, value: Any, casting: str = "same_kind") -> Any:
     """Give `target` a whole new content, of the shape and dtype that it has."""
+    if isinstance(target, GlobalArray):
+        write(OVERWRITE, target, value, shape=target.shape, dtype=target.dtype, casting=casting)
+        return target
     if not isinstance(target, Tensor):
-        np.copyto(target, converted(value._value), casting)  # type: ignore[arg-type]
+        np.copyto(target, value._converted(), casting)  # type: ignore[arg-type]
         return target
     dtype, shapes = resolve(target._value)
     if target._value.device is HOST and isinstance(value, Tensor):
@@ -70,22 +77,41 @@ def overwrite(target: Any, value: Any, casting: str = "same_kind") -> Any:
     return target
 
 
-def write(op: Op, target: Tensor, /, *inputs: Any, **attrs: Any) -> None:
+def write(op: Op, target: Any, /, *inputs: Any, **attrs: Any) -> None:
     """Run an op that changes its first operand on `target`, and on all that shares its memory."""
+    inputs = tuple(map(as_operand, inputs))
     with write_lock:
-        _write(op, target, inputs, attrs)
+        if any(isinstance(x, GlobalArray) for x in (target, *inputs)):
+            GlobalArray._rules.write(op, target, inputs, attrs)
+        else:
+            _write(op, target, inputs, attrs)
+
+
+def _write_through_macro(op: Op, target: Tensor, inputs: Sequence[Any], attrs: Attrs) -> None:
+    """The last view that takes communication is written as a copy, and that is sent back."""
+    links = lineage(target)
+    last = max(place for place, link in enumerate(links) if link._derivation.op.role == MACRO)
+    view = copy = snapshot(links[last])
+    for step, operands, step_attrs in [link._derivation for link in links[last + 1 :]]:
+        view = derive(step, view, *as_inputs(operands), **step_attrs)
+    write(op, view, *inputs, **attrs)
+    macro, operands, macro_attrs = links[last]._derivation
+    assert macro.write_back is not None
+    macro.write_back(links[last]._parent, copy, *as_inputs(operands), **macro_attrs)
 
 
 def _write(op: Op, target: Tensor, inputs: Sequence[Any], attrs: Attrs) -> None:
     root, path = path_to(target)
     if _is_read_only(path):
         raise ValueError("assignment destination is read-only; write to a copy of it")
+    if path and any(step.op.role == MACRO for step in path):
+        return _write_through_macro(op, target, inputs, attrs)
     cut_off: list[tuple[Tape, Value]] = []
     for log in active_logs():
         cut_off += [(log, value) for value in _take_in_watched_views(root, log.watched_views)]
     device = read(root).device
     device._check_open()
-    operands = [bring(_apart_from(root, as_operand(x)), device) for x in inputs]
+    operands = [bring(_apart_from(root, x), device) for x in inputs]
     trace = active_trace()
     if path:
         check = infer if trace is None else trace.infer

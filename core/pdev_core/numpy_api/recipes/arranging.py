@@ -12,8 +12,10 @@ from pdev_core.base.arrays import as_array, stand_in
 from pdev_core.base.trees import find
 from pdev_core.eager.aliasing.writes import write
 from pdev_core.eager.conversion import asarray
+from pdev_core.eager.global_array import ON_DEVICES, GlobalArray, joined
+from pdev_core.eager.moves import own_rows
 from pdev_core.eager.placement import apply, as_operand, bring, choose_device
-from pdev_core.eager.shapes import shapes_by_device, with_static_sizes
+from pdev_core.eager.shapes import shapes_by_device, shapes_of, with_static_sizes
 from pdev_core.eager.tensor import Tensor, wrap
 from pdev_core.model.attributes import localize, per_rank
 from pdev_core.model.op import OPS
@@ -34,7 +36,7 @@ def _astype_function(x: Tensor, dtype: Any, /, *, copy: bool = True, device: Any
 
 def _at_least(function: Any, *arrays: Any) -> Any:
     def raised(x: Any) -> Any:
-        if not isinstance(x, Tensor):
+        if not isinstance(x, ON_DEVICES):
             return function(x)
         return reshaped(x, lambda shape: function(stand_in(shape, bool)).shape)
 
@@ -50,13 +52,21 @@ def _broadcast_arrays(*arrays: Any, subok: bool = False) -> tuple[Any, ...]:
     arrays = tuple(map(as_operand, arrays))
     shape = per_rank(np.broadcast_shapes(*shapes) for shapes in shapes_by_device(*arrays))
     device = choose_device(arrays)
-    tensors = [x if isinstance(x, Tensor) else wrap(bring(as_array(x), device)) for x in arrays]
-    return tuple(np.broadcast_to(x, shape) for x in tensors)
+    tensors = [x if isinstance(x, ON_DEVICES) else wrap(bring(as_array(x), device)) for x in arrays]
+    results = [np.broadcast_to(x, shape) for x in tensors]
+    like = next((x for x in results if isinstance(x, GlobalArray)), None)
+    return tuple(x if like is None else _cut_like(like, x) for x in results)
+
+
+def _cut_like(like: GlobalArray, x: Any) -> Any:
+    """So that a copy of it, as of a grid's coordinates, is not whole on every device."""
+    is_cut = isinstance(x, GlobalArray)
+    return x if is_cut else joined(own_rows(x, like.lengths, like.split), like.split)
 
 
 @composed(np.repeat)
 def _repeat(a: Any, repeats: Any, axis: int | None = None) -> Any:
-    if isinstance(repeats, Tensor) and repeats.ndim:
+    if isinstance(repeats, ON_DEVICES) and repeats.ndim:
         return apply(REPEAT_EACH, a, repeats, axis=axis)
     return NotImplemented
 
@@ -96,7 +106,7 @@ def _extract(condition: Any, arr: Any) -> Any:
 
 @composed(np.choose)
 def _choose_call(a: Any, choices: Any, mode: str = "raise") -> Any:
-    if isinstance(choices, Tensor) and not (choices.ndim and choices.shape[0]):
+    if isinstance(choices, ON_DEVICES) and not (choices.ndim and choices.shape[0]):
         return NotImplemented
     return apply(CHOOSE, a, *choices, mode=mode)
 
@@ -117,7 +127,7 @@ def _bincount_call(x: Any, /, weights: Any = None, minlength: Any = 0) -> Any:
 def _meshgrid(*xi: Any, copy: bool = True, sparse: bool = False, indexing: str = "xy") -> Any:
     if indexing not in ("xy", "ij"):
         return NotImplemented
-    axes, device = list(range(len(xi))), choose_device(find(xi, Tensor))
+    axes, device = list(range(len(xi))), choose_device(find(xi, ON_DEVICES))
     if indexing == "xy":
         axes[:2] = axes[1::-1]
     grids = [
@@ -181,11 +191,11 @@ def _block(arrays: Any) -> Any:
 
 def _split(function: Any, ary: Any, indices_or_sections: Any, axis: int = 0) -> Any:
     static = with_static_sizes({"cuts": indices_or_sections})
-    if static is None or not isinstance(ary, Tensor):
+    if static is None or not isinstance(ary, ON_DEVICES):
         return NotImplemented
     axis = normalize_axis_index(axis, ary.ndim)
     slices = []
-    for rank, shape in enumerate(ary.shapes):
+    for rank, shape in enumerate(shapes_of(ary)):
         pieces = function(np.arange(shape[axis]), localize(static["cuts"], rank))
         slices.append([(int(p[0]), int(p[-1]) + 1) if len(p) else (0, 0) for p in pieces])
     bounds = [map(per_rank, zip(*piece)) for piece in zip(*slices, strict=True)]
@@ -218,9 +228,10 @@ def _unstack(x: Any, /, *, axis: int = 0) -> tuple[Tensor, ...]:
 
 def _put(name: str, target: Any, values: Any, *places: Any, **attrs: Any) -> Any:
     # Lists and scalars take the target's dtype by each function's own rules, unless it is inexact.
-    if not isinstance(target, Tensor) or target.dtype.kind not in "fc":
+    is_typed = isinstance(target, GlobalArray) and not isinstance(values, (list, tuple))
+    if not isinstance(target, ON_DEVICES) or not (target.dtype.kind in "fc" or is_typed):
         return NotImplemented
-    if isinstance(values, (list, tuple)) and not find(values, Tensor):
+    if isinstance(values, (list, tuple)) and not find(values, ON_DEVICES):
         values = np.asarray(values, target.dtype)
     if any(isinstance(x, (list, tuple)) and not x for x in places):  # as an array it is of floats
         return NotImplemented

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from pdev_core.base.trees import find
+from pdev_core.eager.global_array import ON_DEVICES
 from pdev_core.eager.shapes import shapes_of
-from pdev_core.eager.tensor import Tensor
 from pdev_core.model.attributes import per_rank
 from pdev_core.numpy_api.functions import composed
 from pdev_core.ops.composing import along, operand
@@ -32,12 +32,12 @@ def _diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any =
         shapes = [(*shape[:axis], 1, *shape[axis + 1 :]) for shape in shapes_of(a)]
         return (
             np.broadcast_to(end, per_rank(shapes))
-            if isinstance(end, Tensor)
+            if isinstance(end, ON_DEVICES)
             else np.full(per_rank(shapes), end, like=like)
         )
 
     if n and (prepend is not None or append is not None):
-        like = find((a, prepend, append), Tensor)[0]
+        like = find((a, prepend, append), ON_DEVICES)[0]
         parts = [as_rows(operand(x)) for x in (prepend, a, append) if x is not None]
         a = np.concatenate(parts, axis)
     difference = np.not_equal if a.dtype == bool else np.subtract

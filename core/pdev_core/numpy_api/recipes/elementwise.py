@@ -9,7 +9,8 @@ import numpy as np
 from pdev_core.base.trees import find
 from pdev_core.eager.aliasing.views import derive
 from pdev_core.eager.aliasing.writes import overwrite
-from pdev_core.eager.conversion import Where, asarray
+from pdev_core.eager.conversion import asarray
+from pdev_core.eager.global_array import ON_DEVICES
 from pdev_core.eager.placement import apply
 from pdev_core.eager.shapes import shapes_of
 from pdev_core.eager.tensor import Tensor
@@ -25,9 +26,9 @@ from pdev_core.ops.elementwise import CLIP, IMAG, IMAG_OF_REAL, NAN_TO_NUM
 
 @implements(np.eye)
 def _numpy_eye(
-    N: Any, M: Any = None, k: int = 0, dtype: Any = None, order: str = "C", device: Where = None
-) -> Tensor:
-    matrix = eye(N, M, k, dtype, device=device)
+    N: Any, M: Any = None, k: int = 0, dtype: Any = None, order: str = "C", **where: Any
+) -> Any:
+    matrix = eye(N, M, k, dtype, **where)
     return matrix if order == "C" else matrix.copy(order)
 
 
@@ -52,7 +53,7 @@ def _clip(a: Any, a_min: Any = None, a_max: Any = None, out: Any = None, **kwarg
     where = kwargs.pop("where", True)
     clipped = apply(CLIP, *inputs, **kwargs)
     if where is True:
-        if isinstance(out, (Tensor, np.ndarray)):  # Like a ufunc, it broadcasts to `out`.
+        if isinstance(out, (*ON_DEVICES, np.ndarray)):  # Like a ufunc, it broadcasts to `out`.
             clipped = np.broadcast_to(clipped, per_rank(shapes_of(out)))
         return clipped if out is None else deliver_as(np.clip, inputs, kwargs, out, clipped)
     if out is None:
@@ -65,7 +66,7 @@ def _clip(a: Any, a_min: Any = None, a_max: Any = None, out: Any = None, **kwarg
 def _nan_to_num(
     x: Any, copy: bool = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None
 ) -> Any:
-    if find((nan, posinf, neginf), Tensor):  # as attributes, a tape would not see them
+    if find((nan, posinf, neginf), ON_DEVICES):  # as attributes, a tape would not see them
         return NotImplemented
     result = apply(NAN_TO_NUM, x, nan=nan, posinf=posinf, neginf=neginf)
     return result if copy else overwrite(x, result)
@@ -119,7 +120,7 @@ def _linspace(
     axis: int = 0,
 ) -> Any:
     start, stop = _weak_or_operand(start), _weak_or_operand(stop)
-    if isinstance(num, Tensor) or num < 2 or np.dtype(dtype).kind not in "fc":
+    if isinstance(num, ON_DEVICES) or num < 2 or np.dtype(dtype).kind not in "fc":
         return NotImplemented
     inexact = np.result_type(start, stop, 1.0)
     start, stop = np.broadcast_arrays(*[operand(x).astype(inexact) for x in (start, stop)])

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from pdev_core.eager.shapes import shapes_of
 from pdev_core.model.attributes import per_rank
 from pdev_core.numpy_api.functions import composed
 from pdev_core.ops.declaring import Function
@@ -32,7 +33,7 @@ def _along_axes(last: str, default_axes: Any) -> Function:
         steps = list(zip([*[others] * (len(axes) - 1), last], lengths, axes))
         for name, n, axis in steps if last in TO_REAL else steps[::-1]:
             if isinstance(n, (int, np.integer)) and n == -1:
-                n = per_rank(shape[axis] for shape in a.shapes)
+                n = per_rank(shape[axis] for shape in shapes_of(a))
             a = transform(name, a, n=n, axis=axis, norm=norm)
         return a
 

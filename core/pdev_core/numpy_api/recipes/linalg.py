@@ -12,7 +12,7 @@ import numpy as np
 
 from pdev_core.eager.aliasing.views import derive
 from pdev_core.eager.placement import apply
-from pdev_core.eager.shapes import shapes_by_device
+from pdev_core.eager.shapes import shapes_by_device, shapes_of
 from pdev_core.eager.transfer.download import fetch
 from pdev_core.model.attributes import per_rank
 from pdev_core.model.values import Traced
@@ -143,7 +143,7 @@ def _tensorinv(a: Any, ind: int = 2) -> Any:
     if ind <= 0:
         return NotImplemented
     inverse = np.linalg.inv(reshaped(a, lambda shape: (math.prod(shape[ind:]), -1)))
-    return inverse.reshape(per_rank(shape[ind:] + shape[:ind] for shape in a.shapes))
+    return inverse.reshape(per_rank(shape[ind:] + shape[:ind] for shape in shapes_of(a)))
 
 
 @composed(np.linalg.tensorsolve)

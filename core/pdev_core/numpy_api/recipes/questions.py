@@ -11,6 +11,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from pdev_core.base.trees import substitute
 from pdev_core.eager.aliasing.views import path_to
+from pdev_core.eager.global_array import ON_DEVICES, local_of
 from pdev_core.eager.tensor import Tensor
 from pdev_core.numpy_api.functions import implements
 
@@ -27,7 +28,7 @@ def _size(a: Tensor, axis: Any = None) -> int | None:
 
 
 def _about_dtypes(function: Any, *args: Any, **kwargs: Any) -> Any:
-    args, kwargs = substitute((args, kwargs), Tensor, lambda tensor: np.empty(0, tensor.dtype))
+    args, kwargs = substitute((args, kwargs), ON_DEVICES, lambda tensor: np.empty(0, tensor.dtype))
     return function(*args, **kwargs)
 
 
@@ -38,5 +39,6 @@ for _question in (np.result_type, np.can_cast, np.common_type, np.iscomplexobj, 
 @implements(np.shares_memory, np.may_share_memory)
 def _shares_memory(a: Any, b: Any, *args: Any, **kwargs: Any) -> Any:
     # Separate tensors may share a buffer until one is written, which no program can observe.
-    related = isinstance(a, Tensor) and isinstance(b, Tensor) and path_to(a)[0] is path_to(b)[0]
+    x, y = local_of(a), local_of(b)
+    related = isinstance(x, Tensor) and isinstance(y, Tensor) and path_to(x)[0] is path_to(y)[0]
     return NotImplemented if related else False

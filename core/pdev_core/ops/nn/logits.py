@@ -119,7 +119,12 @@ _LOGSUMEXP_SLOPE = define(
     gradient=(_softmax_gradient,),
 )
 _LOGSUMEXP = define(
-    "nn.logsumexp", _logsumexp, forms.REDUCTION, _logsumexp_rule, gradient=(_logsumexp_gradient,)
+    "nn.logsumexp",
+    _logsumexp,
+    forms.REDUCTION,
+    _logsumexp_rule,
+    gradient=(_logsumexp_gradient,),
+    combiner=np.logaddexp,
 )
 
 

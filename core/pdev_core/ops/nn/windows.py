@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pdev_core.base.arrays import Shape
+from pdev_core.eager.global_array import ON_DEVICES
 from pdev_core.eager.tensor import Tensor
 
 Pair = tuple[int, int]
@@ -84,7 +85,7 @@ def _too_small(shape: Shape) -> ValueError:
 
 def unless_too_small(x: Any, result: Any) -> Any:
     """One device may be left with no rows of a split image. That all are is a mistake."""
-    shapes = result._value.spec.shapes if isinstance(result, Tensor) else None
+    shapes = result._value.spec.shapes if isinstance(result, ON_DEVICES) else None
     if shapes is not None and all(0 in shape[1:3] for shape in shapes):
         for shape in x.shapes if isinstance(x, Tensor) else [np.shape(x)]:
             if 0 not in shape[1:3]:

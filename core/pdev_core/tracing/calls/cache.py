@@ -236,7 +236,8 @@ class TraceCache:
             passed.append(x if is_itself else capture.stand_in)
         rest = iter(passed)
         args, kwargs = with_inputs(arguments, rest)
-        replaced = {n: next(rest) for n, x in zip(self._outer.names, call.named) if is_input(x)}
+        named = zip(self._outer.names, call.named)
+        replaced = {name: with_inputs(x, rest) for name, x in named if is_input(x)}
         stand_ins = [with_inputs(found.value, rest) for found in call.promoted.values()]
         for scalar in find(stand_ins, Scalar):
             scalar.is_argument = False

@@ -10,6 +10,7 @@ from pdev_core.base.trees import leaves_of
 from pdev_core.compiler.stages import Executable
 from pdev_core.eager.aliasing.views import View, root_of
 from pdev_core.eager.aliasing.writes import overwrite
+from pdev_core.eager.global_array import ON_DEVICES, GlobalArray
 from pdev_core.eager.recording import read, recorded_by
 from pdev_core.eager.tensor import Tensor, wrap
 from pdev_core.eager.variable import Variable
@@ -21,6 +22,7 @@ from pdev_core.tracing.capture.replay import replay
 from pdev_core.tracing.capture.templates import build_result, make_template
 from pdev_core.tracing.capture.trace import Capture, Trace, stored_value
 from pdev_core.tracing.python_state.surroundings import Guard
+from pdev_core.tracing.shapes.guesses import shape_of
 
 
 def tensor_like(tensor: Tensor, value: Value) -> Tensor:
@@ -35,6 +37,11 @@ def tensor_like(tensor: Tensor, value: Value) -> Tensor:
 def stand_in_for(trace: Trace, tensor: Tensor) -> Capture:
     value = trace.placeholder(tensor)
     return Capture(tensor, tensor_like(tensor, value), value)
+
+
+def _outline(x: Tensor | GlobalArray) -> tuple[Any, Any]:
+    spec = x._value.spec
+    return x.shape if isinstance(x, GlobalArray) else shape_of(spec), spec.dtype
 
 
 def _is_at(place: int, tensor: Tensor, inputs: Sequence[Any]) -> bool:
@@ -61,7 +68,9 @@ class Concrete:
             result = call()
             with recorded_by((), trace):
                 self.template, outputs = make_template(trace, result, given)
-            self.result_specs = [x._value.spec for x in leaves_of(result) if isinstance(x, Tensor)]
+            self.result_outlines = [
+                _outline(x) for x in leaves_of(result) if isinstance(x, ON_DEVICES)
+            ]
             captures = _captures(trace)
             inputs = [*given, *captures]
             finals = {

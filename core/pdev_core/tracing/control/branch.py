@@ -9,6 +9,7 @@ from pdev_core.base.arrays import PYTHON_NUMBERS, is_array_like
 from pdev_core.base.errors import TraceError
 from pdev_core.base.trees import containers
 from pdev_core.eager.conversion import asarray
+from pdev_core.eager.global_array import local_of
 from pdev_core.eager.placement import bring, choose_device
 from pdev_core.eager.recording import read
 from pdev_core.eager.tensor import Tensor, wrap
@@ -103,7 +104,7 @@ def as_value(x: Any, device: Device) -> Value:
 
 
 def as_predicate(x: Any, device: Device, what: str) -> Value:
-    value = as_value(x, device)
+    value = as_value(local_of(x), device)
     if value.spec.shapes is not None and set(value.spec.shapes) != {()}:
         raise TraceError(
             f"{what} must be a scalar on each device, not {describe(value.spec)}. Use .any() or "

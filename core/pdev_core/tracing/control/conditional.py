@@ -11,6 +11,7 @@ from pdev_core.autodiff.boundary import zeros_for
 from pdev_core.autodiff.pullback import pullback
 from pdev_core.base.trees import containers
 from pdev_core.compiler.plans import running
+from pdev_core.eager.aliasing.views import as_inputs
 from pdev_core.eager.aliasing.writes import overwrite
 from pdev_core.eager.moves import PER_DEVICE, only_on
 from pdev_core.eager.placement import apply_where_it_lies
@@ -30,7 +31,13 @@ from pdev_core.tracing.control.branch import (
     device_of,
     device_used_by,
 )
-from pdev_core.tracing.control.matching import check_alike, either, in_order_of, typed_beside
+from pdev_core.tracing.control.matching import (
+    check_alike,
+    either,
+    in_order_of,
+    laid_out_like,
+    typed_beside,
+)
 from pdev_core.tracing.control.nodes import always_traced, as_programs, declare
 
 _BOTH = "the branches of cond"
@@ -47,10 +54,12 @@ def cond(
     check_callable(true_fn=true_fn, false_fn=false_fn)
 
     def traced_on(device: Device) -> list[Branch]:
-        return [
-            Branch("the true branch of cond", device, lambda: true_fn(*operands)),
-            Branch("the false branch of cond", device, lambda: false_fn(*operands)),
-        ]
+        yes = Branch("the true branch of cond", device, lambda: true_fn(*operands))
+        like = containers.unflatten(yes.skeleton, as_inputs(yes.results))
+        no = Branch(
+            "the false branch of cond", device, lambda: laid_out_like(like, false_fn(*operands))
+        )
+        return [yes, no]
 
     device = device_of([pred, *containers.leaves(operands)])
     branches = traced_on(device)

@@ -39,7 +39,7 @@ from pdev_core.tracing.control.branch import (
     device_of,
     device_used_by,
 )
-from pdev_core.tracing.control.matching import check_alike, in_order_of, typed_beside
+from pdev_core.tracing.control.matching import check_alike, in_order_of, laid_out_like, typed_beside
 from pdev_core.tracing.control.nodes import always_traced, as_programs, declare
 
 _BOTH = "while_loop's state and its body"
@@ -116,7 +116,8 @@ class _Loop:
             return wrap(as_predicate(holds, device, "while_loop's condition"))
 
         def body(*state: Tensor) -> Any:
-            return containers.map(_with_fixed_shape, body_fn(containers.unflatten(skeleton, state)))
+            like, given = (containers.unflatten(skeleton, state) for _ in range(2))
+            return containers.map(_with_fixed_shape, laid_out_like(like, body_fn(given)))
 
         self._device, self._skeleton = device, skeleton
         given = [x if isinstance(x, Tensor) else asarray(x, device=device) for x in leaves]

@@ -10,6 +10,7 @@ import numpy as np
 from pdev_core.base.errors import TraceError
 from pdev_core.base.trees import Slot, containers
 from pdev_core.eager.conversion import asarray
+from pdev_core.eager.global_array import GlobalArray, joined
 from pdev_core.model.devices import Device
 from pdev_core.model.values import Spec, Value, spec_of
 
@@ -60,3 +61,16 @@ def either(a: Spec, b: Spec, is_uniform: bool) -> Spec:
     if a.shapes is None or b.shapes is None:
         return spec_of(a.group, replicated, size=max(a.size, b.size))
     return spec_of(a.group, replicated, a.dtype, a.shapes, a.scalar and b.scalar)
+
+
+def laid_out_like(like: Any, tree: Any) -> Any:
+    """`tree` with each array cut as its counterpart is. Layouts do not decide what agrees."""
+    if isinstance(like, GlobalArray):
+        is_alike = hasattr(tree, "shape") and tree.shape == like.shape and like._layout.is_known
+        return joined(like._part_of(tree), like.split) if is_alike else tree
+    if isinstance(tree, GlobalArray):
+        return tree._rules.gathered(tree, "a result whose counterpart is no global array")
+    ours, theirs = containers.children(like), containers.children(tree)
+    if not ours or not theirs or ours.keys() != theirs.keys():
+        return tree
+    return containers.rebuild(tree, {key: laid_out_like(ours[key], x) for key, x in theirs.items()})

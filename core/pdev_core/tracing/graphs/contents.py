@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple, cast
+
+import numpy as np
 
 from pdev_core.base.errors import TraceError
 from pdev_core.base.trees import Slot, containers
 from pdev_core.eager.aliasing.views import root_of
 from pdev_core.eager.conversion import asarray
+from pdev_core.eager.global_array import GlobalArray, layout_of
 from pdev_core.eager.placement import bring, choose_device
 from pdev_core.eager.recording import active_trace, read
 from pdev_core.eager.tensor import Tensor
@@ -67,9 +70,28 @@ class Contents:
     source: Callable[..., Any] | None = None  # The Python function, unless the graph was loaded.
 
 
+class _Whole(NamedTuple):
+    """An argument in the place of a global array that was cut along `axis`."""
+
+    array: Any
+    axis: int
+
+    def cut_as(self, expected: Expected, device: Device, where: str) -> Tensor:
+        layout = layout_of(expected.shapes, self.axis)
+        if np.shape(self.array) != layout.shape:
+            raise TraceError(f"{where} must have shape {layout.shape}, not {np.shape(self.array)}")
+        if len(layout.lengths) != device._group.size:
+            raise TraceError(f"{where} must be a global array on {len(layout.lengths)} devices")
+        if isinstance(self.array, GlobalArray):
+            return self.array._rules.in_layout(self.array, layout).local
+        return GlobalArray._rules.part_of(self.array, layout, device)
+
+
 def _matched(template: Any, given: Any, where: str) -> Iterator[tuple[int, Any, str]]:
     if type(template) is Slot:
         yield template.index, given, where
+    elif isinstance(template, GlobalArray):
+        yield cast(Slot, template._local).index, _Whole(given, template.split), where
     elif (items := containers.children(template)) is None:
         if not (given is template or (type(given) is type(template) and given == template)):
             raise TraceError(f"{where} was {template!r} when traced, and cannot be {given!r}")
@@ -83,6 +105,10 @@ def _matched(template: Any, given: Any, where: str) -> Iterator[tuple[int, Any, 
 
 
 def _as_input(x: Any, expected: Expected | None, where: str) -> Any:
+    if type(x) is _Whole and expected is not None:
+        x = x.cut_as(expected, choose_device([x.array]), where)
+    elif isinstance(x, GlobalArray):
+        x = x._rules.gathered(x, "a graph that was traced on tensors or specs")
     is_number = isinstance(x, (Scalar, int, float))
     if expected is None:
         if not is_number:

@@ -28,7 +28,6 @@ from pdev_core.tracing.graphs.contents import Contents, Expected, callable_for
 from pdev_core.tracing.graphs.listing import listing
 from pdev_core.tracing.graphs.picture import graph_html
 from pdev_core.tracing.python_state.signature import with_inputs
-from pdev_core.tracing.shapes.guesses import shape_of
 
 
 class TensorSpec:
@@ -186,4 +185,4 @@ def graph_of(function: TraceCache, args: Any, kwargs: Attrs) -> Graph:
         is_placed=not is_abstract,
         source=functools.partial(function._fn, *function._with_owner(())),
     )
-    return Graph(contents, [TensorSpec(shape_of(s), s.dtype) for s in concrete.result_specs])
+    return Graph(contents, [TensorSpec(*outline) for outline in concrete.result_outlines])

@@ -18,6 +18,7 @@ from pdev_core.base.errstate import errstate
 from pdev_core.base.sites import NO_SITE
 from pdev_core.base.trees import Slot, find
 from pdev_core.eager.devices import default_device
+from pdev_core.eager.global_array import Memory, joined
 from pdev_core.eager.recording import recorded_by
 from pdev_core.eager.tensor import Tensor, wrap
 from pdev_core.eager.transfer.upload import upload
@@ -151,6 +152,7 @@ _FROM_PARTS: dict[str, Callable[[Any], Any]] = {
     "slot": Slot,
     "given": Given,
     "view": lambda parts: ViewOf(*parts),
+    "global": lambda parts: joined(parts[0], int(parts[1]), parts[2] and Memory(*parts[2])),
     "tuple": tuple,
     "ellipsis": lambda _: ...,
     "dict": dict,

@@ -13,6 +13,7 @@ import numpy as np
 from pdev_core.base.arrays import Array
 from pdev_core.base.errors import CheckpointError
 from pdev_core.base.trees import Slot, containers
+from pdev_core.eager.global_array import GlobalArray
 from pdev_core.eager.placement import MOVE
 from pdev_core.eager.recording import recorded_by
 from pdev_core.eager.tensor import Tensor
@@ -106,6 +107,8 @@ class _Writer:
                 return "slot", x.index
             case Given():
                 return "given", x.place
+            case GlobalArray():
+                return "global", self.data([x._local, x.split, x._memory])
             case ViewOf():
                 return "view", self.data(list(x))
             case tuple():

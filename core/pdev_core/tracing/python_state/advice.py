@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from pdev_core.base.sites import warn
-from pdev_core.eager.tensor import Tensor
+from pdev_core.eager.global_array import ON_DEVICES
 from pdev_core.model.op import Attrs
 from pdev_core.tracing.python_state.signature import scan, scan_named
 
@@ -27,7 +27,7 @@ Description = dict[str, tuple[Any, str]]  # by label: a part of the signature, a
 
 
 def _in_words(x: Any) -> str:
-    if isinstance(x, (Tensor, np.ndarray)):
+    if isinstance(x, (*ON_DEVICES, np.ndarray)):
         return f"{x.dtype} {getattr(x, 'shapes', None) or x.shape}"
     return repr(x)[:60] if isinstance(x, (int, str, np.generic)) else f"another {type(x).__name__}"
 

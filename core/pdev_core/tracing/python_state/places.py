@@ -24,7 +24,7 @@ import numpy as np
 
 from pdev_core.base.sites import OWN_PACKAGES
 from pdev_core.base.trees import find
-from pdev_core.eager.tensor import Tensor
+from pdev_core.eager.global_array import ON_DEVICES
 from pdev_core.tracing.python_state.bytecode import ANY_KEY, uses_of
 from pdev_core.tracing.python_state.signature import is_plain
 
@@ -223,7 +223,7 @@ class Search:
         elif issubclass(kind, types.ModuleType):
             if self._origin_of(x.__name__) is not _Origin.KNOWN:
                 yield from self._attributes(x, vars(x), False)
-        elif not issubclass(kind, Tensor):
+        elif not issubclass(kind, ON_DEVICES):
             yield from self._of_container(x, keys)
             yield from self._of_object(x)
 
@@ -308,6 +308,6 @@ class Search:
             if (
                 self._is_read(x, name, attribute(x, name))
                 or (is_opaque and name in vars(x))
-                or (is_tree and find(attribute(x, name), Tensor))
+                or (is_tree and find(attribute(x, name), ON_DEVICES))
             ):
                 yield attribute, name

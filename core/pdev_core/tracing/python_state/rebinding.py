@@ -14,7 +14,7 @@ from typing import Any
 from pdev_core.base.errors import TraceError
 from pdev_core.base.trees import containers
 from pdev_core.eager.aliasing.views import root_of
-from pdev_core.eager.tensor import Tensor
+from pdev_core.eager.global_array import ON_DEVICES, local_of
 from pdev_core.eager.variable import Variable
 from pdev_core.tracing.capture.trace import Trace
 from pdev_core.tracing.python_state.places import Found, Path, item, write
@@ -64,10 +64,14 @@ def known_by_identity(arguments: Any, places: dict[Path, Found]) -> set[int]:
     """The ids of the variables that a function might compare, or look up as `slots[id(v)]`."""
     keys = [key for _, x, _ in containers_in(arguments) if isinstance(x, dict) for key in x]
     keys += [path[-1][1] for path in places if path[-1][0] is item]
+    numbers = {key for key in keys if type(key) is int}
     held = [
         x for x in (*keys, *[found.value for found in places.values()]) if isinstance(x, Variable)
     ]
-    return {*map(id, held), *[key for key in keys if type(key) is int]}
+    held += [
+        x for _, x, _ in containers_in(arguments) if id(x) in numbers and isinstance(x, Variable)
+    ]
+    return {*[id(local_of(x)) for x in held], *numbers}
 
 
 @contextmanager
@@ -75,15 +79,17 @@ def keeping_held_tensors(trace: Trace, places: dict[Path, Found]) -> Iterator[No
     def is_replaced(path: Path, found: Found) -> bool:
         with suppress(LookupError):
             now = path[-1][0](found.holder, path[-1][1])
-            return now is not found.value and isinstance(now, Tensor)
+            return now is not found.value and isinstance(now, ON_DEVICES)
         return False
 
-    held = {path: found for path, found in places.items() if isinstance(found.value, Tensor)}
+    held = {path: found for path, found in places.items() if isinstance(found.value, ON_DEVICES)}
     try:
         yield
     finally:
         moved = {path: found for path, found in held.items() if is_replaced(path, found)}
-        lost = [path for path, (_, x) in moved.items() if id(root_of(x)) in trace.captures]
+        lost = [
+            path for path, (_, x) in moved.items() if id(root_of(local_of(x))) in trace.captures
+        ]
         for path, (holder, tensor) in moved.items() if lost else ():
             write(holder, path[-1], tensor)
     if lost:
@@ -98,6 +104,8 @@ def keeping_held_tensors(trace: Trace, places: dict[Path, Found]) -> Iterator[No
 def may_keep_state(places: dict[Path, Found]) -> bool:
     """Whether a trace left tensors where it can read them. A list by itself is only a log."""
     return any(
-        isinstance(x, Tensor) and holds_traced(x) and not (len(path) == 2 and type(holder) is list)
+        isinstance(x, ON_DEVICES)
+        and holds_traced(x)
+        and not (len(path) == 2 and type(holder) is list)
         for path, (holder, x) in places.items()
     )

@@ -13,6 +13,7 @@ from pdev_core.base.arrays import as_array
 from pdev_core.base.trees import containers, find
 from pdev_core.eager.aliasing.views import View, root_of
 from pdev_core.eager.dispatch import host_value
+from pdev_core.eager.global_array import ON_DEVICES, GlobalArray, local_of
 from pdev_core.eager.tensor import Tensor, wrap
 from pdev_core.model.scalars import Scalar
 from pdev_core.model.values import Traced
@@ -41,7 +42,7 @@ class _Equality:
     def __init__(self, value: Any) -> None:
         self._original, self._snapshot = value, copy.copy(value)
         # `==` would take two variables with equal values for the same.
-        self._tensors = list(map(Identity, find(getattr(value, "__dict__", None), Tensor)))
+        self._tensors = list(map(Identity, find(getattr(value, "__dict__", None), ON_DEVICES)))
 
     def __hash__(self) -> int:
         return hash(type(self._snapshot))
@@ -89,12 +90,12 @@ def scan(x: Any, key: list[Any], inputs: list[Any]) -> None:
 
 
 def is_input(x: Any) -> bool:
-    return isinstance(x, Tensor) or type(x) in FLOATS
+    return isinstance(x, ON_DEVICES) or type(x) in FLOATS
 
 
 def with_inputs(x: Any, inputs: Iterator[Any]) -> Any:
     """An argument with others in place of the inputs that `scan` found."""
-    if is_input(x):
+    if is_input(x) and not isinstance(x, GlobalArray):
         return next(inputs)
     children = containers.children(x)
     if children is None:
@@ -120,7 +121,9 @@ def is_plain(x: Any) -> bool:
 @functools.lru_cache(1024)
 def _is_known_by_identity(kind: Any) -> bool:
     return not (
-        kind in _SIMPLE or kind is tuple or issubclass(kind, (Tensor, float, complex, np.generic))
+        kind in _SIMPLE
+        or kind is tuple
+        or issubclass(kind, (*ON_DEVICES, float, complex, np.generic))
     )
 
 
@@ -132,7 +135,7 @@ def scan_named(named: Sequence[Any], key: list[Any], inputs: list[Any]) -> None:
             key.append(id(x))
         elif type(x) is tuple:
             key.append(repr(x) if all(map(is_plain, x)) else id(x))
-        elif type(x) in FLOATS or isinstance(x, Tensor):
+        elif is_input(x):
             scan(x, key, inputs)
         else:
             key += type(x), repr(x)
@@ -142,7 +145,7 @@ def holds_traced(x: Any) -> bool:
     """Whether this is, or contains, something that exists only in a trace."""
     return any(
         type(one) is Scalar or type(stored_value(root_of(one))) is Traced
-        for one in find(x, (Tensor, Scalar))
+        for one in map(local_of, find(x, (*ON_DEVICES, Scalar)))
     )
 
 

@@ -15,7 +15,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from pdev_core.base.trees import containers
-from pdev_core.eager.tensor import Tensor
+from pdev_core.eager.global_array import ON_DEVICES
 from pdev_core.tracing.python_state.places import (
     MISSING,
     Found,
@@ -72,7 +72,7 @@ class Guard:
         parents = {path[:-1] for path in places}
         for path, (_, x) in places.items():
             then = MISSING if path in parents and not _is_plain_tuple(x) else x
-            if not isinstance(x, (Tensor, type)):
+            if not isinstance(x, (*ON_DEVICES, type)):
                 with suppress(TypeError):
                     self._watched.append(weakref.ref(x, self._dead.append))
                     then = MISSING

@@ -1,0 +1,227 @@
+"""How an op, a write or a function that meets a global array finds its rule.
+
+A rule of its own comes first, and then the one for its form. If neither takes the call, the arrays
+are gathered on the devices and the ordinary op runs, so nothing is refused for want of a rule.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from pdev_collectives.whole import (  # noqa: F401 (some only declare rules)
+    arranging,
+    counting,
+    display,
+    labels,
+    linalg,
+    making,
+    moving,
+    ordering,
+    picking,
+    reductions,
+)
+from pdev_collectives.whole.table import RULES, WRITE_RULES, try_rule
+from pdev_collectives.whole.views import probe
+from pdev_core import tensor  # noqa: F401 (it gives Tensor its methods)
+from pdev_core.base.arrays import as_array
+from pdev_core.base.trees import find, substitute, tree_map
+from pdev_core.eager.aliasing import views, writes
+from pdev_core.eager.global_array import GlobalArray, GlobalRules, joined, local_of
+from pdev_core.eager.placement import apply as apply_locally
+from pdev_core.eager.placement import as_operand, choose_device
+from pdev_core.eager.tensor import Tensor
+from pdev_core.model.attributes import PerDevice, are_plain
+from pdev_core.model.devices import Device
+from pdev_core.model.forms import ELEMENTWISE, Kind, normal_axes
+from pdev_core.model.op import COLLECTIVE, Attrs, Op
+from pdev_core.model.scalars import SCALARS
+from pdev_core.ops.ufuncs import UFUNC_OPS
+
+
+def _aligned(inputs: Sequence[Any]) -> tuple[GlobalArray, list[Any]] | None:
+    """The parts of scalars and of arrays that have one layout already: the usual case."""
+    first, parts = None, []
+    for x in inputs:
+        if isinstance(x, GlobalArray):
+            shapes = x._local._value.spec.shapes
+            if shapes is None or x._memory is not None:
+                return None
+            if first is None:
+                first, first_shapes = x, shapes
+            elif shapes != first_shapes or x._split != first._split:
+                return None
+            parts.append(x._local)
+        elif type(x) in SCALARS:
+            parts.append(x)
+        else:
+            return None
+    return None if first is None else (first, parts)
+
+
+def _operands(inputs: Sequence[Any], attrs: Attrs) -> tuple[list[Any], Device]:
+    operands = [x if type(x) in SCALARS else as_operand(x) for x in inputs]
+    for place, x in enumerate(operands):
+        if isinstance(x, Tensor) and not x.replicated:
+            raise moving.per_device_error()
+        if not (type(x) in SCALARS or isinstance(x, (Tensor, GlobalArray))):
+            operands[place] = as_array(x)
+    if not are_plain(attrs) and find(attrs, PerDevice):
+        raise moving.per_device_error()
+    return operands, choose_device(operands)
+
+
+def _is_open(x: Any) -> bool:
+    """Whether its shape depends on data that a trace does not have."""
+    return isinstance(x, (Tensor, GlobalArray)) and None in x.shape
+
+
+def apply(op: Op, inputs: Sequence[Any], attrs: Attrs) -> Any:
+    if op.form is ELEMENTWISE and not (attrs or op.results) and (found := _aligned(inputs)):
+        return joined(apply_locally(op, *found[1]), found[0]._split)
+    if op.role == COLLECTIVE:
+        raise moving.per_device_error()
+    inputs, device = _operands(inputs, attrs)
+    if any(map(_is_open, inputs)):
+        result = _on_open(op, inputs, attrs)
+    else:
+        result = _by_rule(op, inputs, attrs, device)
+    if result is not NotImplemented:
+        return result
+    gathered = [moving.gathered(x, op.name) for x in inputs]
+    return _split_again(views.derive(op, *gathered, **attrs), inputs)
+
+
+def _by_rule(op: Op, inputs: Sequence[Any], attrs: Attrs, device: Device) -> Any:
+    call = labels.check(op, tuple(map(labels.outline_of, inputs)), attrs)
+    result = try_rule(RULES.get(op.name), inputs, attrs)
+    if result is NotImplemented and op.form.kind is Kind.REDUCTION:
+        result = reductions.reduce(op, inputs, attrs, call)
+    elif result is NotImplemented and op.form.kind is Kind.SCAN:
+        result = reductions.scan(op, inputs, attrs)
+    if result is NotImplemented:
+        result = labels.by_labels(op, inputs, attrs, call, device)
+    return result
+
+
+def _open_parts(inputs: Sequence[Any]) -> list[Any] | None:
+    """For an elementwise op. Lengths that are not known agree only if they have one cause."""
+    spread = [x for x in inputs if isinstance(x, GlobalArray)]
+    cuts = {(x._cut, x._split - x.ndim, x._layout.is_known) for x in spread}
+    (cut, from_end, is_known), *others = cuts
+    if others or cut is None or is_known:
+        return None
+    shapes = [np.shape(x) for x in inputs if not isinstance(x, GlobalArray)]
+    fits = all(len(shape) < -from_end or shape[from_end] == 1 for shape in shapes)
+    return list(map(local_of, inputs)) if fits else None
+
+
+def _on_open(op: Op, inputs: Sequence[Any], attrs: Attrs) -> Any:
+    x = next(x for x in inputs if isinstance(x, GlobalArray))
+    if op.form.kind is Kind.ELEMENTWISE and (parts := _open_parts(inputs)) is not None:
+        made = views.derive(op, *parts, **attrs)
+        return tree_map(lambda t: joined(t, x._split - x.ndim + t.ndim, cut=x._cut), made)
+    is_reduction = op.form.kind is Kind.REDUCTION and len(inputs) == 1
+    if is_reduction and x._split in normal_axes(attrs.get("axis"), x.ndim):
+        shape = tuple(1 if length is None else length for length in x.shape)
+        call = labels.check(op, (labels.Outline(shape, x.dtype),), attrs)
+        return reductions.reduce(op, inputs, attrs, call)
+    if op.name == "getitem":
+        return try_rule(RULES[op.name], inputs, attrs) if x._layout.is_known else NotImplemented
+    return NotImplemented
+
+
+def _split_again(result: Any, inputs: Sequence[Any]) -> Any:
+    """After a gather, a result that is as long as the input is cut as that was."""
+    like = max(find(inputs, GlobalArray), key=lambda x: x._layout.is_known and x.size)
+    _, axis, _ = layout = like._layout
+
+    def split(x: Any) -> Any:
+        is_own = type(x) is Tensor and x._value.spec.shapes is not None and layout.is_known
+        if not is_own or x.shape[axis : axis + 1] != layout.shape[axis : axis + 1]:
+            return x
+        return making.distribute(x, like.device, axis, layout.lengths)
+
+    return tree_map(split, result)
+
+
+def write(op: Op, target: Any, inputs: Sequence[Any], attrs: Attrs) -> None:
+    if op.form is ELEMENTWISE and not attrs and (found := _aligned([target, *inputs])):
+        return writes.write(op, *found[1])
+    (_, *inputs), device = _operands([target, *inputs], attrs)
+    is_open = any(map(_is_open, [target, *inputs]))
+    if not is_open:
+        labels.check(op, tuple(map(labels.outline_of, [target, *inputs])), attrs)
+    own = None if _is_open(target) else WRITE_RULES.get(op.name)
+    if try_rule(own, [target, *inputs], attrs) is not NotImplemented:
+        return None
+    is_elementwise = op.form is ELEMENTWISE or op.name in ("overwrite", "copyto")
+    if is_elementwise and isinstance(target, GlobalArray):
+        if is_open:
+            parts = (_open_parts([target, *inputs]) or [None])[1:]
+        else:
+            _check_broadcast(target, inputs)
+            parts = [moving.broadcast_part(x, target._layout, device) for x in inputs]
+        if len(parts) == len(inputs) and (parts or not is_open):
+            if op is writes.OVERWRITE:
+                writes.overwrite(target._local, *parts, attrs["casting"])
+                return None
+            return writes.write(op, target._local, *parts, **attrs)
+    # A target that is one value needs all that is written to it, whatever the rule.
+    name = op.name if isinstance(target, GlobalArray) else ""
+    operands = [moving.gathered(x, name) for x in (target, *inputs)]
+    if isinstance(target, np.ndarray):
+        return op.kernel(*substitute(operands, Tensor, np.asarray), **attrs)  # type: ignore[no-any-return]
+    return writes.write(op, *operands, **attrs)
+
+
+def _check_broadcast(target: GlobalArray, inputs: Sequence[Any]) -> None:
+    for x in inputs:
+        np.broadcast_to(probe(np.shape(x)[-target.ndim :], None), target.shape)
+
+
+def call(function: Callable[..., Any], name: str, args: Any, kwargs: Attrs) -> Any:
+    """`function` takes the arguments once they are gathered."""
+    arrays = find((args, kwargs), (Tensor, GlobalArray))
+    _operands(arrays, {})
+    own = None if any(map(_is_open, arrays)) else RULES.get(f"numpy.{name}")
+    if (result := try_rule(own, args, kwargs)) is not NotImplemented:
+        return result
+    gathered = substitute((args, kwargs), GlobalArray, lambda x: moving.gathered(x, name))
+    return _split_again(function(*gathered), arrays)
+
+
+def _shares_memory(function: Any, a: Any, b: Any, *args: Any, **kwargs: Any) -> bool:
+    """For two views of one array. Of a row, which is a tensor, it is not known where it lies."""
+    if isinstance(a, GlobalArray) and isinstance(b, GlobalArray):
+        return bool(function(probe(a.shape, a._memory), probe(b.shape, b._memory), *args, **kwargs))
+    return True
+
+
+for _question in (np.shares_memory, np.may_share_memory):
+    RULES[f"numpy.{_question.__name__}"] = functools.partial(_shares_memory, _question)
+
+
+def _operator(op: Op) -> Callable[..., Any]:
+    return lambda *inputs: apply(op, inputs, {})
+
+
+GlobalArray._rules = GlobalRules(
+    apply=apply,
+    write=write,
+    call=call,
+    create=making.create,
+    distribute=making.distribute,
+    part_of=moving.part_of,
+    in_layout=moving.recut,
+    gathered=moving.gathered,
+    as_text=display.as_text,
+    as_html=display.as_html,
+)
+GlobalArray._api = dataclasses.replace(
+    Tensor._api, operators={ufunc: _operator(op) for ufunc, op in UFUNC_OPS.items()}
+)

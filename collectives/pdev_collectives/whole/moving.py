@@ -1,0 +1,214 @@
+"""Bringing any array to a layout. No other module of the rules moves data between layouts."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import weakref
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pdev_collectives.ops.movement import ALL_GATHER
+from pdev_collectives.ops.routing import RECUT
+from pdev_collectives.ops.rows import HALO
+from pdev_collectives.whole.views import live_view
+from pdev_core.base.arrays import Shape, as_array, split_lengths
+from pdev_core.base.errors import GatherWarning, PlacementError
+from pdev_core.base.sites import warn
+from pdev_core.eager.aliasing.views import derive, snapshot
+from pdev_core.eager.aliasing.writes import overwrite
+from pdev_core.eager.global_array import GlobalArray, Layout, joined
+from pdev_core.eager.moves import own_rows
+from pdev_core.eager.placement import apply, bring, check_policy
+from pdev_core.eager.tensor import Tensor, wrap
+from pdev_core.eager.transfer.upload import upload
+from pdev_core.model.attributes import PerDevice
+from pdev_core.model.devices import Device
+from pdev_core.ops.composing import along
+from pdev_core.ops.indexing import ELLIPSIS_SLICE
+
+LARGE_BYTES = 1 << 20
+WIDEST_HALO = 8
+
+
+def balanced(shape: Shape, axis: int, device: Device) -> Layout:
+    return Layout(tuple(shape), axis, tuple(split_lengths(shape[axis], device._group.size)))
+
+
+def lengths_between(bounds: Sequence[int]) -> tuple[int, ...]:
+    return tuple(stop - start for start, stop in itertools.pairwise(bounds))
+
+
+def per_device_error() -> PlacementError:
+    return PlacementError(
+        "a global array is one array, and a per-device tensor is one for each device, so they do "
+        "not mix. Join the tensor's parts with pdev.from_local(t), or go down to x.local."
+    )
+
+
+def rows_of(local: Tensor, axis: int, starts: Sequence[int], stops: Sequence[int]) -> Tensor:
+    """A view of other rows on each device."""
+    rows = slice(PerDevice(starts), PerDevice(stops))
+    view: Tensor = derive(ELLIPSIS_SLICE, local, pattern=(*along(axis, rows), ...))
+    return view
+
+
+# The whole array on every device
+
+
+def _gather_back(local: Tensor, whole: Tensor, *, axis: int) -> None:
+    if not whole.replicated:
+        raise per_device_error()
+    overwrite(local, own_rows(whole, [shape[axis] for shape in local.shapes], axis))
+
+
+GATHERED = live_view(
+    "gathered", lambda local, *, axis: apply(ALL_GATHER, local, axis=axis)[0], _gather_back
+)
+
+
+def whole(x: Any, name: str = "") -> Any:
+    """A global array as a replicated tensor of its own. Anything else stays as it is.
+
+    `name` is what needs it for want of a rule, which is warned of.
+    """
+    if not isinstance(x, GlobalArray):
+        return x
+    _warn_if_large(x, name)
+    return apply(ALL_GATHER, x._local, axis=x._split)[0]
+
+
+def gathered(x: Any, name: str = "") -> Any:
+    """The same as a live view."""
+    if not isinstance(x, GlobalArray):
+        return x
+    _warn_if_large(x, name)
+    return derive(GATHERED, x._local, axis=x._split)
+
+
+def _warn_if_large(x: GlobalArray, name: str) -> None:
+    if name and x._layout.is_known and x.nbytes >= LARGE_BYTES:
+        warn(
+            f"{name} has no rule for this global array, so all {x.nbytes / 2**20:,.1f} MiB of it "
+            "are copied to every device. The result is right. To keep it in parts, write it with "
+            "other functions, or work on x.local.",
+            GatherWarning,
+        )
+
+
+# Other cuts
+
+
+def _recut(local: Tensor, **how: Any) -> Tensor:
+    moved: Tensor = apply(RECUT, local, **how)[0]
+    return moved
+
+
+def _recut_back(local: Tensor, changed: Tensor, *, old: Any, new: Any, flip: bool) -> None:
+    overwrite(local, _recut(changed, old=new, new=old, flip=flip))
+
+
+RECUT_VIEW = live_view("recut_view", _recut, _recut_back)
+
+
+def recut(x: GlobalArray, layout: Layout, flip: bool = False) -> GlobalArray:
+    """A live view of `x` in another layout. With `flip`, its split axis is reversed."""
+    old, new = x._layout[1:], layout[1:]
+    if old == new and not flip:
+        return x
+    return joined(derive(RECUT_VIEW, x._local, old=old, new=new, flip=flip), layout.axis)
+
+
+def split_along(x: GlobalArray, axis: int) -> GlobalArray:
+    return x if x._split == axis else recut(x, balanced(x.shape, axis, x.device))
+
+
+# Halos
+
+
+class Origin(NamedTuple):
+    """A slice is `base[pattern]`, with the rows from `start` on in place of the item at `place`."""
+
+    base: GlobalArray
+    pattern: tuple[Any, ...]
+    place: int
+    start: int
+
+    def is_near(self, length: int) -> bool:
+        """Whether the slice lacks only a few rows, as those of a stencil do."""
+        return self.base.shape[self.base._split] - length <= 2 * WIDEST_HALO
+
+    def centred(self, length: int) -> tuple[int, ...]:
+        """The lengths for all slices that are this long, so that `u[2:]` and `u[:-2]` agree."""
+        layout = self.base._layout
+        shift = layout.shape[layout.axis] // 2 - length // 2
+        return lengths_between([min(max(bound - shift, 0), length) for bound in layout.bounds])
+
+
+def _halo(local: Tensor, **attrs: Any) -> Tensor:
+    padded: Tensor = apply(HALO, local, fill=0, **attrs)[0]
+    return padded
+
+
+HALO_VIEW = live_view("halo_view", _halo)
+
+
+def halo_of(x: GlobalArray, width: int, mode: str = "constant") -> Tensor:
+    """It is shared for as long as something holds it, and let go of by a write to `x`."""
+    if x._halos is None:
+        x._halos = weakref.WeakValueDictionary()
+    padded = x._halos.get((width, mode))
+    if padded is None:
+        padded = derive(HALO_VIEW, x._local, width=width, axis=x._split, mode=mode)
+        x._halos[width, mode] = padded
+    return padded
+
+
+def _from_halo(x: GlobalArray, layout: Layout) -> Tensor | None:
+    base, pattern, place, start = x._origin
+    bounds, wanted = base._layout.bounds, [start + bound for bound in layout.bounds]
+    rows = zip(itertools.pairwise(bounds), itertools.pairwise(wanted))
+    reach = max(
+        max(low - first, last - high) for (low, high), (first, last) in rows if first < last
+    )
+    width = max(reach, math.ceil((bounds[-1] - layout.bounds[-1]) / 2))
+    if width > WIDEST_HALO or base.dtype.kind not in "biufc":
+        return None
+    starts = [max(first - low + width, 0) for first, low in zip(wanted, bounds[:-1])]
+    rows_now = slice(PerDevice(starts), PerDevice(map(sum, zip(starts, layout.lengths))))
+    x._kept = padded = halo_of(base, width)
+    index = (*pattern[:place], rows_now, *pattern[place + 1 :])
+    part: Tensor = apply(ELLIPSIS_SLICE, padded, pattern=index)
+    return part
+
+
+def part_of(x: Any, layout: Layout, device: Device) -> Tensor:
+    """Each device's part of any array, to read. Only `layout`'s axis and lengths matter."""
+    _, axis, lengths = layout
+    if isinstance(x, GlobalArray):
+        own = x._layout
+        if (own.axis, own.lengths) == (axis, lengths):
+            return x._local
+        is_shifted = x._origin is not None and own.axis == axis and any(lengths)
+        if is_shifted and (part := _from_halo(x, layout)) is not None:
+            return part
+        return _recut(x._local, old=own[1:], new=(axis, lengths), flip=False)
+    if isinstance(x, Tensor):
+        if not x.replicated:
+            raise per_device_error()
+        return snapshot(own_rows(wrap(bring(x, device)), lengths, axis))
+    array = as_array(x)
+    check_policy(f"a host array of shape {array.shape}", device)
+    parts = np.split(array, layout.bounds[1:-1], axis)
+    return wrap(upload(device, parts, array.dtype, False))
+
+
+def broadcast_part(x: Any, layout: Layout, device: Device) -> Any:
+    """An operand for the parts of a result that `x` is broadcast to."""
+    shape = np.shape(x)
+    axis = layout.axis - len(layout.shape) + len(shape)
+    if axis < 0 or shape[axis] != layout.shape[layout.axis]:
+        return whole(x)
+    return part_of(x, Layout(shape, axis, layout.lengths), device)

@@ -1,0 +1,85 @@
+"""Views of a global array that take communication.
+
+Each is a macro: ordinary ops derive it, anew after each write to its base, and a write to it is
+made on a copy and then sent back.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from pdev_core.autodiff.pullback import pullback
+from pdev_core.base.arrays import Shape
+from pdev_core.eager.global_array import GlobalArray, Memory
+from pdev_core.eager.tensor import Tensor
+from pdev_core.model.gradients import Joint
+from pdev_core.model.op import MACRO, Op
+from pdev_core.model.program import MACROS
+
+
+def live_view(name: str, forward: Callable[..., Tensor], write_back: Any = None) -> Op:
+    """`forward(base, *operands, **attrs)` gives the view, and `write_back(base, changed, ...)`
+    takes the same and undoes it. Without that, the view is read-only."""
+
+    def gradient(
+        gs: Sequence[Any], _results: Any, inputs: Any, wanted: Sequence[bool], **attrs: Any
+    ) -> list[Any]:
+        base, *operands = inputs
+        found = pullback(lambda x: forward(x, *operands, **attrs), [base], gs)
+        return [*found, *[None] * len(operands)]
+
+    MACROS[name] = Op(
+        name,
+        lambda _, *inputs, **attrs: [forward(*inputs, **attrs)],
+        gradient=Joint(gradient, exact=True),
+        role=MACRO,
+        shares="always" if write_back else "read-only",
+        write_back=write_back,
+    )
+    return MACROS[name]
+
+
+# What NumPy would know of an array's memory
+
+
+def probe(shape: Shape, memory: Memory | None) -> Any:
+    """An array with those strides and no memory of its own. Its elements must never be read."""
+    offset, strides = memory or in_order(shape, range(len(shape)))
+    start = as_strided(_BYTE, (2,), (offset,))[1:]
+    return as_strided(start, shape, strides, writeable=False)
+
+
+_BYTE = np.zeros(1, bool)
+
+
+def in_order(shape: Shape, order: Sequence[int]) -> Memory:
+    """That of a new array whose axes lie in this order, the slowest first."""
+    strides, step = [0] * len(shape), 1
+    for axis in reversed(order):
+        strides[axis], step = step, step * max(shape[axis], 1)
+    return Memory(0, tuple(strides))
+
+
+def memory_of(view: Any) -> Memory:
+    return Memory(view.ctypes.data - _BYTE.ctypes.data, view.strides)
+
+
+def viewed(x: GlobalArray, function: Callable[[Any], Any]) -> Memory:
+    """The memory of a view that `function` takes."""
+    return memory_of(function(probe(x.shape, x._memory)))
+
+
+@functools.lru_cache(1024)
+def axis_order(shape: Shape, memory: Memory | None) -> tuple[int, ...] | None:
+    """The axes from the slowest to the fastest, or None if they are in C order."""
+    if memory is None:
+        return None
+    moving = [axis for axis, step in enumerate(memory.strides) if step and shape[axis] > 1]
+    by_stride = iter(sorted(moving, key=lambda axis: -abs(memory.strides[axis])))
+    order = tuple(next(by_stride) if axis in moving else axis for axis in range(len(shape)))
+    return None if order == tuple(range(len(shape))) else order

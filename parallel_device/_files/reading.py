@@ -1,0 +1,130 @@
+"""`read`. Each device reads its own part, and the caller passes on pieces to those that cannot."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+
+from parallel_device._defaults import parallel_device
+from parallel_device._files.formats import Place, arrays_under, is_encoded, opened
+from parallel_device._files.raw import RawArray
+from parallel_device._running import run
+from pdev_collectives.whole.making import checked_layout, slabs, streamed
+from pdev_core.base.arrays import DType, check_dtype
+from pdev_core.eager.conversion import asarray
+from pdev_core.eager.global_array import Layout, joined
+from pdev_core.eager.transfer.download import fetch
+from pdev_core.model.devices import Device
+from pdev_core.runtime.worker import here
+
+
+@contextmanager
+def _naming(place: Place) -> Iterator[None]:
+    """Each format's library has errors of its own for a damaged file, and few name it."""
+    try:
+        yield
+    except (ImportError, MemoryError, PermissionError):
+        raise
+    except Exception as error:
+        reason = f"{type(error).__name__}: {error}"
+        raise OSError(
+            f"{place.name} is damaged, or is no {place.format} file ({reason})"
+        ) from error
+
+
+def _read_parts(place: Place, wanted: dict[str, tuple[Layout, DType]]) -> tuple[bool, Any]:
+    """On a worker. Returns whether it sees the file that the caller does, and its parts."""
+    rank, parts = here.current_member().rank, {}
+    if not place.files.exists(place.path):
+        return False, {key: np.empty(0, dtype) for key, (_, dtype) in wanted.items()}
+    with _naming(place), opened(place) as root:
+        for key, (layout, dtype) in wanted.items():
+            source, part = root.get(key), np.empty(layout.shapes[rank], dtype)
+            start, stop = layout.bounds[rank : rank + 2]
+            own = (*[slice(None)] * layout.axis, slice(start, stop))
+            if isinstance(source, RawArray):
+                source.read_into(own, part)
+            elif hasattr(source, "read_direct") and source.dtype == dtype and part.size:
+                source.read_direct(part, own)
+            else:
+                for index, within in slabs(source, layout.axis, start, stop):
+                    part[within] = source[index]
+            parts[key] = part
+    return True, parts
+
+
+def _chosen(place: Place, root: Any, key: str | None) -> tuple[dict[str, Any], bool]:
+    """The arrays to read, and whether that is one and not a dict."""
+    with _naming(place):
+        if key is None:
+            arrays = dict(root.items())
+            return arrays, len(arrays) == 1
+        key = key if isinstance(root, dict) else key.strip("/")
+        if hasattr(found := root.get(key), "shape"):
+            return {key: found}, True
+        if (group := arrays_under(root, key)) is not None:
+            return group, False
+        names = [name for name, _ in root.items() if name]
+    listed = ", ".join(map(repr, names[:50])) + f" and {len(names) - 50} more" * (len(names) > 50)
+    raise KeyError(f"{place.name} has no {key!r}. It has {listed or 'one array, with no key'}.")
+
+
+def _dtype_for(place: Place, key: str, source: Any, dtype: Any) -> DType:
+    what = f"{key!r} in {place.name}" if key else place.name
+    if is_encoded(source):
+        raise ValueError(
+            f"{what} is packed or has missing values, by netCDF's conventions. Open the file with "
+            "xarray, which decodes them, and pass the result to device.distribute."
+        )
+    if dtype is None and getattr(source, "is_bfloat16", False):
+        raise TypeError(f'{what} is bfloat16, which NumPy lacks. Read it with dtype="float32".')
+    try:
+        check_dtype(source.dtype)
+    except TypeError as error:
+        raise TypeError(f"cannot read {what}: {error}") from None
+    return check_dtype(np.dtype(source.dtype if dtype is None else dtype))
+
+
+def read(
+    path: str | os.PathLike[str],
+    key: str | None = None,
+    *,
+    axis: int = 0,
+    dtype: Any = None,
+    device: Device | None = None,
+) -> Any:
+    """A global array from a .npy, zarr, HDF5, netCDF-4 or safetensors file, cut along `axis`.
+
+    With no `key`, a file of several arrays gives a dict. `device` is by default the scope's.
+    """
+    place, device = Place.of(path), parallel_device(device)
+    if not place.files.exists(place.path):
+        raise FileNotFoundError(f"there is no {place.name}")
+    with ExitStack() as stack:
+        with _naming(place):
+            root = stack.enter_context(opened(place))
+        sources, is_one = _chosen(place, root, key)
+        results, wanted = dict.fromkeys(sources), {}
+        for name, source in sources.items():
+            own, rank = _dtype_for(place, name, source, dtype), len(source.shape)
+            if rank:
+                along = axis if is_one or -rank <= axis < rank else 0
+                wanted[name] = checked_layout(source.shape, along, None, device), own
+            else:
+                results[name] = asarray(source[()], own, device=device)
+        reached, parts = run(device, _read_parts, (place, wanted), {})
+        is_reached = all(fetch(reached._value))
+        for name, (layout, own) in wanted.items():
+            if is_reached:
+                results[name] = joined(parts[name], layout.axis)
+            else:
+                with _naming(place):
+                    results[name] = streamed(sources[name], layout, device, own)
+    prefix = f"{key.strip('/')}/" if key and key.strip("/") else ""
+    return (
+        results.popitem()[1] if is_one else {x.removeprefix(prefix): y for x, y in results.items()}
+    )

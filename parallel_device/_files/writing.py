@@ -1,0 +1,221 @@
+"""`write`. A draft is written beside the file and then takes its place, so a failure loses nothing.
+
+Each device writes whole rows, or whole chunks, that no other touches.
+"""
+
+from __future__ import annotations
+
+import io
+import math
+import os
+import secrets
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import numpy as np
+
+from parallel_device._files.formats import Place
+from parallel_device._files.raw import RawArray
+from parallel_device._running import run
+from pdev_collectives.whole import moving
+from pdev_collectives.whole.making import slabs
+from pdev_core.base.arrays import Array, as_array
+from pdev_core.eager.global_array import ON_DEVICES, GlobalArray, Layout
+from pdev_core.eager.transfer.download import fetch
+from pdev_core.runtime.worker import here
+
+_CHUNK_BYTES = 8 << 20
+_ZARR_MARKS = ("zarr.json", ".zarray", ".zgroup")
+
+Sink = Callable[[int, Array], None]  # It takes the place of some rows along axis 0, and them.
+
+
+def _write_part(place: Place, sink: Sink, bounds: list[int], part: Array) -> bool:
+    """On a worker. Returns whether it sees the caller's draft."""
+    if place.files.exists(place.path):
+        sink(bounds[here.current_member().rank], part)
+        return True
+    return False
+
+
+def _send(x: Any, draft: Place, sink: Sink, multiple: int = 1) -> None:
+    """Give `sink` all rows, in stretches that start at multiples of a length."""
+    if not isinstance(x, GlobalArray):
+        return sink(0, np.asarray(x))
+    if not x.size:
+        return None
+    evenly = x._layout if x.split == 0 else moving.balanced(x.shape, 0, x.device)
+    bounds = [min(-(-bound // multiple) * multiple, len(x)) for bound in evenly.bounds]
+    layout = Layout(x.shape, 0, moving.lengths_between(bounds))
+    part = moving.part_of(x, layout, x.device)
+    if not all(fetch(run(x.device, _write_part, (draft, sink, bounds, part), {})._value)):
+        for start, rows in _pieces(x, multiple):
+            sink(start, rows)
+    return None
+
+
+def _pieces(x: Any, multiple: int = 1) -> Iterator[tuple[int, Array]]:
+    for (rows, *_), _ in slabs(x, 0, 0, len(x), multiple) if x.ndim else ():
+        yield rows.start, np.asarray(x[rows])
+    if not x.ndim:
+        yield 0, np.asarray(x)
+
+
+def _send_raw(x: Any, draft: Place, offset: int) -> None:
+    path, shape, dtype = draft.path, x.shape, x.dtype
+
+    def sink(start: int, rows: Array) -> None:
+        with open(path, "r+b") as file:
+            RawArray(file, offset, shape, dtype).write_rows(start, rows)
+
+    _send(x, draft, sink)
+
+
+def _write_npy(x: Any, place: Place, draft: Place, key: str | None) -> None:
+    if key is not None:
+        raise ValueError(f"{place.name} holds one array, and has no keys. Use .zarr or .h5.")
+    if x.dtype.hasobject:
+        raise TypeError(f"a .npy file cannot hold {x.dtype} without a pickle: use .zarr")
+    header = io.BytesIO()
+    layout = {"descr": np.lib.format.dtype_to_descr(x.dtype), "fortran_order": False}
+    np.lib.format.write_array_header_1_0(header, {**layout, "shape": x.shape})
+    with draft.files.open(draft.path, "wb") as file:
+        file.write(header.getvalue())
+        for _, rows in () if draft.is_local else _pieces(x):
+            file.write(rows.tobytes())
+    if draft.is_local:
+        _send_raw(x, draft, header.tell())
+
+
+def _write_hdf5(x: Any, place: Place, draft: Place, key: str | None) -> None:
+    """HDF5 allows one writer. So it only sets the space aside, and the devices fill that."""
+    if not draft.is_local:
+        with tempfile.TemporaryDirectory() as folder:
+            local = Place.of(os.path.join(folder, "draft.h5"))
+            _write_hdf5(x, place, local, key)
+            draft.files.put_file(local.path, draft.path)
+        return
+    h5py, name = place.library(), key or "data"
+    if key is not None and place.files.exists(place.path):
+        place.files.get_file(place.path, draft.path)
+    options = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+    options.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
+    with h5py.File(draft.path, "a") as root:
+        if isinstance(root.get(name), h5py.Group):
+            raise ValueError(
+                f"{name!r} in {place.name} is a group, which an array will not replace"
+            )
+        root.pop(name, None)
+        if not (x.size and x.ndim):
+            root[name] = np.asarray(x)
+            return
+        array = root.create_dataset(name, x.shape, x.dtype, dcpl=options, fill_time="never")
+        offset = array.id.get_offset()
+    _send_raw(x, draft, offset)
+
+
+def _chunks(x: Any) -> tuple[int, ...]:
+    """Whole trailing axes, as far as they fit in a chunk, and at least a chunk for each device."""
+    room, chunks = max(_CHUNK_BYTES // x.dtype.itemsize, 1), []
+    for length in reversed(x.shape):
+        chunks.append(max(min(length, room), 1))
+        room //= chunks[-1]
+    if isinstance(x, GlobalArray):
+        chunks[-1] = max(min(chunks[-1], math.ceil(len(x) / len(x.lengths))), 1)
+    return tuple(reversed(chunks))
+
+
+def _write_zarr(x: Any, place: Place, draft: Place, key: str | None) -> None:
+    zarr, chunks = place.library(), _chunks(x)
+    version = 2 if place.files.exists(f"{place.path.rpartition('/')[0]}/.zgroup") else 3
+    zarr.create_array(
+        draft.store(), shape=x.shape, dtype=x.dtype, chunks=chunks, zarr_format=version
+    )
+
+    def sink(start: int, rows: Array) -> None:
+        array = draft.library().open_array(draft.store(), mode="r+")
+        if not rows.ndim:
+            array[()] = rows
+        for (some, *_), _ in slabs(rows, 0, 0, len(rows), chunks[0]) if rows.ndim else ():
+            array[start + some.start : start + some.stop] = rows[some]
+
+    _send(x, draft, sink, chunks[0] if chunks else 1)
+
+
+def _zarr_member(place: Place, key: str | None) -> Place:
+    """The folder of the array, in groups that exist. What is there must be safe to replace."""
+    files, names = place.files, [name for name in (key or "").split("/") if name]
+    if {".", ".."} & set(names):
+        raise ValueError(f"{key!r} is no key of a zarr group")
+    member = place._replace(path="/".join([place.path, *names]))
+    if files.exists(member.path) and files.ls(member.path):
+        if not any(files.exists(f"{member.path}/{mark}") for mark in _ZARR_MARKS):
+            raise FileExistsError(f"{member.path} exists and is no zarr array, so it is left alone")
+        if not hasattr(place.library().open(member.store(), mode="r"), "shape"):
+            raise ValueError(f"{member.path} is a group. Give the array a key in it.")
+    if names:
+        group = place.library().open_group(place.store(), mode="a", use_consolidated=False)
+        for name in names[:-1]:
+            group = group.require_group(name)
+    return member
+
+
+def _remove(files: Any, path: str) -> None:
+    """By exact names, since `rm` would take some for patterns."""
+    for name in files.find(path):
+        files.rm_file(name)
+    for folder in sorted(files.find(path, withdirs=True), reverse=True):
+        with suppress(OSError):
+            files.rmdir(folder)
+
+
+@contextmanager
+def _replacing(place: Place) -> Iterator[Place]:
+    files, stem = place.files, f"{place.path}.{secrets.token_hex(8)}"
+    move = os.replace if place.is_local else lambda old, new: files.mv(old, new, recursive=True)
+    if place.is_local:
+        os.makedirs(os.path.dirname(place.path), exist_ok=True)
+    try:
+        yield place._replace(path=f"{stem}.partial")
+        if place.format == "zarr" and files.exists(place.path):  # A folder is not replaced at once.
+            move(place.path, f"{stem}.old")
+        move(f"{stem}.partial", place.path)
+    finally:
+        if files.exists(f"{stem}.old") and not files.exists(place.path):
+            move(f"{stem}.old", place.path)
+        for leftover in filter(files.exists, [f"{stem}.partial", f"{stem}.old"]):
+            _remove(files, leftover)
+
+
+_WRITERS = {"npy": _write_npy, "hdf5": _write_hdf5, "zarr": _write_zarr}
+
+
+def write(path: str | os.PathLike[str], x: Any, key: str | None = None) -> None:
+    """Write an array to a .npy, zarr or HDF5 file. With a `key`, the file's other arrays stay.
+
+    A dict of arrays is written key by key. If a write fails, what was there before stays.
+    """
+    if isinstance(x, dict):
+        for name, array in x.items():
+            write(path, array, f"{key}/{name}" if key else name)
+        return
+    whole = Place.of(path)
+    if whole.format not in _WRITERS:
+        raise ValueError(f"cannot write {whole.name}: use .npy, .zarr or .h5")
+    x = getattr(x, "data", x) if hasattr(x, "dims") else x  # That of an xarray object.
+    x = x if isinstance(x, ON_DEVICES) else as_array(x)
+    place = _zarr_member(whole, key) if whole.format == "zarr" else whole
+    with _replacing(place) as draft:
+        _WRITERS[place.format](
+            x if isinstance(x, GlobalArray) else np.asarray(x), place, draft, key
+        )
+    if place is not whole and key and _is_consolidated(whole):
+        whole.library().consolidate_metadata(whole.store())
+
+
+def _is_consolidated(place: Place) -> bool:
+    """Whether a group keeps a copy of its arrays' descriptions, which would now be stale."""
+    group = place.library().open_group(place.store(), mode="r")
+    return group.metadata.consolidated_metadata is not None

@@ -1,0 +1,208 @@
+"""The functions of `parallel_device.numpy` that make arrays."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import math
+import os
+import types
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from parallel_device._defaults import parallel_device
+from pdev_collectives.whole.making import distribute
+from pdev_core.base.trees import find, substitute
+from pdev_core.eager.conversion import asarray
+from pdev_core.eager.global_array import ON_DEVICES, GlobalArray
+from pdev_core.eager.placement import as_operand
+from pdev_core.eager.recording import recording
+from pdev_core.model.scalars import pinned
+from pdev_core.ops import creation
+from pdev_core.runtime.worker import here
+
+Function = Callable[..., Any]
+LARGE = 1 << 16  # Elements. On fewer, one process is done before several have been told.
+
+
+def _is_large(shape: Any, dtype: Any = None) -> bool:
+    is_number = np.dtype(dtype).kind in "biufcmM"
+    return is_number and math.prod(shape) >= LARGE and not here.is_busy()
+
+
+def _axis(shape: Any) -> int:
+    """The first, unless it is so short that the parts would be uneven."""
+    enough = 8 * parallel_device()._group.size
+    return next((i for i, n in enumerate(shape) if n >= enough), list(shape).index(max(shape)))
+
+
+def placed(x: Any) -> Any:
+    """An array that NumPy has made, as this module gives it."""
+    if type(x) in (tuple, list):
+        return type(x)(map(placed, x))
+    if type(x) is not np.ndarray or x.dtype.kind not in "biufcmM":
+        return x
+    if _is_large(x.shape):
+        return distribute(x, parallel_device(), _axis(x.shape), None)
+    return x if recording.get() is None or x.dtype.kind not in "fc" else asarray(x)
+
+
+def _from_numpy(function: Function) -> Function:
+    @functools.wraps(function)
+    def make(*args: Any, **kwargs: Any) -> Any:
+        return placed(function(*args, **kwargs))
+
+    return make
+
+
+def drawing(function: Function) -> Function:
+    @functools.wraps(function)
+    def draw(*args: Any, **kwargs: Any) -> Any:
+        given, named = substitute((args, kwargs), ON_DEVICES, np.asarray)
+        result = function(*given, **named)
+        if function.__name__ == "shuffle" or kwargs.get("out") is not None:
+            for target, changed in zip([*args, *kwargs.values()], [*given, *named.values()]):
+                if isinstance(target, ON_DEVICES):
+                    target[...] = changed
+            return kwargs.get("out")
+        is_array = type(result) is np.ndarray and _is_large(result.shape, result.dtype)
+        return placed(result) if is_array else result
+
+    return draw
+
+
+def _in_place(name: str, shape_of: Function) -> Function:
+    """For those that the devices can make by themselves."""
+    theirs, ours = getattr(np, name), getattr(creation, name)
+
+    @functools.wraps(theirs)
+    def make(*args: Any, **kwargs: Any) -> Any:
+        try:
+            shape, dtype = shape_of(*pinned(args), **pinned(kwargs))
+            is_large = _is_large(shape, dtype)
+        except (TypeError, ValueError, ZeroDivisionError):  # Another form, or a mistake.
+            is_large = False
+        if is_large:
+            return ours(*args, **kwargs, device=parallel_device(), distribute=_axis(shape))
+        if name == "full" and find((args, kwargs), ON_DEVICES):
+            return ours(*args, **kwargs)
+        return placed(theirs(*args, **kwargs))
+
+    return make
+
+
+def _filled(shape: Any, dtype: Any = None) -> Any:
+    return np.broadcast_shapes(shape), dtype
+
+
+def _full(shape: Any, fill_value: Any, dtype: Any = None) -> Any:
+    return np.broadcast_shapes(shape), dtype or np.result_type(fill_value + 0)
+
+
+def _arange(start: Any, stop: Any = None, /, step: Any = 1, dtype: Any = None) -> Any:
+    return (int(start / step if stop is None else (stop - start) / step),), dtype
+
+
+def _linspace(
+    start: Any, stop: Any, /, num: int = 50, endpoint: bool = True, *, dtype: Any = None
+) -> Any:
+    return (*np.broadcast_shapes(num), *[0] * (np.ndim(start) + np.ndim(stop))), dtype
+
+
+def _eye(rows: int, columns: int | None = None, /, k: int = 0, dtype: Any = None) -> Any:
+    return (rows, rows if columns is None else columns), dtype
+
+
+def _converting(function: Function, copies: bool) -> Function:
+    """What lies on the devices stays there. `asarray` of an array is that array, as in NumPy."""
+
+    @functools.wraps(function)
+    def convert(a: Any, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(x := as_operand(a), ON_DEVICES) or np.dtype(dtype).kind in "OV":
+            made = function(a, dtype, *args, **kwargs)
+            return placed(made) if copies or not isinstance(a, np.ndarray) else made
+        made = x.astype(dtype or x.dtype, copy=bool(kwargs.get("copy", copies)))
+        return made[(None,) * (kwargs.get("ndmin", 0) - x.ndim)] if "ndmin" in kwargs else made
+
+    return convert
+
+
+def _meshgrid(*xi: Any, **options: Any) -> Any:
+    if not (xi and _is_large(list(map(np.size, xi)))) or options.get("sparse"):
+        return placed(np.meshgrid(*xi, **options))
+    first = int(len(xi) > 1 and options.get("indexing", "xy") == "xy")
+    vectors = list(xi)
+    if not isinstance(xi[first], GlobalArray):
+        vectors[first] = distribute(np.ravel(xi[first]), parallel_device(), 0, None)
+    return np.meshgrid(*vectors, **options)
+
+
+def _indices(dimensions: Any, dtype: Any = int, sparse: bool = False) -> Any:
+    if sparse or not _is_large(dimensions, dtype):
+        return placed(np.indices(dimensions, dtype, sparse))  # type: ignore[call-overload]
+    return np.stack(_meshgrid(*[np.arange(n, dtype=dtype) for n in dimensions], indexing="ij"))
+
+
+def _fromfunction(function: Function, shape: Any, *, dtype: Any = float, **kwargs: Any) -> Any:
+    return function(
+        *_meshgrid(*[np.arange(n).astype(dtype) for n in shape], indexing="ij"), **kwargs
+    )
+
+
+def _load(file: Any, mmap_mode: Any = None, *args: Any, **kwargs: Any) -> Any:
+    is_npy = isinstance(file, (str, os.PathLike)) and os.fspath(file).lower().endswith(".npy")
+    if is_npy and mmap_mode is None and not args and not kwargs:
+        mapped = np.load(file, "r") if os.path.getsize(file) > LARGE else None
+        if mapped is not None and _is_large(mapped.shape, mapped.dtype):
+            read = importlib.import_module("parallel_device._files").read
+            return read(file, axis=_axis(mapped.shape))
+    return placed(np.load(file, mmap_mode, *args, **kwargs))
+
+
+class _Grid:
+    def __getitem__(self, index: Any) -> Any:
+        if type(index) is not tuple or len(index) < 2:
+            return placed(np.mgrid[index])
+        grids = _meshgrid(*[axis.ravel() for axis in np.ogrid[index]], indexing="ij")
+        return np.stack(grids)
+
+
+def forwarding(name: str, submodule: str) -> types.ModuleType:
+    """A module that has the names of one of NumPy's, which it loads at the first use."""
+    module = types.ModuleType(name)
+
+    def find_name(attribute: str) -> Any:
+        if attribute.startswith("__") and attribute != "__all__":
+            raise AttributeError(attribute)
+        return getattr(importlib.import_module(f"numpy.{submodule}"), attribute)
+
+    vars(module)["__getattr__"] = find_name
+    return module
+
+
+_OTHERS = "identity tri logspace geomspace fromiter fromfile loadtxt genfromtxt tile repeat outer"
+
+MAKERS: dict[str, Any] = {
+    **{name: _in_place(name, _filled) for name in ("zeros", "ones", "empty")},
+    "full": _in_place("full", _full),
+    "arange": _in_place("arange", _arange),
+    "linspace": _in_place("linspace", _linspace),
+    "eye": _in_place("eye", _eye),
+    **{name: _from_numpy(getattr(np, name)) for name in _OTHERS.split()},
+    **{
+        f"{x}_like": _from_numpy(getattr(np, f"{x}_like"))
+        for x in ("zeros", "ones", "empty", "full")
+    },
+    "array": _converting(np.array, True),
+    **{
+        x: _converting(getattr(np, x), False)
+        for x in ("asarray", "asanyarray", "ascontiguousarray")
+    },
+    "meshgrid": _meshgrid,
+    "indices": _indices,
+    "fromfunction": _fromfunction,
+    "load": _load,
+    "mgrid": _Grid(),
+}

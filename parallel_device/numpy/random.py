@@ -1,0 +1,32 @@
+"""`numpy.random`, with NumPy's own numbers for a seed. Large draws become global arrays."""
+
+from __future__ import annotations
+
+from typing import Any as _Any
+
+import numpy as _np
+
+from parallel_device._making import drawing as _drawing
+
+__all__ = list(_np.random.__all__)
+
+
+def _with_placed_draws(kind: type) -> type:
+    names = [name for name in vars(kind) if name[0] != "_" and callable(getattr(kind, name))]
+    methods = {name: _drawing(getattr(kind, name)) for name in names}
+    return type(kind.__name__, (kind,), {**methods, "__module__": __name__})
+
+
+Generator = _with_placed_draws(_np.random.Generator)
+RandomState = _with_placed_draws(_np.random.RandomState)
+
+
+def default_rng(seed: _Any = None) -> _Any:
+    return (
+        seed if type(seed) is Generator else Generator(_np.random.default_rng(seed).bit_generator)
+    )
+
+
+def __getattr__(name: str) -> _Any:
+    found = getattr(_np.random, name)
+    return _drawing(found) if hasattr(_np.random.RandomState, name) and name[0] != "_" else found
