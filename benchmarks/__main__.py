@@ -13,8 +13,8 @@ from benchmarks import studies, timing
 from benchmarks.rows import ROWS, Row
 from benchmarks.workloads import DEVICES
 
-PEERS = ["jax", "mpi4py", "tensorflow", "torch", "joblib"]
-IMPLEMENTATIONS = ["ours", *PEERS, "numpy", "serial", "limit"]
+PEERS = ["jax", "mpi4py", "tensorflow", "torch", "joblib", "dask"]
+IMPLEMENTATIONS = ["ours", "hand", *PEERS, "numpy", "serial", "limit"]
 OPTIONAL = ["tensorflow", "torch"]
 SUITES = ["memory", "growth", "checkpoints"]
 

@@ -1,16 +1,17 @@
 """What is timed, beside whom, and how fast it must be."""
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from benchmarks import applications, workloads
+from benchmarks import applications, programs, workloads
 
 
 class Goal(NamedTuple):
-    """What a row aims at beyond its bound: our time over one implementation's."""
+    """What a row aims at beyond its bound: our time over the fastest of some others."""
 
-    over: str
+    over: tuple[str, ...]
     bound: float
 
 
@@ -28,13 +29,14 @@ class Row:
 
     @property
     def implementations(self) -> tuple[str, ...]:
-        return ("ours", *self.against, *self.beside, *([self.goal.over] if self.goal else []))
+        return ("ours", *self.against, *self.beside, *(self.goal.over if self.goal else ()))
 
 
 SIZES = {"4B": 4, "4KiB": 2**12, "1MiB": 2**20, "64MiB": 2**26}
 SMALL_MLP: dict[str, Any] = {"widths": (64, 64, 10), "rows": 32}
 LARGE_MLP: dict[str, Any] = {"widths": (784, 1024, 1024, 10), "rows": 256}
 
+HAND, SERIAL, DASK = ("hand",), ("serial",), ("dask",)
 JAX, MPI, TF, TORCH = ("jax",), ("mpi4py",), ("tensorflow",), ("torch",)
 
 
@@ -53,15 +55,39 @@ def _row(name: str, against: tuple[str, ...], **rest: Any) -> Row:
     return Row(name, workload, getattr(workloads, f"{workload}_answer"), against, **rest)
 
 
+def _program(
+    name: str, mode: str, against: tuple[str, ...], bound: float, goal: Goal | None
+) -> Row:
+    arguments = {"name": name, "mode": mode}
+    return Row(
+        f"{mode}-{name}", "program", programs.answer, against, (), bound, arguments, goal=goal
+    )
+
+
+def _ordinary_programs() -> Iterator[Row]:
+    yield Row("tiny-global-op", "tiny_global_op", workloads.twos, HAND, bound=2, calls=10_000)
+    for mode, by_hand, jax in [("traced", 1.1, 1.25), ("eager", 1.3, 1.6)]:
+        for name in programs.FUSIBLE:
+            yield _program(name, mode, HAND, by_hand, Goal(JAX, jax))
+        for name in programs.PRODUCTS:
+            yield _program(name, mode, HAND, by_hand, Goal(JAX + SERIAL, 0.9))
+    for name in programs.ALGORITHMS:
+        goal = Goal(DASK, 1) if name in programs.EXACT_IN_DASK else None
+        yield _program(name, "algorithm", SERIAL, 0.85, goal)
+    for verb, suffix in itertools.product(["read", "write"], [".npy", ".zarr", ".h5"]):
+        name, answer = f"{verb}-{suffix[1:]}", programs.file_answer
+        yield Row(name, f"{verb}_file", answer, DASK, (), 1, {"suffix": suffix}, calls=1)
+
+
 ROWS = [
     _row("cold-start", JAX, bound=0.5, beside=TF + TORCH, calls=1),
-    _row("tiny-op", JAX, bound=0.25, beside=TF, calls=10_000, goal=Goal("jax", 0.1)),
+    _row("tiny-op", JAX, bound=0.25, beside=TF, calls=10_000, goal=Goal(("jax",), 0.1)),
     _row("op-and-fetch", JAX, bound=0.7, beside=TF),
     _all_reduce("all_reduce", "4B", JAX, bound=0.4, beside=TF),
     _all_reduce("all_reduce", "4KiB", JAX, beside=TF),
     _all_reduce("all_reduce", "1MiB", JAX + MPI, bound=0.8, beside=TF + TORCH),
     _all_reduce(
-        "all_reduce", "64MiB", JAX + MPI, bound=0.4, beside=TF + TORCH, goal=Goal("limit", 1.2)
+        "all_reduce", "64MiB", JAX + MPI, bound=0.4, beside=TF + TORCH, goal=Goal(("limit",), 1.2)
     ),
     _all_reduce("computed_all_reduce", "1MiB", JAX + MPI),
     _all_reduce("computed_all_reduce", "64MiB", JAX + MPI),
@@ -72,14 +98,16 @@ ROWS = [
     _row("empty-run", ("joblib",), bound=0.25),
     _mlp("eager-small-mlp", "eager_mlp", MPI, bound=10, beside=TF + TORCH),
     _mlp("eager-large-mlp", "eager_mlp", MPI, beside=TF + TORCH),
-    _mlp("traced-small-mlp", "traced_mlp", JAX + MPI, bound=1, beside=TF, goal=Goal("limit", 1.5)),
+    _mlp(
+        "traced-small-mlp", "traced_mlp", JAX + MPI, bound=1, beside=TF, goal=Goal(("limit",), 1.5)
+    ),
     _mlp(
         "traced-large-mlp",
         "traced_mlp",
         JAX + MPI,
         bound=0.9,
         beside=TF + TORCH,
-        goal=Goal("limit", 1.1),
+        goal=Goal(("limit",), 1.1),
     ),
     _row("stencil", JAX + MPI, bound=0.5),
     Row("tracing-1000-ops", "tracing", workloads.tracing_answer, JAX, bound=0.2, calls=1),
@@ -91,6 +119,7 @@ ROWS = [
         Row(name, "application", applications.answer, ("jax", "serial"), arguments={"name": name})
         for name in applications.PROGRAMS
     ),
+    *_ordinary_programs(),
     # These stay last: they move our implementation to a cluster for good.
     _all_reduce("cluster_run_all_reduce", "4B", MPI),
     _all_reduce("cluster_all_reduce", "1MiB", MPI),

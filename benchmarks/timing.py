@@ -107,7 +107,7 @@ def report(rows: list[Row], implementations: list[str], rounds: int) -> bool:
             measurements = measure(row, playing, rounds)
             times = [str(measurements.get(name, "-")) for name in names]
             print_line(row.name, *times, *comparison(row.against, row.bound, measurements))
-            if row.goal and (cells := comparison((row.goal.over,), row.goal.bound, measurements)):
+            if row.goal and (cells := comparison(row.goal.over, row.goal.bound, measurements)):
                 print_line("  and its goal", *[""] * len(names), *cells)
             for name, found in measurements.items():
                 if found.failure:

@@ -152,3 +152,7 @@ def heavy_op_answer(device: int, calls: int, name: str) -> list[Array]:
     for _ in range(calls):
         result = op(x, y)
     return [result]
+
+
+def twos(device: int, calls: int) -> list[Array]:
+    return [np.full(4 * DEVICES, 2, np.float32)]

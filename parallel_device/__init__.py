@@ -6,6 +6,8 @@ import os
 import sys
 from typing import TYPE_CHECKING, Any
 
+import numpy as _np
+
 from parallel_device._device import ParallelDevice
 from pdev_collectives.ops.movement import (
     all_gather,
@@ -177,6 +179,12 @@ _MODULE_OF = {
     **dict.fromkeys(["read", "write"], "_files"),
     **dict.fromkeys(["profile", "Profile"], "_profiling"),
 }
+# xarray looks for these in an array's namespace, though the Array API lacks them.
+_FOR_XARRAY = """
+    bool_ concatenate cross cumprod cumsum einsum gradient lib median nanargmax nanargmin nancumprod
+    nancumsum nanmax nanmean nanmedian nanmin nanprod nanquantile nanstd nansum nanvar pad quantile
+    transpose
+"""
 _SUBMODULES = ("fft", "linalg", "monitoring", "nn", "numpy", "random")
 
 
@@ -188,6 +196,8 @@ def __getattr__(name: str) -> Any:
     if name in _array_api_names():
         globals()[name] = getattr(importlib.import_module(f"{__name__}._array_api"), name)
         return globals()[name]
+    if name in _FOR_XARRAY.split() or isinstance(vars(_np).get(name), _np.ufunc):
+        return getattr(_np, name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

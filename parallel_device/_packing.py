@@ -22,10 +22,10 @@ from pdev_core.base.arrays import (
     is_array_like,
 )
 from pdev_core.base.errors import PlacementError
-from pdev_core.base.trees import flatten, unflatten
+from pdev_core.base.trees import find, flatten, unflatten
 from pdev_core.eager import moves
 from pdev_core.eager.devices import as_device
-from pdev_core.eager.global_array import GlobalArray, holds_global, local_of
+from pdev_core.eager.global_array import ON_DEVICES, GlobalArray, local_of
 from pdev_core.eager.results import Handle, fetch_objects, upload_objects
 from pdev_core.eager.tensor import Tensor, wrap
 from pdev_core.eager.transfer.download import divergence, fetch
@@ -136,7 +136,7 @@ def _check_owner(device: Device, value: Tensor | Handle) -> None:
 
 
 def gather(device: Device, axis: int | None, value: Any) -> Any:
-    if is_labelled(value) and any(map(holds_global, data_in(value))):
+    if is_labelled(value) and find(data_in(value), ON_DEVICES):
         return map_variables(lambda variable: np.asarray(variable.data), value)
     if isinstance(value, Handle):
         raise TypeError("gather joins arrays: use unpack for a handle's objects")

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from benchmarks import applications, workloads
+from benchmarks import applications, programs, workloads
 from benchmarks.case import Case, cold_start_case
 from benchmarks.workloads import DEVICES, Array
 
@@ -163,3 +163,19 @@ def application(name: str) -> Case:
     body = functools.partial(program, library)
     step = jax.jit(jax.shard_map(body, mesh=mesh, in_specs=specs, out_specs=WHOLE, check_vma=False))
     return Case(_iterated(lambda _: step(*inputs).block_until_ready(), None), _read)
+
+
+def program(name: str, mode: str) -> Case:
+    """On one device, whose threads use all the cores."""
+    with jax.enable_x64():
+        inputs = list(map(jnp.asarray, programs.inputs(name)))
+    step = jax.jit(functools.partial(programs.PROGRAMS[name].run, jnp))
+
+    def run(calls: int):
+        with jax.enable_x64():
+            for _ in range(calls):
+                result = None
+                result = jax.block_until_ready(step(*inputs))
+        return result
+
+    return Case(run, lambda result, _: programs.as_list(result))

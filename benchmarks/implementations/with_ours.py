@@ -1,12 +1,14 @@
 """parallel-device, through its public API and with its default options."""
 
+import functools
+import tempfile
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 import parallel_device as pdev
-from benchmarks import applications, workloads
+from benchmarks import applications, programs, workloads
 from benchmarks.case import Case, cold_start_case
 from benchmarks.workloads import DEVICES, LEARNING_RATE, Array
 
@@ -196,3 +198,33 @@ def _on_cluster(workload: Callable[..., Case]) -> Callable[..., Case]:
 cluster_all_reduce = _on_cluster(all_reduce)
 cluster_run_all_reduce = _on_cluster(run_all_reduce)
 cluster_mlp = _on_cluster(traced_mlp)
+
+
+def tiny_global_op() -> Case:
+    from benchmarks.implementations import with_hand
+
+    return with_hand.tiny_ops(with_hand.device.distribute)
+
+
+def program(name: str, mode: str) -> Case:
+    from benchmarks.implementations import with_hand
+
+    step = functools.partial(programs.PROGRAMS[name].run, np)
+    return with_hand.case_of(name, mode, step, with_hand.device.distribute)
+
+
+def _file_case(suffix: str, is_read: bool) -> Case:
+    device, folder = pdev.ParallelDevice(DEVICES), tempfile.TemporaryDirectory()
+    x, path = device.distribute(programs.file_contents()), f"{folder.name}/a{suffix}"
+    pdev.write(path, x)
+
+    def run(calls: int) -> Any:
+        for _ in range(calls):
+            result = pdev.read(path, device=device) if is_read else pdev.write(path, x)
+        return result, folder
+
+    return Case(run, lambda *_: [np.asarray(pdev.read(path, device=device)[::997])])
+
+
+read_file = functools.partial(_file_case, is_read=True)
+write_file = functools.partial(_file_case, is_read=False)

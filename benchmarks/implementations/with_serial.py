@@ -2,7 +2,9 @@
 
 from typing import Any
 
-from benchmarks import applications
+import numpy as np
+
+from benchmarks import applications, programs
 from benchmarks.case import Case
 
 
@@ -15,3 +17,14 @@ def application(name: str) -> Case:
         return result
 
     return Case(run, lambda result, _: [result])
+
+
+def program(name: str, mode: str) -> Case:
+    inputs, step = programs.inputs(name), programs.PROGRAMS[name].run
+
+    def run(calls: int):
+        for _ in range(calls):
+            result = step(np, *inputs)
+        return result
+
+    return Case(run, lambda result, _: programs.as_list(result))

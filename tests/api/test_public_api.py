@@ -8,7 +8,15 @@ from pathlib import Path
 
 import parallel_device as pdev
 
-MADE_BY_THE_LIBRARY = {"Cluster", "Generator", "Graph", "Handle", "Profile", "Tensor"}
+MADE_BY_THE_LIBRARY = {
+    "Cluster",
+    "Generator",
+    "GlobalArray",
+    "Graph",
+    "Handle",
+    "Profile",
+    "Tensor",
+}
 
 
 def is_own(member):

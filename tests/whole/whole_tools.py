@@ -4,10 +4,12 @@ import warnings
 import zlib
 
 import numpy as np
+import pytest
 
 import helpers
 import parallel_device as pdev
 from helpers import assert_same
+from pdev_collectives.whole import moving
 
 
 def cut(device, array, rng, may_replicate=False):
@@ -44,3 +46,9 @@ def compare(got, expected):
 def quietly(function, *args):
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
         return function(*args)
+
+
+@pytest.fixture
+def no_gather(monkeypatch):
+    """Makes a gather of any size a warning, and so an error."""
+    monkeypatch.setattr(moving, "LARGE_BYTES", 1)

@@ -32,7 +32,7 @@ def _adjoint(x: Any) -> Any:
 
 
 def _compress(x: GlobalArray, keeps_basis: bool) -> tuple[Any, Any]:
-    """A short replicated matrix `r` with `x = q @ r`, and a function that multiplies by that `q`."""
+    """A short replicated matrix `r` with `x = q @ r`, and a function that multiplies by `q`."""
     width = x.shape[1]
     height = max(_BLOCK_BYTES // (width * x.itemsize), 8 * width)
     counts = [length // height for length in x.lengths]

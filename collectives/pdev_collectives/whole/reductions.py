@@ -21,9 +21,9 @@ from pdev_collectives.whole.making import positions
 from pdev_collectives.whole.table import rule
 from pdev_core.autodiff.custom import stop_gradient
 from pdev_core.base.arrays import DType
-from pdev_core.base.trees import find
 from pdev_core.eager.global_array import GlobalArray, joined
 from pdev_core.eager.placement import apply
+from pdev_core.model import primitives
 from pdev_core.model.forms import normal_axes
 from pdev_core.model.op import OPS, Attrs, Op
 from pdev_core.ops.composing import along, conjugate, operand
@@ -45,12 +45,18 @@ def _across(name: str, x: GlobalArray, axes: Axes, **options: Any) -> Any:
         return getattr(np, name)(x, axes if axes[1:] else axes[0], **options)
     local = np.moveaxis(x._local, x._split, 0) if x._split else x._local
     moved = tuple(0 if axis == x._split else axis + (axis < x._split) for axis in axes)
-    return getattr(statistics, f"global_{name}")(local, moved if moved[1:] else 0, **options)
+    result = getattr(statistics, f"global_{name}")(local, moved if moved[1:] else 0, **options)
+    if x._layout.is_known or name[-3:] not in ("max", "min"):
+        return result
+    # A trace cannot tell this collective's outline from inputs whose lengths it does not know.
+    shape = tuple(length for axis, length in enumerate(x.shape) if axis not in axes)
+    dtype = np.dtype(np.intp) if name.startswith("arg") else x.dtype
+    return apply(primitives.fit, result, shape=shape, dtype=dtype)
 
 
 def reduce(op: Op, inputs: Sequence[Any], attrs: Attrs, call: Call) -> Any:
     x, *mask = inputs
-    if not isinstance(x, GlobalArray) or call.results is None or find(attrs, np.ndarray):
+    if not isinstance(x, GlobalArray) or call.results is None:
         return NotImplemented
     axes, dtype = normal_axes(attrs.get("axis"), x.ndim), call.results[0][1]
     if x._split not in axes or 0 in x.shape or x.dtype.kind not in "biufcmM":
@@ -149,6 +155,8 @@ def _place_of_extreme(name: str, x: Any, mask: Any, axes: Axes) -> Any:
     plain = f"arg{name[-3:]}"
     if len(axes) == 1:
         return _across(plain, x, axes)
+    if not x._layout.is_known:
+        return NotImplemented
     if x._split == 0:
         return getattr(statistics, f"global_{plain}")(x._local)
     # The first of several that tie is the first in C order, which is not the devices' order.
@@ -186,6 +194,28 @@ def scan(op: Op, inputs: Sequence[Any], attrs: Attrs) -> Any:
     before = [sum(map(bool, x.lengths[:rank])) for rank in range(len(x.lengths))]
     carry = moving.rows_of(carries, axis, before, [count + 1 for count in before])
     return joined(combiner(scanned, carry, out=scanned), axis)
+
+
+def _spread_about(
+    name: str, x: Any, axis: Any = None, *, mean: Any, keepdims: bool = False, ddof: float = 0
+) -> Any:
+    """A mean that is given as a tensor or a global array is no attribute of an op."""
+    x, axes = operand(x), normal_axes(axis, np.ndim(x))
+    spread = _spread(
+        name, x, x == x if name.startswith("nan") else None, axes, None, ddof, mean=mean
+    )
+    dtype = np.finfo(np.result_type(x, mean, 1.0)).dtype
+    return as_result(np.expand_dims(spread, axes) if keepdims else spread, dtype)
+
+
+for _name in ("var", "std", "nanvar", "nanstd"):
+    rule(f"numpy.{_name}")(functools.partial(_spread_about, _name))
+
+
+@rule("vecdot")
+def _vecdot(a: Any, b: Any, *, axis: int, keepdims: bool = False, **options: Any) -> Any:
+    products = np.vecdot(np.moveaxis(a, axis, -1), np.moveaxis(b, axis, -1), **options)
+    return np.expand_dims(products, axis) if keepdims else products
 
 
 @rule("average")

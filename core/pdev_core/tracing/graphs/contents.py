@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 
 from pdev_core.base.errors import TraceError
-from pdev_core.base.trees import Slot, containers
+from pdev_core.base.trees import Slot, containers, find
 from pdev_core.eager.aliasing.views import root_of
 from pdev_core.eager.conversion import asarray
 from pdev_core.eager.global_array import GlobalArray, layout_of
@@ -104,9 +104,9 @@ def _matched(template: Any, given: Any, where: str) -> Iterator[tuple[int, Any, 
             yield from _matched(item, theirs[key], f"{where}[{key!r}]")
 
 
-def _as_input(x: Any, expected: Expected | None, where: str) -> Any:
+def _as_input(x: Any, expected: Expected | None, where: str, device: Device) -> Any:
     if type(x) is _Whole and expected is not None:
-        x = x.cut_as(expected, choose_device([x.array]), where)
+        x = x.cut_as(expected, device, where)
     elif isinstance(x, GlobalArray):
         x = x._rules.gathered(x, "a graph that was traced on tensors or specs")
     is_number = isinstance(x, (Scalar, int, float))
@@ -121,9 +121,11 @@ def _as_input(x: Any, expected: Expected | None, where: str) -> Any:
 
 def _inputs(contents: Contents, args: Any, kwargs: Attrs) -> list[Any]:
     inputs: list[Any] = [None] * len(contents.expected)
+    device = choose_device(find((args, kwargs), GlobalArray)) if contents.size else HOST
+    device = contents.device if device is HOST and contents.device else device
     for part, given, label in zip(contents.arguments, (args, kwargs), ("args", "kwargs")):
         for index, x, where in _matched(part, given, f"{contents.name}'s {label}"):
-            inputs[index] = _as_input(x, contents.expected[index], where)
+            inputs[index] = _as_input(x, contents.expected[index], where, device)
     first: dict[int, Any] = {}
     for name, x in zip(contents.program.inputs, inputs):
         if first.setdefault(name.id, x) is not x:

@@ -16,7 +16,7 @@ from pdev_core.base.arrays import Array, check_dtype
 from pdev_core.base.errors import CheckpointError
 from pdev_core.base.errstate import errstate
 from pdev_core.base.sites import NO_SITE
-from pdev_core.base.trees import Slot, find
+from pdev_core.base.trees import Slot, containers
 from pdev_core.eager.devices import default_device
 from pdev_core.eager.global_array import Memory, joined
 from pdev_core.eager.recording import recorded_by
@@ -67,7 +67,7 @@ def _check_contents(contents: Contents) -> None:
     _require(inputs == len(contents.expected) + len(contents.bound), "the wrong number of inputs")
     _require(all(place in range(inputs) for place in contents.written), "a write to no input")
     _require(set(contents.differentiated) <= set(range(inputs)), "a gradient for no input")
-    slots = [slot.index for slot in find(contents.arguments, Slot)]
+    slots = [x.index for x in containers.leaves(contents.arguments) if type(x) is Slot]
     _require(sorted(slots) == list(range(len(contents.expected))), "the wrong arguments")
 
     def check(part: Any) -> None:

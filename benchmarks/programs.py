@@ -1,0 +1,288 @@
+"""Ordinary programs, each as a NumPy user would write it for one process.
+
+A program takes its namespace, so that JAX and Dask can run the same source. Its inputs are cut
+along axis 0, but for those that `whole` names. `by_hand` is the same on per-device tensors.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+Array = Any
+
+
+class Program(NamedTuple):
+    inputs: Callable[[Any], list[Array]]  # It takes a generator.
+    run: Callable[..., Any]
+    by_hand: Callable[..., Any] | None = None  # It takes `pdev` in place of a namespace.
+    whole: tuple[int, ...] = ()
+
+
+def assign(u: Array, index: Any, value: Array) -> Array:
+    """`u[index] = value`, which JAX spells in another way."""
+    if hasattr(u, "at"):
+        return u.at[index].set(value)
+    u[index] = value
+    return u
+
+
+# Fusible
+
+
+def jacobi(xp: Any, u: Array) -> Array:
+    u = u.copy()
+    for _ in range(10):
+        mean = 0.25 * (u[2:, 1:-1] + u[:-2, 1:-1] + u[1:-1, 2:] + u[1:-1, :-2])
+        u = assign(u, np.s_[1:-1, 1:-1], mean)
+    return u
+
+
+def _keeping_ends(pdev: Any, u: Array, step: Callable[[Array], Array]) -> Array:
+    """Ten steps that write every row, each followed by putting the two boundary rows back."""
+    rows = pdev.global_index(u)[(slice(None), *[None] * (u.ndim - 1))]
+    is_first, is_last = rows[:1] == 0, rows[-1:] == sum(shape[0] for shape in u.shapes) - 1
+    first, last, u = u[:1], u[-1:], u.copy()
+    for _ in range(10):
+        u[(slice(None), *[slice(1, -1)] * (u.ndim - 1))] = step(pdev.halo(u))
+        u[:1], u[-1:] = np.where(is_first, first, u[:1]), np.where(is_last, last, u[-1:])
+    return u
+
+
+def jacobi_by_hand(pdev: Any, u: Array) -> Array:
+    def step(p: Array) -> Array:
+        return 0.25 * (p[2:, 1:-1] + p[:-2, 1:-1] + p[1:-1, 2:] + p[1:-1, :-2])
+
+    return _keeping_ends(pdev, u, step)
+
+
+def _heated(u: Array) -> Array:
+    c = u[1:-1, 1:-1, 1:-1]
+    around = u[2:, 1:-1, 1:-1] + u[:-2, 1:-1, 1:-1] + u[1:-1, 2:, 1:-1] + u[1:-1, :-2, 1:-1]
+    return c + 0.1 * (around + u[1:-1, 1:-1, 2:] + u[1:-1, 1:-1, :-2] - 6 * c)
+
+
+def heat(xp: Any, u: Array) -> Array:
+    u = u.copy()
+    for _ in range(10):
+        u = assign(u, np.s_[1:-1, 1:-1, 1:-1], _heated(u))
+    return u
+
+
+def _water(h: Array, u: Array, v: Array, across: Any, down: Any) -> tuple[Array, ...]:
+    dt, g = 0.01, 9.81
+    u, v = u - dt * g * across(h), v - dt * g * down(h)
+    return h - dt * (across(h * u) + down(h * v)), u, v
+
+
+def shallow_water(xp: Any, *fields: Array) -> Any:
+    def slope(axis: int) -> Callable[[Array], Array]:
+        return lambda f: (xp.roll(f, -1, axis) - xp.roll(f, 1, axis)) / 2
+
+    for _ in range(3):
+        fields = _water(*fields, slope(1), slope(0))
+    return fields
+
+
+def shallow_water_by_hand(pdev: Any, *fields: Array) -> Any:
+    def down(f: Array) -> Array:
+        padded = pdev.halo(f, mode="wrap")
+        return (padded[2:] - padded[:-2]) / 2
+
+    for _ in range(3):
+        fields = _water(*fields, lambda f: (np.roll(f, -1, 1) - np.roll(f, 1, 1)) / 2, down)
+    return fields
+
+
+def black_scholes(xp: Any, price: Array, strike: Array, years: Array) -> Any:
+    def normal(d: Array) -> Array:
+        k = 1 / (1 + 0.2316419 * xp.abs(d))
+        series = 0.31938153 + k * (
+            -0.356563782 + k * (1.781477937 + k * (-1.821256 + k * 1.3302744))
+        )
+        tail = 0.3989422804 * xp.exp(-0.5 * d * d) * k * series
+        return xp.where(d > 0, 1 - tail, tail)
+
+    rate, volatility = 0.02, 0.3
+    spread = volatility * xp.sqrt(years)
+    d1 = (xp.log(price / strike) + (rate + 0.5 * volatility**2) * years) / spread
+    discounted = strike * xp.exp(-rate * years)
+    call = price * normal(d1) - discounted * normal(d1 - spread)
+    return call, call - price + discounted
+
+
+def rows(xp: Any, x: Array, scale: Array, offset: Array) -> Array:
+    x = x - x.mean(-1, keepdims=True)
+    x = x / xp.sqrt((x * x).mean(-1, keepdims=True) + 1e-5) * scale + offset
+    x = 0.5 * x * (1 + xp.tanh(0.7978845608 * (x + 0.044715 * x * x * x)))
+    e = xp.exp(x - x.max(-1, keepdims=True))
+    return e / e.sum(-1, keepdims=True)
+
+
+def _pulled(xp: Any, here: Array, there: Array, mass: Array) -> Array:
+    apart = there[None, :, :] - here[:, None, :]
+    squared = (apart * apart).sum(-1) + 0.01
+    return (apart * (mass / (squared * xp.sqrt(squared)))[:, :, None]).sum(1)
+
+
+def bodies(xp: Any, position: Array, mass: Array) -> Array:
+    return _pulled(xp, position, position, mass)
+
+
+def bodies_by_hand(pdev: Any, position: Array, mass: Array) -> Array:
+    return _pulled(np, position, pdev.all_gather(position, 0), pdev.all_gather(mass, 0))
+
+
+def _members(xp: Any, points: Array, centres: Array) -> Array:
+    nearest = ((points[:, None, :] - centres[None, :, :]) ** 2).sum(-1).argmin(1)
+    return (nearest[:, None] == xp.arange(len(centres))).astype(points.dtype)
+
+
+def kmeans(xp: Any, points: Array, centres: Array) -> Array:
+    members = _members(xp, points, centres)
+    return members.T @ points / members.sum(0)[:, None]
+
+
+def kmeans_by_hand(pdev: Any, points: Array, centres: Array) -> Array:
+    members = _members(np, points, centres)
+    return pdev.all_reduce(members.T @ points) / pdev.global_sum(members, 0)[:, None]
+
+
+def adamw(xp: Any, w: Array, g: Array, m: Array, v: Array) -> Any:
+    m, v = 0.9 * m + 0.1 * g, 0.999 * v + 0.001 * g * g
+    return w - 1e-3 * (m / 0.1 / (xp.sqrt(v / 0.001) + 1e-8) + 0.01 * w), m, v
+
+
+def _as_it_is(program: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda _, *inputs: program(np, *inputs)
+
+
+def _random(*shapes: Any, dtype: Any = float, plus: float = 0) -> Callable[[Any], list[Array]]:
+    return lambda rng: [rng.random(shape, dtype) + plus for shape in shapes]
+
+
+_SINGLE = functools.partial(_random, dtype=np.float32)
+
+FUSIBLE = {
+    "jacobi": Program(_SINGLE((2048, 2048)), jacobi, jacobi_by_hand),
+    "heat": Program(_random((160,) * 3), heat, lambda pdev, u: _keeping_ends(pdev, u, _heated)),
+    "water": Program(_random(*[(1500, 1500)] * 3, plus=1), shallow_water, shallow_water_by_hand),
+    "options": Program(
+        _random(*[4_000_000] * 3, plus=0.5), black_scholes, _as_it_is(black_scholes)
+    ),
+    "rows": Program(_SINGLE((16_384, 512), 512, 512), rows, _as_it_is(rows), (1, 2)),
+    "bodies": Program(_random((3000, 3), 3000), bodies, bodies_by_hand),
+    "kmeans": Program(_SINGLE((65_536, 32), (32, 32)), kmeans, kmeans_by_hand, (1,)),
+    "adamw": Program(_SINGLE(*[30_000_000] * 4), adamw, _as_it_is(adamw)),
+}
+
+
+# Products
+
+
+def covariance(xp: Any, x: Array) -> Array:
+    z = (x - x.mean(0)) / x.std(0)
+    return z.T @ z / len(z)
+
+
+def covariance_by_hand(pdev: Any, x: Array) -> Array:
+    z = (x - pdev.global_mean(x, 0)) / pdev.global_std(x, 0)
+    return pdev.all_reduce(z.T @ z) / sum(shape[0] for shape in z.shapes)
+
+
+def logistic(xp: Any, x: Array, y: Array, w: Array) -> Array:
+    return x.T @ (1 / (1 + xp.exp(-(x @ w))) - y)
+
+
+def _solved(a: Array, b: Array, times: Any, dot: Any) -> Array:
+    x, r, p, size = b * 0, b, b, dot(b, b)
+    for _ in range(10):
+        q = times(a, p) + 100 * p
+        step = size / dot(p, q)
+        x, r = x + step * p, r - step * q
+        size, before = dot(r, r), size
+        p = r + size / before * p
+    return x
+
+
+def _symmetric(rng: Any) -> list[Array]:
+    a = rng.standard_normal((3000, 3000)) / 2
+    return [a + a.T, rng.random(3000)]
+
+
+PRODUCTS = {
+    "covariance": Program(_random((500_000, 64)), covariance, covariance_by_hand),
+    "logistic": Program(
+        _random((500_000, 64), 500_000, 64, plus=-0.5),
+        logistic,
+        lambda pdev, *inputs: pdev.all_reduce(logistic(np, *inputs)),
+        (2,),
+    ),
+    "cg": Program(
+        _symmetric,
+        lambda xp, a, b: _solved(a, b, lambda a, p: a @ p, lambda p, q: p @ q),
+        lambda pdev, a, b: _solved(
+            a, b, lambda a, p: a @ pdev.all_gather(p, 0), lambda p, q: pdev.all_reduce(p @ q)
+        ),
+    ),
+}
+
+
+# Algorithms
+
+_VALUES = _random(20_000_000)
+
+
+def _keyed(rng: Any) -> list[Array]:
+    return [rng.integers(0, 100_000, 20_000_000), rng.random(20_000_000)]
+
+
+def mean_by_key(xp: Any, keys: Array, values: Array) -> Array:
+    return xp.bincount(keys, values, 100_000) / xp.bincount(keys, minlength=100_000)
+
+
+def svd(xp: Any, x: Array) -> Any:
+    u, s, _ = xp.linalg.svd(x, full_matrices=False)
+    return abs(u), s
+
+
+ALGORITHMS = {
+    "sort": Program(_VALUES, lambda xp, x: xp.sort(x)),
+    "argsort": Program(_VALUES, lambda xp, x: xp.argsort(x)),
+    "unique": Program(_keyed, lambda xp, keys, _: xp.unique(keys)),
+    "quantile": Program(_VALUES, lambda xp, x: xp.quantile(x, [0.1, 0.5, 0.99])),
+    "histogram": Program(_VALUES, lambda xp, x: xp.histogram(x, 50, (0, 1))[0]),
+    "cumsum": Program(_VALUES, lambda xp, x: xp.cumsum(x, 0)),
+    "mean-by-key": Program(_keyed, mean_by_key),
+    "svd": Program(lambda rng: [rng.standard_normal((500_000, 64)) * np.arange(1, 65)], svd),
+    "fft2": Program(_random((4096, 4096)), lambda xp, x: xp.fft.fft2(x)),
+}
+EXACT_IN_DASK = ("unique", "histogram", "cumsum", "mean-by-key", "svd")
+PROGRAMS = {**FUSIBLE, **PRODUCTS, **ALGORITHMS}
+FILE_SHAPE = (32_768, 4096)  # A gibibyte of float64.
+
+
+def inputs(name: str) -> list[Array]:
+    return PROGRAMS[name].inputs(np.random.default_rng(0))
+
+
+def as_list(result: Any) -> list[Array]:
+    return list(result) if isinstance(result, tuple) else [result]
+
+
+def answer(device: int, calls: int, name: str, mode: str = "") -> list[Array]:
+    return _answer(name)
+
+
+@functools.lru_cache(1)
+def _answer(name: str) -> list[Array]:
+    return as_list(PROGRAMS[name].run(np, *inputs(name)))
+
+
+def file_answer(device: int, calls: int, suffix: str) -> list[Array]:
+    return [file_contents()[::997]]
+
+
+def file_contents() -> Array:
+    return np.random.default_rng(0).random(FILE_SHAPE)

@@ -1,0 +1,147 @@
+"""Files that each format's own library wrote, and that it reads back."""
+
+import sys
+import uuid
+
+import fsspec
+import h5py
+import ml_dtypes
+import numpy as np
+import pytest
+import safetensors.numpy
+import xarray as xr
+import zarr
+from whole_tools import compare
+
+import parallel_device as pdev
+from helpers import distinct
+
+A = distinct((23, 5, 3))
+
+
+def in_hdf5(path, a):
+    with h5py.File(path, "w") as file:
+        file.create_dataset("deep/er/a", data=a, chunks=(4, 2, 3), compression="gzip")
+
+
+WRITERS = {
+    "a.npy": np.save,
+    "fortran.npy": lambda path, a: np.save(path, np.asfortranarray(a)),
+    "big-endian.NPY": lambda path, a: np.save(path.open("wb"), a.astype(">f8")),
+    "a.h5": in_hdf5,
+    "big-endian.HDF5": lambda path, a: in_hdf5(path, a.astype(">f8")),
+    "two.zarr": lambda path, a: zarr.create_array(path, data=a, chunks=(5, 2, 2), zarr_format=2),
+    "three.zarr": lambda path, a: zarr.create_array(path, name="g/a", data=a, chunks=(7, 5, 1)),
+    "a.safetensors": lambda path, a: safetensors.numpy.save_file({"a": a}, path),
+}
+
+
+@pytest.mark.filterwarnings(
+    "ignore::ResourceWarning", "ignore::pytest.PytestUnraisableExceptionWarning"
+)
+@pytest.mark.parametrize("name", WRITERS)
+def test_reading(devices, tmp_path, name):
+    WRITERS[name](tmp_path / name, A)
+    remote = f"memory://{uuid.uuid4()}/{name}"
+    fsspec.filesystem("memory").put(str(tmp_path / name), remote, recursive=True)
+    for path in (tmp_path / name, f"file://{tmp_path / name}/", remote):
+        for axis in (0, 1, -1):
+            x = pdev.read(path, axis=axis, device=devices(3))
+            assert x.split == axis % 3
+            compare(x, A)
+    with devices(2):
+        compare(pdev.read(tmp_path / name, dtype="f4"), A.astype("f4"))
+
+
+def test_several_arrays_and_their_keys(device, tmp_path):
+    halves = A.astype(ml_dtypes.bfloat16)
+    path = tmp_path / "w.safetensors"
+    safetensors.numpy.save_file({"h.0/w": halves, "b": A[0, 0], "step": np.array(3)}, path)
+    with device:
+        found = pdev.read(path, dtype="float32", axis=1)
+        compare(
+            [found["h.0/w"], found["b"], found["step"]],
+            [halves.astype("f4"), A[0, 0].astype("f4"), np.float32(3)],
+        )
+        with pytest.raises(TypeError, match='dtype="float32"'):
+            pdev.read(path, "h.0/w")
+        with pytest.raises(KeyError, match=r"no 'c'.*'b'"):
+            pdev.read(path, "c")
+
+
+@pytest.mark.parametrize("name", ["a.npy", "a.h5", "a.safetensors", "two.zarr"])
+def test_a_damaged_file_is_named(device, tmp_path, name):
+    WRITERS[name](tmp_path / name, A)
+    victim = tmp_path / name / "1.0.0" if name.endswith("zarr") else tmp_path / name
+    victim.write_bytes(victim.read_bytes()[:-20])
+    with pytest.raises(OSError, match=f"{name} is damaged"):
+        pdev.read(tmp_path / name, device=device)
+
+
+def test_what_cannot_be_read(device, tmp_path, monkeypatch):
+    np.save(tmp_path / "pickle.npy", np.array([print]))
+    packed = xr.Dataset({"t": ("x", A.ravel())})
+    packed.to_zarr(
+        tmp_path / "p.zarr",
+        encoding={"t": {"scale_factor": 0.01, "dtype": "i2", "_FillValue": -1}},
+        consolidated=False,
+    )
+    in_hdf5(tmp_path / "a.h5", A)
+    monkeypatch.setitem(sys.modules, "h5py", None)
+    for name, error, text in [
+        ("pickle.npy", TypeError, "dtype object"),
+        ("p.zarr", ValueError, "with xarray"),
+        ("a.h5", ImportError, "extra `h5py`"),
+        ("none.npy", FileNotFoundError, "none.npy"),
+        ("a.csv", ValueError, r"\.npy"),
+    ]:
+        with pytest.raises(error, match=text):
+            pdev.read(tmp_path / name, device=device)
+
+
+def read_back(path, key):
+    if path.endswith(".zarr"):
+        return zarr.open(path, path=key, mode="r")[...]
+    with fsspec.open(path) as file:
+        return np.load(file) if path.endswith(".npy") else h5py.File(file)[key or "data"][...]
+
+
+@pytest.mark.parametrize("name", ["a.npy", "a.h5", "a.zarr"])
+@pytest.mark.parametrize("is_local", [True, False])
+def test_writing(devices, tmp_path, name, is_local):
+    path = f"{tmp_path if is_local else f'memory://{uuid.uuid4()}'}/new/{name}"
+    device = devices(3)
+    for a, axis in [(A, 0), (A[:2] > 0, 1), (A[:0], 0), (A.astype("c8"), 2)]:
+        pdev.write(path, device.distribute(a, axis, [0, a.shape[axis], 0]))
+        compare(read_back(path, None), a)
+    if name != "a.npy":
+        path = path.replace("/a.", "/b.")
+        pdev.write(path, {"one": device.distribute(A), "g": {"two": device.replicate(2.0)}})
+        pdev.write(path, device.distribute(-A), "one")
+        compare([read_back(path, "one"), read_back(path, "g/two")], [-A, np.float64(2)])
+
+
+@pytest.mark.parametrize("name", ["a.npy", "a.h5", "a.zarr"])
+def test_a_write_that_fails_leaves_what_was_there(device, tmp_path, name):
+    path, x = str(tmp_path / name), device.distribute(A)
+    pdev.write(path, x)
+    with pytest.raises(IndexError):
+        pdev.write(path, x[device.distribute([0, 99])])
+    compare(read_back(path, None), A)
+    assert [one.name for one in tmp_path.iterdir()] == [name]
+
+
+def test_a_folder_that_is_no_zarr_is_left_alone(device, tmp_path):
+    (tmp_path / "a.zarr").mkdir()
+    (tmp_path / "a.zarr" / "thesis.txt").touch()
+    with pytest.raises(FileExistsError):
+        pdev.write(tmp_path / "a.zarr", device.distribute(A))
+
+
+def test_open_arrays_are_sent_piece_by_piece(device, tmp_path, monkeypatch):
+    monkeypatch.setattr("pdev_collectives.whole.making._SLAB_BYTES", 500)
+    in_hdf5(tmp_path / "a.h5", A)
+    with h5py.File(tmp_path / "a.h5") as file:
+        for source in (file["deep/er/a"], zarr.array(A, chunks=(3, 5, 3))):
+            monkeypatch.setattr(type(source), "__array__", lambda *_: pytest.fail("read whole"))
+            compare([device.distribute(source, 1), device.gather(device.shard(source))], [A, A])

@@ -1,0 +1,128 @@
+"""xarray, scikit-learn and SciPy on global arrays, and the module that stands for NumPy."""
+
+# ruff: noqa: E501
+
+import os
+import textwrap
+
+import numpy as np
+import pandas as pd
+import pytest
+import xarray as xr
+from whole_tools import compare, no_gather  # noqa: F401
+
+import parallel_device as pdev
+import parallel_device.numpy as drop_in
+from helpers import distinct, program, run_python
+
+TIMES = pd.date_range("2000-01-01", periods=40, freq="MS")
+VALUES = np.where(distinct((40, 5, 6), seed=1) > 1.4, np.nan, distinct((40, 5, 6)))
+FIELD = xr.DataArray(
+    VALUES, {"time": TIMES, "lat": np.linspace(-60, 60, 5)}, ("time", "lat", "lon")
+)
+
+ANALYSES = {
+    "anomaly": lambda t: t.groupby("time.month") - t.groupby("time.month").mean(),
+    "rolling": lambda t: t.rolling(time=5, center=True, min_periods=2).mean(),
+    "weighted": lambda t: t.weighted(np.cos(np.deg2rad(t.lat))).mean(("lat", "lon")),
+    "weighted in time": lambda t: t.weighted(t.time.dt.days_in_month).std("time"),
+    "quantile": lambda t: t.quantile([0.1, 0.9], "time"),
+    "where": lambda t: xr.where(t > 0, t, t.where(t < -1).fillna(3)),
+    "dot": lambda t: xr.dot(t.fillna(0), t.fillna(0).mean("lon"), dim="time"),
+    "statistics": lambda t: t.std("time") + t.median("time") + t.max("time") + t.count("time"),
+    "selecting": lambda t: t.sel(time="2001").isel(lat=[0, 3]).transpose("lon", ...).cumsum("time"),
+    "shifting": lambda t: t.diff("time") + t.shift(time=2) + t.roll(time=1),
+    "resample": lambda t: t.resample(time="YS").sum(),
+    "coarsen": lambda t: t.coarsen(time=4).mean().stack(place=("lat", "lon")),
+}
+
+
+@pytest.mark.usefixtures("no_gather")
+@pytest.mark.parametrize("name", ANALYSES)
+def test_xarray(devices, name):
+    device, expected = devices(3), ANALYSES[name](FIELD)
+    found = ANALYSES[name](device.distribute(FIELD, axis="time"))
+    assert isinstance(found.data, pdev.GlobalArray | pdev.Tensor)
+    xr.testing.assert_allclose(device.gather(found), expected, rtol=1e-12)
+    on_tensors = ANALYSES[name](FIELD.copy(data=device.replicate(VALUES)))
+    compare(on_tensors.data, expected.data)
+
+
+def test_a_dataset_keeps_its_labels_and_is_read_lazily(device, tmp_path):
+    data = xr.Dataset({"t": FIELD, "area": FIELD[0].drop_vars("time")}, attrs={"source": "test"})
+    data.to_zarr(tmp_path / "d.zarr", consolidated=False)
+    opened = xr.open_dataset(tmp_path / "d.zarr", consolidated=False)
+    spread = device.distribute(opened, axis="time")
+    assert spread["t"].data.split == 0 and not opened["t"].variable._in_memory
+    xr.testing.assert_identical(device.gather(spread), data)
+    with pytest.raises(ValueError, match="'time', 'lat'"):
+        device.distribute(FIELD, axis="depth")
+
+
+DISPATCH = """
+    import warnings, sklearn, scipy.fft, scipy.special, scipy.stats
+    from sklearn import decomposition, linear_model, metrics, preprocessing
+    from pdev_collectives.whole import moving
+
+    moving.LARGE_BYTES = 4000
+    warnings.simplefilter("error", pdev.GatherWarning)
+    sklearn.set_config(array_api_dispatch=True)
+    rng, device = np.random.default_rng(0), pdev.ParallelDevice(2)
+    X = rng.normal(size=(1001, 5)) * [1, 2, 3, 4, 5]
+    y = X @ rng.normal(size=5) + rng.normal(size=1001)
+    for line in '''
+        preprocessing.StandardScaler().fit_transform(X)
+        preprocessing.MinMaxScaler().fit_transform(X)
+        preprocessing.MaxAbsScaler().fit_transform(X)
+        decomposition.PCA(2, svd_solver="full").fit_transform(X)
+        decomposition.PCA(2).fit(X).transform(X)
+        linear_model.Ridge(solver="svd").fit(X, y).predict(X)
+        linear_model.LogisticRegression().fit(X, (y > 0) * 1).predict_proba(X)
+        metrics.r2_score(y, X[:, 4]) + metrics.mean_squared_error(y, X[:, 4])
+        metrics.accuracy_score(y > 0, X[:, 4] > 0) + metrics.f1_score((y > 0) * 1, (X[:, 4] > 0) * 1)
+        scipy.special.logsumexp(X, axis=0) + scipy.special.softmax(X, axis=0) + scipy.special.erf(X)
+        scipy.stats.zscore(X) + scipy.stats.skew(X) + scipy.stats.sem(X)
+        scipy.stats.pearsonr(y, X[:, 0]).statistic + scipy.stats.ttest_ind(y, X[:, 0]).pvalue
+        scipy.fft.fft2(X)
+    '''.strip().splitlines():
+        found = eval(line.strip(), globals(), {"X": device.distribute(X), "y": device.distribute(y)})
+        np.testing.assert_allclose(np.asarray(found), eval(line.strip()), 1e-6, 1e-8, err_msg=line)
+"""
+
+
+def test_scikit_learn_and_scipy():
+    run_python("-c", program(DISPATCH), env={**os.environ, "SCIPY_ARRAY_API": "1"})
+
+
+MAKERS = """
+    np.zeros((300, 300)), np.ones([2, 70_000], int), np.full(70_000, 2.5), np.empty((300, 300)) * 0 == 7
+    np.arange(70_000), np.arange(0, 7, 1e-4), np.linspace(0, 1, 70_000), np.eye(300), np.identity(300)
+    np.array([[1] * 300] * 300), np.asarray(range(70_000)), np.array(np.zeros(70_000), ndmin=2)
+    *np.meshgrid(np.arange(300), np.arange(400.0)), np.indices((300, 300)), np.mgrid[:300, 0:1:400j]
+    np.fromfunction(lambda i, j: i - 2 * j, (300, 300)), np.zeros_like(np.ones(70_000))
+    np.random.default_rng(0).normal(size=70_000), np.random.RandomState(1).rand(300, 300)
+    np.random.seed(2) or np.random.randn(70_000), np.random.permutation(np.arange(70_000))
+"""
+
+
+@pytest.mark.parametrize("line", textwrap.dedent(MAKERS).strip().splitlines())
+def test_the_drop_in_module_gives_numpys_numbers(device, line):
+    with device:
+        found = eval(f"[{line}]", {"np": drop_in})
+    assert all(isinstance(x, pdev.GlobalArray) and x.device == device for x in found)
+    compare(found, eval(f"[{line}]", {"np": np}))
+
+
+def test_the_drop_in_module_leaves_the_rest_alone(device, staged, tmp_path):
+    assert set(dir(np)) <= set(dir(drop_in)) and drop_in.sin is np.sin
+    assert type(drop_in.zeros(3)) is type(drop_in.random.rand(2)) is np.ndarray
+    np.save(tmp_path / "a.npy", np.arange(70_000))
+    with device:
+        assert drop_in.load(tmp_path / "a.npy").lengths == (35_000, 35_000)
+
+    def f(u):
+        work = drop_in.zeros(3)
+        work[:] = u * u
+        return (work * u).sum()
+
+    assert staged(pdev.grad(f))(np.array([1.0, 2, 3])).tolist() == [3, 12, 27]
