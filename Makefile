@@ -6,7 +6,7 @@ COMPILE := $(PYTHON) -m compileall -q core collectives parallel_device
 .PHONY: demo lab notebooks test test-cluster test-device-types test-lab lint docs chaos bench
 
 demo: .venv/.demo
-	$(BIN)/python examples/digits.py
+	$(BIN)/python examples/terrain.py
 
 # The root is this folder, so that the notebooks' links to the manual work.
 lab: .venv/.lab
@@ -24,7 +24,7 @@ test: .venv/.dev
 ON_BOTH := api/test_copies.py api/test_map.py api/test_run.py autodiff base/test_structures.py \
 	checkpoints cluster/test_halo.py collectives eager/test_placement.py eager/test_transfers.py \
 	eager/test_variables.py eager/test_writes.py numpy_api/test_indexing.py ops/test_random.py \
-	runtime/test_errors.py runtime/test_mismatch.py runtime/test_threads.py
+	runtime/test_errors.py runtime/test_mismatch.py runtime/test_threads.py whole
 test-cluster: .venv/.dev
 	$(BIN)/python -m pytest --cluster $(ON_BOTH:%=tests/%)
 	$(BIN)/python -m pytest --slow tests/cluster
@@ -36,7 +36,7 @@ test-lab: .venv/.browser
 # The files whose tests do not hand NumPy's arrays to a function in `run`.
 ON_ANY_TYPE := autodiff checkpoints/test_round_trips.py collectives compiler \
 	eager/test_variables.py eager/test_writes.py numpy_api/test_indexing.py ops/test_nn.py \
-	ops/test_ops.py ops/test_random.py tracing
+	ops/test_ops.py ops/test_random.py tracing whole/test_without_gathering.py
 test-device-types: .venv/.dev
 	for types in strict cpu,strict; do $(BIN)/python -m pytest --device-types $$types \
 		$(ON_ANY_TYPE:%=tests/%) || exit; done
@@ -49,6 +49,7 @@ lint: .venv/.dev
 
 docs: .venv/.dev
 	$(BIN)/python docs/make_ops.py > docs/reference/ops.md
+	$(BIN)/python docs/make_gathering.py > docs/reference/gathering.md
 
 chaos: .venv/.dev
 	$(BIN)/python tests/runtime/chaos.py --faults 1000

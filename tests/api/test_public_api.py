@@ -50,7 +50,9 @@ def lines(owner, prefix):
     listed = getattr(owner, "__all__", None) if owner is not pdev else None
     for name in sorted(name for name in listed or dir(owner) if not name.startswith("_")):
         member = getattr(owner, name)
-        if inspect.ismodule(member):
+        if name == "numpy" and owner is pdev:  # It has NumPy's names, whichever those are.
+            yield name
+        elif inspect.ismodule(member):
             yield from lines(member, f"{prefix}{name}.")
         elif inspect.isclass(member) and is_own(member) and not issubclass(member, Exception):
             yield f"{prefix}{name}{'' if name in MADE_BY_THE_LIBRARY else signature(member)}"

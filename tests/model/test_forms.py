@@ -9,7 +9,7 @@ import pytest
 import parallel_device as pdev
 from autodiff.rule_cases import CASES
 from helpers import assert_same, distinct
-from pdev_collectives.ops.statistics import _root
+from pdev_collectives.ops.statistics import root
 from pdev_core.eager import dispatch
 from pdev_core.model import forms
 from pdev_core.model.forms import Kind
@@ -42,7 +42,7 @@ OTHER_CALLS = [
     lambda x, *_: (nn.relu(x), nn.gelu(x), nn.sigmoid(x), nn.bias_add(x, x[0, 0])),
     lambda x, *_: (nn.softmax(x, 1), nn.log_softmax(x), nn.logsumexp(x, 0), nn.layer_norm(x)),
     lambda x, *_: (nn.sparse_softmax_cross_entropy(x, LABELS), nn.one_hot(LABELS, 5, axis=1)),
-    lambda x, *_: _root(x * x),
+    lambda x, *_: (root(x * x), np.isin(x, x[0, 0])),
     lambda x, *_: (pdev.div_no_nan(x, x[0]), pdev.per_device(x), pdev.identity_n(x)),
     lambda _, images, w: (nn.conv2d(images, w), nn.max_pool(images, 2), nn.avg_pool(images, 2)),
 ]

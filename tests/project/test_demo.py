@@ -10,7 +10,14 @@ import parallel_device as pdev
 from helpers import ROOT, assert_same, run_python
 
 
-def test_the_demo_learns_and_matches_serial_numpy(tmp_path):
+def test_the_demo_gives_numpys_figures(tmp_path):
+    script = ROOT / "examples" / "terrain.py"
+    done = run_python("-W", "error", script, "--refine=2", "--steps=20", cwd=tmp_path)
+    figures = re.findall(r"m(?: a cell)? +([\d.]+) +([\d.]+)$", done.stdout, re.MULTILINE)
+    assert len(figures) == 3 and all(serial == ours for serial, ours in figures)
+
+
+def test_the_digits_example_learns_and_matches_serial_numpy(tmp_path):
     done = run_python("-W", "error", ROOT / "examples" / "digits.py", cwd=tmp_path)
     rows = re.findall(r"^ *(\d+) +([\d.]+)% +(\S+)$", done.stdout, re.MULTILINE)
     assert [count for count, _, _ in rows] == ["1", "2", "3"]

@@ -34,12 +34,15 @@ def public_names(owner=pdev, prefix=""):
     elif isinstance(owner, ModuleType):
         names = owner.__all__
     else:
-        inherited = {*dir(Exception), *(dir(pdev.Tensor) if owner is pdev.Variable else ())}
+        is_tensor_like = owner in (pdev.Variable, pdev.GlobalArray)
+        inherited = {*dir(Exception), *(dir(pdev.Tensor) if is_tensor_like else ())}
         names = [name for name in dir(owner) if name[0] != "_" and name not in inherited]
     for name in names:
         yield prefix + name
         member = getattr(owner, name)
         if getattr(member, "__module__", "") == "numpy" or member is np.newaxis:
+            continue
+        if member is pdev.numpy:  # It has NumPy's names, whichever those are.
             continue
         if isinstance(owner, ModuleType) and isinstance(member, (ModuleType, type)):
             yield from public_names(member, f"{prefix}{name}.")

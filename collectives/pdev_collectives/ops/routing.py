@@ -102,7 +102,7 @@ def _groups(owners: Array, count: int) -> list[Array]:
 
 
 def ask_owners(
-    link: Any, owners: Array, questions: Sequence[Array], answer: Callable[..., Array], out: Array
+    link: Any, owners: Array, questions: Sequence[Array], answer: Callable[..., Any], out: Array
 ) -> None:
     """Send each element of the questions to its owner, and put what that answers in `out`."""
     groups, call = _groups(owners, link.size), link.call("ask_owners", [], None)

@@ -149,8 +149,28 @@ def _sort(link: Any, x: Array, *, lengths: tuple[int, ...]) -> list[Array]:
     return [share]
 
 
-def _argsort(link: Any, x: Array, *, lengths: tuple[int, ...], stable: bool) -> list[Array]:
-    order = x.argsort(stable=stable)
+def _stable_order(x: Array) -> Array:
+    """A stable argsort. NumPy sorts values far sooner, so a place rides in its key's low bits."""
+    if x.dtype.kind not in "iuf" or x.itemsize not in (4, 8) or not len(x):
+        return x.argsort(stable=True)
+    # As integers that never order two values wrongly, though they may tie. NaN ties with infinity.
+    signed = (np.fmin(x, np.inf, dtype=float) + 0.0).view(np.int64)
+    signed ^= signed >> 63 & np.iinfo(np.int64).max
+    signed -= signed.min()
+    keys, low_bits = signed.view(np.uint64), np.uint64((1 << len(x).bit_length()) - 1)
+    keys <<= np.uint64(64 - int(keys.max()).bit_length())
+    keys &= ~low_bits
+    keys |= np.arange(len(x), dtype=np.uint64)
+    keys.sort()
+    follows = keys[1:] ^ keys[:-1] <= low_bits
+    tied = np.flatnonzero(np.pad(follows, (1, 0)) | np.pad(follows, (0, 1)))
+    keys &= low_bits
+    signed[tied] = signed[tied[x[signed[tied]].argsort(stable=True)]]
+    return signed
+
+
+def _argsort(link: Any, x: Array, *, lengths: tuple[int, ...]) -> list[Array]:
+    order = _stable_order(x)
     x = x[order]
     order += sum(lengths[: link.rank])
     x, order = _to_owners(link, sum(lengths), lambda ranks: [(0, len(x))] * len(ranks), x, order)
@@ -167,7 +187,7 @@ def _sent_back(g: Any, x: Any, places: Any, lengths: tuple[int, ...]) -> Any:
 
 
 def _sort_gradient(gs: Any, _results: Any, inputs: Any, wanted: Any, *, lengths: Any) -> list[Any]:
-    (order,) = apply(ARGSORT, *inputs, lengths=lengths, stable=True)
+    (order,) = apply(ARGSORT, *inputs, lengths=lengths)
     return [_sent_back(gs[0], inputs[0], order, lengths)]
 
 
@@ -184,9 +204,7 @@ SORT = _collective(
     lambda x, lengths: [_evenly(x, x.dtype, lengths)],
     gradient=Joint(_sort_gradient, exact=True),
 )
-ARGSORT = _collective(
-    "global_argsort", _argsort, lambda x, lengths, stable: [_evenly(x, np.intp, lengths)]
-)
+ARGSORT = _collective("global_argsort", _argsort, lambda x, lengths: [_evenly(x, np.intp, lengths)])
 
 
 # Quantiles
@@ -250,7 +268,7 @@ def _neighbours_gradient(gs: Any, results: Any, inputs: Any, wanted: Any, **attr
     if gs[0] is None:
         return [None, None]
     x, lengths = inputs[0], attrs["lengths"]
-    (order,) = apply(ARGSORT, x, lengths=lengths, stable=True)
+    (order,) = apply(ARGSORT, x, lengths=lengths)
     on_first = [2] + [0] * (len(lengths) - 1)
     ranks, g = (own_rows(one, on_first, 0) for one in (results[1], gs[0]))
     cut = tuple(shape[0] for shape in order.shapes)

@@ -239,7 +239,7 @@ def _pad(x: GlobalArray, *, pad_width: Any, mode: Any = "constant", **options: A
     if mode not in _FROM_THE_ENDS or not x.size:
         return NotImplemented
     inner = [[0, 0] if i == axis else pair for i, pair in enumerate(widths)]
-    middle = joined(np.pad(x._local, inner, mode, **options), axis)  # type: ignore[call-overload]
+    middle = joined(np.pad(x._local, inner, mode, **options), axis)
     if not before + after:
         return middle
     # The margins depend only on the rows near the two ends.

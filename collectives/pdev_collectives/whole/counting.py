@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sized
 from typing import Any
 
 import numpy as np
@@ -31,8 +32,10 @@ def _bincount(x: Any, weights: Any, *, minlength: int) -> Any:
         return NotImplemented
     if active_trace() and not minlength:
         return NotImplemented
-    length = minlength if active_trace() else max(minlength, int(x.max()) + 1)
-    counts = np.bincount(x._local, _part(x, weights), length)  # type: ignore[call-overload]
+    counts: Any = np.bincount(x._local, _part(x, weights), minlength)
+    length = minlength if active_trace() else max(shape[0] for shape in counts.shapes)
+    if not active_trace():
+        counts = np.pad(counts, (0, length))[:length]
     return labels.total(counts.reshape(length), np.dtype(np.intp if weights is None else float))
 
 
@@ -76,6 +79,6 @@ def _histogramdd(
 
 @rule("numpy.histogram2d")
 def _histogram2d(x: Any, y: Any, bins: Any = 10, *args: Any, **kwargs: Any) -> Any:
-    are_edges = np.iterable(bins) and len(bins) > 2
+    are_edges = isinstance(bins, Sized) and np.iterable(bins) and len(bins) > 2
     found = _histogramdd([x, y], [bins, bins] if are_edges else bins, *args, **kwargs)
     return found if found is NotImplemented else (found[0], *found[1])

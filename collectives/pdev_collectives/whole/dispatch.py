@@ -168,7 +168,7 @@ def write(op: Op, target: Any, inputs: Sequence[Any], attrs: Attrs) -> None:
             parts = [moving.broadcast_part(x, target._layout, device) for x in inputs]
         if len(parts) == len(inputs) and (parts or not is_open):
             if op is writes.OVERWRITE:
-                writes.overwrite(target._local, *parts, attrs["casting"])
+                writes.overwrite(target._local, parts[0], attrs["casting"])
                 return None
             return writes.write(op, target._local, *parts, **attrs)
     # A target that is one value needs all that is written to it, whatever the rule.

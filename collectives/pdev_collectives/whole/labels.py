@@ -64,12 +64,13 @@ _calls: dict[Hashable, Call] = {}
 
 def check(op: Op, outlines: tuple[Outline, ...], attrs: Attrs) -> Call:
     """Raises what NumPy would for the whole arrays."""
-    key = op, op.pickle_attrs(attrs) if attrs else b"", *[x[:2] for x in outlines]
+    pickled = op.pickle_attrs(attrs) if attrs else b""
+    key = op, pickled, *[x[:2] for x in outlines]
     if (found := _calls.get(key)) is None:
         found = _checked(op, outlines, attrs)
         if len(_calls) > 4096:
             _calls.clear()
-        if len(key[1]) < 4096:
+        if len(pickled) < 4096:
             _calls[key] = found
     return found
 

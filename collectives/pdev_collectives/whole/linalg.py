@@ -43,7 +43,8 @@ def _compress(x: GlobalArray, keeps_basis: bool) -> tuple[Any, Any]:
     ends = [count * height for count in counts]
     blocks = moving.rows_of(x._local, 0, [0] * len(ends), ends)
     blocks = blocks.reshape(PerDevice((count, height, width) for count in counts))
-    q, r = np.linalg.qr(blocks) if keeps_basis else (None, np.linalg.qr(blocks, "r"))
+    factors: Any = np.linalg.qr(blocks, "reduced" if keeps_basis else "r")
+    q, r = factors if keeps_basis else (None, factors)
     stacked = r.reshape(PerDevice((count * width, width) for count in counts))
     shorter = joined(np.concatenate([stacked, moving.rows_of(x._local, 0, ends, x.lengths)]), 0)
     short, expand = _compress(shorter, keeps_basis)
@@ -135,15 +136,13 @@ def _lstsq(a: Any, b: Any, *, rcond: Any) -> Any:
         r, times_q = _tall_qr(_adjoint(a))
         y, *rest = np.linalg.lstsq(_adjoint(r), moving.whole(b), rcond)
         return times_q(y.reshape(len(y), -1)).reshape(-1, *b.shape[1:]), *rest
-    both = np.concatenate([a, b.reshape(len(b), -1)], 1)
+    both: Any = np.concatenate([a, b.reshape(len(b), -1)], 1)
     if not (_is_tall(both) and a.shape[1]):
         return NotImplemented
     # NumPy solves in double precision, whatever it is given.
     dtype = both.dtype if both.dtype.kind in "fc" else np.dtype(float)
-    both, width = (
-        moving.split_along(both.astype(np.result_type(dtype, float), copy=False), 0),
-        a.shape[1],
-    )
+    both = moving.split_along(both.astype(np.result_type(dtype, float), copy=False), 0)
+    width = a.shape[1]
     if active_logs():  # Any orthonormal basis of the columns would do, but not their gradient.
         r, times_q = _tall_qr(both[:, :width])
         y = _adjoint(times_q(None)) @ both[:, width:]
@@ -154,7 +153,7 @@ def _lstsq(a: Any, b: Any, *, rcond: Any) -> Any:
         short = np.pad(short, ((0, 1), (0, 0)))  # With a row to spare, NumPy gives the residuals.
     target = short[:, width:] if b.ndim == 2 else short[:, width]
     x, residuals, rank, s = np.linalg.lstsq(short[:, :width], target, rcond)
-    real = np.finfo(dtype).dtype
+    real = np.empty(0, dtype).real.dtype
     return x.astype(dtype), residuals.astype(real), rank, s.astype(real)
 
 
@@ -193,7 +192,8 @@ def _convolve(a: Any, v: Any, *, mode: Any = "full") -> Any:
     v = moving.whole(v)
     reach = np.size(v) - 1
     widths = {"full": (reach, reach), "same": (reach - reach // 2, reach // 2), "valid": (0, 0)}
-    local, lengths = with_following_rows(a if mode == "valid" else np.pad(a, widths[mode]), reach)
+    padded: Any = a if mode == "valid" else np.pad(a, widths[mode])
+    local, lengths = with_following_rows(padded, reach)
     sums = np.convolve(local, v, "valid")
     return joined(moving.rows_of(sums, 0, [0] * len(lengths), lengths), 0)  # type: ignore[arg-type]
 

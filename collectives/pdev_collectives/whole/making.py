@@ -67,7 +67,7 @@ def distribute(a: Any, device: Device, axis: Any, lengths: Sequence[int] | None)
         parts = np.split(a, layout.bounds[1:-1], layout.axis)
         order = axis_order(a.shape, Memory(0, a.strides))
         local = wrap(upload(device, parts, a.dtype, False))
-        return joined(local, layout.axis, order and in_order(a.shape, order))
+        return joined(local, layout.axis, in_order(a.shape, order) if order else None)
     if isinstance(a, GlobalArray) and a.device != device:
         is_alike = a.device._group.size == device._group.size
         a = joined(a._local.to_device(device), a._split) if is_alike else moving.whole(a)
@@ -185,7 +185,7 @@ def create(op: Op, device: Device, axis: Any, attrs: Attrs) -> Any:
 
 def _filled(op: Op, layout: Layout, device: Device, dtype: Any, attrs: Attrs) -> GlobalArray:
     shape = PerDevice(layout.shapes)
-    if not np.ndim(attrs.get("fill_value")):
+    if not np.ndim(attrs.get("fill_value", 0)):
         return _on_parts(op, layout, device, **{**attrs, "shape": shape})
     x = _on_parts(OPS["zeros"], layout, device, shape=shape, dtype=dtype, order="C")
     x[...] = attrs["fill_value"]

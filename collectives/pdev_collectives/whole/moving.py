@@ -138,7 +138,7 @@ class Origin(NamedTuple):
 
     def is_near(self, length: int) -> bool:
         """Whether the slice lacks only a few rows, as those of a stencil do."""
-        return self.base.shape[self.base._split] - length <= 2 * WIDEST_HALO
+        return self.base._layout.shape[self.base._split] - length <= 2 * WIDEST_HALO
 
     def centred(self, length: int) -> tuple[int, ...]:
         """The lengths for all slices that are this long, so that `u[2:]` and `u[:-2]` agree."""

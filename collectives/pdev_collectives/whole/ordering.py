@@ -12,7 +12,7 @@ from pdev_collectives.ops.sorting import ARGSORT, NEIGHBOURS, SEARCH, SORT
 from pdev_collectives.whole import labels, moving
 from pdev_collectives.whole.table import rule
 from pdev_core.eager.conversion import asarray
-from pdev_core.eager.global_array import GlobalArray, joined
+from pdev_core.eager.global_array import GlobalArray, holds_global, joined
 from pdev_core.eager.placement import apply
 from pdev_core.eager.recording import active_trace
 from pdev_core.model.forms import normal_axes
@@ -36,7 +36,7 @@ def _each_lane(function: Callable[[Any], Any], x: Any) -> Any:
     return np.stack([_each_lane(function, x[..., i, :]) for i in range(x.shape[-2])], -1)
 
 
-def _along(function: Callable[[Any], Any], x: GlobalArray, axis: int | None) -> Any:
+def _along(function: Callable[[Any], Any], x: Any, axis: int | None) -> Any:
     x, axis = (x.ravel(), 0) if axis is None else (x, axis % x.ndim)
     if not _is_by_lanes(x, (axis,)):
         return NotImplemented
@@ -49,13 +49,8 @@ def _sort(x: GlobalArray, *, axis: Any = -1, order: None = None, **how: Any) -> 
 
 
 @rule("argsort", "argpartition")
-def _argsort(
-    x: GlobalArray, *, axis: Any = -1, kind: Any = None, stable: Any = None, **_: Any
-) -> Any:
-    attrs = {"stable": bool(stable) or kind in ("stable", "mergesort")}
-    return _along(
-        lambda v: joined(apply(ARGSORT, v._local, lengths=v.lengths, **attrs)[0], 0), x, axis
-    )
+def _argsort(x: GlobalArray, *, axis: Any = -1, **how: Any) -> Any:
+    return _along(lambda v: joined(apply(ARGSORT, v._local, lengths=v.lengths)[0], 0), x, axis)
 
 
 @rule("lexsort")
@@ -87,7 +82,7 @@ def _of_vector(name: str, q: Any, method: str, dtype: Any, v: GlobalArray) -> An
 def _quantile(
     name: str, x: Any, *given: Any, axis: Any = None, keepdims: bool = False, **how: Any
 ) -> Any:
-    if not isinstance(x, GlobalArray) or how.get("weights") is not None or not x.size:
+    if not holds_global(x) or how.get("weights") is not None or not x.size:
         return NotImplemented
     op, axes = OPS[name], normal_axes(axis, x.ndim)
     attrs = {**how, "axis": axis, "keepdims": keepdims}
@@ -174,7 +169,7 @@ def _unique(
 
 
 def _named(function: Any, wanted: tuple[bool, ...], x: GlobalArray) -> Any:
-    found = _unique(x, *wanted, equal_nan=False)  # type: ignore[arg-type]
+    found = _unique(x, *wanted, equal_nan=False)
     return found if found is NotImplemented else function([0])._make(found)
 
 

@@ -60,7 +60,7 @@ def _picks(x: Any, arrays: Sequence[Any], pattern: Pattern) -> Picks | None:
     for item in slicing.spelled_out(pattern, x.ndim, widths):
         if type(item) in (int, str):
             given.append(item if type(item) is int else next(rest))
-            width = given[-1].ndim if _is_mask(given[-1]) else 1
+            width = np.ndim(given[-1]) if _is_mask(given[-1]) else 1
             axes += range(len(basic), len(basic) + width)
             basic += [slice(None)] * width
         else:
@@ -151,7 +151,8 @@ def _flatnonzero(a: GlobalArray) -> GlobalArray:
 
 @rule("numpy.nonzero", "numpy.where")
 def _nonzero(a: GlobalArray) -> tuple[Any, ...]:
-    rest, places = _flatnonzero(a), []
+    rest: Any = _flatnonzero(a)
+    places = []
     for length in a.shape[:0:-1]:
         rest, place = np.divmod(rest, max(length, 1))
         places.append(place)
@@ -425,5 +426,5 @@ def _diagonal_rule(x: Any, *, offset: int = 0, axis1: int = 0, axis2: int = 1) -
 def _diag(x: GlobalArray, *, k: int = 0) -> Any:
     if x.ndim == 2:
         return np.diagonal(x, k)
-    rows = np.pad(x, (max(-k, 0), max(k, 0)))[:, None]
+    rows: Any = np.pad(x, (max(-k, 0), max(k, 0)))[:, None]
     return np.where(along_axis(rows, 0) + k == np.arange(len(rows)), rows, x.dtype.type())

@@ -43,7 +43,8 @@ def _across(name: str, x: GlobalArray, axes: Axes, **options: Any) -> Any:
     """A `global_*` reduction, whose shards join along axis 0. The reduced axes are dropped."""
     if x._split not in axes:
         return getattr(np, name)(x, axes if axes[1:] else axes[0], **options)
-    local = np.moveaxis(x._local, x._split, 0) if x._split else x._local
+    local: Any = x._local
+    local = np.moveaxis(local, x._split, 0) if x._split else local
     moved = tuple(0 if axis == x._split else axis + (axis < x._split) for axis in axes)
     result = getattr(statistics, f"global_{name}")(local, moved if moved[1:] else 0, **options)
     if x._layout.is_known or name[-3:] not in ("max", "min"):
@@ -232,7 +233,9 @@ def _average(a: Any, weights: Any, *, axis: Any, keepdims: bool) -> Any:
     scale = np.sum(weights, axes, dtype, keepdims=keepdims)
     mean = np.sum(np.multiply(a, weights, dtype=dtype), axes, keepdims=keepdims)
     if isinstance(scale, (np.ndarray, np.generic)):
-        np.average(np.zeros((1, *scale.shape)), 0, scale[None])  # It raises if a sum is 0.
+        np.average(
+            np.zeros((1, *scale.shape)), 0, np.expand_dims(scale, 0)
+        )  # It raises if a sum is 0.
     else:
         scale = scale + np.average(np.zeros_like(scale)[None], 0, scale[None])
     return mean / scale, as_result(np.zeros_like(mean) + scale, dtype)
@@ -261,7 +264,7 @@ def _norm(x: Any, *, ord: Any = None, axis: Any = None, keepdims: bool = False) 
     if ord in (2, -2, "nuc"):
         if x.ndim > 2:
             return NotImplemented
-        result = {2: np.max, -2: np.min, "nuc": np.sum}[ord](np.linalg.svdvals(x))
+        result = getattr(np.linalg.svdvals(x), {2: "max", -2: "min", "nuc": "sum"}[ord])()
         return result[None, None] if keepdims else result
     summed = axes[0] if abs(ord) == 1 else axes[1]
     sums = np.linalg.vector_norm(x, axis=summed, keepdims=True, ord=1)

@@ -149,7 +149,10 @@ def describe(value: Value, title: str) -> str:
         text = "\n" + textwrap.indent(text, "    ") if "\n" in text else " " + text
         lines.append(f"  {name} {label}:{text}")
     if _is_partial(value, parts):
-        lines.append("  For all shards together, write pdev.global_mean(x) for x.mean(), and so on")
+        lines.append(
+            "  For all shards together, write pdev.global_mean(x) for x.mean(), and so on,"
+        )
+        lines.append("  or make x with device.distribute")
     return "\n".join(lines) + ">"
 
 

@@ -35,7 +35,7 @@ from pdev_core.runtime import spans
 from pdev_core.runtime.counts import counts
 from pdev_core.runtime.protocol import KEEP, REQUEST, plain_code
 from pdev_core.runtime.worker import here
-from pdev_core.runtime.worker.imports import ship_with_imports
+from pdev_core.runtime.worker.imports import Imports, callers_imports
 
 
 class Handle:
@@ -74,7 +74,8 @@ def for_caller(value: Any) -> bytes:
     return ship(here.plugin.natives_to_host(value) if here.plugin else value)
 
 
-def _load(shipped: Any) -> Any:
+def _load(imports: tuple[Any, ...], shipped: Any) -> Any:
+    Imports(*imports).follow()
     return pickle.loads((here.plugin.to_host(shipped) if here.plugin else shipped).data)
 
 
@@ -85,10 +86,10 @@ _SHIP = plain_code("unpack", REQUEST, for_caller, spans.TRANSFER)
 
 def upload_objects(device: Device, objects: Sequence[Any], replicated: bool) -> Handle:
     """Their pickles go as arrays do, so a device with no room for one fails only this command."""
-    pickles = [np.frombuffer(ship_with_imports(item), np.uint8) for item in objects]
+    pickles = [np.frombuffer(ship(item), np.uint8) for item in objects]
     shipped = upload(device, pickles, pickles[0].dtype, replicated)
     value = new_value(device, _object_spec(device, replicated))
-    submit(device, _LOAD, value.id, [shipped.id], _SECONDS)
+    submit(device, _LOAD, value.id, [(callers_imports()[:],), shipped.id], _SECONDS)
     return _handle(value)
 
 

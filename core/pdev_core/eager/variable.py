@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any, Self
 
 import numpy as np
@@ -37,16 +38,6 @@ class Variable(Tensor, metaclass=_AnyVariable):
     __slots__ = ("_current", "trainable")
     _fixed_kind = _finds_own_value = True
 
-    def __new__(cls, initial: Any = None, *args: Any, **kwargs: Any) -> Any:
-        if not isinstance(x := initial, GlobalArray):
-            return super().__new__(cls)
-        if args[1:] or "replicated" in kwargs:
-            raise ValueError(
-                "a variable of a global array is cut as that is, so leave out `replicated`. For a "
-                "replicated one, pass device.replicate(x)."
-            )
-        return joined(Variable(x.local, *args, **kwargs), x.split)
-
     def __init__(
         self, initial: Any, trainable: bool = True, replicated: bool | None = None
     ) -> None:
@@ -64,6 +55,17 @@ class Variable(Tensor, metaclass=_AnyVariable):
             tensor = per_device(tensor)
         known_spec(tensor._value)
         self._value, self._views, self.trainable = tensor._value, None, trainable
+
+    @functools.wraps(__init__, ())  # For its signature. A subclass may have other parameters.
+    def __new__(cls, initial: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(x := initial, GlobalArray):
+            return super().__new__(cls)
+        if args[1:] or "replicated" in kwargs:
+            raise ValueError(
+                "a variable of a global array is cut as that is, so leave out `replicated`. For a "
+                "replicated one, pass device.replicate(x)."
+            )
+        return joined(Variable(x.local, *args, **kwargs), x.split)
 
     @property
     def _value(self) -> Value:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -215,8 +215,8 @@ def eye(
     return _create(_EYE, device, distribute, N=n_rows, M=n_cols, k=k, dtype=dtype)
 
 
-def frequencies(n: Any, d: Any, dtype: Any, device: Where, real: bool) -> Any:
-    return _create(_FREQUENCIES, device, n=n, d=d, dtype=dtype, real=real)
+def frequencies(n: Any, d: Any, dtype: Any, device: Where, real: bool) -> Tensor:
+    return cast(Tensor, _create(_FREQUENCIES, device, n=n, d=d, dtype=dtype, real=real))
 
 
 # Tensors like another

@@ -33,7 +33,8 @@ from pdev_core.runtime.worker import here
 
 FOR_THE_WHOLE = (
     "A plain reduction sees only each device's shard. For the whole array x, write "
-    "pdev.global_mean(x) in place of x.mean(), and likewise for sum, max and the rest."
+    "pdev.global_mean(x) in place of x.mean(), and likewise for sum, max and the rest. Or make x "
+    "with device.distribute, and plain NumPy code sees all of it."
 )
 
 
@@ -162,7 +163,8 @@ def divergence(holding: str) -> DivergenceError:
     return DivergenceError(
         f"one value is needed, and this per-device tensor holds {holding}. Use device.unpack(t) "
         "for each device's array, device.gather(t) to join them, or a global_* reduction of the "
-        "sharded array, such as pdev.global_mean(x) in place of x.mean()."
+        "sharded array, such as pdev.global_mean(x) in place of x.mean(). To treat the shards as "
+        "one array throughout, make it with device.distribute or pdev.from_local."
     )
 
 

@@ -53,7 +53,7 @@ def _broadcast_arrays(*arrays: Any, subok: bool = False) -> tuple[Any, ...]:
     shape = per_rank(np.broadcast_shapes(*shapes) for shapes in shapes_by_device(*arrays))
     device = choose_device(arrays)
     tensors = [x if isinstance(x, ON_DEVICES) else wrap(bring(as_array(x), device)) for x in arrays]
-    results = [np.broadcast_to(x, shape) for x in tensors]
+    results: list[Any] = [np.broadcast_to(x, shape) for x in tensors]
     like = next((x for x in results if isinstance(x, GlobalArray)), None)
     return tuple(x if like is None else _cut_like(like, x) for x in results)
 

@@ -144,8 +144,9 @@ def scan_named(named: Sequence[Any], key: list[Any], inputs: list[Any]) -> None:
 def holds_traced(x: Any) -> bool:
     """Whether this is, or contains, something that exists only in a trace."""
     return any(
-        type(one) is Scalar or type(stored_value(root_of(one))) is Traced
+        isinstance(one, Scalar) or type(stored_value(root_of(one))) is Traced
         for one in map(local_of, find(x, (*ON_DEVICES, Scalar)))
+        if isinstance(one, (Tensor, Scalar))  # A graph's template has slots for parts.
     )
 
 
