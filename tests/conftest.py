@@ -1,5 +1,8 @@
 """Fixtures for every test. All workers are real processes."""
 
+import os
+import tempfile
+
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -33,6 +36,10 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     import helpers  # only now are its assertions rewritten
 
+    # Workers compile into a folder of the run's own.
+    cache = tempfile.TemporaryDirectory()
+    os.environ["XDG_CACHE_HOME"] = cache.name
+    config.add_cleanup(cache.cleanup)
     helpers.traces_everything = config.getoption("--slow")
     if config.getoption("--device-types"):
         config.pluginmanager.import_plugin("backends.other_types")

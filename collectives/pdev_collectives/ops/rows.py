@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypeVar
@@ -28,8 +29,9 @@ from pdev_core.eager.placement import apply
 from pdev_core.eager.recording import abstract_trace
 from pdev_core.eager.tensor import Tensor
 from pdev_core.model import forms
-from pdev_core.model.op import Attrs
+from pdev_core.model.op import Attrs, Op
 from pdev_core.model.values import Spec
+from pdev_core.ops.composing import along
 
 T = TypeVar("T")
 
@@ -117,8 +119,38 @@ def _halo_gradient(g: Any, _x: Any, width: int, axis: int, mode: str, fill: Any)
     return apply(HALO_TRANSPOSE, g, width=width, axis=axis, mode=mode, lengths=lengths)[0]
 
 
-HALO = declare(
-    "halo", _halo, forms.along(), _halo_rule, False, gradient=each(_halo_gradient), pads=True
+def _ends(x: Array, width: int, axis: int) -> list[Array]:
+    return [x[along(axis, slice(width))], x[along(axis, slice(x.shape[axis] - width, None))]]
+
+
+def _margins(link: Transport, *arrays: Array, width: int, axis: int, **how: Any) -> list[Array]:
+    """The halo of the rows that the peers need has the same margins."""
+    outer = [
+        np.concatenate(_ends(x, width, axis), axis) if x.shape[axis] > 2 * width else x
+        for x in arrays
+    ]
+    padded = _halo(link, *outer, width=width, axis=axis, **how)
+    return [np.concatenate(_ends(x, width, axis), axis) for x in padded]
+
+
+def _margins_rule(*specs: Spec, width: int, axis: int, **_: Any) -> list[Outline]:
+    outlines = [_halo_rule(spec, width, axis) for spec in specs]
+    return [(tuple(with_length(s, axis, 2 * width) for s in shapes), t) for shapes, t in outlines]
+
+
+def _attach(x: Array, margins: Array, *, width: int, axis: int, **_: Any) -> Array:
+    before, after = _ends(margins, width, axis)
+    return np.concatenate([before, x, after], axis)
+
+
+def _attach_rule(x: Array, margins: Array, *, width: int, axis: int, **_: Any) -> Any:
+    return with_length(x.shape, axis, x.shape[axis] + 2 * width), x.dtype
+
+
+HALO = declare("halo", _halo, forms.along(), _halo_rule, False, gradient=each(_halo_gradient))
+HALO.halves = (
+    dataclasses.replace(HALO, kernel=_margins, rule=_margins_rule),
+    Op("halo_join", _attach, forms.along(), _attach_rule, is_fusible=True),
 )
 
 

@@ -28,13 +28,14 @@ def is_only_holder(
     return _count(get, holder, key) <= ALONE
 
 
-def is_sole_owner(holder: Any, key: Any) -> bool:
+def is_sole_owner(holder: Any, key: Any, others: int = 0) -> bool:
     """Whether `holder[key]` is the only way to reach its memory, so a write shows nowhere else.
 
     A buffer that is not an array (bytes, a segment) counts as private when it is writable: memory
-    that other processes hold is always handed out read-only.
+    that other processes hold is always handed out read-only. So many `others`
+    refer to the array, and are known not to mind.
     """
-    if not is_only_holder(holder, key, operator.getitem):
+    if _count(operator.getitem, holder, key) > ALONE + others:
         return False
     array = holder[key]
     if not (array.flags.writeable and array.flags.forc):

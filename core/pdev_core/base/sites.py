@@ -25,6 +25,7 @@ _modules: dict[str, str] = {}  # The name of each file's module, which warnings 
 _shown: dict[str, dict[Any, Any]] = {}  # For each file, the warnings that are not to be repeated.
 # Set while the library runs ops on behalf of an earlier line, as a backward pass does.
 blamed: ContextVar[tuple[str, int, str] | None] = ContextVar("blamed", default=None)
+_running: ContextVar[Site | None] = ContextVar("running", default=None)
 
 
 def package_of(frame: FrameType) -> str:
@@ -67,8 +68,20 @@ def frames() -> Iterator[FrameType]:
     return (frame for frame, _ in traceback.walk_stack(sys._getframe()))
 
 
+@contextmanager
+def running_at(site: Site) -> Iterator[None]:
+    """Name the op of a plan whose line of generated code stands for several."""
+    token = _running.set(site)
+    try:
+        yield
+    finally:
+        _running.reset(token)
+
+
 def site_in_plan() -> Site | None:
     """The line of the op that a plan is running, if one is."""
+    if (known := _running.get()) is not None:
+        return known if known[1] else None
     for frame in frames():
         if LINE_SITES in frame.f_globals:
             site: Site = frame.f_globals[LINE_SITES][frame.f_lineno - 1]

@@ -33,7 +33,6 @@ class Draft:
         self.outputs = recipe.outputs
         self.constants = set(recipe.constants)
         self.roots: dict[int, int] = {}  # for each view, the register that owns its memory
-        self.slices: dict[int, tuple[int, Any]] = {}  # for a basic view, its parent and index
         self.claimed: set[int] = set()  # the inputs that are changed in place
         self.mutated: set[int] = set()  # every root that is
         self.buffers: dict[int, Any] = {}  # by register
@@ -41,8 +40,8 @@ class Draft:
         same: dict[int, int] = {}
         for step in recipe.instructions:
             step.rename(same)
-            if step.attrs or step.path:
-                step.attrs, step.path = localize((step.attrs, step.path), rank)
+            for one in [one for one in (step, *step.body) if one.attrs or one.path]:
+                one.attrs, one.path = localize((one.attrs, one.path), rank)
             if step.kind == kinds.SAME:
                 same[step.outs[0]] = step.args[0]
             else:
@@ -122,6 +121,8 @@ def elementwise(like: Instruction, function: Any, args: list[Any], out: int) -> 
 def can_fail(draft: Draft, step: Instruction) -> bool:
     if step.modes is not None and "raise" in dict(step.modes).values():
         return True
+    if step.kind == kinds.FUSED:
+        return any(one.may_fail or "raise" in dict(one.modes or ()).values() for one in step.body)
     if step.kind in (kinds.INTO, kinds.STORE):  # integer powers and overflowing scalars raise
         return draft.dtypes[step.outs[0]].kind not in "fcb"
     return step.kind != kinds.VIEW

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,9 +10,18 @@ import numpy as np
 from pdev_core.compiler import passes
 from pdev_core.compiler import recipe as kinds
 from pdev_core.compiler.recipe import Instruction, Recipe
+from pdev_core.compiler.stretches import Stretch, in_stretches
 from pdev_core.model.names import is_plugin
 from pdev_core.model.op import COLLECTIVE, REPLACE, WRITE
-from pdev_core.model.program import Name, Node, Program, all_nodes, names_in, subprograms
+from pdev_core.model.program import (
+    Name,
+    Node,
+    Program,
+    all_nodes,
+    free_names,
+    names_in,
+    subprograms,
+)
 from pdev_core.model.scalars import Scalar
 from pdev_core.model.values import Traced, Value
 
@@ -81,9 +90,41 @@ def _instruction(node: Node) -> Instruction:
     step.args, step.outs = list(map(_operand, inputs)), [x.id for x in node.outputs]
     step.name, step.site, step.modes = node.op.name, node.site, node.modes
     step.several, step.assumed = node.op.results is not None, node.assumed
-    step.form, step.pads = node.op.form, node.op.pads
+    step.form = node.op.form
     step.is_built_in = passes.is_built_in(node)
     return step
+
+
+def _is_arithmetic(node: Node) -> bool:
+    """Whether it can raise only by `errstate`. Integer powers and overflowing scalars can too."""
+    is_ufunc = isinstance(node.op.kernel, np.ufunc) or _as_store(node) is not None
+    return is_ufunc and node.outputs[0].spec.dtype.kind in "fb"
+
+
+def _fused(stretch: Stretch, wanted: Collection[int]) -> Instruction:
+    args = [x.id for x in free_names(stretch.nodes, ())]
+    made = [node.outputs[0].id for node in stretch.nodes]
+    places = {x: place for place, x in enumerate([*args, *made])}
+    body = []
+    for node, size in zip(stretch.nodes, stretch.sizes):
+        kind = kinds.MUTATE if node.op.role == WRITE else kinds.CALL
+        operands = [places[x.id] if isinstance(x, Name) else (x,) for x in node.inputs]
+        step = Instruction(kind, node.op.kernel, operands, [places[node.outputs[0].id]], node.attrs)
+        step.name, step.site, step.modes, step.size = node.op.name, node.site, node.modes, size
+        step.may_fail = size > 0 and not _is_arithmetic(node)
+        body.append(step)
+    outs = [x for x, size in zip(made, stretch.sizes) if size and x in wanted]
+    step = Instruction(kinds.FUSED, None, args, outs, {"results": [places[x] for x in outs]})
+    step.body, step.name, step.site = body, body[-1].name, body[-1].site
+    return step
+
+
+def _instructions(program: Program, items: Sequence[Node | Stretch]) -> list[Instruction]:
+    wanted, steps = {x.id for x in names_in(program.outputs)}, []
+    for item in reversed(items):
+        steps.append(_fused(item, wanted) if isinstance(item, Stretch) else _instruction(item))
+        wanted.update(steps[-1].reads)
+    return steps[::-1]
 
 
 def _shows_layout(node: Node) -> bool:
@@ -101,8 +142,11 @@ def _passes_for(program: Program) -> frozenset[str]:
 def lower(program: Program, held: Sequence[int], is_transaction: bool) -> Recipe:
     """The inputs at the positions `held` may be changed in place, and are replaced by the last
     outputs. In a transaction, they are left as they were if anything fails."""
-    everything = [*program.inputs, *(x for node in program.nodes for x in node.outputs)]
-    instructions = list(map(_instruction, program.nodes))
+    constants = {x.id for x in program.inputs if is_transaction and type(x) not in (Traced, Scalar)}
+    items = in_stretches(program, constants) if "fusion" in passes.enabled else program.nodes
+    nodes = [*program.nodes, *(item for item in items if isinstance(item, Node))]
+    everything = [*program.inputs, *(x for node in nodes for x in node.outputs)]
+    instructions = _instructions(program, items)
     if any(map(_shows_layout, program.nodes)):  # buffers are in C order, so let NumPy allocate
         for step in [step for step in instructions if step.kind == kinds.INTO]:
             step.kind = kinds.CALL
@@ -110,9 +154,7 @@ def lower(program: Program, held: Sequence[int], is_transaction: bool) -> Recipe
         instructions=instructions,
         outlines={x.id: (x.spec.shapes, x.spec.dtype) for x in everything if isinstance(x, Value)},
         inputs=[x.id for x in program.inputs],
-        constants={
-            x.id for x in program.inputs if is_transaction and type(x) not in (Traced, Scalar)
-        },
+        constants=constants,
         floats={x.id for x in program.inputs if type(x) is Scalar and type(x.value) is float},
         outputs=[x.id for x in names_in(program.outputs)],
         held=list(held),

@@ -19,8 +19,7 @@ enabled = {
     "in place",
     "buffers",
     "packing",
-    "blocks",
-    "windows",
+    "fusion",
     "wide limits",
 }
 

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from pdev_core.base.arrays import DType, Shape
 from pdev_core.base.errstate import ErrorModes
@@ -24,16 +24,7 @@ COLLECTIVE = "collective"  # the same, with the transport first
 CONTROL = "control"  # the same, with the transport and the plans of `recipes` first
 MUTATE = "mutate"  # function(x, *args) changes x, which is the result
 STORE = "store"  # the same for a ufunc, or a copy if None, into the view of x that `path` gives
-BLOCKS = "blocks"  # runs the INTO instructions of `body`, a few rows at a time
-
-
-class Window(NamedTuple):
-    """Stands for the halo of `source`. A view of that is a row offset, and the other slices."""
-
-    source: int
-    margins: int
-    width: int
-    views: dict[int, tuple[int, tuple[slice, ...]]]
+FUSED = "fused"  # runs `body`, whose registers count from the places of its arguments
 
 
 @dataclass(eq=False)
@@ -50,13 +41,14 @@ class Instruction:
     site: Site = NO_SITE
     modes: ErrorModes | None = None
     shortcut: Callable[..., Shortcut | None] | None = None
-    pads: bool = False
     is_built_in: bool = False
     assumed: bool = False
     is_broadcast: bool = False
     in_place: bool = False  # whether its result already exists
     path: Sequence[Any] = ()
-    windows: Sequence[Window] = ()
+    size: int = 0  # In a body, how many elements it works on.
+    may_fail: bool = False  # In a body, whether some data makes it raise.
+    lent: Collection[int] = ()  # The held inputs that a fused instruction may overwrite.
     recipes: Sequence[Recipe] = ()
     body: list[Instruction] = field(default_factory=list)
 

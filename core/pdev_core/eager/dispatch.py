@@ -22,11 +22,11 @@ from pdev_core.model.op import COLLECTIVE, OPEN, REPLACE, TRANSFER, WRITES, Attr
 from pdev_core.model.values import HostValue, Spec, Value, ids, spec_of
 from pdev_core.runtime.caller.controller import controller
 from pdev_core.runtime.caller.pool import pool
-from pdev_core.runtime.protocol import FREE, KEEP, REQUEST, Operand, Out, plain_code
+from pdev_core.runtime.protocol import FREE, KEEP, REQUEST, Code, Operand, Out, plain_code
 from pdev_core.runtime.worker.kernels import finish_work, same, same_unless_lost
 
 _SYNCHRONIZE = plain_code("synchronize", REQUEST, finish_work)
-_FORK = plain_code("write", KEEP, same)
+_FORK = Code.decode(plain_code("write", KEEP, same))._replace(size=0).encode()
 _FORK_TO_REPLACE = plain_code("write", KEEP, same_unless_lost)
 _IN_CALLER = (TRANSFER, OPEN)
 _new = object.__new__
@@ -109,6 +109,10 @@ def execute(op: Op, device: Device, operands: Operands, attrs: Attrs, taped: boo
         if step.spec is not None:
             outcome = new_value(device, step.spec)
             submit(device, step.code, outcome.id, references, step.seconds, 2)
+        elif step.is_halved and op.halves:
+            exchange, attach = op.halves
+            pairs = zip(operands, execute(exchange, device, operands, attrs, taped=False))
+            outcome = [execute(attach, device, pair, attrs, taped=False) for pair in pairs]
         elif op.results:
             outcome = [new_value(device, spec) for spec in step.specs]
             submit(device, step.code, tuple([x.id for x in outcome]), references, step.seconds, 2)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+import os
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,8 +13,20 @@ from pdev_core.base.arrays import Shape, check_dtype, stand_in
 from pdev_core.base.trees import find
 from pdev_core.eager.recording import need_data
 from pdev_core.model.attributes import PerDevice, localize
+from pdev_core.model.forms import Kind
 from pdev_core.model.groups import Group
-from pdev_core.model.op import COLLECTIVE, WRITES, Attrs, Op, Operands
+from pdev_core.model.names import is_plugin
+from pdev_core.model.op import (
+    COLLECTIVE,
+    COMPUTE,
+    FUSED_DTYPES,
+    LARGE,
+    WRITE,
+    WRITES,
+    Attrs,
+    Op,
+    Operands,
+)
 from pdev_core.model.values import Spec, Value, spec_of
 from pdev_core.runtime import spans
 from pdev_core.runtime.caller.pool import pool
@@ -23,6 +37,7 @@ from pdev_core.runtime.system import machine
 _SECONDS_PER_OP = 20e-6
 _SECONDS_PER_ELEMENT = 2e-9
 _SECONDS_PER_FLOP = 5e-11
+_HUGE = 1 << 22
 _UNRULED_FACTOR = 10  # for ops of which nothing is known
 
 
@@ -30,9 +45,10 @@ Inferred = tuple[list[Spec], float]  # The specs of an op's results, and its cos
 
 
 class Step:
-    __slots__ = ("code", "seconds", "spec", "specs")
+    __slots__ = ("code", "is_halved", "seconds", "spec", "specs")
 
     code: bytes
+    is_halved: bool  # Whether the op's two halves are sent in its place.
     seconds: float
     specs: list[Spec]
     spec: Spec | None  # The usual op has this one result, and is no write.
@@ -124,6 +140,46 @@ def infer(op: Op, group: Group, operands: Operands, attrs: Attrs) -> Inferred:
     return specs, _SECONDS_PER_OP + elements * _SECONDS_PER_ELEMENT + flops * _SECONDS_PER_FLOP
 
 
+def _fuses_on(group: Group) -> bool:
+    is_on_cpus = bool(group.leaves) and not any(map(is_plugin, group.leaves))
+    return is_on_cpus and os.environ.get("PDEV_COMPILE") != "0"
+
+
+def _are_fusible(specs: Sequence[Spec]) -> bool:
+    return all(
+        x.dtype is not None
+        and x.dtype.char in FUSED_DTYPES
+        and x.shapes
+        and None not in x.shapes[0]
+        for x in specs
+    )
+
+
+def fused_size(op: Op, group: Group, operands: Operands, result: Spec) -> int | None:
+    """How many elements an op that may fuse works on: 0 for a view, and None for any other op."""
+    by_form = op.is_fusible or op.form.kind in (Kind.ELEMENTWISE, Kind.REDUCTION, Kind.VIEW)
+    is_one = op.role == COMPUTE and by_form and not op.results
+    specs = [result, *[x.spec for x in operands if isinstance(x, Value)]]
+    if not (
+        (is_one or (op.role == WRITE and op.store)) and _are_fusible(specs) and _fuses_on(group)
+    ):
+        return None
+    if op.role == WRITE and op.form.kind is not Kind.ELEMENTWISE:
+        specs = specs[2:]  # It may write only a small part of its target.
+    return 0 if op.shares != "never" else max([1, *(spec.size for spec in specs)])
+
+
+def has_large_halves(op: Op, group: Group, operands: Operands) -> bool:
+    specs = [x.spec for x in operands] if op.halves else []
+    return any(x.size >= LARGE for x in specs) and _are_fusible(specs) and _fuses_on(group)
+
+
+def _is_spread(operands: Operands, size: int | None) -> bool:
+    """Whether the result is a broadcast so large that it had better never be stored."""
+    sizes = [x.spec.size for x in operands if isinstance(x, Value)]
+    return size is not None and size >= max(_HUGE, 8 * max(sizes, default=size))
+
+
 def make_step(op: Op, group: Group, operands: Operands, attrs: Attrs, key: tuple[Any, ...]) -> Step:
     """`key` is the op, its pickled attributes, the error modes, and each operand's spec or type."""
     for x in operands:
@@ -132,7 +188,12 @@ def make_step(op: Op, group: Group, operands: Operands, attrs: Attrs, key: tuple
     step.specs, step.seconds = infer(op, group, operands, attrs)
     step.spec = None if op.results or op.role in WRITES else step.specs[0]
     activity = spans.COLLECTIVE if op.role == COLLECTIVE else spans.OP
-    step.code = Code(op.name, op.role, op.shipped, key[1], key[2], activity).encode()
+    size = fused_size(op, group, operands, step.specs[0]) if step.specs else None
+    # As a power of two, so that ops of other shapes share codes.
+    rough = size and 1 << size.bit_length() - 1
+    code = Code(op.name, op.role, op.shipped, key[1], key[2], activity, size=rough)
+    step.code = code._replace(is_spread=_is_spread(operands, size)).encode()
+    step.is_halved = has_large_halves(op, group, operands)
     pool.open(group)
     if op.prepare is not None:
         op.prepare(group)

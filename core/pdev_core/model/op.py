@@ -29,6 +29,10 @@ CONTROL: Final = "control"  # It runs the programs in its attributes.
 MACRO: Final = "macro"  # It takes the device and tensors, and runs other ops.
 WRITES = (WRITE, REPLACE)
 
+LARGE = 1 << 15  # On so many elements of one device, ops are worth fusing.
+LONGEST_STRETCH = 128  # So many are fused at most.
+FUSED_DTYPES = "?bBhHiIlLqQfd"
+
 Attrs = dict[str, Any]
 Operands = Sequence[Any]  # These are values, and scalars that travel inside a command.
 Sharing = Literal["never", "maybe", "always", "read-only"]
@@ -45,11 +49,10 @@ class Shortcut(NamedTuple):
     attrs: dict[str, Any] | None = None  # the function's keyword arguments
     constants: tuple[Any, ...] = ()
     is_view: bool = False
-    pattern: tuple[Any, ...] | None = None  # the basic index that gives this view, if one does
 
 
 class Store(NamedTuple):
-    """A write in the form that a plan can fuse: `ufunc(view, *operands, out=view)`, or a copy."""
+    """A write that can be done in place: `ufunc(view, *operands, out=view)`, or a copy."""
 
     ufunc: Any = None
     path: Sequence[tuple[Op, dict[str, Any]]] = ()  # the ops that lead from the target to the view
@@ -86,9 +89,13 @@ class Op:
     # For a reduction or a scan, the ufunc that joins the results of two stretches of an axis.
     combiner: Any = None
     write_back: Callable[..., None] | None = None  # For a macro that gives a writable view.
+    # Whether its kernel may run on lazy arrays, though its form does not suggest it.
+    is_fusible: bool = False
+    # For a collective that adds margins to its inputs: one that gives those alone, and an op that
+    # attaches them. The second can be fused with what reads it, and then copies nothing.
+    halves: tuple[Op, Op] | None = None
     # The rest is for traced functions.
     is_bucket: bool = False  # Whether it treats each input by itself, so that calls can be joined.
-    pads: bool = False  # Whether it gives its input with margins of equal width along one axis.
     may_not_end: bool = False  # Whether the caller must stay, so that it can cancel it.
     is_check: bool = False  # whether it runs even if its result is unused
     expand: Callable[..., Any] | None = None  # traces it again, if its attributes hold programs

@@ -87,7 +87,7 @@ def _roll_back(g: Any, *_: Any, shift: Any, axis: Any = None) -> Any:
     return np.roll(g, per_rank((-one).tolist() for one in shifts), axis)
 
 
-_arranging(np.roll, forms.along(), rules.same_shape, gradient=(_roll_back,))
+_arranging(np.roll, forms.along(), rules.same_shape, gradient=(_roll_back,), is_fusible=True)
 
 # With counts that only the devices know, so is the result's shape.
 REPEAT_EACH = define(
@@ -134,7 +134,12 @@ def _pad_subscripts(rank: int, pad_width: Any, mode: Any = "constant", **_: Any)
 
 
 _arranging(
-    np.pad, forms.subscripts(_pad_subscripts), _pad_rule, gradient=(_pad_back,), pickle_attrs=ship
+    np.pad,
+    forms.subscripts(_pad_subscripts),
+    _pad_rule,
+    gradient=(_pad_back,),
+    is_fusible=True,
+    pickle_attrs=ship,
 )
 
 

@@ -13,7 +13,6 @@ from pdev_core.model import forms, primitives
 from pdev_core.model.forms import Axes
 from pdev_core.model.gradients import unchanged
 from pdev_core.model.op import Shortcut, define
-from pdev_core.ops.sums import sum_as_product
 
 
 @functools.lru_cache(1024)
@@ -48,7 +47,7 @@ def _fit_shortcut(_axes: Axes, result: Array, g: Array, /, **_: Any) -> Shortcut
     if broadcasts_to(result.shape, g.shape):
         kept = (1,) * (g.ndim - result.ndim) + result.shape
         axes = _summed_axes(g.shape, result.shape)
-        return sum_as_product(g, axes) or Shortcut(_sum_into, {"axes": axes, "kept": kept})
+        return Shortcut(_sum_into, {"axes": axes, "kept": kept})
     return None
 
 
@@ -72,6 +71,7 @@ FIT = primitives.fit = define(
     gradient=(unchanged,),
     rule_reads_inputs=False,
     shortcut=_fit_shortcut,
+    is_fusible=True,
 )
 FIT_LIKE = primitives.fit_like = define(
     "fit_like", _fit_like, forms.OPAQUE, gradient=(_unless_integer, None)

@@ -151,7 +151,7 @@ def _slice_shortcut(
 ) -> Shortcut | None:
     if arrays or not result.ndim:
         return None
-    return Shortcut(operator.itemgetter(pattern), is_view=True, pattern=pattern)
+    return Shortcut(operator.itemgetter(pattern), is_view=True)
 
 
 def _set_store(*, pattern: Pattern) -> Store | None:

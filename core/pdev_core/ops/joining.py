@@ -79,6 +79,7 @@ numpy_op(
     inputs=None,
     parameters="arrays axis out",
     gradient=Joint(_concatenate_back),
+    is_fusible=True,
 )
 numpy_op(
     np.stack,

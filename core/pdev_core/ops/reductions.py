@@ -19,7 +19,6 @@ from pdev_core.model.op import Attrs, Op, Shortcut, define
 from pdev_core.ops.composing import conjugate, nonzero
 from pdev_core.ops.creation import full
 from pdev_core.ops.declaring import Function, numpy_op
-from pdev_core.ops.sums import sum_as_product
 
 _PLAIN_OPTIONS = {"axis", "keepdims", "dtype"}
 
@@ -52,18 +51,9 @@ def _sum(g: Any, *_: Any, **attrs: Any) -> Any:
     return restored(g, **attrs)
 
 
-def _as_product(
-    axes: Axes, result: Array, x: Array, /, is_mean: bool, **attrs: Any
-) -> Shortcut | None:
-    if x.dtype == result.dtype and attrs.keys() <= _PLAIN_OPTIONS:
-        return sum_as_product(x, axes.along, is_mean)
-    return None
-
-
 def _sum_shortcut(axes: Axes, result: Array, x: Array, /, **attrs: Any) -> Shortcut | None:
     if x.ndim and suit_blas(result, x) and attrs.keys() <= _PLAIN_OPTIONS:
-        plain = Shortcut(np.add.reduce, {"axis": None, **attrs})
-        return _as_product(axes, result, x, False, **attrs) or plain
+        return Shortcut(np.add.reduce, {"axis": None, **attrs})
     return None
 
 
@@ -175,7 +165,7 @@ def _declare(
 
 _declare(np.sum, _sum, _masked_sum, combiner=np.add, shortcut=_sum_shortcut)
 _declare(np.prod, _prod, _masked_prod, combiner=np.multiply)
-_declare(np.mean, _mean, _masked_mean, shortcut=functools.partial(_as_product, is_mean=True))
+_declare(np.mean, _mean, _masked_mean)
 _declare(np.var, _var, _masked_var)
 _declare(np.std, _std, _masked_std)
 _declare(np.max, _extreme, _extreme, np.amax)

@@ -44,6 +44,8 @@ class Code(NamedTuple):
     modes: ErrorModes | None = None
     activity: str = spans.OP  # What a profile files it under.
     is_call: bool = True  # Whether a profile counts it, or it only serves another command.
+    size: int | None = None  # For an op that may fuse, about how many elements it works on.
+    is_spread: bool = False  # Whether its result is a broadcast, far larger than its inputs.
 
     def encode(self) -> bytes:
         return pickle.dumps(tuple(self))
@@ -97,6 +99,10 @@ class PlanCall(NamedTuple):
     inputs: Sequence[int]
     scalars: Sequence[Any]
     results: Sequence[int]
+
+
+# This ping only paces the caller, so it does not cut a stretch of ops that is still growing.
+MARK = plain_code("mark", REQUEST, bool)
 
 
 def constants(*items: Any) -> list[Operand]:

@@ -55,7 +55,7 @@ def assign_buffers(draft: Draft, allocate_shared: Allocator) -> None:
         draft.buffers[out] = np.ndarray(*_outline(draft, out), memory)
 
     for step, ending in zip(steps, endings):
-        if step.kind in (kinds.INTO, kinds.BLOCKS) and not step.in_place:
+        if step.kind == kinds.INTO and not step.in_place:
             for root in ending:
                 if root in taken and _can_overwrite(draft, step, root):
                     release(root)

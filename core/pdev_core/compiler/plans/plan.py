@@ -10,12 +10,11 @@ from pdev_core.base.errstate import warning_the_user
 from pdev_core.base.sites import LINE_SITES, NO_SITE, Site, site_text, with_gradient
 from pdev_core.compiler import recipe as kinds
 from pdev_core.compiler.draft import Draft, drop_unused_views, fold_constants
-from pdev_core.compiler.plans.blocks import run_in_blocks
 from pdev_core.compiler.plans.buffers import Allocator, assign_buffers, fix_views
+from pdev_core.compiler.plans.fused import Fused
 from pdev_core.compiler.plans.packing import copy_out_of_buffers, pack_small_buckets
 from pdev_core.compiler.plans.shortcuts import choose_functions, simplify_operands, widen_limits
 from pdev_core.compiler.plans.source import Source
-from pdev_core.compiler.plans.windows import slide_over_halos
 from pdev_core.compiler.plans.writes import place_writes
 from pdev_core.compiler.recipe import Recipe
 from pdev_core.model.link import Link
@@ -39,10 +38,8 @@ class Plan:
             widen_limits(draft)
         place_writes(draft)
         copy_out_of_buffers(draft)
-        if "blocks" in recipe.passes:
-            run_in_blocks(draft)
-        if "windows" in recipe.passes:
-            slide_over_halos(draft)
+        for step in [step for step in draft.instructions if step.kind == kinds.FUSED]:
+            step.function = Fused(step, [i for i, x in enumerate(step.outs) if x in draft.mutated])
         if "buffers" in recipe.passes:
             assign_buffers(draft, allocate_shared)
             fix_views(draft)

@@ -24,13 +24,11 @@ def _take_shortcut(draft: Draft, step: Instruction) -> Attrs:
     """
     registers = [*step.outs, *step.args]
     if step.shortcut is None or not all(type(x) is int and x in draft.shapes for x in registers):
-        return {} if step.kind in (kinds.STORE, kinds.CONTROL) else step.attrs
+        return {} if step.kind in (kinds.STORE, kinds.CONTROL, kinds.FUSED) else step.attrs
     stand_ins = [stand_in(draft.shapes[x], draft.dtypes[x]) for x in registers]
     shortcut = step.shortcut(step.axes, *stand_ins, **step.attrs)
     if shortcut is None:
         return step.attrs
-    if shortcut.pattern is not None:
-        draft.slices[step.outs[0]] = step.args[0], shortcut.pattern
     step.kind, step.function = kinds.VIEW if shortcut.is_view else kinds.INTO, shortcut.function
     step.set_args([*((constant,) for constant in shortcut.constants), *step.args])
     return shortcut.attrs or {}

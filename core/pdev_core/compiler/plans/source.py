@@ -16,7 +16,6 @@ from pdev_core.base.ownership import ALONE, make_writable
 from pdev_core.compiler import recipe as kinds
 from pdev_core.compiler.draft import Draft
 from pdev_core.compiler.plans.buffers import last_uses
-from pdev_core.compiler.plans.scratch import LONG_ROW, Scratch
 from pdev_core.compiler.recipe import Instruction
 
 _WORTH_FREEING = 64 << 10
@@ -62,7 +61,6 @@ class Source:
         self.origins: list[Instruction | None] = []  # of each line
         self.objects: dict[str, Any] = {"empty": np.empty, "asarray": np.asarray, "apart": _apart}
         self.objects.update(claim=make_writable, check=_as_assumed, holders=sys.getrefcount)
-        self.objects.update(errstate=np.errstate, setbufsize=np.setbufsize)
         self.objects.update({_name(x): buffer for x, buffer in draft.buffers.items()})
         self._object_names: dict[int, str] = {}
         self._step: Instruction | None = None
@@ -116,7 +114,11 @@ class Source:
         collectives = [step for step in steps if step.kind == kinds.COLLECTIVE]
         family = defaultdict(list)
         for step, ending in zip(steps, endings):
-            self._write(step)
+            if step.kind == kinds.FUSED:
+                dying = [x for root in ending if root not in leaving for x in family.pop(root, ())]
+                self._write_fused(step, dying)
+            else:
+                self._write(step)
             if step.kind == kinds.COLLECTIVE and (
                 collective_follows or step is not collectives[-1]
             ):
@@ -134,6 +136,20 @@ class Source:
             self._line(f"holder[keys[{place}]] = {_name(x)}")
         self._line(f"return [{_listed(map(_name, draft.outputs[:count]))}]")
 
+    def _write_fused(self, step: Instruction, dying: Sequence[int]) -> None:
+        """It may reuse what nothing else refers to, so the names that end here go first."""
+        self._step, draft = step, self._draft
+        given = _listed(f"{place}: {_name(x)}" for place, x in enumerate(step.args))
+        lent = _listed(f"id({_name(x)})" for x in step.lent)
+        self._line(f"given, lent = {{{given}}}, ({lent})")
+        if dying := sorted({*dying, *step.lent}):
+            self._line(f"del {_listed(map(_name, dying))}")
+        results = _listed(map(_name, step.outs))
+        self._line(f"[{results}] = {self._object(step.function)}(given, lent)")
+        changing = [x for x in step.args if {draft.root(x)} & {*draft.buffers, *draft.mutated}]
+        for out in map(_name, step.outs) if (kept := {*changing} - {*dying}) else ():
+            self._line(f"{out} = apart({out}, {_listed(map(_name, sorted(kept)))})")
+
     def _write_claim(self, name: str, key: str) -> None:
         """`make_writable`, with its usual case inline, which is three times as quick."""
         self._line(f"if holders(holder[{key}]) > {ALONE}: claim(holder, {key})")
@@ -150,9 +166,6 @@ class Source:
 
     def _write(self, step: Instruction) -> None:
         self._step, draft = step, self._draft
-        if step.kind == kinds.BLOCKS:
-            self._write_blocks(step)
-            return
         function, args = self._function(step), _listed(map(self._operand, step.args))
         outs = list(map(_name, step.outs))
         if step.kind == kinds.INTO:
@@ -178,29 +191,3 @@ class Source:
                 if step.assumed:
                     outline = draft.shapes[x], draft.dtypes[x], step.name
                     self._line(f"check({out}, *{self._object(outline)})")
-
-    def _write_blocks(self, step: Instruction) -> None:
-        draft, scratch = self._draft, Scratch(self._draft, step)
-        self._allocate(step.outs)
-        names = {x: _name(x) for x in (*step.args, *step.outs)}
-        names.update({x: f"s{place}" for x, place in scratch.places.items()})
-        self._line("with errstate():")
-        if scratch.is_unbuffered:
-            self._line(f"setbufsize({LONG_ROW})", 2)
-        arrays = _listed(f"s{place}" for place in range(len(scratch.blocks[0]) - 1))
-        self._line(f"for rows, {arrays}in {self._object(scratch.blocks)}:", 2)
-        for slide, window in scratch.slides:
-            sources = _listed(map(_name, (window.source, window.margins)))
-            self._line(f"{self._object(slide)}({sources}rows)", 3)
-        cut: list[str] = []
-        for x in (*step.args, *step.outs):
-            shape = draft.shapes.get(x, ())
-            if len(shape) == len(scratch.shape) and shape[0] == scratch.shape[0]:
-                cut.append(f"b{len(cut)}")
-                self._line(f"{cut[-1]} = {names[x]}[rows]", 3)
-                names[x] = cut[-1]
-        for one in step.body:
-            self._step = one
-            args = _listed(names[x] if type(x) is int else self._operand(x) for x in one.args)
-            self._line(f"{self._function(one)}({args}{_out(one, names[one.outs[0]])})", 3)
-        self._line(f"del {_listed(cut)}" if cut else "pass")

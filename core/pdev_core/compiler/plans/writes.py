@@ -41,7 +41,7 @@ def place_writes(draft: Draft) -> None:
     renamed: dict[int, int] = {}
     draft.instructions = []
     for position, step in enumerate(steps):
-        original = step.args[:1]
+        original = step.args[:]
         step.rename(renamed)
         if step.kind in (kinds.STORE, kinds.MUTATE):
             target = step.args[0]
@@ -60,6 +60,12 @@ def place_writes(draft: Draft) -> None:
             draft.roots[step.outs[0]] = draft.root(step.args[0])
         elif step.kind == kinds.INTO and step.outs[0] not in draft.buffers:
             owned.add(step.outs[0])
+        elif step.kind == kinds.FUSED:
+            owned.update(step.outs)
+            is_safe = position > last_failure or not recipe.is_transaction
+            if is_safe and "in place" in recipe.passes:
+                pairs = zip(original, step.args)
+                step.lent = [x for old, x in pairs if x in held and last_reads.get(old) == position]
         draft.instructions.append(step)
     draft.outputs = [renamed.get(x, x) for x in draft.outputs]
 
@@ -94,8 +100,6 @@ def _write(draft: Draft, step: Instruction, is_free: bool) -> int:
         outline = kernel(np.empty(draft.shapes[view], draft.dtypes[view]), **attrs)
         parent, view = view, draft.new_register(outline.shape, outline.dtype)
         draft.roots[view] = target
-        if "pattern" in attrs:
-            draft.slices[view] = parent, attrs["pattern"]
         emit(kinds.VIEW, functools.partial(kernel, **attrs), [parent], [view])
     if step.function is None:
         emit_into(copy_into, operands, view, in_place=True)

@@ -11,6 +11,7 @@ import numpy as np
 
 from pdev_core.base.arrays import Array
 from pdev_core.eager.placement import apply
+from pdev_core.fusion.lazy import Lazy
 from pdev_core.model import forms
 from pdev_core.model.op import Op, define
 from pdev_core.ops.nn.calling import call, float_dtype, floats_like, masked, real_dtype, working
@@ -51,8 +52,10 @@ def relu(x: Any) -> Any:
 def _in_blocks(formula: Callable[..., Array], x: Any, /, **attrs: Any) -> Array:
     """An elementwise formula for vectors of floats, whose `exp` may saturate."""
     dtype = float_dtype(x)
-    flat, result = np.ravel(x), np.empty(np.size(x), dtype)
     with np.errstate(over="ignore", under="ignore"):
+        if type(x) is Lazy:
+            return formula(x.astype(dtype, "C"), **attrs)  # type: ignore[arg-type]
+        flat, result = np.ravel(x), np.empty(np.size(x), dtype)
         for start in range(0, flat.size, _BLOCK):
             block = flat[start : start + _BLOCK].astype(working(dtype), copy=False)
             result[start : start + _BLOCK] = formula(block, **attrs)

@@ -16,6 +16,7 @@ from pdev_core.base.arrays import Array, DType, as_array, check_dtype
 from pdev_core.base.trees import find
 from pdev_core.eager.placement import apply
 from pdev_core.eager.tensor import Tensor
+from pdev_core.fusion.lazy import Lazy
 from pdev_core.model.op import Op
 from pdev_core.model.rules import Outline
 from pdev_core.model.scalars import SCALARS
@@ -35,7 +36,7 @@ def call(op: Op, /, *inputs: Any, **attrs: Any) -> Any:
 
 
 def real_dtype(x: Any) -> DType:
-    dtype = np.asarray(x).dtype
+    dtype = x.dtype if hasattr(x, "dtype") else np.asarray(x).dtype
     if dtype.kind not in "biuf":
         raise TypeError(f"this op takes real numbers, not {dtype}")
     return check_dtype(dtype)
@@ -59,7 +60,7 @@ def floats_like(x: Any, /, *others: Any, **attrs: Any) -> Outline:
 
 def masked(g: Array, keep: Any) -> Any:
     """`np.where(keep, g, 0)`, several times faster. As floats, an infinite `g` times 0 is NaN."""
-    if g.itemsize > 8:
+    if g.itemsize > 8 or type(g) is Lazy:
         return np.where(keep, g, 0)
     return np.multiply(g.view(f"i{g.itemsize}"), keep).view(g.dtype)
 

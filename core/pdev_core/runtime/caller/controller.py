@@ -21,6 +21,7 @@ from pdev_core.runtime.caller.process import LocalWorker
 from pdev_core.runtime.failures import Failure
 from pdev_core.runtime.protocol import (
     FREE,
+    MARK,
     NO_GROUP,
     REQUEST,
     SPIN_SECONDS,
@@ -125,7 +126,7 @@ class Controller(Connections):
             is_backed_up = any(map(_is_backed_up, workers))
             if self._unmarked < _MARK_EVERY and not is_backed_up:
                 return
-            self._marks.append((self.ping(workers), workers, self._unmarked))
+            self._marks.append((self.ping(workers, MARK), workers, self._unmarked))
             self._unmarked = 0.0
             self.touched.clear()
             due = []

@@ -6,17 +6,19 @@ import pickle
 import select
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from pdev_core.base.shipping import ship
 from pdev_core.base.sites import frames, site_in_plan, with_gradient
-from pdev_core.runtime.protocol import REQUEST, SPIN_SECONDS, Code, Message, Packed, Warned
+from pdev_core.runtime.protocol import MARK, REQUEST, SPIN_SECONDS, Code, Message, Packed, Warned
 from pdev_core.runtime.system import reserve
 from pdev_core.runtime.system.channel import Channel, framed
 from pdev_core.runtime.system.heap import TRIM_SECONDS, Block, heap
 from pdev_core.runtime.worker import cancellation, here, observing
 from pdev_core.runtime.worker.member import Member
+
+_PATIENCE = 2  # Milliseconds of quiet, after which commands no longer wait for others to join them.
 
 
 class Loop:
@@ -26,6 +28,9 @@ class Loop:
         self._poller = select.poll()
         self._poller.register(self._channel.fd, select.POLLIN)
         self._sending = threading.Lock()
+        self._backlog: Any = (
+            None  # It is made for the first large op, which many workers never get.
+        )
         self._warned: set[tuple[Any, ...]] = set()
         self._trim_malloc = getattr(ctypes.CDLL(None), "malloc_trim", None)
 
@@ -73,6 +78,8 @@ class Loop:
         reserve.refill()
         self.send(("ready",))
         while True:
+            if self._backlog and self._backlog.commands and not self._poller.poll(_PATIENCE):
+                self._backlog.run_idle()
             self._wait()
             for message in reserve.spending(self._channel.receive):
                 if message:
@@ -82,17 +89,31 @@ class Loop:
             reserve.spending(heap.trim)
 
     def _execute(self, number: int, commands: list[Packed]) -> None:
-        member = here.member = here.members.get(number) or self._add_member(number)
-        if observing.observer is None:
-            member.execute(commands)
-        else:
-            observing.observer.execute(member, commands)
+        member = here.members.get(number) or self._add_member(number)
+        is_waiting = self._backlog and self._backlog.commands
+        if is_waiting and commands[0][1] == MARK:
+            self._backlog.run_closed()
+        elif is_waiting or observing.observer is not None:
+            return self._defer(member, commands)
+        here.member = member
+        if rest := member.execute(commands, may_wait=True):
+            self._defer(member, rest)
+        return None
+
+    def _defer(self, member: Member, commands: Sequence[Packed]) -> None:
+        from pdev_core.runtime.worker.backlog import Backlog
+
+        self._backlog = self._backlog or Backlog()
+        self._backlog.add(member, commands)
 
     def _forget_caller(self) -> None:
         """A cluster's caller has gone. An empty message says so, and is the answer too."""
+        if self._backlog:  # Peers may be waiting in one of its collectives.
+            self._backlog.run_all()
         for member in here.members.values():
             member.values.clear()
         here.members.clear()
+        self._backlog = None
         self._warned.clear()
         observing.forget_caller()
         cancellation.next_caller()

@@ -14,7 +14,7 @@ from pdev_core.base.errstate import errstate
 from pdev_core.base.ownership import make_writable
 from pdev_core.model.attributes import localize
 from pdev_core.model.link import Link
-from pdev_core.model.op import COLLECTIVE, COMPUTE, REPLACE, WRITE, WRITES
+from pdev_core.model.op import COLLECTIVE, COMPUTE, LARGE, REPLACE, WRITE, WRITES
 from pdev_core.model.values import is_replicated
 from pdev_core.runtime import spans
 from pdev_core.runtime.counts import counts
@@ -68,7 +68,9 @@ class Member:
         self.running: Packed | None = None
         # By command, the replicated values that it failed to make or to write. Peers may not have.
         self.spoiled: dict[int, list[int]] = {}
-        self._runners: dict[bytes, tuple[Runner, bool]] = {}  # With whether each counts as an op.
+        self.stretches: dict[Any, Any] = {}  # The backlog keeps what it has compiled here.
+        # With whether each counts as an op, and whether it is large and may fuse.
+        self._runners: dict[bytes, tuple[Runner, bool, bool]] = {}
         self._last_failed_request: tuple[Out, Failure | None] = 0, None
 
     def join(self, rank: int, names: tuple[str, ...], addresses: tuple[int, ...]) -> None:
@@ -80,9 +82,11 @@ class Member:
         assert self.running is not None
         return Command(*self.running)
 
-    def execute(self, commands: Sequence[Packed]) -> None:
+    def execute(self, commands: Sequence[Packed], may_wait: bool = False) -> Sequence[Packed]:
+        """With `may_wait` it stops at a large op that may fuse, and returns the rest."""
         values, runners, ops = self.values, self._runners, 0
-        for command in commands:
+        rest: Sequence[Packed] = ()
+        for command in (todo := iter(commands)):
             _, code, out, operands, _ = command
             if code == FREE:
                 if values.pop(out, values) is values:
@@ -90,7 +94,10 @@ class Member:
                 continue
             self.running = command
             try:
-                run, is_op = runners.get(code) or reserve.spending(self._prepare, code)
+                run, is_op, is_large = runners.get(code) or reserve.spending(self._prepare, code)
+                if is_large and may_wait:
+                    rest = [command, *todo]
+                    break
                 ops += is_op
                 run(out, operands)
             except MemoryError as error:
@@ -99,6 +106,7 @@ class Member:
                 reserve.spending(self._fail, error)
         self.running = None
         counts.ops += ops
+        return rest
 
     def failure_of(self, error: BaseException) -> Failure:
         """`error` as the failure of the running command."""
@@ -143,14 +151,17 @@ class Member:
         if is_news:
             self.send(("failure", failure))
 
-    def _prepare(self, encoded: bytes) -> tuple[Runner, bool]:
-        code = Code.decode(encoded)
+    def kernel_of(self, code: Code) -> Any:
         attrs = {} if code.attrs is None else localize(pickle.loads(code.attrs), self.rank)
-        kernel = self._bind(code, code.load_kernel(), attrs)
+        return self._bind(code, code.load_kernel(), attrs)
+
+    def _prepare(self, encoded: bytes) -> tuple[Runner, bool, bool]:
+        code = Code.decode(encoded)
+        kernel = self.kernel_of(code)
         if code.modes is not None:
             kernel = errstate(code.modes)(kernel)
         is_op = code.role not in (KEEP, REQUEST) and code.activity != spans.TRANSFER
-        prepared = self._runner(code.role, kernel), is_op
+        prepared = self._runner(code.role, kernel), is_op, (code.size or 0) >= LARGE
         if len(encoded) < 4096:  # Larger ones carry data, and rarely come again.
             if len(self._runners) > 4096:
                 self._runners.clear()

@@ -10,13 +10,14 @@ import functools
 import os
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import FrameType
 from typing import Any
 
 import numpy as np
 
-from pdev_core.base.sites import NO_SITE, user_site
+from pdev_core.base.sites import NO_SITE, Site, user_site
 from pdev_core.model.link import Link, Timed
 from pdev_core.runtime import spans
 from pdev_core.runtime.counts import counts
@@ -46,17 +47,15 @@ class _PlanTracer:
     def __init__(self, recorder: Recorder, steps: list[Any]) -> None:
         self._recorder, self._steps = recorder, steps
         self._step: Any = None
-        self._seen: set[Any] = set()  # a chain that runs in blocks comes back to each op
         self._exchanged = 0  # when the step began
 
     def __call__(self, frame: FrameType, event: str, _: Any) -> Any:
         step = None if event == "return" else self._steps[frame.f_lineno - 1]
+        step = None if step and step.kind == "fused" else step  # That one times its own ops.
         if step is not self._step:
             if self._step is not None:
-                is_call = self._step.kind != "blocks" and self._step not in self._seen
                 sends = self._step.kind == "collective"
-                self._recorder.end(is_call, sends * (counts.bytes_exchanged - self._exchanged))
-                self._seen.add(self._step)
+                self._recorder.end(1, sends * (counts.bytes_exchanged - self._exchanged))
             if step is not None:
                 kind = spans.COLLECTIVE if step.kind == "collective" else spans.OP
                 self._recorder.begin((kind, step.name, step.site))
@@ -146,6 +145,26 @@ def observe(keep: bool, echo: bool) -> None:
     elif observer is not None:
         observer.close()
         observer = None
+
+
+@contextmanager
+def _timing(recorder: Recorder, name: str, site: Site) -> Iterator[None]:
+    recorder.begin((spans.OP, name, site))
+    try:
+        yield
+    finally:
+        recorder.end()
+
+
+def timed(name: str, site: Site) -> AbstractContextManager[None]:
+    return nullcontext() if observer is None else _timing(observer.recorder, name, site)
+
+
+def fused(ops: Sequence[tuple[str, Site]]) -> AbstractContextManager[None]:
+    """Ops that run as machine code are timed as one, at the line of the last."""
+    if observer is None:
+        return nullcontext()
+    return timed(f"fused({', '.join(dict.fromkeys(name for name, _ in ops))})", ops[-1][1])
 
 
 def hand_in(send: Callable[[Message], None]) -> None:

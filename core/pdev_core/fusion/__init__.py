@@ -1,0 +1,1 @@
+"""Runs of elementwise ops, views, writes and reductions, as machine code that has NumPy's bits."""
