@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 import functools
 import importlib
 import math
@@ -14,6 +15,7 @@ import numpy as np
 
 from parallel_device._defaults import parallel_device
 from pdev_collectives.whole.making import distribute
+from pdev_collectives.whole.views import probe
 from pdev_core.base.trees import find, substitute
 from pdev_core.eager.conversion import asarray
 from pdev_core.eager.global_array import ON_DEVICES, GlobalArray
@@ -57,11 +59,18 @@ def _from_numpy(function: Function) -> Function:
     return make
 
 
+_is_drawing = contextvars.ContextVar("is_drawing", default=False)
+
+
 def drawing(function: Function) -> Function:
     @functools.wraps(function)
     def draw(*args: Any, **kwargs: Any) -> Any:
+        if _is_drawing.get():  # NumPy's methods call each other, and need real arrays.
+            return function(*args, **kwargs)
         given, named = substitute((args, kwargs), ON_DEVICES, np.asarray)
-        result = function(*given, **named)
+        context = contextvars.copy_context()
+        context.run(_is_drawing.set, True)
+        result = context.run(function, *given, **named)
         if function.__name__ == "shuffle" or kwargs.get("out") is not None:
             for target, changed in zip([*args, *kwargs.values()], [*given, *named.values()]):
                 if isinstance(target, ON_DEVICES):
@@ -115,18 +124,35 @@ def _eye(rows: int, columns: int | None = None, /, k: int = 0, dtype: Any = None
     return (rows, rows if columns is None else columns), dtype
 
 
-def _converting(function: Function, copies: bool) -> Function:
+def _converting(function: Function, copies: bool, own_order: str | None = None) -> Function:
     """What lies on the devices stays there. `asarray` of an array is that array, as in NumPy."""
 
     @functools.wraps(function)
-    def convert(a: Any, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
+    def convert(*args: Any, **kwargs: Any) -> Any:
+        given = {**dict(zip(("a", "dtype", "order"), args)), **kwargs}
+        a, dtype = given.get("a", given.get("object")), given.get("dtype")
         if not isinstance(x := as_operand(a), ON_DEVICES) or np.dtype(dtype).kind in "OV":
-            made = function(a, dtype, *args, **kwargs)
+            made = function(*args, **kwargs)
             return placed(made) if copies or not isinstance(a, np.ndarray) else made
-        made = x.astype(dtype or x.dtype, copy=bool(kwargs.get("copy", copies)))
-        return made[(None,) * (kwargs.get("ndmin", 0) - x.ndim)] if "ndmin" in kwargs else made
+        order, copy = own_order or given.get("order") or "K", given.get("copy", copies or None)
+        if isinstance(x, GlobalArray) and order in "CF":
+            is_in_order = probe(x.shape, x._memory).flags[order]
+            order, copy = ("K", copy) if is_in_order and not copy else (order, True)
+        made = x.astype(dtype or x.dtype, order=order, copy=bool(copy))
+        if given.get("copy") is False and made is not x:
+            raise ValueError("this conversion needs a copy, and copy=False forbids one")
+        ndmin = given.get("ndmin", bool(own_order))
+        return made[(None,) * (ndmin - x.ndim)] if ndmin > x.ndim else made
 
     return convert
+
+
+def _require(a: Any, dtype: Any = None, requirements: Any = None) -> Any:
+    if not isinstance(a, ON_DEVICES):
+        return np.require(a, dtype, requirements)
+    wanted = {flag[0].upper() for flag in requirements or ()}
+    order = next((flag for flag in "CF" if flag in wanted), None)
+    return MAKERS["asarray"](a, dtype, order, copy="O" in wanted or None)
 
 
 def _meshgrid(*xi: Any, **options: Any) -> Any:
@@ -196,10 +222,11 @@ MAKERS: dict[str, Any] = {
         for x in ("zeros", "ones", "empty", "full")
     },
     "array": _converting(np.array, True),
-    **{
-        x: _converting(getattr(np, x), False)
-        for x in ("asarray", "asanyarray", "ascontiguousarray")
-    },
+    "asarray": _converting(np.asarray, False),
+    "asanyarray": _converting(np.asanyarray, False),
+    "ascontiguousarray": _converting(np.ascontiguousarray, False, "C"),
+    "asfortranarray": _converting(np.asfortranarray, False, "F"),
+    "require": _require,
     "meshgrid": _meshgrid,
     "indices": _indices,
     "fromfunction": _fromfunction,

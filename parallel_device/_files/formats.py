@@ -111,7 +111,7 @@ class _Nested:
 
     def items(self, prefix: str = "") -> Iterator[tuple[str, Any]]:
         for key in sorted(self._group.keys()):
-            if hasattr(member := self._group[key], "shape"):
+            if hasattr(member := self._group.get(key), "shape"):
                 yield prefix + key, member
             elif hasattr(member, "keys"):
                 yield from _Nested(member).items(f"{prefix}{key}/")

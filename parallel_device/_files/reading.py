@@ -31,8 +31,10 @@ def _naming(place: Place) -> Iterator[None]:
         raise
     except Exception as error:
         reason = f"{type(error).__name__}: {error}"
+        others = ", such as netCDF-3, which xarray opens" * place.path.endswith(".nc")
         raise OSError(
-            f"{place.name} is damaged, or is no {place.format} file ({reason})"
+            f"{place.name} is damaged, or is open for writing, or is no {place.format} file"
+            f"{others} ({reason})"
         ) from error
 
 

@@ -9,9 +9,10 @@ import io
 import math
 import os
 import secrets
+import shutil
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -22,13 +23,21 @@ from parallel_device._running import run
 from pdev_collectives.whole import moving
 from pdev_collectives.whole.making import slabs
 from pdev_core.base.arrays import Array, as_array
-from pdev_core.eager.global_array import ON_DEVICES, GlobalArray, Layout
+from pdev_core.eager.global_array import GlobalArray, Layout
+from pdev_core.eager.tensor import Tensor
 from pdev_core.eager.transfer.download import fetch
 from pdev_core.runtime.worker import here
 
 _CHUNK_BYTES = 8 << 20
 _ZARR_MARKS = ("zarr.json", ".zarray", ".zgroup")
+_ENCODING = (
+    "scale_factor",
+    "add_offset",
+    "_FillValue",
+    "missing_value",
+)  # The new values have none.
 
+Arrays = dict[str | None, Any]
 Sink = Callable[[int, Array], None]  # It takes the place of some rows along axis 0, and them.
 
 
@@ -73,9 +82,7 @@ def _send_raw(x: Any, draft: Place, offset: int) -> None:
     _send(x, draft, sink)
 
 
-def _write_npy(x: Any, place: Place, draft: Place, key: str | None) -> None:
-    if key is not None:
-        raise ValueError(f"{place.name} holds one array, and has no keys. Use .zarr or .h5.")
+def _write_npy(x: Any, draft: Place) -> None:
     if x.dtype.hasobject:
         raise TypeError(f"a .npy file cannot hold {x.dtype} without a pickle: use .zarr")
     header = io.BytesIO()
@@ -89,31 +96,40 @@ def _write_npy(x: Any, place: Place, draft: Place, key: str | None) -> None:
         _send_raw(x, draft, header.tell())
 
 
-def _write_hdf5(x: Any, place: Place, draft: Place, key: str | None) -> None:
+def _kept(attrs: Any) -> list[str]:
+    """The attributes that pass from an array to the one of its shape that replaces it."""
+    return [name for name in attrs if name not in _ENCODING]
+
+
+def _write_hdf5(arrays: Arrays, place: Place, draft: Place) -> None:
     """HDF5 allows one writer. So it only sets the space aside, and the devices fill that."""
     if not draft.is_local:
         with tempfile.TemporaryDirectory() as folder:
             local = Place.of(os.path.join(folder, "draft.h5"))
-            _write_hdf5(x, place, local, key)
+            _write_hdf5(arrays, place, local)
             draft.files.put_file(local.path, draft.path)
         return
-    h5py, name = place.library(), key or "data"
-    if key is not None and place.files.exists(place.path):
+    h5py, offsets = place.library(), []
+    if None not in arrays and place.files.exists(place.path):
         place.files.get_file(place.path, draft.path)
-    options = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
-    options.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
     with h5py.File(draft.path, "a") as root:
-        if isinstance(root.get(name), h5py.Group):
-            raise ValueError(
-                f"{name!r} in {place.name} is a group, which an array will not replace"
-            )
-        root.pop(name, None)
-        if not (x.size and x.ndim):
-            root[name] = np.asarray(x)
-            return
-        array = root.create_dataset(name, x.shape, x.dtype, dcpl=options, fill_time="never")
-        offset = array.id.get_offset()
-    _send_raw(x, draft, offset)
+        for key, x in arrays.items():
+            if isinstance(old := root.get(name := key or "data"), h5py.Group):
+                raise ValueError(
+                    f"{name!r} in {place.name} is a group, which an array will not replace"
+                )
+            root.pop(name, None)
+            if x.size and x.ndim:
+                options = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+                options.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
+                new = root.create_dataset(name, x.shape, x.dtype, dcpl=options, fill_time="never")
+                offsets.append((x, new.id.get_offset()))
+            else:
+                new = root.create_dataset(name, data=np.asarray(x))
+            for one in _kept(old.attrs) if old is not None and old.shape == x.shape else ():
+                new.attrs.create(one, old.attrs[one], dtype=old.attrs.get_id(one).dtype)
+    for x, offset in offsets:
+        _send_raw(x, draft, offset)
 
 
 def _chunks(x: Any) -> tuple[int, ...]:
@@ -127,11 +143,25 @@ def _chunks(x: Any) -> tuple[int, ...]:
     return tuple(reversed(chunks))
 
 
-def _write_zarr(x: Any, place: Place, draft: Place, key: str | None) -> None:
+def _write_zarr(x: Any, place: Place, draft: Place, dims: Any) -> None:
     zarr, chunks = place.library(), _chunks(x)
     version = 2 if place.files.exists(f"{place.path.rpartition('/')[0]}/.zgroup") else 3
+    attrs = {}
+    if any(place.files.exists(f"{place.path}/{mark}") for mark in _ZARR_MARKS):
+        old = zarr.open_array(place.store(), mode="r")
+        if old.shape == x.shape:
+            attrs = {name: old.attrs[name] for name in _kept(old.attrs)}
+            dims = dims or getattr(old.metadata, "dimension_names", None)
+    options = {"dimension_names": dims} if version == 3 else {"fill_value": None}
+    attrs |= {"_ARRAY_DIMENSIONS": dims} if version == 2 and dims else {}
     zarr.create_array(
-        draft.store(), shape=x.shape, dtype=x.dtype, chunks=chunks, zarr_format=version
+        draft.store(),
+        shape=x.shape,
+        dtype=x.dtype,
+        chunks=chunks,
+        zarr_format=version,
+        attributes=attrs,
+        **options,
     )
 
     def sink(start: int, rows: Array) -> None:
@@ -179,6 +209,8 @@ def _replacing(place: Place) -> Iterator[Place]:
         os.makedirs(os.path.dirname(place.path), exist_ok=True)
     try:
         yield place._replace(path=f"{stem}.partial")
+        if place.is_local and files.exists(place.path):
+            shutil.copymode(place.path, f"{stem}.partial")
         if place.format == "zarr" and files.exists(place.path):  # A folder is not replaced at once.
             move(place.path, f"{stem}.old")
         move(f"{stem}.partial", place.path)
@@ -189,7 +221,33 @@ def _replacing(place: Place) -> Iterator[Place]:
             _remove(files, leftover)
 
 
-_WRITERS = {"npy": _write_npy, "hdf5": _write_hdf5, "zarr": _write_zarr}
+def _by_key(x: Any, key: str | None) -> Iterator[tuple[str | None, Any]]:
+    if isinstance(x, dict):
+        for name, array in x.items():
+            yield from _by_key(array, f"{key}/{name}" if key else name)
+    else:
+        yield key, x
+
+
+def _as_written(x: Any) -> Any:
+    x = getattr(x, "data", x) if hasattr(x, "dims") else x  # That of an xarray object.
+    return (
+        x if isinstance(x, GlobalArray) else np.asarray(x if isinstance(x, Tensor) else as_array(x))
+    )
+
+
+def _write_into_zarr(given: dict[str | None, Any], place: Place) -> None:
+    head, suffix, inner = place.path.rpartition(".zarr/")
+    root = place._replace(path=head + ".zarr") if suffix and ".zarr" not in inner else place
+    members = [
+        _zarr_member(root, f"{place.path.removeprefix(root.path)}/{key or ''}") for key in given
+    ]
+    with ExitStack() as stack:  # No array takes its place before all are written.
+        for member, x in zip(members, given.values()):
+            draft = stack.enter_context(_replacing(member))
+            _write_zarr(_as_written(x), member, draft, getattr(x, "dims", None))
+    if members and root not in members and _is_consolidated(root):
+        root.library().consolidate_metadata(root.store())
 
 
 def write(path: str | os.PathLike[str], x: Any, key: str | None = None) -> None:
@@ -197,22 +255,19 @@ def write(path: str | os.PathLike[str], x: Any, key: str | None = None) -> None:
 
     A dict of arrays is written key by key. If a write fails, what was there before stays.
     """
-    if isinstance(x, dict):
-        for name, array in x.items():
-            write(path, array, f"{key}/{name}" if key else name)
-        return
-    whole = Place.of(path)
-    if whole.format not in _WRITERS:
-        raise ValueError(f"cannot write {whole.name}: use .npy, .zarr or .h5")
-    x = getattr(x, "data", x) if hasattr(x, "dims") else x  # That of an xarray object.
-    x = x if isinstance(x, ON_DEVICES) else as_array(x)
-    place = _zarr_member(whole, key) if whole.format == "zarr" else whole
+    place, given = Place.of(path), dict(_by_key(x, key))
+    if place.format not in ("npy", "hdf5", "zarr"):
+        raise ValueError(f"cannot write {place.name}: use .npy, .zarr or .h5")
+    if place.format == "npy" and list(given) != [None]:
+        raise ValueError(f"{place.name} holds one array, and has no keys. Use .zarr or .h5.")
+    if place.is_local:  # A link stays, and leads to the new file.
+        place = place._replace(path=os.path.realpath(place.path))
+    if place.format == "zarr":
+        return _write_into_zarr(given, place)
     with _replacing(place) as draft:
-        _WRITERS[place.format](
-            x if isinstance(x, GlobalArray) else np.asarray(x), place, draft, key
-        )
-    if place is not whole and key and _is_consolidated(whole):
-        whole.library().consolidate_metadata(whole.store())
+        if place.format == "npy":
+            return _write_npy(_as_written(x), draft)
+        return _write_hdf5({key: _as_written(x) for key, x in given.items()}, place, draft)
 
 
 def _is_consolidated(place: Place) -> bool:

@@ -11,10 +11,18 @@ from parallel_device._making import drawing as _drawing
 __all__ = list(_np.random.__all__)
 
 
+class _StandsFor(type):
+    """NumPy's own generators pass for instances."""
+
+    def __instancecheck__(cls, x: object) -> bool:
+        is_ours = cls.__module__ == __name__
+        return isinstance(x, cls.__bases__) if is_ours else super().__instancecheck__(x)
+
+
 def _with_placed_draws(kind: type) -> type:
     names = [name for name in vars(kind) if name[0] != "_" and callable(getattr(kind, name))]
     methods = {name: _drawing(getattr(kind, name)) for name in names}
-    return type(kind.__name__, (kind,), {**methods, "__module__": __name__})
+    return _StandsFor(kind.__name__, (kind,), {**methods, "__module__": __name__})
 
 
 Generator = _with_placed_draws(_np.random.Generator)

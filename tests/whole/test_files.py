@@ -145,3 +145,34 @@ def test_open_arrays_are_sent_piece_by_piece(device, tmp_path, monkeypatch):
         for source in (file["deep/er/a"], zarr.array(A, chunks=(3, 5, 3))):
             monkeypatch.setattr(type(source), "__array__", lambda *_: pytest.fail("read whole"))
             compare([device.distribute(source, 1), device.gather(device.shard(source))], [A, A])
+
+
+@pytest.mark.parametrize("name", ["a.zarr", "a.h5"])
+def test_a_dict_is_written_whole_or_not_at_all(device, tmp_path, name):
+    x = device.distribute(A)
+    pdev.write(tmp_path / name, {"u": x, "v": x})
+    with pytest.raises(TypeError):
+        pdev.write(tmp_path / name, {"u": x + 1, "v": object()})
+    compare(pdev.read(tmp_path / name, "u"), A)
+
+
+@pytest.mark.filterwarnings("ignore:Consolidated metadata")
+@pytest.mark.parametrize("version", [2, 3])
+def test_an_array_that_is_replaced_keeps_its_labels(device, tmp_path, version):
+    path, counts = tmp_path / "a.zarr", np.arange(12).reshape(4, 3)
+    xr.Dataset({"u": (("t", "x"), counts / 2, {"units": "m"})}).to_zarr(path, zarr_format=version)
+    pdev.write(path / "u", device.distribute(counts))
+    pdev.write(path, device.distribute(xr.DataArray(counts[0], dims="x")), "v")
+    expected = xr.Dataset({"u": (("t", "x"), counts, {"units": "m"}), "v": ("x", counts[0])})
+    xr.testing.assert_identical(xr.open_zarr(path).load(), expected)
+
+
+def test_a_file_keeps_its_attributes_its_mode_and_its_links(device, tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_dataset("u", data=A).attrs.update(units="m", scale_factor=2.0)
+    (tmp_path / "a.h5").chmod(0o640)
+    (tmp_path / "link.h5").symlink_to("a.h5")
+    pdev.write(tmp_path / "link.h5", device.distribute(A + 1), "u")
+    assert (tmp_path / "a.h5").stat().st_mode & 0o777 == 0o640
+    with h5py.File(tmp_path / "a.h5") as file:
+        assert dict(file["u"].attrs) == {"units": "m"} and np.array_equal(file["u"], A + 1)

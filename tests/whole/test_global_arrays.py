@@ -240,7 +240,8 @@ def test_it_shows_as_one_array(device):
     x = device.distribute(a, lengths=(300, 100))
     assert repr(x).partition("\n")[2].split() == f"{np.array2string(a, separator=', ')}>".split()
     assert "(400, 30), split along axis 0 as 300 | 100" in repr(x)
-    assert re.findall(r'title="(.*?)"', x._repr_html_()) == ["cpu:0 [0:300]", "cpu:1 [300:400]"]
+    titles = [f"{name} [{rows}]" for name, rows in zip(device.components, ["0:300", "300:400"])]
+    assert re.findall(r'title="(.*?)"', x._repr_html_()) == titles
 
 
 def test_matplotlib_and_pandas_take_it(device):

@@ -12,6 +12,7 @@ import xarray as xr
 from whole_tools import compare, no_gather  # noqa: F401
 
 import parallel_device as pdev
+import parallel_device.numpy
 import parallel_device.numpy as drop_in
 from helpers import distinct, program, run_python
 
@@ -126,3 +127,39 @@ def test_the_drop_in_module_leaves_the_rest_alone(device, staged, tmp_path):
         return (work * u).sum()
 
     assert staged(pdev.grad(f))(np.array([1.0, 2, 3])).tolist() == [3, 12, 27]
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "np.ascontiguousarray(x)",
+        "np.ascontiguousarray(x.T)",
+        "np.asarray(x.T, order='C')",
+        "np.asarray(x.T, None, 'F')",
+        "np.asfortranarray(x)",
+        "np.array(object=x.T, order='C')",
+        "np.require(x, requirements='C')",
+        "np.require(x.T, float, ['C_CONTIGUOUS', 'W'])",
+    ],
+)
+def test_the_drop_in_module_copies_when_numpy_does(device, call):
+    results = []
+    for module in np, parallel_device.numpy:
+        with device:
+            x = module.arange(90_000.0).reshape(300, 300)
+            y = eval(call, {"np": module, "x": x})
+            y[1] = -1
+            y.ravel()[5] = -2
+            results.append((x, y))
+    compare(*results[::-1])
+
+
+def test_draws_that_numpy_makes_of_other_draws(device):
+    def draws(rng):
+        return rng.multivariate_normal([0, 1], np.eye(2), 70_000), rng.choice(10**5, 70_000, False)
+
+    with device:
+        for kind in "default_rng", "RandomState":
+            got = draws(getattr(parallel_device.numpy.random, kind)(0))
+            compare(got, draws(getattr(np.random, kind)(0)))
+    assert isinstance(np.random.default_rng(), parallel_device.numpy.random.Generator)

@@ -72,6 +72,9 @@ np.linalg.qr(x), np.linalg.qr(x.T), np.linalg.qr(x, "r"), np.linalg.svdvals(x.T)
 np.linalg.lstsq(x, v), np.linalg.lstsq(x, y[:, :2]), np.linalg.lstsq(x.T, v[:4]), np.linalg.pinv(x)
 np.linalg.matrix_rank(x), np.polyfit(v, v**3, 2), np.fft.fft2(x), np.fft.irfftn(np.fft.rfftn(t)), np.fft.fft(x, axis=0)
 [f(v, w, m) for f in (np.convolve, np.correlate) for m in ("full", "same", "valid") for w in ([1, 2], [1, 2, 4])]
+np.fft.fftshift(x), np.fft.ifftshift(t, 1), np.convolve(v, [np.inf, 1, 2]), np.linalg.matrix_rank(x, tol=1.5)
+np.linalg.lstsq(x.astype("f4"), k[:, 0].astype("u1")), np.polyfit(v, v**3, 2.0), np.average(np.ones((7, 4)), 0, v)
+np.nanquantile(x, [0.1, 0.5], 1), np.nanpercentile(t, [10, 50], (0, 2))
 np.lib.stride_tricks.sliding_window_view(v, 3).mean(-1), np.lib.stride_tricks.sliding_window_view(x, (6, 2))
 """
 
@@ -137,3 +140,23 @@ def test_the_gradient_of_a_factorisation_whose_part_is_singular(device):
     a[2:5] = 0
     x = device.distribute(a, lengths=(5, 3))
     pdev.check_gradients(lambda x: (*np.linalg.qr(x), np.linalg.lstsq(x, np.arange(8.0))[0]), x)
+
+
+@pytest.mark.parametrize("shape", [(9, 3), (3, 9)])
+@pytest.mark.parametrize("repeated", [0, 2])
+def test_gradients_where_the_whole_is_singular(device, shape, repeated):
+    a, weights = distinct((9, 3)), distinct(shape[::-1], seed=1)
+    a[:, 2] = repeated * a[:, 0]
+    a = a if shape == a.shape else a.T.copy()
+
+    def loss(x):
+        solved = np.linalg.lstsq(x, weights[0])[0]
+        return (
+            np.linalg.svdvals(x)[:2].prod() + (np.linalg.pinv(x, 1e-9) * weights).sum() + solved[0]
+        )
+
+    gradient = pdev.grad(loss)
+    expected = np.asarray(gradient(device.replicate(a)))
+    np.testing.assert_allclose(
+        gradient(device.distribute(a, np.argmax(shape))), expected, 1e-8, 1e-10
+    )

@@ -6,6 +6,7 @@ own, and the result is cut evenly however many of them tie.
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -26,6 +27,7 @@ from pdev_core.model.values import Spec
 
 _CANDIDATES = 64  # From each device in a round, which narrows a search so many times.
 _SAMPLE = 1 << 15
+_ROUND_BYTES = 4 << 20
 _FEW_RANKS = 4  # For more, sorting is quicker than partitioning around each.
 
 Window = tuple[int, int]
@@ -132,14 +134,26 @@ def _to_owners(link: Any, total: int, windows: Any, x: Array, *others: Array) ->
     ranks = ranks[ranks < total]
     cuts = _select(link, x, ranks, windows(ranks))[1].tolist()
     bounds = [0, *cuts, *[len(x)] * (link.size - len(cuts))]
-    letters = [
-        [one[start:stop] for one in (x, *others)] for start, stop in itertools.pairwise(bounds)
-    ]
+    counts = np.stack([got[0] for got in _from_all(link, np.diff(bounds))])
+    starts = np.cumsum([0, *counts[:, link.rank]])
+    shares = [np.empty(starts[-1], one.dtype) for one in (x, *others)]
 
-    def read(letters: list[Letter]) -> list[Array]:
-        return [np.concatenate(parts) for parts in zip(*letters)]
+    def read(offset: int, letters: list[Letter]) -> None:
+        for start, letter in zip(starts + offset, letters):
+            for share, piece in zip(shares, letter):
+                share[start : start + len(piece)] = piece
 
-    return link.exchange(link.call("sorting", [], None), letters, read)  # type: ignore[no-any-return]
+    # In rounds, so that what is on its way takes little memory.
+    step = max(_ROUND_BYTES // (link.size * x.itemsize), 1)
+    for offset in range(0, max(counts.max(), 1), step):
+        if offset:
+            link.begin()
+        letters = [
+            [one[start:stop][offset : offset + step] for one in (x, *others)]
+            for start, stop in itertools.pairwise(bounds)
+        ]
+        link.exchange(link.call("sorting", [], None), letters, functools.partial(read, offset))
+    return shares
 
 
 def _sort(link: Any, x: Array, *, lengths: tuple[int, ...]) -> list[Array]:
@@ -193,6 +207,7 @@ def _sort_gradient(gs: Any, _results: Any, inputs: Any, wanted: Any, *, lengths:
 
 def _collective(name: str, kernel: Any, rule: Any, count: int = 1, **properties: Any) -> Op:
     is_one = properties.pop("replicated", False)
+    kernel.runs_on_host = True  # It sorts in place, which the Array API cannot.
     op = declare(name, kernel, forms.OPAQUE, None, is_one, results=lambda _: count, is_bucket=False)
     op.rule, op.gradient = rule, properties.get("gradient", (None,))
     return op

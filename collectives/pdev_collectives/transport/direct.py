@@ -47,9 +47,13 @@ class _Carrier(Transport):
         return self._link.call(name, arrays, leeway, **options)
 
     def run(self, kernel: Callable[..., Any], arrays: Sequence[Any], attrs: dict[str, Any]) -> Any:
-        if DeviceArray in map(type, arrays):
-            return translated(kernel)(self, *arrays, **attrs)
-        return kernel(self._link, *arrays, **attrs)  # NumPy's arrays, in a user's function
+        if getattr(kernel, "runs_on_host", False) or not self._takes(arrays):
+            return kernel(self._link, *to_host(arrays), **attrs)
+        return translated(kernel)(self, *arrays, **attrs)
+
+    def _takes(self, arrays: Sequence[Any]) -> bool:
+        """A user's function may pass NumPy's arrays."""
+        return DeviceArray in map(type, arrays)
 
 
 class _Alone(_Carrier):
@@ -101,9 +105,9 @@ class _OverWire(_Carrier):
         super().__init__(link)
         self._wire = wire
 
-    def run(self, kernel: Callable[..., Any], arrays: Sequence[Any], attrs: dict[str, Any]) -> Any:
+    def _takes(self, arrays: Sequence[Any]) -> bool:
         """With no array of the device too, since a peer may have one."""
-        return translated(kernel)(self, *arrays, **attrs)
+        return True
 
     def _swap(self, call: Call, messages: Sequence[Any]) -> list[Any]:
         """Give device i `messages[i]`, in a round that another follows."""

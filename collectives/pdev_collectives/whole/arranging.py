@@ -229,6 +229,14 @@ def _roll(x: GlobalArray, *, shift: Any, axis: Any = None) -> Any:
     return joined(snapshot(local), split)
 
 
+def _fftshift(sign: int, x: GlobalArray, *, axes: Any = None) -> Any:
+    axes = normal_axes(axes, x.ndim)
+    return _roll(x, shift=[sign * (x.shape[axis] // 2) for axis in axes], axis=axes)
+
+
+rule("fft.fftshift")(functools.partial(_fftshift, 1))
+rule("fft.ifftshift")(functools.partial(_fftshift, -1))
+
 _FROM_THE_ENDS = ("constant", "edge", "wrap", "reflect", "symmetric", "linear_ramp", "empty")
 
 
@@ -268,7 +276,7 @@ def _repeat(x: GlobalArray, *, repeats: Any, axis: Any = None) -> Any:
 
 @rule("repeat_each")
 def _repeat_each(x: Any, repeats: Any, *, axis: Any = None) -> Any:
-    if not isinstance(x, GlobalArray):
+    if not isinstance(x, GlobalArray) or not x.size:
         return NotImplemented
     x, axis = (x.ravel(), 0) if axis is None else (x, axis % x.ndim)
     if axis == x._split and np.shape(repeats) == (x.shape[axis],) != (1,):
@@ -304,7 +312,7 @@ def _kept_rows(x: GlobalArray, obj: Any, axis: int) -> Any:
 
 @rule("delete")
 def _delete(x: GlobalArray, *, obj: Any, axis: Any = None) -> Any:
-    x, axis = (x.ravel(), 0) if axis is None else (x, axis % x.ndim)
-    if axis != x._split or not x.size or (isinstance(obj, list) and not obj):
+    if not x.size or (isinstance(obj, list) and not obj):
         return NotImplemented
-    return x[along(axis, _kept_rows(x, obj, axis))]
+    x, axis = (x.ravel(), 0) if axis is None else (x, axis % x.ndim)
+    return x[along(axis, _kept_rows(x, obj, axis))] if axis == x._split else NotImplemented

@@ -52,7 +52,7 @@ def _histogram(
 ) -> Any:
     if isinstance(bins, str) or not isinstance(a, GlobalArray) or not a.size:
         return NotImplemented
-    bins = moving.whole(bins)
+    bins, a = moving.whole(bins), a.astype(np.uint8) if a.dtype == bool else a
     if range is None and not np.ndim(bins):
         range = a.min(), a.max()
     counts, _ = np.histogram(a._local, bins, range, weights=_part(a, weights))

@@ -59,6 +59,15 @@ def _compress(x: GlobalArray, keeps_basis: bool) -> tuple[Any, Any]:
     return short, expand_blocks
 
 
+def _inverse(r: Any) -> Any:
+    """The pseudo-inverse, for which columns that are merely small are not taken for zeros."""
+    scale = np.max(abs(r), 0)
+    scale = np.where(scale > 0, scale, 1)
+    is_regular = np.linalg.matrix_rank(r / scale) == len(r)
+    inverse = np.linalg.pinv(r / scale, rtol=None) / scale[:, None]
+    return np.where(is_regular, inverse, np.linalg.pinv(r, rtol=None))
+
+
 def _tall_qr(x: Any, keeps_basis: bool = True) -> tuple[Any, Any]:
     """`r`, and a function that multiplies by `q`.
 
@@ -66,22 +75,22 @@ def _tall_qr(x: Any, keeps_basis: bool = True) -> tuple[Any, Any]:
     """
     x = moving.split_along(x if x.dtype.kind in "fc" else x.astype(float), 0)
     width, fixed = x.shape[1], stop_gradient(x) if active_logs() else x
-    short, expand = _compress(fixed[width:], keeps_basis)
+    short, expand = _compress(fixed[width:], keeps_basis or bool(active_logs()))
     q, r = np.linalg.qr(np.concatenate([moving.whole(fixed[:width]), short]))
-    if active_logs():
-        # A part may be singular where the whole is not, and then has no gradient of its own. This
-        # is the same factorisation as a function of `x`, and adds zeros that carry the gradient.
-        near = x @ np.linalg.inv(r)
-        upper = _adjoint(np.linalg.cholesky(_adjoint(near) @ near))
-        changes = [y - stop_gradient(y) for y in (near @ np.linalg.inv(upper), upper @ r)]
-        whole = np.concatenate([q[:width], expand(q[width:])]) + changes[0] if keeps_basis else None
-        return r + changes[1], lambda y: whole if y is None else whole @ y
 
     def times_q(y: Any) -> Any:
         small = q if y is None else q @ y
         return _with_top(x, small[:width], expand(small[width:]))
 
-    return r, times_q
+    if not active_logs():
+        return r, times_q
+    # A part may be singular where the whole is not, and then has no gradient of its own. This is
+    # the same factorisation as a function of `x`, and adds zeros that carry the gradient.
+    basis = times_q(None)
+    near = basis + (x - fixed) @ _inverse(r)
+    moved = near @ np.linalg.inv(_adjoint(np.linalg.cholesky(_adjoint(near) @ near)))
+    basis, r = (y + (z - stop_gradient(z)) for y, z in [(basis, moved), (r, _adjoint(moved) @ x)])
+    return r, lambda y: basis if y is None else basis @ y
 
 
 def _with_top(x: GlobalArray, top: Any, rest: GlobalArray) -> GlobalArray:
@@ -140,7 +149,7 @@ def _lstsq(a: Any, b: Any, *, rcond: Any) -> Any:
     if not (_is_tall(both) and a.shape[1]):
         return NotImplemented
     # NumPy solves in double precision, whatever it is given.
-    dtype = both.dtype if both.dtype.kind in "fc" else np.dtype(float)
+    dtype = np.result_type(*[x.dtype if x.dtype.kind in "fc" else float for x in (a, b)])
     both = moving.split_along(both.astype(np.result_type(dtype, float), copy=False), 0)
     width = a.shape[1]
     if active_logs():  # Any orthonormal basis of the columns would do, but not their gradient.
@@ -167,15 +176,18 @@ def _pinv(x: GlobalArray, *, rcond: Any = 1e-15, hermitian: bool = False) -> Any
 
 
 @rule("linalg.matrix_rank")
-def _matrix_rank(x: GlobalArray) -> Any:
+def _matrix_rank(x: GlobalArray, *, tol: Any = None, rtol: Any = None) -> Any:
     if (s := _svdvals(x, hermitian=False)) is NotImplemented:
         return s
-    return np.count_nonzero(s > s[0] * max(x.shape) * np.finfo(s.dtype).eps, 0)
+    rtol = max(x.shape) * np.finfo(s.dtype).eps if rtol is None else rtol
+    return np.count_nonzero(s > (s[0] * rtol if tol is None else tol), 0)
 
 
 @rule("numpy.polyfit")
 def _polyfit(x: Any, y: Any, deg: int) -> Any:
-    powers = np.vander(operand(x) + 0.0, deg + 1)
+    if deg < 0 or np.ndim(x) != 1 or np.ndim(y) not in (1, 2) or not 0 < len(x) == len(y):
+        return NotImplemented
+    powers = np.vander(operand(x) + 0.0, int(deg) + 1)
     scale = np.linalg.vector_norm(powers, axis=0)
     found = np.linalg.lstsq(powers / scale, y, len(x) * np.finfo(powers.dtype).eps)[0]
     return (found.T / scale).T
@@ -191,11 +203,16 @@ def _convolve(a: Any, v: Any, *, mode: Any = "full") -> Any:
         return NotImplemented
     v = moving.whole(v)
     reach = np.size(v) - 1
-    widths = {"full": (reach, reach), "same": (reach - reach // 2, reach // 2), "valid": (0, 0)}
-    padded: Any = a if mode == "valid" else np.pad(a, widths[mode])
-    local, lengths = with_following_rows(padded, reach)
-    sums = np.convolve(local, v, "valid")
-    return joined(moving.rows_of(sums, 0, [0] * len(lengths), lengths), 0)  # type: ignore[arg-type]
+    widths = {"full": (reach, reach), "same": (reach - reach // 2, reach // 2)}
+    local, lengths = with_following_rows(a, reach)
+    sums: Any = np.convolve(local, v, "valid")
+    middle = joined(moving.rows_of(sums, 0, [0] * len(lengths), lengths), 0)
+    if mode == "valid" or not reach:
+        return middle
+    # Padding with zeros would make NaN of an infinite weight.
+    head, tail = (np.convolve(moving.whole(end), v) for end in (a[:reach], a[-reach:]))
+    before, after = widths[mode]
+    return np.concatenate([head[reach - before : reach], middle, tail[reach : reach + after]])
 
 
 @rule("correlate")

@@ -37,6 +37,8 @@ def _each_lane(function: Callable[[Any], Any], x: Any) -> Any:
 
 
 def _along(function: Callable[[Any], Any], x: Any, axis: int | None) -> Any:
+    if not x.size:
+        return NotImplemented
     x, axis = (x.ravel(), 0) if axis is None else (x, axis % x.ndim)
     if not _is_by_lanes(x, (axis,)):
         return NotImplemented
@@ -125,6 +127,11 @@ def _searchsorted(a: Any, keys: Any, sorter: Any, *, side: str) -> Any:
 def _isin(x: Any, among: Any, *, invert: bool = False, **_: Any) -> Any:
     if not isinstance(among, GlobalArray) or among.nbytes < moving.LARGE_BYTES or not among.size:
         return NotImplemented
+    if np.result_type(operand(x), among).kind == "f" and {
+        operand(x).dtype.kind,
+        among.dtype.kind,
+    } == {*"iu"}:
+        return NotImplemented  # A search would compare them as floats.
     among = np.sort(among, None)
     found = among[np.minimum(np.searchsorted(among, x), len(among) - 1)]
     return found != x if invert else found == x
@@ -144,7 +151,11 @@ def _unique(
     equal_nan: bool = True,
     sorted: bool = True,
 ) -> Any:
-    if (axis is not None and x.ndim > 1) or not x.size or x.dtype.kind not in "biufmMSU":
+    if (
+        (axis is not None and (x.ndim > 1 or axis not in (0, -1)))
+        or not x.size
+        or x.dtype.kind not in "biufmMSU"
+    ):
         return NotImplemented
     flat: Any = x.ravel()
     if not (return_index or return_inverse or return_counts or active_trace()):

@@ -184,7 +184,8 @@ def scan(op: Op, inputs: Sequence[Any], attrs: Attrs) -> Any:
     if combiner is None or (axis or 0) % x.ndim != x._split or not x.size:
         return NotImplemented
     axis, scanned = x._split, apply(op, x._local, **attrs)
-    if scanned.dtype.kind not in "biufc":
+    # These two drop the sign of every element but the very first.
+    if scanned.dtype.kind not in "biufc" or combiner in (np.gcd, np.hypot):
         return NotImplemented
     lasts = moving.whole(joined(scanned[along(axis, slice(-1, None))], axis))
     if combiner.identity is None:  # Then it is an extreme, which the first element leaves alone.

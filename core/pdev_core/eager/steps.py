@@ -38,6 +38,7 @@ _SECONDS_PER_OP = 20e-6
 _SECONDS_PER_ELEMENT = 2e-9
 _SECONDS_PER_FLOP = 5e-11
 _HUGE = 1 << 22
+_MOST_UNSTORED = 8  # A result that may never be stored can be so many times the machine's memory.
 _UNRULED_FACTOR = 10  # for ops of which nothing is known
 
 
@@ -133,9 +134,10 @@ def infer(op: Op, group: Group, operands: Operands, attrs: Attrs) -> Inferred:
             specs.append(spec_of(group, replicated, dtype, shapes, op.scalar))
             if op.shares == "never":
                 nbytes = max(map(math.prod, shapes)) * dtype.itemsize
-                machine.check_allocation(
-                    nbytes, f"{op.name} of shape {max(shapes)}", pool.memory_of(group)
-                )
+                memory = pool.memory_of(group) or machine.total_memory()
+                may_fuse = op.form.kind is Kind.ELEMENTWISE and _fuses_on(group)
+                if not may_fuse or nbytes > _MOST_UNSTORED * memory:
+                    machine.check_allocation(nbytes, f"{op.name} of shape {max(shapes)}", memory)
         elements = 0 if op.shares == "always" else elements + sum(spec.size for spec in specs)
     return specs, _SECONDS_PER_OP + elements * _SECONDS_PER_ELEMENT + flops * _SECONDS_PER_FLOP
 
@@ -174,10 +176,11 @@ def has_large_halves(op: Op, group: Group, operands: Operands) -> bool:
     return any(x.size >= LARGE for x in specs) and _are_fusible(specs) and _fuses_on(group)
 
 
-def _is_spread(operands: Operands, size: int | None) -> bool:
-    """Whether the result is a broadcast so large that it had better never be stored."""
-    sizes = [x.spec.size for x in operands if isinstance(x, Value)]
-    return size is not None and size >= max(_HUGE, 8 * max(sizes, default=size))
+def _huge_operands(operands: Operands, result: Spec, modes: Any) -> int | None:
+    """With none, the result is a broadcast that had better wait. An error cannot wait with it."""
+    if result.size < _HUGE or any(mode == "raise" for _, mode in modes or ()):
+        return None
+    return sum(8 * x.spec.size > result.size for x in operands if isinstance(x, Value))
 
 
 def make_step(op: Op, group: Group, operands: Operands, attrs: Attrs, key: tuple[Any, ...]) -> Step:
@@ -191,8 +194,10 @@ def make_step(op: Op, group: Group, operands: Operands, attrs: Attrs, key: tuple
     size = fused_size(op, group, operands, step.specs[0]) if step.specs else None
     # As a power of two, so that ops of other shapes share codes.
     rough = size and 1 << size.bit_length() - 1
-    code = Code(op.name, op.role, op.shipped, key[1], key[2], activity, size=rough)
-    step.code = code._replace(is_spread=_is_spread(operands, size)).encode()
+    huge = None if size is None or not step.spec else _huge_operands(operands, step.spec, key[2])
+    step.code = Code(
+        op.name, op.role, op.shipped, key[1], key[2], activity, True, rough, huge
+    ).encode()
     step.is_halved = has_large_halves(op, group, operands)
     pool.open(group)
     if op.prepare is not None:

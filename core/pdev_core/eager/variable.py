@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any, Self
 
 import numpy as np
@@ -56,7 +55,6 @@ class Variable(Tensor, metaclass=_AnyVariable):
         known_spec(tensor._value)
         self._value, self._views, self.trainable = tensor._value, None, trainable
 
-    @functools.wraps(__init__, ())  # For its signature. A subclass may have other parameters.
     def __new__(cls, initial: Any = None, *args: Any, **kwargs: Any) -> Any:
         if not isinstance(x := initial, GlobalArray):
             return super().__new__(cls)
@@ -66,6 +64,9 @@ class Variable(Tensor, metaclass=_AnyVariable):
                 "replicated one, pass device.replicate(x)."
             )
         return joined(Variable(x.local, *args, **kwargs), x.split)
+
+    # This gives the class its signature. A subclass may have other parameters.
+    __new__.__wrapped__ = __init__  # type: ignore[attr-defined]
 
     @property
     def _value(self) -> Value:

@@ -85,10 +85,14 @@ def _layout(x: Lazy) -> Layout:
     return x.shape, None if in_c_order else strides, x.dtype
 
 
+class _OverwrittenError(Exception):
+    """The write at this position must wait for a view of what its target held before."""
+
+
 class _Part:
     """The actions from `start` on that can be fused for inputs of one layout, or else one."""
 
-    def __init__(self, actions: Sequence[Action], start: int, run: Run) -> None:
+    def __init__(self, actions: Sequence[Action], start: int, end: int, run: Run) -> None:
         self._actions, self._arrays, self._given = actions, dict[int, Any](), dict[int, Any]()
         self._aliases: set[int] = set()  # The positions of views, and of other names for an array.
         self._first_nodes: list[int] = []
@@ -96,7 +100,7 @@ class _Part:
         self.is_compiled, self.work_so_far = False, 0.0
         stop = start
         with suppress(Exception), warnings.catch_warnings(action="error"):
-            while stop < len(actions):
+            while stop < end:
                 self._first_nodes.append(next(nodes.numbers))
                 self._note(stop, run)
                 stop += 1
@@ -146,9 +150,13 @@ class _Part:
         }
         needed |= {x for action in actions[positions.stop :] for x in action.operands}
         self.outs, self.after = list[int](), list[int]()
+        writes: dict[int, int] = {}
         for position in reversed(positions):
             role, out, operands, *_ = actions[position]
+            writes |= {out: position} if role is Role.WRITE else {}
             if role is Role.FREE or (out in needed and position in self._aliases):
+                if later := [writes[x] for x in operands if x in writes]:
+                    raise _OverwrittenError(min(later))
                 self.after.insert(0, position)
             elif out in needed:
                 self.outs.append(out)
@@ -237,8 +245,16 @@ class Stretch:
             is_due = start or work >= PLANNING_WORK * len(self._actions)
             if len(self._parts) > _MOST_LAYOUTS * len(self._actions):
                 self._parts.clear()
-            part = self._parts[key] = _Part(self._actions, start, run) if is_due else work
+            part = self._parts[key] = self._longest_part(start, run) if is_due else work
         return None if isinstance(part, float) else part
+
+    def _longest_part(self, start: int, run: Run) -> _Part:
+        end = len(self._actions)
+        while True:
+            try:
+                return _Part(self._actions, start, end, run)
+            except _OverwrittenError as error:
+                (end,) = error.args
 
     def run(self, run: Run) -> None:
         global _work_so_far

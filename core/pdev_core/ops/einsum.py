@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from pdev_core.base.arrays import Array
 from pdev_core.eager.placement import apply
 from pdev_core.model import forms
 from pdev_core.model.attributes import per_rank
@@ -20,10 +21,48 @@ from pdev_core.ops.arranging import sent_back
 from pdev_core.ops.fitting import FIT
 
 LETTERS = string.ascii_uppercase + string.ascii_lowercase  # in the order of NumPy's numbers
+_WORTH_BLAS = 1 << 20  # The product of the operands' sizes.
 
 
 def _einsum(*operands: Any, subscripts: str, **attrs: Any) -> Any:
+    if _is_matrix_product(operands, subscripts, attrs):
+        (left, right), output = _spelled_out(subscripts, operands)
+        return _by_matmul(*operands, left, right, output)
     return np.einsum(subscripts, *operands, **attrs)
+
+
+def _is_matrix_product(operands: Operands, subscripts: str, attrs: dict[str, Any]) -> bool:
+    """Whether it is a stack of them, large enough for BLAS to gain on NumPy's own loops."""
+    if len(operands) != 2 or attrs.keys() - {"optimize"}:
+        return False
+    if not all(type(x) is np.ndarray and x.dtype.char in "fdFD" for x in operands):
+        return False
+    if operands[0].size * operands[1].size < _WORTH_BLAS:
+        return False
+    (left, right), output = _spelled_out(subscripts, operands)
+    a, b = (dict(zip(term, x.shape)) for term, x in zip((left, right), operands))
+    is_plain = len(a) == len(left) and len(b) == len(right) and a.keys() ^ b.keys() <= {*output}
+    free = [n for label, n in (a | b).items() if label in a.keys() ^ b.keys()]
+    is_summed = bool(a.keys() & b.keys() - {*output})
+    return is_plain and is_summed and a | b == b | a and math.prod(free) >= 16
+
+
+def _by_matmul(a: Array, b: Array, left: str, right: str, output: str) -> Array:
+    batch = [label for label in output if label in left and label in right]
+    summed = [label for label in left if label not in output]
+    rows, columns = ([x for x in output if x not in other] for other in (right, left))
+    lengths = dict(zip(left + right, a.shape + b.shape))
+
+    def stacked(x: Array, term: str, *groups: list[str]) -> Array:
+        moved = x.transpose([term.index(label) for group in (batch, *groups) for label in group])
+        merged = [math.prod(lengths[label] for label in group) for group in groups]
+        return moved.reshape(*moved.shape[: len(batch)], *merged)
+
+    with np.errstate(all="ignore"):  # NumPy's einsum reports none.
+        product = stacked(a, left, rows, summed) @ stacked(b, right, summed, columns)
+    labels = batch + rows + columns
+    shaped: Array = product.reshape([lengths[label] for label in labels])
+    return shaped.transpose([labels.index(label) for label in output])
 
 
 def _explicit(*ranks: int, subscripts: str, **_: Any) -> str:

@@ -45,7 +45,7 @@ class Code(NamedTuple):
     activity: str = spans.OP  # What a profile files it under.
     is_call: bool = True  # Whether a profile counts it, or it only serves another command.
     size: int | None = None  # For an op that may fuse, about how many elements it works on.
-    is_spread: bool = False  # Whether its result is a broadcast, far larger than its inputs.
+    huge_operands: int | None = None  # If its result is huge, how many of those are about as large.
 
     def encode(self) -> bytes:
         return pickle.dumps(tuple(self))

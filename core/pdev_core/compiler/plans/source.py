@@ -112,7 +112,7 @@ class Source:
             elif x in used:
                 self._line(f"{_name(x)} = holder[keys[{place}]]")
         collectives = [step for step in steps if step.kind == kinds.COLLECTIVE]
-        family = defaultdict(list)
+        family = defaultdict[int, list[int]](list)
         for step, ending in zip(steps, endings):
             if step.kind == kinds.FUSED:
                 dying = [x for root in ending if root not in leaving for x in family.pop(root, ())]

@@ -54,7 +54,7 @@ def _in_blocks(formula: Callable[..., Array], x: Any, /, **attrs: Any) -> Array:
     dtype = float_dtype(x)
     with np.errstate(over="ignore", under="ignore"):
         if type(x) is Lazy:
-            return formula(x.astype(dtype, "C"), **attrs)  # type: ignore[arg-type]
+            return formula(x.astype(dtype, "C"), **attrs)
         flat, result = np.ravel(x), np.empty(np.size(x), dtype)
         for start in range(0, flat.size, _BLOCK):
             block = flat[start : start + _BLOCK].astype(working(dtype), copy=False)

@@ -60,7 +60,7 @@ def floats_like(x: Any, /, *others: Any, **attrs: Any) -> Outline:
 
 def masked(g: Array, keep: Any) -> Any:
     """`np.where(keep, g, 0)`, several times faster. As floats, an infinite `g` times 0 is NaN."""
-    if g.itemsize > 8 or type(g) is Lazy:
+    if g.itemsize > 8 or isinstance(g, Lazy):
         return np.where(keep, g, 0)
     return np.multiply(g.view(f"i{g.itemsize}"), keep).view(g.dtype)
 

@@ -28,9 +28,7 @@ class Loop:
         self._poller = select.poll()
         self._poller.register(self._channel.fd, select.POLLIN)
         self._sending = threading.Lock()
-        self._backlog: Any = (
-            None  # It is made for the first large op, which many workers never get.
-        )
+        self._backlog: Any = None  # It is made for the first large op, which may never come.
         self._warned: set[tuple[Any, ...]] = set()
         self._trim_malloc = getattr(ctypes.CDLL(None), "malloc_trim", None)
 
@@ -79,7 +77,7 @@ class Loop:
         self.send(("ready",))
         while True:
             if self._backlog and self._backlog.commands and not self._poller.poll(_PATIENCE):
-                self._backlog.run_idle()
+                self._backlog.run()
             self._wait()
             for message in reserve.spending(self._channel.receive):
                 if message:
@@ -92,8 +90,8 @@ class Loop:
         member = here.members.get(number) or self._add_member(number)
         is_waiting = self._backlog and self._backlog.commands
         if is_waiting and commands[0][1] == MARK:
-            self._backlog.run_closed()
-        elif is_waiting or observing.observer is not None:
+            self._backlog.run(may_wait=True)
+        elif is_waiting or member.values.deferred or observing.observer is not None:
             return self._defer(member, commands)
         here.member = member
         if rest := member.execute(commands, may_wait=True):
@@ -109,9 +107,10 @@ class Loop:
     def _forget_caller(self) -> None:
         """A cluster's caller has gone. An empty message says so, and is the answer too."""
         if self._backlog:  # Peers may be waiting in one of its collectives.
-            self._backlog.run_all()
+            self._backlog.run()
         for member in here.members.values():
             member.values.clear()
+            member.values.deferred.clear()
         here.members.clear()
         self._backlog = None
         self._warned.clear()

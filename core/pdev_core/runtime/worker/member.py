@@ -36,16 +36,21 @@ from pdev_core.runtime.system import reserve
 Runner = Callable[[Any, Any], None]  # It takes a command's `out` and its operands.
 
 
-class _Values(dict[Any, Any]):
+class Values(dict[Any, Any]):
     def __init__(self) -> None:
         self.failed: dict[Any, Failure] = {}
+        self.deferred: dict[Any, Callable[[], None]] = {}  # Each of these stores its value.
         self.device = ""
 
     def fail(self, id: int, failure: Failure) -> None:
         self.pop(id, None)
+        self.deferred.pop(id, None)
         self.failed[id] = failure
 
     def __missing__(self, id: int) -> Any:
+        if id in self.deferred:
+            self.deferred.pop(id)()
+            return self[id]
         if id not in self.failed:
             raise DeviceLostError(
                 f"this tensor's part on {self.device} was lost with a worker that has since been "
@@ -63,7 +68,7 @@ class Member:
         self.names: tuple[str, ...] = ()
         self.addresses: tuple[int, ...] = ()  # These are pids, or ranks in a cluster.
         self.link: Link | None = None
-        self.values = _Values()
+        self.values = Values()
         self.send = send
         self.running: Packed | None = None
         # By command, the replicated values that it failed to make or to write. Peers may not have.
@@ -91,6 +96,7 @@ class Member:
             if code == FREE:
                 if values.pop(out, values) is values:
                     values.failed.pop(out, None)
+                    values.deferred.pop(out, None)
                 continue
             self.running = command
             try:
@@ -203,6 +209,7 @@ class Member:
         def replace(out: Any, operands: Any) -> None:
             values[out] = kernel(*inputs(operands[1:]))
             values.failed.pop(out, None)
+            values.deferred.pop(out, None)
 
         def keep(out: Any, operands: Any) -> None:
             values[out] = kernel(*inputs(operands))

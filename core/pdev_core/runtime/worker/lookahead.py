@@ -1,0 +1,89 @@
+"""Looking ahead in a worker's commands, for the next stretch that may run as one kernel."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any, NamedTuple
+
+from pdev_core.model.op import COLLECTIVE, COMPUTE, LARGE, LONGEST_STRETCH, REPLACE, WRITE, WRITES
+from pdev_core.runtime.protocol import FREE, Code, Packed
+
+_MOST_WORK = 1 << 30  # The elements of a stretch, which is all that may lag behind a mark.
+
+
+class Facts(NamedTuple):
+    name: str
+    role: str
+    size: int | None  # It is None for an op that does not fuse.
+    huge_operands: int | None
+    has_plain_operands: bool  # Whether they show all the values that it reads.
+
+
+@functools.lru_cache(4096)
+def _facts(encoded: bytes) -> Facts:
+    if encoded == FREE:
+        return Facts("free", "", 0, None, True)
+    code = Code.decode(encoded)
+    is_op = code.role in (COMPUTE, COLLECTIVE, WRITE, REPLACE) or code.size is not None
+    return Facts(code.name, code.role, code.size, code.huge_operands, is_op)
+
+
+def facts_of(command: Packed) -> Facts:
+    """A long code carries data, which must not be kept."""
+    code = command[1]
+    return _facts(code) if len(code) < 4096 else _facts.__wrapped__(code)
+
+
+def reads_of(command: Packed) -> list[int]:
+    return [x for x in command[3] if type(x) is int]
+
+
+class Found(NamedTuple):
+    before: list[Packed]  # These need nothing of the stretch, and so run first.
+    stretch: list[Packed]
+    stop: int | None  # Where the rest starts, or None if later commands may still join.
+
+
+def first_stretch(commands: Sequence[Packed], deferred: Collection[int]) -> Found:
+    before: list[Packed] = []
+    stretch: list[Packed] = []
+    made, touched = set[Any](), set[Any]()
+    count, work = 0, 0
+    for place, command in enumerate(commands):
+        _, code, out, _, _ = command
+        if code == FREE:
+            (stretch if out in touched else before).append(command)
+            continue
+        _, role, size, _, has_plain_operands = facts_of(command)
+        is_full = count >= LONGEST_STRETCH or work >= _MOST_WORK
+        if stretch and (is_full or not has_plain_operands):
+            return Found(before, stretch, place)
+        reads = reads_of(command) if has_plain_operands else []
+        follows = not made.isdisjoint(reads) or (role in WRITES and out in touched)
+        is_near = not size and any(x in touched or x in deferred for x in reads)
+        if size is not None and (size >= LARGE or follows or is_near):
+            stretch.append(command)
+            made.add(out)
+            touched.update(reads, [out])
+            count, work = count + 1, work + size
+        elif follows:
+            return Found(before, stretch, place)
+        else:
+            before.append(command)
+    return Found(before, stretch, None)
+
+
+def take_frees(stretch: list[Packed], later: Iterable[Packed]) -> list[Packed]:
+    """Move to the stretch the frees of its values that nothing reads first. Returns the rest."""
+    unread = {x for command in stretch for x in (command[2], *reads_of(command))}
+    rest = []
+    for command in later:
+        if command[1] == FREE and command[2] in unread:
+            stretch.append(command)
+            continue
+        if unread:
+            is_plain = facts_of(command).has_plain_operands
+            unread = unread.difference(reads_of(command)) if is_plain else set()
+        rest.append(command)
+    return rest

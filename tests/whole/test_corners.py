@@ -1,0 +1,39 @@
+"""Rare calls on global arrays, which may gather. NumPy is the judge."""
+
+# ruff: noqa: E501
+
+import numpy as np
+import pytest
+from whole_tools import compare, cut, layouts, quietly
+
+from helpers import distinct
+from numpy_api.test_numpy_dispatch import each_line, outcome
+
+CORNERS = """
+np.repeat(e, 2), np.delete(e, []), np.sort(e, None), np.argsort(e, None), np.diag(e), np.diag(e[:, 0])
+np.concatenate([e, e], None), np.cumsum(e), np.roll(e, 1), np.unique(e), np.tile(e, 2), np.append(e, e)
+np.isin(big, big.astype("u8") + 1), np.isin(big.astype("u8"), big), np.gcd.accumulate(-big), np.hypot.accumulate(-abs(v))
+np.histogram(v > 0), np.linalg.cond(x), np.intersect1d(big, big[2:], return_indices=True)
+"""
+
+
+@each_line(CORNERS)
+def test_corners(snippet, monkeypatch):
+    monkeypatch.setattr("pdev_collectives.whole.moving.LARGE_BYTES", 1)
+    monkeypatch.setattr("pdev_collectives.whole.moving.warn", lambda *_: None)
+    inputs = {
+        "e": np.empty((0, 3)),
+        "big": 2**62 + 6 * np.arange(7),
+        "v": distinct((7,)),
+        "x": distinct((7, 3)),
+    }
+    expected = quietly(outcome, snippet, dict(inputs))
+    for device, rng in layouts(snippet, 3):
+        variables = {name: cut(device, array, rng) for name, array in inputs.items()}
+        compare(quietly(outcome, snippet, variables), expected)
+
+
+@pytest.mark.parametrize("call", [lambda v: np.unique(v, axis=3), lambda v: np.polyfit(v, v, -1)])
+def test_bad_arguments(device, call):
+    with pytest.raises(ValueError, match=r"axis 3|deg >= 0"):
+        device.gather(call(device.distribute(distinct((7,)))))
