@@ -84,7 +84,9 @@ def assert_bits(got, expected, note=""):
 def with_warnings(function, *args):
     with warnings.catch_warnings(record=True, action="always") as caught:
         results = function(*args)
-    return results, {(re.sub(r"\W+on cpu:.*", "", str(x.message)), x.lineno) for x in caught}
+    texts = [re.sub(r"\W+on cpu:.*", "", str(x.message)) for x in caught]
+    # NumPy itself gives a line of its own for a method that reduces.
+    return results, {(text, "reduce" in text or x.lineno) for text, x in zip(texts, caught)}
 
 
 def check(device, function, *arrays, mode="traced", same_warnings=True, note=""):

@@ -170,3 +170,23 @@ def test_generated_programs(keen, batch, mode):
         function, arrays, source = generated(seed)
         compiled += check(keen, function, *arrays, mode=mode, same_warnings=False, note=source) > 0
     assert compiled > count // 2
+
+
+@pytest.mark.parametrize("dtype", "fd")
+def test_sums_of_short_rows(keen, dtype):
+    rng = np.random.default_rng(0)
+    for length in (5, 7, 8, 9, 15, 16, 23, 32, 127, 128, 129):
+        x = values(rng, large(length), np.dtype(dtype), 0.002)
+        x[0] = -0.0
+        assert check(keen, lambda x: [(x * 1).sum(-1)], x), length
+
+
+@pytest.mark.parametrize(
+    "subscripts",
+    ["bqd,bkd->bqk", "bqd,bkd->kbq", "...qd,...kd->...qk", "bqd,bkd->qk", "abc,adc", "bqd,bqd->b"],
+)
+def test_einsum_that_is_a_matrix_product(device, subscripts):
+    a, b = np.random.default_rng(0).normal(size=(2, 3, 40, 24))
+    got = device.unpack(np.einsum(subscripts, device.pack([a, a]), b.astype("f4")))[1]
+    expected = np.einsum(subscripts, a, b.astype("f4"))
+    np.testing.assert_allclose(got, expected, atol=1e-12, strict=True)

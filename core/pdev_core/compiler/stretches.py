@@ -64,11 +64,10 @@ def _closed(nodes: Sequence[tuple[Node, int]], later: set[int], cut_by: Any) -> 
 
 def in_stretches(program: Program, constants: set[int]) -> list[Node | Stretch]:
     """A node that needs nothing of the open stretch goes before it, and leaves it open."""
-    nodes = [half for node in program.nodes for half in _in_halves(node)]
     order: list[Any] = []
     members: list[tuple[Node, int]] = []
     made, constants = set[int](), set(constants)
-    for node in nodes:
+    for original, node in [(x, half) for x in program.nodes for half in _in_halves(x)]:
         reads = {x.id for x in names_in(node.inputs)}
         size, follows = _size(node), not made.isdisjoint(reads)
         if constants >= reads:  # A plan computes it once.
@@ -77,7 +76,7 @@ def in_stretches(program: Program, constants: set[int]) -> list[Node | Stretch]:
         is_large_view = size == 0 and node.outputs[0].spec.size >= LARGE
         joins = size is not None and (size >= LARGE or follows or is_large_view)
         if (follows and not joins) or len(members) >= LONGEST_STRETCH:
-            order.append((members, node))
+            order.append((members, original))
             members, made = [], set()
         if joins and size is not None:
             members.append((node, size))

@@ -23,6 +23,7 @@ from pdev_core.fusion.loops import FIXED, OUTER_LOOPS, PACKED, Body, Term
 # The table has the loops' lengths, these four, the accesses, and then NumPy's loop for each term.
 STRIP, PITCH, MASK, READER = range(OUTER_LOOPS + 1, OUTER_LOOPS + 5)
 _ACCESSES, _ACCESS = READER + 1, OUTER_LOOPS + 3  # Each has its array, its offset and its strides.
+_LANES, _BLOCK = 8, 128  # NumPy sums up to a block of floats in lanes, which it joins in pairs.
 _CALLS = (loops.CALL, loops.ROW)
 _COMMITS = (loops.OVERWRITE, loops.ACCUMULATE, loops.FEED)
 
@@ -297,7 +298,14 @@ class _Function(Text):
                 first, count = self.load(row, term.dtype, 1), self.let(f"sub i64 {count}, 1")
                 row = self._moved(row, "1", size)
             self.store(first, result, term.dtype, 1)
-            self._call_loop(place, count, (result, 0), (row, size), (result, 0))
+            is_short = "false"
+            if term.name == "add" and term.dtype[0] == "f":
+                beyond = self.let(f"sub i64 {count}, {_LANES}")
+                is_short = self.let(f"icmp ule i64 {beyond}, {_BLOCK - _LANES}")
+                with self._if(is_short):
+                    self._write_short_sum(row, result, term.dtype)
+            with self._if(self.let(f"xor i1 {is_short}, true")):
+                self._call_loop(place, count, (result, 0), (row, size), (result, 0))
         else:
             arguments: list[tuple[str, object]] = []
             for x, is_scalar in zip(term.operands, term.scalars):
@@ -308,6 +316,31 @@ class _Function(Text):
             self._call_loop(place, count, *arguments, (result, size))
         if not self._varies[place]:
             self._scalars[place] = self.load(result, term.dtype, 1)
+
+    def _write_short_sum(self, row: str, result: str, dtype: str) -> None:
+        """It adds in NumPy's order, for a row so short that the call would cost more."""
+
+        def add_to(total: str, value: str, width: int) -> None:
+            operands = [self.load(total, dtype, width), value]
+            self.store(arithmetic.apply(self, "add", operands, dtype, width), total, dtype, width)
+
+        kind, whole = vector(dtype, _LANES), self.let(f"and i64 {self._count}, {-_LANES}")
+        total = f"%total{len(self._head)}"
+        self._head += [f"{total}.lanes = alloca {kind}", f"{total} = alloca {vector(dtype, 1)}"]
+        self.store(self.load(row, dtype, _LANES), f"{total}.lanes", dtype, _LANES)
+        with self._loop(whole, _LANES, str(_LANES)) as at:
+            add_to(
+                f"{total}.lanes", self.load(self._in_slot(row, at, dtype), dtype, _LANES), _LANES
+            )
+        lanes = self.load(f"{total}.lanes", dtype, _LANES)
+        sums = [self.let(f"extractelement {kind} {lanes}, i32 {i}") for i in range(_LANES)]
+        while len(sums) > 1:
+            pairs = zip(sums[::2], sums[1::2])
+            sums = [arithmetic.apply(self, "add", pair, dtype, 1) for pair in pairs]
+        self.store(sums[0], total, dtype, 1)
+        with self._loop(self._count, 1, whole) as at:
+            add_to(total, self.load(self._in_slot(row, at, dtype), dtype, 1), 1)
+        add_to(result, self.load(total, dtype, 1), 1)
 
     # Commits, which must happen once for each element
 

@@ -86,8 +86,12 @@ SEARCHSORTED = define(
 )
 
 
-def _keeping_input(function: Function, *inputs: Any, **attrs: Any) -> Any:
-    return function(*inputs, **attrs | {"overwrite_input": False})  # other tensors may share it
+def _order_statistic(function: Function, x: Array, *q: Any, **attrs: Any) -> Any:
+    """Other tensors may share `x`. For an empty one, NumPy's nan forms forget the axes of `q`."""
+    result = function(x, *q, **attrs | {"overwrite_input": False})
+    if q and not x.size and function.__name__.startswith("nan"):
+        return np.broadcast_to(result, np.shape(q[0]) + np.shape(result)).copy()
+    return result
 
 
 def _between_ranks(name: str) -> Function:
@@ -121,7 +125,7 @@ for _name in ("median", "quantile", "percentile", "nanmedian", "nanquantile", "n
         forms.along() if _inputs == 1 else Form(Kind.ALONG_AXIS, _quantile_axes),
         _quantile_rule,
         inputs=_inputs,
-        kernel=functools.partial(_keeping_input, getattr(np, _name)),
+        kernel=functools.partial(_order_statistic, getattr(np, _name)),
         gradient=(_between_ranks(_name), missing(f"the q of {_name}"))[:_inputs],
     )
 

@@ -8,10 +8,13 @@ from typing import Any
 import numpy as np
 
 from pdev_core.base.trees import substitute
+from pdev_core.compiler import passes
+from pdev_core.compiler.stretches import Stretch, in_stretches
 from pdev_core.model.attributes import Dimension, PerDevice
 from pdev_core.model.op import NOTE, Op
 from pdev_core.model.program import Name, Program, free_names, subprograms
-from pdev_core.model.values import Value
+from pdev_core.model.scalars import Scalar
+from pdev_core.model.values import Traced, Value
 from pdev_core.tracing.shapes.guesses import shape_of
 
 
@@ -26,6 +29,19 @@ def _outline(x: Any) -> str:
 class _Text(str):
     def __repr__(self) -> str:
         return str(self)
+
+
+def _fusion_notes(program: Program) -> dict[int, str]:
+    """For the id of a result, the stretch that its op is fused in, or the one that it cuts."""
+    names = free_names(program.nodes, ())
+    constants = {x.id for x in names if type(x) not in (Traced, Scalar)}
+    items = in_stretches(passes.optimise(program), constants)
+    notes: dict[int, str] = {}
+    for number, stretch in enumerate([x for x in items if isinstance(x, Stretch)], 1):
+        notes |= {node.outputs[0].id: f"  # fused {number}" for node in stretch.nodes}
+        if stretch.cut_by is not None:
+            notes |= {x.id: f"  # ends fused {number}" for x in stretch.cut_by.outputs}
+    return notes
 
 
 class _Lister:
@@ -48,6 +64,7 @@ class _Lister:
         return _Text(x.name if isinstance(x, Op) else x)
 
     def lines(self, program: Program) -> Iterator[str]:
+        notes = _fusion_notes(program)
         for node in program.nodes:
             if node.op.role == NOTE:
                 continue
@@ -55,7 +72,8 @@ class _Lister:
             arguments = [*map(self.name, node.inputs)]
             arguments += [f"{key}={x!r}" for key, x in attrs.items() if key != "programs"]
             results = f"{self.typed(node.outputs)} = " if node.outputs else ""
-            yield f"{results}{node.op.name}({', '.join(arguments)})"
+            note = notes.get(node.outputs[0].id, "") if node.outputs else ""
+            yield f"{results}{node.op.name}({', '.join(arguments)}){note}"
             for inner in subprograms(node):
                 yield f"  with {', '.join(map(self.name, inner.inputs)) or 'nothing'}:"
                 yield from (f"    {line}" for line in self.lines(inner))
