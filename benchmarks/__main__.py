@@ -13,10 +13,10 @@ from benchmarks import studies, timing
 from benchmarks.rows import ROWS, Row
 from benchmarks.workloads import DEVICES
 
-PEERS = ["jax", "mpi4py", "tensorflow", "torch", "joblib", "dask"]
+PEERS = ["jax", "mpi4py", "tensorflow", "torch", "joblib", "dask", "numba"]
 IMPLEMENTATIONS = ["ours", "hand", *PEERS, "numpy", "serial", "limit"]
 OPTIONAL = ["tensorflow", "torch"]
-SUITES = ["memory", "growth", "checkpoints"]
+SUITES = ["memory", "compiling", "growth", "checkpoints"]
 
 Named = TypeVar("Named", Row, studies.Study)
 

@@ -18,6 +18,7 @@ class Program(NamedTuple):
     run: Callable[..., Any]
     by_hand: Callable[..., Any] | None = None  # It takes `pdev` in place of a namespace.
     whole: tuple[int, ...] = ()
+    passes: int = 1  # How often even the best code reads the inputs, a step at a time.
 
 
 def assign(u: Array, index: Any, value: Array) -> Array:
@@ -165,9 +166,13 @@ def _random(*shapes: Any, dtype: Any = float, plus: float = 0) -> Callable[[Any]
 _SINGLE = functools.partial(_random, dtype=np.float32)
 
 FUSIBLE = {
-    "jacobi": Program(_SINGLE((2048, 2048)), jacobi, jacobi_by_hand),
-    "heat": Program(_random((160,) * 3), heat, lambda pdev, u: _keeping_ends(pdev, u, _heated)),
-    "water": Program(_random(*[(1500, 1500)] * 3, plus=1), shallow_water, shallow_water_by_hand),
+    "jacobi": Program(_SINGLE((2048, 2048)), jacobi, jacobi_by_hand, passes=10),
+    "heat": Program(
+        _random((160,) * 3), heat, lambda pdev, u: _keeping_ends(pdev, u, _heated), passes=10
+    ),
+    "water": Program(
+        _random(*[(1500, 1500)] * 3, plus=1), shallow_water, shallow_water_by_hand, passes=3
+    ),
     "options": Program(
         _random(*[4_000_000] * 3, plus=0.5), black_scholes, _as_it_is(black_scholes)
     ),
@@ -212,12 +217,13 @@ def _symmetric(rng: Any) -> list[Array]:
 
 
 PRODUCTS = {
-    "covariance": Program(_random((500_000, 64)), covariance, covariance_by_hand),
+    "covariance": Program(_random((500_000, 64)), covariance, covariance_by_hand, passes=3),
     "logistic": Program(
         _random((500_000, 64), 500_000, 64, plus=-0.5),
         logistic,
         lambda pdev, *inputs: pdev.all_reduce(logistic(np, *inputs)),
         (2,),
+        passes=2,
     ),
     "cg": Program(
         _symmetric,
@@ -225,6 +231,7 @@ PRODUCTS = {
         lambda pdev, a, b: _solved(
             a, b, lambda a, p: a @ pdev.all_gather(p, 0), lambda p, q: pdev.all_reduce(p @ q)
         ),
+        passes=10,
     ),
 }
 
@@ -258,6 +265,7 @@ ALGORITHMS = {
     "svd": Program(lambda rng: [rng.standard_normal((500_000, 64)) * np.arange(1, 65)], svd),
     "fft2": Program(_random((4096, 4096)), lambda xp, x: xp.fft.fft2(x)),
 }
+IN_NUMBA = ("jacobi", "heat", "options", "adamw")  # It does not compile the others.
 EXACT_IN_DASK = ("unique", "histogram", "cumsum", "mean-by-key", "svd")
 PROGRAMS = {**FUSIBLE, **PRODUCTS, **ALGORITHMS}
 FILE_SHAPE = (32_768, 4096)  # A gibibyte of float64.

@@ -59,8 +59,9 @@ def _program(
     name: str, mode: str, against: tuple[str, ...], bound: float, goal: Goal | None
 ) -> Row:
     arguments = {"name": name, "mode": mode}
+    beside = ("serial", "limit", *["numba"] * (name in programs.IN_NUMBA)) * (mode == "traced")
     return Row(
-        f"{mode}-{name}", "program", programs.answer, against, (), bound, arguments, goal=goal
+        f"{mode}-{name}", "program", programs.answer, against, beside, bound, arguments, goal=goal
     )
 
 
@@ -96,16 +97,21 @@ ROWS = [
     _all_reduce("run_all_reduce", "1MiB", MPI),
     _all_reduce("run_all_reduce", "64MiB", MPI),
     _row("empty-run", ("joblib",), bound=0.25),
-    _mlp("eager-small-mlp", "eager_mlp", MPI, bound=10, beside=TF + TORCH),
+    _mlp("eager-small-mlp", "eager_mlp", MPI, bound=5, beside=TF + TORCH),
     _mlp("eager-large-mlp", "eager_mlp", MPI, beside=TF + TORCH),
     _mlp(
-        "traced-small-mlp", "traced_mlp", JAX + MPI, bound=1, beside=TF, goal=Goal(("limit",), 1.5)
+        "traced-small-mlp",
+        "traced_mlp",
+        JAX + MPI,
+        bound=0.7,
+        beside=TF,
+        goal=Goal(("limit",), 1.5),
     ),
     _mlp(
         "traced-large-mlp",
         "traced_mlp",
         JAX + MPI,
-        bound=0.9,
+        bound=0.95,
         beside=TF + TORCH,
         goal=Goal(("limit",), 1.1),
     ),

@@ -7,7 +7,7 @@ import os
 
 import numpy as np
 
-from benchmarks import workloads
+from benchmarks import programs, workloads
 from benchmarks.case import Case
 from benchmarks.workloads import LEARNING_RATE, Array
 
@@ -67,3 +67,21 @@ def traced_mlp(widths: tuple[int, ...], rows: int) -> Case:
         return workloads.trained_mlp(widths, *workloads.mlp_batch(device, widths, rows), calls)
 
     return Case(run, lambda *_: parameters, answer=answer)
+
+
+def program(name: str, mode: str) -> Case:
+    """The memory's bandwidth: each pass reads a share of the inputs, and writes one of the results."""
+    inputs, results = (
+        [np.array_split(x.ravel(), workloads.DEVICES)[RANK].copy() for x in arrays]
+        for arrays in (programs.inputs(name), programs.answer(0, 0, name))
+    )
+    copied = [(x, y) for x, y in zip(inputs, results) if (x.shape, x.dtype) == (y.shape, y.dtype)]
+
+    def run(calls: int) -> None:
+        for _ in range(calls * programs.PROGRAMS[name].passes):
+            for x, y in copied:
+                np.copyto(y, x)
+            for x in inputs[len(copied) :]:
+                x.view(np.uint32).max()
+
+    return Case(run, lambda *_: [], answer=lambda *_, **__: [])

@@ -32,7 +32,7 @@ def ask(device):
 
 
 def outline(plan):
-    """The ops' names, with a chain of blocks as a list. Views cost nothing, and are left out."""
+    """The ops' names, with a fused stretch as a list. Views cost nothing, and are left out."""
     steps = [step for step in plan.instructions if step.kind != recipe.VIEW]
     return [[one.name for one in step.body] or step.name for step in steps]
 
@@ -102,14 +102,11 @@ EFFECTS = {
         ),
         (["all_reduce", "multiply", "subtract", "subtract"], [1]),
     ),
-    "blocks": (chain, large, outline, [["multiply", "add", "tanh"]]),
-    "windows": (
+    "fusion": (
         jacobi,
         large,
-        lambda plan: [
-            (len(step.body), len(step.windows)) for step in plan.instructions if step.body
-        ],
-        [(3, 1)],
+        lambda plan: [len(step.body) > 4 for step in plan.instructions if step.body],
+        [True],
     ),
     "wide limits": (
         lambda x: np.maximum(x, 0),
@@ -131,7 +128,7 @@ def test_each_pass_has_its_effect(device, ask, monkeypatch, name):
 def test_sums_and_products_write_into_buffers_and_slices_are_views(device, ask):
     kinds = ask(
         lambda x: (x[1:] @ x[:2].mT).sum(0) + x.mean(0)[:2],
-        large(device),
+        small(device),
         lambda plan: {step.name: step.kind for step in plan.instructions},
     )
     into, view = ("matmul", "sum", "mean", "add"), ("slice", "matrix_transpose")

@@ -8,7 +8,7 @@ import pytest
 
 import parallel_device as pdev
 from autodiff.rule_cases import CASES
-from helpers import assert_same, distinct
+from helpers import assert_same, distinct, run_python
 from pdev_collectives.ops.statistics import root
 from pdev_core.eager import dispatch
 from pdev_core.model import forms
@@ -175,3 +175,20 @@ def test_unusual_axes_are_traced(device, call):
 
 def test_an_array_among_the_attributes_makes_a_call_opaque():
     assert OPS["nan_to_num"].form.axes((2,), (2,), {"nan": np.ones(3)}) == (("__",), ("__",))
+
+
+def test_no_two_ops_have_one_name():
+    source = """
+from pdev_core.model import op
+
+class Table(dict):
+    def __setitem__(self, name, value):
+        assert name not in self, name
+        super().__setitem__(name, value)
+
+op.OPS = Table()
+import parallel_device as pdev
+[getattr(pdev, name) for name in dir(pdev)]
+print(len(op.OPS))
+"""
+    assert int(run_python("-c", source).stdout) > 400

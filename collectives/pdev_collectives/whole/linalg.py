@@ -6,6 +6,7 @@ parallel and sequential QR and LU factorizations", 2012).
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -64,8 +65,8 @@ def _inverse(r: Any) -> Any:
     scale = np.max(abs(r), 0)
     scale = np.where(scale > 0, scale, 1)
     is_regular = np.linalg.matrix_rank(r / scale) == len(r)
-    inverse = np.linalg.pinv(r / scale, rtol=None) / scale[:, None]
-    return np.where(is_regular, inverse, np.linalg.pinv(r, rtol=None))
+    pinv = functools.partial(np.linalg.pinv, rtol=float(len(r) * np.finfo(r.dtype).eps))
+    return np.where(is_regular, pinv(r / scale) / scale[:, None], pinv(r))
 
 
 def _tall_qr(x: Any, keeps_basis: bool = True) -> tuple[Any, Any]:

@@ -129,9 +129,10 @@ def define(
     rule: Callable[..., Any] | None = None,
     **properties: Any,
 ) -> Op:
-    """Declare an op, and enter it in the table. Most kinds of form come with a shape rule."""
-    if name in OPS:
-        raise ValueError(f"there is already an op named {name!r}")
+    """Declare an op, and enter it in the table. Most kinds of form come with a shape rule.
+
+    A name may come again, since an import that ran out of memory is repeated.
+    """
     if rule is None and form.kind in rules.USUAL:
         rule = rules.USUAL[form.kind](kernel)
     op = OPS[name] = Op(name, kernel, form, rule, **properties)

@@ -27,7 +27,7 @@ _WORTH_BLAS = 1 << 20  # The product of the operands' sizes.
 def _einsum(*operands: Any, subscripts: str, **attrs: Any) -> Any:
     if _is_matrix_product(operands, subscripts, attrs):
         (left, right), output = _spelled_out(subscripts, operands)
-        return _by_matmul(*operands, left, right, output)
+        return _by_matmul(operands[0], operands[1], left, right, output)
     return np.einsum(subscripts, *operands, **attrs)
 
 

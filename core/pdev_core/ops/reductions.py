@@ -51,6 +51,18 @@ def _sum(g: Any, *_: Any, **attrs: Any) -> Any:
     return restored(g, **attrs)
 
 
+def _mean_into(x: Array, *, out: Array, count: np.intp, **attrs: Any) -> None:
+    np.divide(np.add.reduce(x, out=out, **attrs), count, out, casting="unsafe")
+
+
+def _mean_shortcut(axes: Axes, result: Array, x: Array, /, **attrs: Any) -> Shortcut | None:
+    if x.size and (total := _sum_shortcut(axes, result, x, **attrs)):
+        return Shortcut(
+            _mean_into, {**(total.attrs or {}), "count": np.intp(x.size // result.size)}
+        )
+    return None
+
+
 def _sum_shortcut(axes: Axes, result: Array, x: Array, /, **attrs: Any) -> Shortcut | None:
     if x.ndim and suit_blas(result, x) and attrs.keys() <= _PLAIN_OPTIONS:
         return Shortcut(np.add.reduce, {"axis": None, **attrs})
@@ -165,7 +177,7 @@ def _declare(
 
 _declare(np.sum, _sum, _masked_sum, combiner=np.add, shortcut=_sum_shortcut)
 _declare(np.prod, _prod, _masked_prod, combiner=np.multiply)
-_declare(np.mean, _mean, _masked_mean)
+_declare(np.mean, _mean, _masked_mean, shortcut=_mean_shortcut)
 _declare(np.var, _var, _masked_var)
 _declare(np.std, _std, _masked_std)
 _declare(np.max, _extreme, _extreme, np.amax)

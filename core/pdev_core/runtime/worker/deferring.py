@@ -81,7 +81,7 @@ def _ancestry(stretch: Sequence[Packed], written: Collection[Any]) -> dict[Any, 
 
 def _without(stretch: Sequence[Packed], deferred: Collection[Any]) -> tuple[list[Packed], Any]:
     """The stretch, which now only keeps the inputs of those commands, and the commands renamed."""
-    commands, renamed = [], {}
+    commands, renamed = list[Packed](), {}
     names: dict[Any, int] = {}
     for command in stretch:
         route, code, out, _, site = command

@@ -21,6 +21,12 @@ from pdev_core.runtime.worker.member import Member
 _PATIENCE = 2  # Milliseconds of quiet, after which commands no longer wait for others to join them.
 
 
+def _new_backlog() -> Any:
+    from pdev_core.runtime.worker.backlog import Backlog
+
+    return Backlog()
+
+
 class Loop:
     def __init__(self, connection: Any, after_caller: Callable[[], object]) -> None:
         self._after_caller = after_caller
@@ -99,9 +105,7 @@ class Loop:
         return None
 
     def _defer(self, member: Member, commands: Sequence[Packed]) -> None:
-        from pdev_core.runtime.worker.backlog import Backlog
-
-        self._backlog = self._backlog or Backlog()
+        self._backlog = self._backlog or reserve.with_reserve(_new_backlog)
         self._backlog.add(member, commands)
 
     def _forget_caller(self) -> None:

@@ -1,0 +1,58 @@
+"""A fusible program's first call with nothing cached, and the memory that it takes."""
+
+import os
+import statistics
+import tempfile
+from functools import partial
+from pathlib import Path
+
+from benchmarks import programs, trial
+from benchmarks.report import Line, figure, judged
+from benchmarks.rows import ROWS_BY_NAME
+from benchmarks.studies import Study
+from benchmarks.studies.processes import MB, peak_resident, resident
+from benchmarks.team import Team
+
+
+def _first_call(implementation: str, row: str) -> float:
+    with tempfile.TemporaryDirectory() as cache, Team(implementation) as team:
+        os.environ["XDG_CACHE_HOME"] = cache
+        team.call(trial.load, implementation, ROWS_BY_NAME[row])
+        return 1000 * team.call(trial.time_calls, 1)[0]
+
+
+def first_call(name: str) -> list[Line]:
+    who = [("ours", f"traced-{name}"), ("ours", f"eager-{name}"), ("jax", f"traced-{name}")]
+    rounds = [[_first_call(*one) for one in who] for _ in range(3)]
+    traced, eager, jax = map(statistics.median, zip(*rounds))
+    return [(name, *map(figure, (traced, eager, jax)), *judged(max(traced, eager) / jax, 0.7))]
+
+
+def peak(name: str, mode: str) -> list[Line]:
+    """It is taken once the code is compiled, since the compiler's own memory is paid only once."""
+    results = sum(x.nbytes for x in programs.answer(0, 0, name)) / MB
+    given = sum(x.nbytes for x in programs.inputs(name)) / MB
+    with Team("ours") as team:
+        team.call(trial.load, "ours", ROWS_BY_NAME[f"{mode}-{name}"])
+        team.call(trial.time_calls, 10)
+        team.call(trial.time_calls, 1)
+        workers = [process for process in team.processes() if not process.children()]
+        for process in workers:
+            Path(f"/proc/{process.pid}/clear_refs").write_text("5")  # This resets the peak.
+        before = sum(map(resident, workers))  # The last results are in it, and are dropped first.
+        team.call(trial.time_calls, 3)
+        grown = sum(map(peak_resident, workers)) - before
+    return [(f"{mode}-{name}", *judged(grown, round(max(64, (given + results) / 10))))]
+
+
+_FIRST = ("first call, ms", "traced", "eager", "jax", "ratio", "at most")
+STUDIES = [
+    *(Study(f"first-{x}", _FIRST, partial(first_call, x)) for x in programs.FUSIBLE),
+    *(
+        Study(
+            f"peak-{mode}-{x}", ("over inputs and results", "MB", "at most"), partial(peak, x, mode)
+        )
+        for mode in ("traced", "eager")
+        for x in programs.FUSIBLE
+    ),
+]
