@@ -70,7 +70,7 @@ def traced_mlp(widths: tuple[int, ...], rows: int) -> Case:
 
 
 def program(name: str, mode: str) -> Case:
-    """The memory's bandwidth: each pass reads a share of the inputs, and writes one of the results."""
+    """The memory's bandwidth: a pass reads its share of the inputs and writes the results."""
     inputs, results = (
         [np.array_split(x.ravel(), workloads.DEVICES)[RANK].copy() for x in arrays]
         for arrays in (programs.inputs(name), programs.answer(0, 0, name))

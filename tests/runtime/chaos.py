@@ -1,4 +1,4 @@
-"""Inject faults at random into a training loop, and check for hangs, wrong values and leaks.
+"""Inject random faults into training and a stencil, and check for hangs, wrong values and leaks.
 
 The seed fixes which faults come, on which device and after what delay. Where in the program each
 one lands is up to the scheduler.
@@ -23,6 +23,7 @@ import numpy as np
 import psutil
 
 import parallel_device as pdev
+from pdev_core.fusion import stretch
 
 DEVICES = 3
 TIMEOUT = 2
@@ -43,13 +44,58 @@ def raises(kind, *words):
         raise AssertionError(f"no {kind.__name__} was raised")
 
 
+def compile_at_once():
+    stretch.LOADING_WORK = stretch.COMPILING_WORK = stretch.PLANNING_WORK = 0
+
+
+class Diffusion:
+    """A global array, large enough to fuse. A step is one write, so it is never half done."""
+
+    def __init__(self, device):
+        self.device, self.start = device, np.random.default_rng(0).random((500, 220))
+        self.traced = pdev.function(self.step)
+        self.states = [self.start]
+        for _ in range(6):
+            self.states.append(self.step(self.states[-1].copy()))
+        self.reset()
+
+    def reset(self):
+        self.device.run(compile_at_once)
+        self.field, self.issued = self.device.distribute(self.start), 0
+
+    @staticmethod
+    def step(u):
+        u[1:-1] = 0.5 * (u[2:] + u[:-2]) + np.tanh(u[1:-1] - u.mean())
+        return u
+
+    def issue(self, steps, traced=False):
+        for _ in range(steps):
+            self.issued += 1
+            (self.traced if traced else self.step)(self.field)
+
+    def diffuse_until_a_fault(self):
+        deadline = time.monotonic() + 10
+        while time.monotonic() < deadline:
+            self.field, self.issued = self.device.distribute(self.start), 0
+            self.issue(3)
+            self.issue(3, traced=True)
+            self.device.synchronize()
+
+    def check(self, may_have_lost=0):
+        """The mean is summed in parts, and so may be rounded in another way."""
+        found = np.asarray(self.field)
+        possible = self.states[max(self.issued - may_have_lost, 0) : self.issued + 1]
+        assert any(np.allclose(found, x, rtol=0, atol=1e-11) for x in possible), "a torn field"
+        self.field, self.issued = self.device.distribute(self.start), 0
+
+
 class Chaos:
     """Each fault is a method that starts with steps in flight, and leaves the device working."""
 
     def __init__(self, device, seed):
         self.device = device
         self.rng = random.Random(seed)
-        self.training = tools.Training(device, seed)
+        self.training, self.diffusion = tools.Training(device, seed), Diffusion(device)
         # One worker is never replaced, so that whatever it leaks adds up.
         self.elder = self.rng.randrange(DEVICES)
         self.shares = {
@@ -61,6 +107,8 @@ class Chaos:
             self.interrupted_function: 12,
             self.interrupted_steps: 10,
             self.interrupted_transfer: 5,
+            self.interrupted_fusion: 10,
+            self.failed_in_a_stretch: 8,
             self.death: 14,
             self.failed_start: 1,
             self.pause: 3,
@@ -75,9 +123,14 @@ class Chaos:
         return (first + self.rng.choices(kinds, list(self.shares.values()), k=count))[:count]
 
     def inject(self, fault):
+        pids = self.device.pids
         self.training.issue(self.rng.randint(1, 5))
+        self.diffusion.issue(self.rng.randint(0, 3), traced=self.rng.random() < 0.3)
         fault()
         self.training.check()
+        if self.device.pids != pids:  # A part of the field was lost.
+            self.diffusion.reset()
+        self.diffusion.check()
         tools.assert_works(self.device)
 
     def any_device(self):
@@ -157,12 +210,29 @@ class Chaos:
     def interrupted_transfer(self):
         self.interrupt(self.transfer_until_a_fault)
 
+    def interrupted_fusion(self):
+        self.diffusion.check()
+        self.interrupt(self.diffusion.diffuse_until_a_fault)
+        self.diffusion.check(may_have_lost=1)
+
+    def failed_in_a_stretch(self):
+        index, field = self.any_device(), self.diffusion.field
+        powers = np.ones((len(field), 1), int)
+        powers[sum(field.lengths[:index])] = -1
+        with raises(ValueError, f"cpu:{index}", "power"):
+            float(((field * 9).astype(int) ** powers + field).sum())
+
     def death(self):
         victim, how = self.victim(), self.rng.choice(list(tools.CAUSES))
         delay = self.rng.uniform(0, 0.05)
         training = self.training.train_until_a_fault
         work = self.rng.choice(
-            [training, training, self.long_function(), self.transfer_until_a_fault]
+            [
+                training,
+                self.diffusion.diffuse_until_a_fault,
+                self.long_function(),
+                self.transfer_until_a_fault,
+            ]
         )
         with (
             tools.within(delay + 2),
@@ -215,6 +285,9 @@ class Chaos:
     def usage_at_rest(self):
         """Measure after the same work each time, so that buffers made on demand are counted."""
         self.transfer()
+        self.diffusion.issue(2)
+        self.diffusion.issue(2, traced=True)
+        self.diffusion.check()
         self.device.run(lambda: pdev.all_reduce(np.ones(tools.LARGE)).sum())
         gc.collect()
         self.device.run(gc.collect)

@@ -1,5 +1,6 @@
 """What workers and the caller hold. Each test weighs workers that no other test has used."""
 
+import gc
 import mmap
 import time
 import tracemalloc
@@ -10,6 +11,7 @@ import pytest
 
 import parallel_device as pdev
 from helpers import run_python
+from pdev_core.model.values import Value
 
 MB = 10**6
 
@@ -108,3 +110,28 @@ def test_a_python_without_memfd_create():
     body = "import os; del os.memfd_create; import parallel_device as pdev, numpy as np\n"
     body += "print(float(pdev.global_sum(pdev.ParallelDevice(2).shard(np.ones(1 << 20)))))"
     assert run_python("-c", body).stdout.strip() == "1048576.0"
+
+
+@pytest.mark.parametrize(
+    "work",
+    [
+        lambda x: (x + 1, {"rows": x[1:] * 2}),
+        lambda x: np.block([[x * 2, x], [x, x]]),
+        lambda x: np.sort(x[2:] + x[:-2], 0),
+        pdev.value_and_grad(lambda x: np.tanh(x[1:] * x[:-1]).sum()),
+    ],
+)
+def test_results_are_freed_without_the_cycle_collector(device, staged, work):
+    def count():
+        return sum(type(x) is Value for x in gc.get_objects())
+
+    x, step = device.distribute(np.ones((8, 3))), staged(work)
+    step(x), step(x)
+    gc.collect()
+    gc.disable()
+    try:
+        before = count()
+        step(x), step(x)
+        assert count() == before
+    finally:
+        gc.enable()

@@ -100,15 +100,16 @@ def _joined(bucket: Sequence[Node]) -> Node:
 
 
 def bucket_collectives(program: Program) -> Program:
-    """Hold a collective back, with all that needs it, for as long as others can join it."""
+    """Hold a collective back, with all that needs it, until the last one that can join it."""
     nodes: list[Node] = []
     bucket: list[Node] = []
     waiting: list[Node] = []
+    since: dict[Node, bool] = {}  # Those after the bucket's last member, and whether they need it.
     held: set[int] = set()
 
     def flush() -> None:
-        nodes.extend([_joined(bucket), *waiting] if bucket else [])
-        for one in (bucket, waiting, held):
+        nodes.extend([_joined(bucket), *waiting, *since] if bucket else since)
+        for one in (bucket, waiting, since, held):
             one.clear()
 
     for node in program.nodes:
@@ -116,13 +117,14 @@ def bucket_collectives(program: Program) -> Program:
         if node.op.is_bucket:
             if bucket and (needs_bucket or not _can_share_bucket(bucket[0], node)):
                 flush()
+            for other, must_wait in since.items():
+                (waiting if must_wait else nodes).append(other)
+            since.clear()
             bucket.append(node)
-        elif needs_bucket:
-            waiting.append(node)
         else:
-            nodes.append(node)
-            continue
-        held.update(x.id for x in node.outputs)
+            since[node] = needs_bucket
+        if needs_bucket or node.op.is_bucket:
+            held.update(x.id for x in node.outputs)
     flush()
     return Program(program.inputs, nodes, program.outputs)
 

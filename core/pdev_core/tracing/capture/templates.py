@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import copy
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -41,23 +42,25 @@ def map_result(fn: Callable[[Any], Any], x: Any) -> Any:
     return containers.map(fn, x, leaf=(Given, ViewOf))
 
 
+def _filled(made: Sequence[Any], inputs: Sequence[Any], part: Any) -> Any:
+    """As a closure it would be in a cycle, which would keep the results until a collection."""
+    if type(part) is Slot:
+        return made[part.index]
+    if type(part) is Given:
+        return inputs[part.place]
+    if type(part) is ViewOf:
+        operands = [_filled(made, inputs, x) for x in (part.base, *part.operands)]
+        return derive(part.op, *operands, **part.attrs)
+    return copy.copy(part) if isinstance(part, (np.ndarray, set, bytearray)) else part
+
+
 def build_result(template: Any, outputs: Sequence[Any], inputs: Sequence[Any]) -> Any:
     if template is None:
         return None
     made = [wrap(x) if hasattr(x, "spec") else x for x in outputs]
     if type(template) is Slot:
         return made[template.index]
-
-    def fill(part: Any) -> Any:
-        if type(part) is Slot:
-            return made[part.index]
-        if type(part) is Given:
-            return inputs[part.place]
-        if type(part) is ViewOf:
-            return derive(part.op, fill(part.base), *map(fill, part.operands), **part.attrs)
-        return copy.copy(part) if isinstance(part, (np.ndarray, set, bytearray)) else part
-
-    return map_result(fill, template)
+    return map_result(functools.partial(_filled, made, inputs), template)
 
 
 def make_template(trace: Trace, result: Any, given: Sequence[Any]) -> tuple[Any, list[Any]]:
