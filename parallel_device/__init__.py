@@ -35,7 +35,7 @@ from pdev_collectives.whole.making import from_local
 from pdev_core import tensor as _tensor  # noqa: F401 (it gives Tensor its methods)
 from pdev_core.autodiff.checking import check_gradients
 from pdev_core.autodiff.custom import custom_gradient, identity_n, stop_gradient
-from pdev_core.autodiff.functional import grad, value_and_grad
+from pdev_core.autodiff.functional import grad, jvp, value_and_grad, vjp
 from pdev_core.autodiff.tape import GradientTape
 from pdev_core.backends import registry as _registry
 from pdev_core.backends.registry import register_device_type
@@ -76,6 +76,7 @@ from pdev_core.ops.creation import (
     zeros_like,
 )
 from pdev_core.ops.nn.layers import div_no_nan
+from pdev_core.ops.printing import debug_print
 from pdev_core.ops.registering import register_op
 
 if TYPE_CHECKING:
@@ -112,6 +113,7 @@ __all__ = [
     "broadcast",
     "check_gradients",
     "custom_gradient",
+    "debug_print",
     "device_count",
     "device_id",
     "div_no_nan",
@@ -133,6 +135,7 @@ __all__ = [
     "grad",
     "halo",
     "identity_n",
+    "jvp",
     "linspace",
     "local_shape",
     "on_device",
@@ -150,6 +153,7 @@ __all__ = [
     "stop_gradient",
     "tree_map",
     "value_and_grad",
+    "vjp",
     "zeros",
     "zeros_like",
 ]
@@ -175,6 +179,7 @@ _MODULE_OF = {
     **dict.fromkeys(
         ["function", "cond", "while_loop", "Graph", "TensorSpec", "load_function"], "_functions"
     ),
+    **dict.fromkeys(["scan", "remat", "vmap", "jacobian", "hessian"], "_functions"),
     **dict.fromkeys(["connect", "launch", "mpi_comm", "Cluster"], "_cluster"),
     **dict.fromkeys(["read", "write"], "_files"),
     **dict.fromkeys(["profile", "Profile"], "_profiling"),

@@ -6,12 +6,28 @@ import os
 from collections.abc import Callable
 from typing import Any
 
+from pdev_core.tracing.batching.jacobians import hessian, jacobian
+from pdev_core.tracing.batching.vmap import vmap
 from pdev_core.tracing.control.conditional import cond
 from pdev_core.tracing.control.loop import while_loop
+from pdev_core.tracing.control.remat import remat
+from pdev_core.tracing.control.scan import scan
 from pdev_core.tracing.function import function
 from pdev_core.tracing.graphs.graph import Graph, TensorSpec
 
-__all__ = ["Graph", "TensorSpec", "cond", "function", "load_function", "while_loop"]
+__all__ = [
+    "Graph",
+    "TensorSpec",
+    "cond",
+    "function",
+    "hessian",
+    "jacobian",
+    "load_function",
+    "remat",
+    "scan",
+    "vmap",
+    "while_loop",
+]
 
 Graph.__module__ = TensorSpec.__module__ = "parallel_device"
 

@@ -120,6 +120,7 @@ np.roll(a, 1, 0) | np.roll(a, -2, -1) | np.roll(a, (3, 1), (0, -1)) | np.flip(a)
 np.pad(a[1:], [(0, 1)] + [(0, 0)] * (a.ndim - 1)) | np.pad(a, 1, "edge")[(slice(2, None),) * a.ndim] * b
 np.concatenate([a[3:], b[:3]]) | np.concatenate([a[..., 1:], b[..., :1]], -1) | np.pad(a, 2)[(slice(4, None),) * a.ndim]
 a - b.mean(-1, keepdims=True) | a / b.sum(0) | a - b.max(-1)[..., None] | a * b.sum() | a + b[1:, ...].sum(0)
+a + np.roll(b.sum(0, keepdims=True), 3, -1).sum() | a - np.concatenate([a.max(0, keepdims=True), b[:1]], -1).mean()
 (a[..., None] * b[..., None, :3]).sum(-1) | (a[:, None] - b[:5]).sum(1) | np.repeat(a[::2], 2, 0)[: len(a)] + b
 """
 WRITES = """
@@ -190,3 +191,17 @@ def test_einsum_that_is_a_matrix_product(device, subscripts):
     got = device.unpack(np.einsum(subscripts, device.pack([a, a]), b.astype("f4")))[1]
     expected = np.einsum(subscripts, a, b.astype("f4"))
     np.testing.assert_allclose(got, expected, atol=1e-12, strict=True)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_short_join_that_is_reduced(keen, mode):
+    def joined(x):
+        both = np.concatenate([x.sum(0), (x * x).sum(0)])
+        return [both - both.mean(), np.roll(both * 2, 7).sum(), np.pad(both, 3).max()]
+
+    assert check(keen, joined, np.random.default_rng(0).random(large(600)), mode=mode)
+
+
+def test_where_rounds_a_large_integer_once(keen):
+    x = np.random.default_rng(0).random(large(8), "f4")
+    assert check(keen, lambda x: [np.where(x > 0.5, x, 2**60 + 2**36 + 1)], x)

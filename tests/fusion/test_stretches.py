@@ -231,3 +231,34 @@ def test_a_deferred_broadcast_is_an_ordinary_array(keen):
     assert_bits(keen.unpack(pdev.function(np.diag)(tables[4]))[0], np.diag(expected + 4))
     for _ in range(5):
         assert_bits(keen.unpack(tables[5].sum(1))[0], (expected + 5).sum(1))
+
+
+def test_deferred_arrays_that_share_their_inputs(keen):
+    a = np.random.default_rng(0).random(3000)
+    x = keen.distribute(a)
+    for _ in range(2):
+        apart = x[:, None] - a
+        squared = apart * apart
+        for _ in range(3):
+            np.asarray(squared.sum(1))
+        assert_bits(
+            np.asarray((apart * squared).sum(1))[:9], ((d := a[:9, None] - a) * (d * d)).sum(1)
+        )
+
+
+def test_an_op_that_may_fail_is_not_deferred(keen):
+    powers = keen.distribute(np.arange(3000))[:, None] ** (np.arange(3000) - 1)
+    with pytest.raises(ValueError, match="negative integer powers"):
+        keen.synchronize()
+    del powers
+
+
+def test_a_part_that_is_one_column_wide(devices):
+    device, grid = (
+        devices(["cpu:62", "cpu:63", "cpu:64"]),
+        np.random.default_rng(0).random((330, 330)),
+    )
+    device.run(compile_at_once)
+    rolled = pdev.function(lambda x: np.roll(x * 2, 7, 0).sum(0))
+    found = np.asarray(rolled(device.distribute(grid, 1, (1, 328, 1))))
+    np.testing.assert_allclose(found, 2 * grid.sum(0))

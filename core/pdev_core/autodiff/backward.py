@@ -8,7 +8,7 @@ the pass ends. Parts that happen to be equal may be held in a replicated tensor.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NoReturn, cast
 
 import numpy as np
@@ -18,9 +18,9 @@ from pdev_core.base.arrays import as_array
 from pdev_core.base.errors import GradientError
 from pdev_core.base.sites import blamed, site_text
 from pdev_core.eager.dispatch import execute
-from pdev_core.eager.moves import PER_DEVICE
+from pdev_core.eager.moves import PER_DEVICE, identity, only_on
 from pdev_core.eager.placement import move
-from pdev_core.eager.recording import read
+from pdev_core.eager.recording import active_logs, read
 from pdev_core.eager.tensor import Tensor, wrap
 from pdev_core.eager.transfer.download import resolve
 from pdev_core.eager.transfer.upload import upload
@@ -47,6 +47,13 @@ class _Dropped:
     evaluate = resolve
 
 
+class _Hollow(Tensor):
+    """A trace must not try to capture it."""
+
+    __slots__ = ()
+    _finds_own_value = True
+
+
 _HALF, _SINGLE = np.dtype(np.float16), np.dtype(np.float32)
 _DROPPED = _Dropped()
 _DO_NOTHING: Any = bool  # as a finaliser, since an empty slot is slow to finalise
@@ -57,7 +64,9 @@ def _as_argument(x: Any) -> Any:
         hollow = Traced()
         hollow.id, hollow.spec, hollow.device = x
         hollow.trace, hollow.__del__ = _DROPPED, _DO_NOTHING
-        return wrap(hollow)
+        tensor = object.__new__(_Hollow)
+        tensor._value, tensor._views = hollow, None
+        return tensor
     return wrap(x) if isinstance(x, Value) else x
 
 
@@ -147,9 +156,13 @@ class Backward:
     def seed(self, target: Value, g: Value) -> None:
         self._add(target, g, self._wholes)
 
-    def run(self) -> dict[int, Value]:
-        """The gradient of each source that the targets depend on."""
+    def run(self, unsummed: Collection[int] = ()) -> dict[int, Value]:
+        """The gradient of each source that the targets depend on.
+
+        That of an `unsummed` one is left in parts if it has any, for the caller to sum later.
+        """
         nodes, outer, outer_blame = self._nodes, scope.get(), blamed.get()
+        summed = self._sources.difference(unsummed)
         last: list[Node] = []  # those whose sums can join the final bucket
         try:
             while nodes:
@@ -161,23 +174,28 @@ class Backward:
                 else:
                     self._visit(node, outer)
             blamed.set(outer_blame)
-            self._settle([*[x.id for node in last for x in node.results], *self._sources])
+            self._settle([*[x.id for node in last for x in node.results], *summed])
             for node in last:
                 self._visit(node, outer)
         finally:
             scope.set(outer)
             blamed.set(outer_blame)
-        self._settle(self._sources)
+        self._settle(summed)
+        for id in self._wholes.keys() & self._parts.keys() & {*unsummed}:
+            whole = wrap(self._wholes.pop(id))
+            self._add(whole._value, only_on(whole, [0], whole.shapes)._value, self._parts)
         return {id: g for id in sorted(self._sources) if (g := self._take_sum(id))}
+
+    def _term_for(self, spec: Spec, g: Value, term: Term) -> Term:
+        if not spec.group.parallel:
+            return self._wholes
+        return term if spec.replicated and g.spec.replicated else self._parts
 
     def _add(self, like: Any, g: Value, term: Term) -> None:
         spec = like.spec
         if spec.dtype is not None and spec.dtype.kind not in "fc":  # learnt since it was recorded
             return
-        if not spec.group.parallel:
-            term = self._wholes
-        elif not (spec.replicated and g.spec.replicated):
-            term = self._parts
+        term = self._term_for(spec, g, term)
         if spec.replicated and term is self._parts:
             self._owed.add(like.id)
         if g.spec is not spec or spec.shapes is None or spec.dtype is _HALF:
@@ -248,12 +266,32 @@ class Backward:
                 if want and g is not None:
                     self._add(x, gradient_on(g, x), term)
             return
+        if op.add_gradient is not None and self._add_in_place(node, gs[0], inputs, term):
+            return
         result, rules = _as_argument(results[0]), cast("Sequence[Rule | None]", op.gradient)
         for x, id, rule in zip(kept, tracked, rules):
             if id in varies and rule is not None:
                 g = rule(wrap(gs[0]), result, *inputs, **attrs)
                 if g is not None:
                     self._add(x, gradient_on(g, x), term)
+
+    def _add_in_place(self, node: Node, g: Value, inputs: Sequence[Any], term: Term) -> bool:
+        """A loop over an array's rows would be quadratic if each row's gradient were an array."""
+        x, *indices = inputs
+        term, id = self._term_for(x._value.spec, g, term), x._value.id
+        is_small = 4 * g.spec.size < x._value.spec.size and g.spec.shapes is not None
+        if not is_small or id not in term or active_logs():
+            return False
+        if (
+            not all(getattr(index, "replicated", True) for index in indices)
+            and term is self._wholes
+        ):
+            return False
+        total = identity(wrap(term.pop(id)))  # A trace must not take it for an outer tensor.
+        assert node.op.add_gradient is not None
+        node.op.add_gradient(total, wrap(g), *indices, **node.attrs)
+        term[id] = read(total)
+        return True
 
 
 def _no_gradient(node: Node) -> GradientError:

@@ -8,12 +8,15 @@ from typing import Any
 
 import numpy as np
 
+from pdev_core.autodiff.custom import stop_gradient
 from pdev_core.autodiff.tape import GradientTape
 from pdev_core.base import trees
+from pdev_core.base.errors import TraceError
 from pdev_core.base.sites import warn
 from pdev_core.base.trees import tree_map
 from pdev_core.eager.conversion import asarray
 from pdev_core.eager.moves import identity
+from pdev_core.eager.recording import abstract_trace
 from pdev_core.eager.tensor import Tensor
 
 Function = Callable[..., Any]
@@ -37,6 +40,13 @@ def _target(result: Any, has_aux: bool) -> Any:
     return asarray(target * 1.0)
 
 
+def positions_of(argnums: int | Sequence[int], count: int) -> list[int]:
+    positions = list(argnums) if isinstance(argnums, Sequence) else [argnums]
+    if not all(-count <= position < count for position in positions):
+        raise TypeError(f"argnums is {argnums}, but there are {count} arguments")
+    return positions
+
+
 def value_and_grad(
     fn: Function, argnums: int | Sequence[int] = 0, has_aux: bool = False
 ) -> Function:
@@ -44,14 +54,11 @@ def value_and_grad(
 
     With `has_aux`, `fn` returns `(target, anything)`.
     """
-    positions = list(argnums) if isinstance(argnums, Sequence) else [argnums]
 
     @functools.wraps(fn)
     def evaluate(*given: Any, **kwargs: Any) -> Any:
-        args = list(given)
+        args, positions = list(given), positions_of(argnums, len(given))
         for position in positions:
-            if not -len(args) <= position < len(args):
-                raise TypeError(f"argnums is {argnums}, but there are {len(args)} arguments")
             args[position] = trees.tensors.map(_source, args[position])
         # A structure of its own, since `fn` may rebind the items of the one that it gets.
         sources = tree_map(lambda x: x, tuple(args[i] for i in positions))
@@ -75,3 +82,48 @@ def grad(fn: Function, argnums: int | Sequence[int] = 0, has_aux: bool = False) 
         return (found, result[1]) if has_aux else found
 
     return gradient
+
+
+def vjp(fn: Function, *primals: Any) -> tuple[Any, Function]:
+    """`fn(*primals)`, and a function that takes a gradient for that result, in its structure, and
+    gives a tuple with one for each primal. It can be called any number of times."""
+    if abstract_trace():
+        raise TraceError("vjp, jvp and jacobian need real tensors, and cannot be traced from specs")
+    args = trees.tensors.map(_source, primals)
+    sources = tree_map(lambda x: x, args)
+    with GradientTape._without_variables() as tape:
+        tape.watch(sources)
+        result = trees.tensors.map(lambda x: x if isinstance(x, Tensor) else asarray(x), fn(*args))
+    return result, tape._linear_map(tree_map(lambda x: x, result), sources)
+
+
+def jvp(fn: Function, primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
+    """`fn(*primals)`, and its derivative in the direction of `tangents`, one for each primal."""
+    if not (isinstance(primals, (tuple, list)) and isinstance(tangents, (tuple, list))):
+        raise TypeError(
+            "jvp takes a tuple of primals and a tuple of tangents, as in jvp(f, (x,), (v,))"
+        )
+    try:
+        trees.map_naming_leaves(_check_tangent, tuple(primals), tuple(tangents))
+    except trees.StructureError as error:
+        raise ValueError(f"jvp's tangents must match its primals, but their {error}") from None
+    result, backward = vjp(fn, *primals)
+    return result, forward_map(result, backward)(tuple(tangents))
+
+
+def _check_tangent(primal: Any, tangent: Any) -> None:
+    if np.shape(primal) != np.shape(tangent):
+        raise ValueError(
+            f"a primal has shape {np.shape(primal)}, and its tangent has {np.shape(tangent)}"
+        )
+
+
+def forward_map(result: Any, backward: Function) -> Function:
+    """From tangents to the result's. The backward pass is linear, so this is its own gradient."""
+
+    def any_gradient(x: Tensor) -> Any:
+        return np.ones_like(stop_gradient(x), None if x.dtype.kind in "fc" else float)
+
+    with np.errstate(all="ignore"):  # Nothing uses the values of this pass.
+        transposed = vjp(backward, trees.tensors.map(any_gradient, result))[1]
+    return lambda tangents: transposed(tangents)[0]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from pdev_core.autodiff.backward import Backward
@@ -10,6 +10,7 @@ from pdev_core.autodiff.log import Log
 from pdev_core.eager.moves import identity, per_device
 from pdev_core.eager.recording import active_logs, read, set_logs
 from pdev_core.eager.tensor import Tensor, wrap
+from pdev_core.model.values import Value
 
 
 def _logged(fn: Callable[..., Any], sources: Sequence[Tensor]) -> tuple[Any, Log]:
@@ -23,6 +24,22 @@ def _logged(fn: Callable[..., Any], sources: Sequence[Tensor]) -> tuple[Any, Log
         set_logs(outer)
 
 
+def _differentiated(
+    log: Log, sources: Sequence[Tensor], pairs: Sequence[tuple[Value, Value]], unsummed: Any = ()
+) -> list[Any]:
+    ids = [x._value.id for x in sources]
+    backward = Backward(log.nodes, ids)
+    for pair in pairs:
+        backward.seed(*pair)
+    found = backward.run([ids[place] for place in unsummed])
+    return [wrap(found[id]) if id in found else None for id in ids]
+
+
+def _seeds(results: Any, upstream: Any) -> list[tuple[Value, Value]]:
+    results, upstream = [x if isinstance(x, (tuple, list)) else [x] for x in (results, upstream)]
+    return [(read(x), read(g)) for x, g in zip(results, upstream, strict=True) if g is not None]
+
+
 def pullback(fn: Callable[..., Any], inputs: Sequence[Tensor], upstream: Any) -> list[Any]:
     """The inputs' gradients through `fn`, an equivalent of its op made of other ops.
 
@@ -30,13 +47,18 @@ def pullback(fn: Callable[..., Any], inputs: Sequence[Tensor], upstream: Any) ->
     """
     sources = [identity(x) for x in inputs]
     results, log = _logged(fn, sources)
-    results, upstream = [x if isinstance(x, (tuple, list)) else [x] for x in (results, upstream)]
-    pairs = [(read(x), read(g)) for x, g in zip(results, upstream, strict=True) if g is not None]
+    pairs = _seeds(results, upstream)
     local = not all(x.spec.replicated for pair in pairs for x in pair)
     if local and any(x.replicated and x.device._group.parallel for x in sources):
         return pullback(fn, per_device(list(inputs)), upstream)
-    backward = Backward(log.nodes, [x._value.id for x in sources])
-    for pair in pairs:
-        backward.seed(*pair)
-    found = backward.run()
-    return [wrap(found[x._value.id]) if x._value.id in found else None for x in sources]
+    return _differentiated(log, sources, pairs)
+
+
+def exact_pullback(
+    fn: Callable[..., Any], inputs: Sequence[Tensor], upstream: Any, unsummed: Iterable[int]
+) -> list[Any]:
+    """The same for an exact rule, whose `fn` may have collectives. A replicated input gets a whole
+    gradient, or at the places `unsummed` perhaps its parts."""
+    sources = [identity(x) for x in inputs]
+    results, log = _logged(fn, sources)
+    return _differentiated(log, sources, _seeds(results, upstream), unsummed)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Callable, Iterator, Sequence, ValuesView
@@ -137,11 +138,7 @@ class GradientTape:
         gets None, or zeros with `unconnected="zero"`.
         """
         targets = self._read(_targets(target))
-        try:
-            weights = items_at_leaves(target, output_gradients)
-        except StructureError as error:
-            raise GradientError(f"output_gradients must match the target, but {error}") from None
-        weights = list(map(_weight_for, leaves_of(target), weights))
+        weights = _weights_for(target, output_gradients)
         tensors, rebuild = _tensors(sources, "a source")
         versions = self._versions(targets, weights, tensors, unconnected)
         if trace := abstract_trace():
@@ -152,6 +149,29 @@ class GradientTape:
             seeds = list(map(seed_for, targets, weights))
             found = _gradients(self._use_nodes(), targets, seeds, versions)
         return rebuild(_as_results(found, tensors, unconnected))
+
+    def _linear_map(self, target: Any, sources: Any) -> Callable[[Any], Any]:
+        """From `output_gradients` to gradients. A trace can call it, wherever the tape was."""
+        is_float = [x.dtype.kind in "fc" for x in leaves_of(target)]
+        targets = self._read([*itertools.compress(_tensors(target, "the result")[0], is_float)])
+        tensors, rebuild = _tensors(sources, "a source")
+        versions = self._versions(targets, [1] * len(targets), tensors, "zero")
+        nodes = self._use_nodes()
+
+        def backward(output_gradients: Any) -> Any:
+            weights = itertools.compress(_weights_for(target, output_gradients), is_float)
+            given = zip(
+                targets,
+                weights,
+                itertools.compress(items_at_leaves(target, output_gradients), is_float),
+            )
+            pairs = [(x, weight) for x, weight, own in given if own is not None]
+            seeded, seeds = [x for x, _ in pairs], list(itertools.starmap(seed_for, pairs))
+            return rebuild(
+                _as_results(_gradients(nodes[:], seeded, seeds, versions), tensors, "zero")
+            )
+
+        return backward
 
     def jacobian(self, target: Tensor, sources: Any, unconnected: Unconnected = "none") -> Any:
         """The gradient of each element of the target: of shape `target.shape + source.shape`.
@@ -252,6 +272,14 @@ class GradientTape:
         self._record(False)
         log, self._log, self._spent = self._log, Log(), True
         return log.nodes
+
+
+def _weights_for(target: Any, output_gradients: Any) -> list[Any]:
+    try:
+        weights = items_at_leaves(target, output_gradients)
+    except StructureError as error:
+        raise GradientError(f"output_gradients must match the target, but {error}") from None
+    return list(map(_weight_for, leaves_of(target), weights))
 
 
 def _weight_for(target: Any, weight: Any) -> Any:

@@ -63,13 +63,12 @@ def _kind(node: Node) -> str:
 
 
 def _control(node: Node) -> Instruction:
-    """Only a loop has `carried` state, which its body, the second program, may change in place."""
-    carried = node.attrs.get("carried", ())
-    recipes = [
-        lower(passes.optimise(program), held, is_transaction=False)
-        for program, held in zip(subprograms(node), ((), carried))
-    ]
-    return Instruction(kinds.CONTROL, node.op.kernel, [], [], {"carried": carried}, recipes=recipes)
+    """Only a loop has `carried` state, which its body, the last program, may change in place."""
+    *others, last = map(passes.optimise, subprograms(node))
+    recipes = [lower(program, (), is_transaction=False) for program in others]
+    recipes.append(lower(last, node.attrs.get("carried", ()), is_transaction=False))
+    attrs = {name: x for name, x in node.attrs.items() if name != "programs"}
+    return Instruction(kinds.CONTROL, node.op.kernel, [], [], attrs, recipes=recipes)
 
 
 def _action(node: Node) -> Instruction:

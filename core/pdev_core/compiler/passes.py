@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from pdev_core.model.op import NOTE, OPS, SCALAR, TRANSFER
-from pdev_core.model.program import Name, Node, Program, look_up, names_in, subprograms
+from pdev_core.model.program import Name, Node, Program, all_nodes, look_up, names_in, subprograms
 from pdev_core.model.values import Value
 
 # Each can be turned off, for tests and for finding a fault.
@@ -26,7 +26,7 @@ enabled = {
 
 def is_built_in(node: Node) -> bool:
     """Whether the op is known to give the same result each time, and to do nothing else."""
-    return OPS.get(node.op.name) is node.op and not subprograms(node)
+    return OPS.get(node.op.name) is node.op and not (subprograms(node) or node.op.has_effect)
 
 
 def drop_dead(program: Program) -> Program:
@@ -34,7 +34,9 @@ def drop_dead(program: Program) -> Program:
     kept = []
     for node in reversed(program.nodes):
         is_check = node.assumed or node.op.is_check
-        if is_check or not live.isdisjoint(x.id for x in node.outputs):
+        has_effect = any(one.op.has_effect for one in all_nodes([node]))
+        if is_check or has_effect or not live.isdisjoint(x.id for x in node.outputs):
+            node = node.op.trim(node, live) if node.op.trim else node
             live.update(x.id for x in names_in(node.inputs))
             kept.append(node)
     return Program(program.inputs, kept[::-1], program.outputs)
@@ -129,13 +131,40 @@ def bucket_collectives(program: Program) -> Program:
     return Program(program.inputs, nodes, program.outputs)
 
 
-_PASSES = [("dead", drop_dead), ("repeated", merge_repeated), ("buckets", bucket_collectives)]
+def inline_calls(program: Program) -> Program:
+    """It comes after `merge_repeated`, which would undo what `remat` computes a second time."""
+    renamed: dict[int, Any] = {}
+    nodes = []
+    for node in program.nodes:
+        if renamed:
+            node = dataclasses.replace(node, inputs=look_up(renamed, node.inputs))
+        if node.op.kernel is not inlined:
+            nodes.append(node)
+            continue
+        inner = optimise(*subprograms(node))
+        names = {x.id: given for x, given in zip(inner.inputs, node.inputs)}
+        nodes += [dataclasses.replace(x, inputs=look_up(names, x.inputs)) for x in inner.nodes]
+        renamed.update(zip([x.id for x in node.outputs], look_up(names, inner.outputs)))
+    inlined_all = Program(program.inputs, nodes, look_up(renamed, program.outputs))
+    return drop_dead(inlined_all) if renamed and "dead" in enabled else inlined_all
+
+
+def inlined() -> None:
+    """The kernel of an op whose program takes its place."""
+
+
+_PASSES = [
+    ("dead", drop_dead),
+    ("repeated", merge_repeated),
+    (None, inline_calls),
+    ("buckets", bucket_collectives),
+]
 
 
 def optimise(program: Program) -> Program:
     nodes = [node for node in program.nodes if node.op.role != NOTE]
     program = Program(program.inputs, nodes, program.outputs)
     for name, apply_pass in _PASSES:
-        if name in enabled:
+        if name is None or name in enabled:
             program = apply_pass(program)
     return program

@@ -135,7 +135,9 @@ def infer(op: Op, group: Group, operands: Operands, attrs: Attrs) -> Inferred:
             if op.shares == "never":
                 nbytes = max(map(math.prod, shapes)) * dtype.itemsize
                 memory = pool.memory_of(group) or machine.total_memory()
-                may_fuse = op.form.kind is Kind.ELEMENTWISE and _fuses_on(group)
+                may_fuse = (
+                    op.form.kind is Kind.ELEMENTWISE and _fuses_on(group) and _are_fusible(specs)
+                )
                 if not may_fuse or nbytes > _MOST_UNSTORED * memory:
                     machine.check_allocation(nbytes, f"{op.name} of shape {max(shapes)}", memory)
         elements = 0 if op.shares == "always" else elements + sum(spec.size for spec in specs)
@@ -176,9 +178,10 @@ def has_large_halves(op: Op, group: Group, operands: Operands) -> bool:
     return any(x.size >= LARGE for x in specs) and _are_fusible(specs) and _fuses_on(group)
 
 
-def _huge_operands(operands: Operands, result: Spec, modes: Any) -> int | None:
+def _huge_operands(op: Op, operands: Operands, result: Spec, modes: Any) -> int | None:
     """With none, the result is a broadcast that had better wait. An error cannot wait with it."""
-    if result.size < _HUGE or any(mode == "raise" for _, mode in modes or ()):
+    may_fail = op.kernel is np.power and result.dtype is not None and result.dtype.kind in "iu"
+    if result.size < _HUGE or may_fail or any(mode == "raise" for _, mode in modes or ()):
         return None
     return sum(8 * x.spec.size > result.size for x in operands if isinstance(x, Value))
 
@@ -194,7 +197,9 @@ def make_step(op: Op, group: Group, operands: Operands, attrs: Attrs, key: tuple
     size = fused_size(op, group, operands, step.specs[0]) if step.specs else None
     # As a power of two, so that ops of other shapes share codes.
     rough = size and 1 << size.bit_length() - 1
-    huge = None if size is None or not step.spec else _huge_operands(operands, step.spec, key[2])
+    huge = (
+        None if size is None or not step.spec else _huge_operands(op, operands, step.spec, key[2])
+    )
     step.code = Code(
         op.name, op.role, op.shipped, key[1], key[2], activity, True, rough, huge
     ).encode()

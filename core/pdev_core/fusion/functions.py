@@ -23,7 +23,11 @@ def _result_type(*operands: Any) -> Any:
 
 def _where(condition: Any, x: Any, y: Any) -> Lazy:
     dtype = _result_type(x, y)
-    operands = [converted(condition, np.dtype(bool)), converted(x, dtype), converted(y, dtype)]
+    # Unlike a ufunc, this makes an array of a Python integer before it casts that to a float.
+    sides = [
+        converted(one) if dtype.kind == "f" and dtype_of(one) is int else one for one in (x, y)
+    ]
+    operands = [converted(condition, np.dtype(bool)), *[converted(one, dtype) for one in sides]]
     order = lazy.order_of([one for one in (condition, x, y) if type(one) is Lazy])
     return mapped(WHERE, operands, dtype, order)
 

@@ -12,7 +12,16 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from pdev_core.base.arrays import Shape
-from pdev_core.fusion.nodes import SHORT_AXIS, Index, Kind, Node, Place, compose, identity
+from pdev_core.fusion.nodes import (
+    LONGEST_ROW,
+    SHORT_AXIS,
+    Index,
+    Kind,
+    Node,
+    Place,
+    compose,
+    identity,
+)
 
 _CHEAP = 6  # So many operations take less time again than a pass over memory does.
 _MOST_STORED = 8  # A processor prefetches only so many streams.
@@ -31,23 +40,23 @@ class Kernel:
     def can_take(self, node: Node, index: Index) -> bool:
         if node.kind is Kind.REDUCE:
             return not self.is_cut_inside
-        return not (self.reduces and _cuts_inside(node, index))
+        return not (self.reduces and self._cuts_inside(node, index))
 
     def take(self, node: Node, index: Index) -> None:
         self.reduces |= node.kind is Kind.REDUCE
-        self.is_cut_inside |= _cuts_inside(node, index)
+        self.is_cut_inside |= self._cuts_inside(node, index)
+
+    def _cuts_inside(self, node: Node, index: Index) -> bool:
+        """Whether a region ends inside a row. A lone axis is one too, unless it is a long one."""
+        is_one_row = len(self.domain) == 1 and self.domain[0] <= LONGEST_ROW
+        return any(
+            len(rows) != length and place.along >= (0 if is_one_row else 1)
+            for box in node.regions
+            for rows, length, place in zip(box, node.shape, index)
+        )
 
 
 Use = tuple[Kernel, Index]
-
-
-def _cuts_inside(node: Node, index: Index) -> bool:
-    """Whether a region ends along an axis of the kernel other than the first."""
-    return any(
-        len(rows) != length and place.along > 0
-        for box in node.regions
-        for rows, length, place in zip(box, node.shape, index)
-    )
 
 
 def operand_index(node: Node, index: Index, rank: int) -> Index:

@@ -134,6 +134,8 @@ class _Lowering:
         operands = self._operands(node, operand_index(node, index, len(self.lengths)))
         dtypes = [read.node.dtype for read in node.operands]
         if node.kind is Kind.REDUCE:
+            if len(self._box[-1]) != node.reduced[-1]:
+                raise UnfusibleError("a box has only a part of the row")
             return self._add(node, ROW, *operands)
         if node.function is CAST:
             return operands[0] if dtypes == [node.dtype] else self._add(node, CONVERT, *operands)

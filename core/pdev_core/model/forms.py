@@ -52,6 +52,7 @@ class Axes(NamedTuple):
 class Form(NamedTuple):
     kind: Kind
     label: Callable[[Ranks, Ranks, dict[str, Any]], Axes]
+    axis: tuple[str, Any] | None = None  # The attribute that names its axes, and its default.
 
     def axes(self, inputs: Ranks, results: Ranks, attrs: dict[str, Any]) -> Axes:
         """The labels of a valid call. It is opaque if an attribute is an array, which may span any
@@ -113,10 +114,15 @@ def moving_axes(kernel: Callable[..., Any]) -> Form:
 
 def along(default: Any = None, kind: Kind = Kind.ALONG_AXIS, name: str = "axis") -> Form:
     """The op works along the axes that the attribute `name` gives, or else `default`.
+    With an empty name they are fixed.
 
     Other inputs are broadcast against the first. A result keeps those axes, or lacks them all.
     """
-    return Form(kind, functools.partial(_along, default, name, kind is Kind.REDUCTION))
+    return Form(
+        kind,
+        functools.partial(_along, default, name, kind is Kind.REDUCTION),
+        (name, default) if name else None,
+    )
 
 
 def _along(
@@ -135,7 +141,7 @@ SCAN = along(kind=Kind.SCAN)
 
 def with_new_axes(kind: Kind, default: Any = None) -> Form:
     """The result has its inputs' axes, and new ones where the attribute `axis` says."""
-    return Form(kind, functools.partial(_with_new_axes, default))
+    return Form(kind, functools.partial(_with_new_axes, default), ("axis", default))
 
 
 def _with_new_axes(default: Any, inputs: Ranks, results: Ranks, attrs: dict[str, Any]) -> Axes:

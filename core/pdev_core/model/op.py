@@ -94,10 +94,17 @@ class Op:
     # For a collective that adds margins to its inputs: one that gives those alone, and an op that
     # attaches them. The second can be fused with what reads it, and then copies nothing.
     halves: tuple[Op, Op] | None = None
+    # For an op that picks elements: `add_gradient(total, g, *other inputs, **attributes)` adds its
+    # first input's gradient into a tensor, and touches only those elements.
+    add_gradient: Callable[..., None] | None = None
     # The rest is for traced functions.
     is_bucket: bool = False  # Whether it treats each input by itself, so that calls can be joined.
     may_not_end: bool = False  # Whether the caller must stay, so that it can cancel it.
     is_check: bool = False  # whether it runs even if its result is unused
+    has_effect: bool = False  # Whether each run shows, so that none may be merged or folded.
+    trim: Callable[..., Any] | None = (
+        None  # It takes a node and the live ids, and gives a leaner one.
+    )
     expand: Callable[..., Any] | None = None  # traces it again, if its attributes hold programs
     # When its last input can serve as its result: "if alike" in shape and dtype.
     is_identity: Literal["never", "if alike", "always"] = "never"

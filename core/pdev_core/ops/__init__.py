@@ -13,6 +13,7 @@ from pdev_core.ops import (  # noqa: F401
     linalg,
     nn,
     ordering,
+    printing,
     products,
     putting,
     reductions,

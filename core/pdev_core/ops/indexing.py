@@ -84,14 +84,31 @@ def _set_rule(x: Array, value: Any, *arrays: Array, pattern: Pattern) -> None:
             )
 
 
+def _may_repeat(arrays: Sequence[Any]) -> bool:
+    return any(np.ndim(array) and np.asarray(array).dtype != bool for array in arrays)
+
+
 def _scatter(g: Array, *arrays: Any, pattern: Pattern, shape: Shape) -> Array:
     """Zeros of `shape`, with `g` added at an index."""
+    if type(g) is not np.ndarray and (margins := _margins(pattern, shape)):
+        return np.pad(g, margins)  # This can be fused with the sum of a stencil's gradients.
     result, index = np.zeros(shape, g.dtype), _filled(pattern, arrays)
-    if any(array.ndim and array.dtype != bool for array in arrays):  # may name a place twice
+    if _may_repeat(arrays):
         np.add.at(result, index, g)
     else:
         result[index] = g
     return result
+
+
+def _margins(pattern: Pattern, shape: Shape) -> list[tuple[int, int]] | None:
+    """What lies around the box that an index picks, if it has only plain slices."""
+    at = pattern.index(...) if ... in pattern else len(pattern)
+    before, after = pattern[:at], pattern[at + 1 :]
+    if not shape or not all(type(x) is slice and x.step in (None, 1) for x in before + after):
+        return None
+    slices = *before, *[slice(None)] * (len(shape) - len(before + after)), *after
+    rows = [range(length)[one] for length, one in zip(shape, slices)]
+    return [(one.start, length - one.start - len(one)) for length, one in zip(shape, rows)]
 
 
 def _get_gradient(g: Any, _result: Any, _x: Any, *arrays: Any, pattern: Pattern) -> Any:
@@ -161,7 +178,13 @@ def _set_store(*, pattern: Pattern) -> Store | None:
     return Store(path=[(ELLIPSIS_SLICE, {"pattern": pattern})])
 
 
-_indexing = functools.partial(define, kernel=_get, rule=_get_rule, gradient=(_get_gradient,))
+def _add_gradient(total: Any, g: Any, *arrays: Any, pattern: Pattern) -> None:
+    write(at_op(np.add), total, g, *arrays, pattern=pattern)
+
+
+_indexing = functools.partial(
+    define, kernel=_get, rule=_get_rule, gradient=(_get_gradient,), add_gradient=_add_gradient
+)
 _slicing = functools.partial(
     _indexing,
     form=Form(Kind.VIEW, _slice_axes),
@@ -188,6 +211,7 @@ SCATTER = define(
     forms.OPAQUE,
     lambda g, *arrays, pattern, shape: (shape, g.dtype),
     gradient=(_taken,),
+    is_fusible=True,
 )
 LAST_WRITES = define("last_writes", _last_writes, forms.OPAQUE, _last_writes_rule)
 
@@ -197,7 +221,12 @@ LAST_WRITES = define("last_writes", _last_writes, forms.OPAQUE, _last_writes_rul
 
 def _at(ufunc: np.ufunc, x: Array, *operands: Any, pattern: Pattern) -> None:
     values, arrays = operands[: ufunc.nin - 1], operands[ufunc.nin - 1 :]
-    ufunc.at(x, _filled(pattern, arrays), *values)
+    index = _filled(pattern, arrays)
+    is_plain = ufunc is np.add and getattr(values[0], "dtype", None) == x.dtype
+    if is_plain and not arrays and np.shape(x[index]) == np.shape(values[0]) != ():
+        x[index] += values[0]  # It is the same, and many times quicker.
+    else:
+        ufunc.at(x, index, *values)
 
 
 def _at_rule(ufunc: np.ufunc, x: Array, *operands: Any, pattern: Pattern) -> None:

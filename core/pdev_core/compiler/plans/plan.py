@@ -44,6 +44,7 @@ class Plan:
             assign_buffers(draft, allocate_shared)
             fix_views(draft)
         self.setup, self.instructions, self.buffers = draft.setup, draft.instructions, draft.buffers
+        self.outlines = [(draft.shapes.get(x), draft.dtypes.get(x)) for x in recipe.outputs]
         source = Source(draft, collective_follows=not recipe.is_transaction)
         self._names = source.objects
         self._origins = [step and (step.name, step.site) for step in source.origins]

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 import pickle
 from collections.abc import Callable, Sequence
 from typing import Any
+
+import numpy as np
 
 from pdev_core.base.arrays import Array
 from pdev_core.base.errors import Error
@@ -49,21 +52,45 @@ def _cancellably(ticket: int, run: Any, arguments: Any) -> Any:
     except cancellation.Cancelled:
         # The caller has raised already, so this is no news to report.
         raise FailedInput(
-            here.current_member().failure_of(Error("its while_loop was cancelled"))
+            here.current_member().failure_of(Error("its loop was cancelled"))
         ) from None
 
 
-def cond(
-    plans: Sequence[Plan], link: Link | None, pred: Any, *inputs: Any, carried: Any
-) -> list[Any]:
+def cond(plans: Sequence[Plan], link: Link | None, pred: Any, *inputs: Any) -> list[Any]:
     return plans[0 if pred else 1].run(link, None, (), *inputs)
 
 
-def while_loop(plans: Sequence[Plan], link: Link | None, *inputs: Any, carried: Any) -> list[Any]:
-    """The inputs at the positions `carried` are the state."""
-    (test, body), state = plans, list(inputs)
-    others = [x for position, x in enumerate(inputs) if position not in carried]
-    while test.run(link, None, (), *state)[0]:
+def while_loop(
+    plans: Sequence[Plan], link: Link | None, *inputs: Any, carried: Any, max_steps: Any = None
+) -> list[Any]:
+    """The leading inputs, at the positions `carried`, are the state."""
+    (test, body), state, others = plans, list(inputs), inputs[len(carried) :]
+    for _ in itertools.count() if max_steps is None else range(max_steps):
+        if not test.run(link, None, (), *state)[0]:
+            break
         cancellation.check()
         body.run(link, state, carried, *others)
-    return [state[position] for position in carried]
+    return state[: len(carried)]
+
+
+def scan(
+    plans: Sequence[Plan],
+    link: Link | None,
+    *inputs: Any,
+    carried: Any,
+    scanned: int,
+    length: int,
+    reverse: bool,
+) -> list[Any]:
+    """After the state come so many `scanned` inputs. It gives the stacks, and then the state."""
+    (body,), count = plans, len(carried)
+    state, xs, others = list(inputs[:count]), inputs[count:][:scanned], inputs[count + scanned :]
+    outlines: Any = body.outlines[: len(body.outlines) - count]
+    stacks = [np.empty((length, *shape), dtype) for shape, dtype in outlines]
+    for i in range(length)[:: -1 if reverse else 1]:
+        cancellation.check()
+        ys = body.run(link, state, carried, *[x[i, ...] for x in xs], *others)
+        for place, stack in enumerate(stacks):
+            stack[i, ...] = ys[place]
+        del ys  # One of them may be the state, which the next pass could change in place.
+    return stacks + state

@@ -15,7 +15,7 @@ from pdev_core.model.rules import Outline
 from pdev_core.ops.nn.calling import call, float_dtype, masked, real_dtype, working
 from pdev_core.ops.nn.windows import Slide, as_padding, as_pair, overlaps, slides, unless_too_small
 
-_PER_IMAGE = forms.along((1, 2))
+_PER_IMAGE = forms.along((1, 2), name="")
 
 
 def _pooled_shape(x: Any, geometry: dict[str, Any]) -> Shape:

@@ -98,6 +98,7 @@ _ELEMENTWISE = {
 for _dtype, _names in _ELEMENTWISE.items():
     for _name in _names.split():
         _declare(_name, partial(_elementwise, _dtype, _name), gradient=_GRADIENTS.get(_name))
+ELEMENTWISE_DRAWS = frozenset(DRAWS.values())
 
 
 # Draws of vectors

@@ -109,6 +109,8 @@ def run_deferring(values: Values, stretch: list[Packed], run: Run) -> None:
     known: dict[int, Any] = values.deferred
     wanted = [known[x] for one in stretch for x in reads_of(one) if x in known.keys() - written]
     taken = {x.id: x for x in wanted if x.is_worth_repeating}
+    for id in {x for one in stretch for x in reads_of(one)} & known.keys() - taken.keys():
+        known.pop(id)()  # Later, it would free inputs that it shares with those taken.
     names = {id: x.commands[-1][2] for id, x in taken.items()}
     earlier = {command[2]: command for x in taken.values() for command in x.commands}
     stretch = [*earlier.values(), *[_renamed(command, names) for command in stretch]]

@@ -23,7 +23,7 @@ from pdev_core.eager.tensor import wrap
 from pdev_core.eager.transfer.download import resolve
 from pdev_core.model.attributes import Dimension, per_rank
 from pdev_core.model.devices import Device
-from pdev_core.model.gradients import Joint
+from pdev_core.model.gradients import Joint, Rule
 from pdev_core.model.op import MACRO, NOTE, REPLACE, SCALAR, TRANSFER, WRITES, Attrs, Op
 from pdev_core.model.program import (
     GUARD,
@@ -39,7 +39,29 @@ from pdev_core.model.scalars import pinned
 from pdev_core.model.values import Value
 
 
-def replay(program: Program, inputs: Sequence[Any], device: Device | None = None) -> list[Any]:
+class Interpreter:
+    """What a replay does with each node. A transform has its own."""
+
+    def run(
+        self, node: Node, operands: list[Any], attrs: Attrs, device: Device | None
+    ) -> Sequence[Any]:
+        return _run(node, operands, attrs, device)
+
+    def note(self, node: Node, names: Names) -> None:
+        note_gradient(
+            node,
+            look_up(names, node.inputs),
+            look_up(names, node.outputs),
+            functools.partial(custom_rule, node, (names,)),
+        )
+
+
+PLAIN = Interpreter()
+
+
+def replay(
+    program: Program, inputs: Sequence[Any], device: Device | None = None, how: Interpreter = PLAIN
+) -> list[Any]:
     """The program's outputs for these values and scalars: on the devices that it was traced on,
     or else all on `device`, where the inputs lie."""
     names: Names = {name.id: x for name, x in zip(program.inputs, inputs, strict=True)}
@@ -54,7 +76,7 @@ def replay(program: Program, inputs: Sequence[Any], device: Device | None = None
         names.update({x.id: bring(wrap(x), device) for x in constants})
     for node in program.nodes:
         if node.op.role == NOTE:
-            note(node, names)
+            how.note(node, names)
             continue
         operands, attrs = look_up(names, node.inputs), node.attrs
         for x in names_in(node.inputs):
@@ -63,7 +85,7 @@ def replay(program: Program, inputs: Sequence[Any], device: Device | None = None
         if device is not None:
             attrs = substitute(attrs, Dimension, functools.partial(_length, names))
         with blaming(node.site), nullcontext() if node.modes is None else errstate(node.modes):
-            results = _run(node, operands, attrs, device)
+            results = how.run(node, operands, attrs, device)
         names.update(zip([x.id for x in node.outputs], results, strict=True))
     return look_up(names, program.outputs)
 
@@ -109,19 +131,18 @@ def _run(node: Node, operands: list[Any], attrs: Attrs, override: Device | None)
     return result if op.results else [result]
 
 
-def note(node: Node, names: Names) -> None:
-    active, gradient = recording.get(), node.op.gradient
-    assert isinstance(gradient, Joint)
+def custom_rule(node: Node, names: tuple[Names, ...], *arguments: Any) -> Any:
+    """A user's `backward` holds tensors from the trace. They mean this call's values."""
+    assert isinstance(node.op.gradient, Joint)
+    now = recording.get() or Recording(())
+    token = recording.set(now._replace(renamed=(*names, *now.renamed)))
+    try:
+        return node.op.gradient.rule(*arguments)
+    finally:
+        recording.reset(token)
 
-    def rule(gs: Sequence[Any], results: Any, inputs: Any, wanted: Sequence[bool]) -> Any:
-        """A user's `backward` holds tensors from the trace. They mean this call's values."""
-        now = recording.get() or Recording(())
-        token = recording.set(now._replace(renamed=(names, *now.renamed)))
-        try:
-            return gradient.rule(gs, results, inputs, wanted)
-        finally:
-            recording.reset(token)
 
-    if active is not None:
-        op = Op(node.op.name, node.op.kernel, gradient=Joint(rule, exact=True))
-        active.note_custom(op, look_up(names, node.inputs), look_up(names, node.outputs))
+def note_gradient(node: Node, inputs: Sequence[Any], outputs: Sequence[Any], rule: Rule) -> None:
+    if (active := recording.get()) is not None:
+        joint = Joint(lambda gs, results, inputs, wanted: rule(gs, results, inputs, wanted), True)
+        active.note_custom(Op(node.op.name, node.op.kernel, gradient=joint), inputs, outputs)

@@ -1,4 +1,4 @@
-"""A callable of `cond` or `while_loop`, traced on one device."""
+"""A callable of a branch, a loop or a transform, traced on one device."""
 
 from __future__ import annotations
 
@@ -21,6 +21,11 @@ from pdev_core.model.values import Value
 from pdev_core.tracing.capture.trace import current_trace, stored_value
 from pdev_core.tracing.control.matching import describe
 
+_PREDICATE = (
+    "under a per-device predicate",
+    "Make the predicate one value first, as with pdev.all_reduce(pred, 'any')",
+)
+
 
 class Write(NamedTuple):
     """What a branch does to a tensor from outside it."""
@@ -41,7 +46,7 @@ class Branch:
     ) -> None:
         self.trace = current_trace().inner(name)
         self.device = device
-        self.parameters = [self.trace.new_value(x.device, x.spec) for x in like]
+        self.parameters: list[Value] = [self.trace.new_value(x.device, x.spec) for x in like]
         token = scope.set(scope.get() if device is HOST else Scope(device, None, scope.get()))
         try:
             with self.trace.recording():
@@ -61,8 +66,9 @@ class Branch:
         used = [node.device for node in self.trace.nodes if node.op.role != NOTE]
         return [*used, *[x.device for x in self.results if isinstance(x, Value)]]
 
-    def check(self, is_uniform: bool) -> None:
-        """Raises if the devices could not run this by themselves, under such a predicate."""
+    def check(self, is_uniform: bool, cause: tuple[str, str] = _PREDICATE) -> None:
+        """Raises if the devices could not run this by themselves. `cause` says why they might go
+        different ways, and what to do about that."""
         name, nodes = self.trace.name, self.trace.nodes
         if any(node.op.role == TRANSFER for node in nodes) or set(self.devices()) - {self.device}:
             raise TraceError(
@@ -71,17 +77,17 @@ class Branch:
             )
         if is_uniform:
             return
-        fix = "Make the predicate one value first, as with pdev.all_reduce(pred, 'any')"
+        why, fix = cause
         for node in all_nodes(nodes):
             if node.op.role == COLLECTIVE:
                 raise TraceError(
-                    f"{name} calls {node.op.name} (at {node.site[0]}:{node.site[1]}) under a "
-                    f"per-device predicate, so some devices might wait for ever. {fix}, or move "
+                    f"{name} calls {node.op.name} (at {node.site[0]}:{node.site[1]}) {why}, "
+                    f"so some devices might wait for ever. {fix}, or move "
                     "the collective out."
                 )
         if any(write.before.spec.replicated for write in self.writes.values()):
             raise TraceError(
-                f"{name} writes to a replicated tensor under a per-device predicate, so its copies "
+                f"{name} writes to a replicated tensor {why}, so its copies "
                 f"would differ. {fix}, or write to a per-device tensor."
             )
 
@@ -95,9 +101,17 @@ def device_used_by(branches: Iterable[Branch]) -> Device:
     return next((used for one in branches for used in one.devices() if used is not HOST), HOST)
 
 
+def traced_where_used(leaves: Iterable[Any], trace_on: Callable[[Device], Branch]) -> Branch:
+    branch = trace_on(device_of(leaves))
+    device = device_used_by([branch]) if branch.device is HOST else branch.device
+    return branch if device is branch.device else trace_on(device)
+
+
 def as_value(x: Any, device: Device) -> Value:
     if not (isinstance(x, (Tensor, Scalar)) or is_array_like(x)):
-        raise TraceError(f"cond and while_loop carry tensors and numbers, not a {type(x).__name__}")
+        raise TraceError(
+            f"branches, loops and transforms carry tensors and numbers, not a {type(x).__name__}"
+        )
     tensor = x if isinstance(x, Tensor) else asarray(x, device=device)
     value: Value = read(tensor) if device is HOST else bring(tensor, device)
     return value

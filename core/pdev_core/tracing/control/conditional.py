@@ -6,8 +6,6 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from pdev_core.autodiff.backward import fit
-from pdev_core.autodiff.boundary import zeros_for
 from pdev_core.autodiff.pullback import pullback
 from pdev_core.base.trees import containers
 from pdev_core.compiler.plans import running
@@ -22,7 +20,6 @@ from pdev_core.model.gradients import Joint
 from pdev_core.model.op import Operands
 from pdev_core.model.program import Node, Program, subprograms
 from pdev_core.model.values import Value
-from pdev_core.tracing.capture.replay import replay
 from pdev_core.tracing.capture.trace import current_trace
 from pdev_core.tracing.control.branch import (
     Branch,
@@ -39,6 +36,13 @@ from pdev_core.tracing.control.matching import (
     typed_beside,
 )
 from pdev_core.tracing.control.nodes import always_traced, as_programs, declare
+from pdev_core.tracing.control.recomputing import (
+    call,
+    or_zeros,
+    replaced,
+    varying_places,
+    without_effects,
+)
 
 _BOTH = "the branches of cond"
 
@@ -94,10 +98,7 @@ def _add_cond(test: Value, yes: Branch, no: Branch) -> Any:
 def _retrace(node: Node, operands: Operands, device: Device | None) -> list[Any]:
     test, *inputs = operands
 
-    def run(program: Program) -> list[Tensor]:
-        return list(map(wrap, replay(program, inputs, device)))
-
-    calls = [functools.partial(run, program) for program in subprograms(node)]
+    calls = [functools.partial(call, program, inputs, device) for program in subprograms(node)]
     return [read(x) for x in cond(wrap(test), *calls)]
 
 
@@ -106,7 +107,7 @@ def _gradient(
 ) -> list[Any]:
     """The branch that was taken is computed again, and differentiated."""
     test, *inputs = inputs
-    places = [i for i, want in enumerate(wanted[1:]) if want and inputs[i].dtype.kind in "fc"]
+    places = varying_places(inputs, wanted[1:])
     sources = [inputs[i] for i in places]
     if not all(result.replicated for result in results):
         # Each device then keeps its own part, and no branch has to sum.
@@ -117,21 +118,14 @@ def _gradient(
         ]
 
     def forward(program: Program, *varying: Tensor) -> list[Tensor]:
-        varied = dict(zip(places, varying))
-        given = [varied.get(place, x) for place, x in enumerate(inputs)]
-        values = [read(x) if isinstance(x, Tensor) else x for x in given]
-        return list(map(wrap, replay(program, values)))
+        return call(without_effects(program), replaced(inputs, places, varying))
 
     def backward(program: Program) -> list[Any]:
         found = pullback(functools.partial(forward, program), sources, gs)
-        return [
-            wrap(fit(zeros_for(read(x)), read(x))) if g is None else g
-            for x, g in zip(sources, found)
-        ]
+        return list(map(or_zeros, found, sources))
 
     found = cond(test, *[functools.partial(backward, program) for program in programs])
-    gradients = dict(zip(places, found))
-    return [None, *[gradients.get(place) for place in range(len(inputs))]]
+    return [None, *replaced([None] * len(inputs), places, found)]
 
 
 COND = declare("cond", running.cond, _retrace, gradient=Joint(_gradient, exact=True))

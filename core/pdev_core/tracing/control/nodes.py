@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from pdev_core.compiler.stages import Executable
 from pdev_core.eager.recording import active_trace, recorded_by, recording
@@ -23,7 +23,10 @@ from pdev_core.tracing.control.branch import Branch
 Retrace = Callable[[Node, Sequence[Any], Device | None], list[Any]]
 
 
-def always_traced(control: Callable[..., Any]) -> Callable[..., Any]:
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def always_traced(control: F) -> F:
     """Outside a traced function, a call is one of its own."""
 
     @functools.wraps(control)
@@ -34,7 +37,7 @@ def always_traced(control: Callable[..., Any]) -> Callable[..., Any]:
         once._name, once._is_new = control.__name__, False
         return once()
 
-    return call
+    return cast(F, call)
 
 
 def as_programs(

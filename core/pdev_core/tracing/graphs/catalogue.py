@@ -11,7 +11,7 @@ import numpy as np
 from pdev_core.model.op import OPS, Op
 from pdev_core.model.program import GUARD, MACROS, scalar_op
 from pdev_core.ops import fallback, ufunc_methods
-from pdev_core.tracing.control import conditional, loop  # noqa: F401 (they declare ops)
+from pdev_core.tracing.control import conditional, loop, remat  # noqa: F401 (they declare ops)
 from pdev_core.tracing.graphs.abstract import CHECK_SHAPE, GRADIENT, NUMPY
 
 _OPERATORS = "add sub mul truediv floordiv mod pow lt gt le ge eq ne neg pos abs truth and_ or_"

@@ -26,7 +26,10 @@ from pdev_core.tracing.capture.templates import Given, ViewOf
 from pdev_core.tracing.graphs.catalogue import find_op
 from pdev_core.tracing.graphs.contents import Contents
 
-FORMAT, VERSION = "parallel-device graph", 1
+FORMAT, VERSION = "parallel-device graph", 2
+# A graph with none of these ops, and no global array, is written as version 1.
+_SINCE_VERSION_2 = """bounded_while_loop debug_print global_argsort global_quantile global_search
+    global_sort linalg.are_apart put_rows recut remat root scan take_rows"""
 PYTHON_TYPES = {kind.__name__: kind for kind in (bool, int, float, complex, str, bytes)}
 Path = str | os.PathLike[str]
 
@@ -34,6 +37,7 @@ Path = str | os.PathLike[str]
 class _Writer:
     def __init__(self) -> None:
         self.arrays: dict[str, Array] = {}
+        self.version = 1
         self._numbers: dict[int, int] = {}
 
     def array(self, array: Array) -> str:
@@ -59,6 +63,7 @@ class _Writer:
                 f"a saved graph holds only built-in ops on one device, and {op.name} is not one. "
                 "Write it in NumPy's functions, or do it outside the saved function."
             )
+        self.version = 2 if name in _SINCE_VERSION_2.split() else self.version
         return [name, op.role]
 
     def program(self, program: Program) -> dict[str, Any]:
@@ -108,6 +113,7 @@ class _Writer:
             case Given():
                 return "given", x.place
             case GlobalArray():
+                self.version = 2
                 return "global", self.data([x._local, x.split, x._memory])
             case ViewOf():
                 return "view", self.data(list(x))
@@ -135,7 +141,6 @@ def save_graph(contents: Contents, path: Path) -> None:
     with recorded_by((), None):
         document = {
             "format": FORMAT,
-            "version": VERSION,
             "name": contents.name,
             "devices": contents.size,
             "program": writer.program(program),
@@ -150,6 +155,7 @@ def save_graph(contents: Contents, path: Path) -> None:
             "written": contents.written,
             "differentiated": contents.differentiated,
             "result": writer.data(contents.template),
+            "version": writer.version,
         }
     text = np.frombuffer(json.dumps(document).encode(), np.uint8)
     files, target = fsspec.url_to_fs(os.fspath(path))

@@ -1,0 +1,114 @@
+"""Jacobians, as `vmap` of a gradient over the rows of an identity matrix."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from pdev_core.autodiff.functional import forward_map, positions_of, vjp
+from pdev_core.base import trees
+from pdev_core.base.errors import GradientError
+from pdev_core.eager.conversion import asarray
+from pdev_core.eager.global_array import GlobalArray, joined, local_of
+from pdev_core.eager.tensor import Tensor
+from pdev_core.model.attributes import per_rank
+from pdev_core.ops.creation import eye
+from pdev_core.tracing.batching.vmap import vmap
+from pdev_core.tracing.control.branch import check_callable
+from pdev_core.tracing.control.recomputing import replaced
+
+Function = Callable[..., Any]
+_FORWARD_COST = 4  # Forward mode is used where it needs so many times fewer unit vectors.
+
+
+def jacobian(fn: Function, argnums: int | Sequence[int] = 0) -> Function:
+    """A function that gives the derivative of each element of `fn`'s result, for the arguments at
+    `argnums`. It has the result's structure, and in each leaf that of those arguments. An array in
+    it has the shape `result.shape + argument.shape`."""
+    check_callable(fn=fn)
+
+    @functools.wraps(fn)
+    def derivative(*args: Any, **kwargs: Any) -> Any:
+        places = [place % len(args) for place in positions_of(argnums, len(args))]
+        given = [args[place] for place in places]
+        primal = tuple(given) if isinstance(argnums, Sequence) else given[0]
+
+        def of_primal(x: Any) -> Any:
+            chosen = x if isinstance(argnums, Sequence) else [x]
+            return trees.tree_map(_one_value, fn(*replaced(args, places, chosen), **kwargs))
+
+        return _jacobian(of_primal, trees.tensors.map(_as_tensor, primal))
+
+    return derivative
+
+
+def hessian(fn: Function, argnums: int | Sequence[int] = 0) -> Function:
+    """The Jacobian of the Jacobian: for a scalar function, its matrix of second derivatives."""
+    return jacobian(jacobian(fn, argnums), argnums)
+
+
+def _as_tensor(x: Any) -> Tensor:
+    return x if isinstance(x, Tensor) else asarray(x)
+
+
+def _one_value(x: Any) -> Any:
+    if isinstance(x, Tensor) and not x.replicated:
+        raise GradientError(
+            "a Jacobian's function gives a per-device tensor, which is N arrays. Make them one "
+            "with pdev.from_local, or use GradientTape.jacobian for each device's own."
+        )
+    return x._rules.gathered(x, "") if isinstance(x, GlobalArray) else x
+
+
+def _columns(linear: Function, leaves: Sequence[Tensor], skeleton: Any) -> list[Any]:
+    """For each leaf, the images of its unit vectors, with the leaf's axes in front."""
+
+    def images(place: int, leaf: Tensor) -> Any:
+        def one(vector: Tensor) -> Any:
+            return linear(
+                trees.unflatten(skeleton, replaced([None] * len(leaves), [place], [vector]))
+            )
+
+        size = math.prod(leaf.shape)
+        if leaf.dtype.kind not in "fc":
+            raise GradientError(f"a Jacobian needs floating-point values, not {leaf.dtype}")
+        units = eye(size, dtype=leaf.dtype, device=leaf.device)
+        if not leaf.shape:
+            return one(units[0, 0])
+        return trees.tree_map(
+            functools.partial(_unfolded, leaf.shape), vmap(one)(units.reshape(size, *leaf.shape))
+        )
+
+    return [images(place, leaf) for place, leaf in enumerate(leaves)]
+
+
+def _unfolded(shape: tuple[int, ...], x: Any) -> Any:
+    local = local_of(x).reshape(per_rank(shape + own[1:] for own in local_of(x).shapes))
+    return joined(local, x.split - 1 + len(shape)) if isinstance(x, GlobalArray) else local
+
+
+def _jacobian(fn: Function, primal: Any) -> Any:
+    result, backward = vjp(fn, primal)
+    (outputs, out_tree), (inputs, in_tree) = trees.flatten(result), trees.flatten(primal)
+    is_plain = all(isinstance(x, Tensor) and x.replicated for x in inputs)
+    is_real = all(x.dtype.kind == "f" for x in inputs + outputs)
+    if not (is_plain and is_real and _FORWARD_COST * _size(inputs) < _size(outputs)):
+        return trees.unflatten(out_tree, _columns(lambda g: backward(g)[0], outputs, out_tree))
+    forward = forward_map(result, backward)
+    columns = [trees.leaves_of(x) for x in _columns(lambda v: forward((v,)), inputs, in_tree)]
+    rows = [
+        [
+            np.moveaxis(block, [*range(x.ndim)], [*range(-x.ndim, 0)])
+            for x, block in zip(inputs, blocks)
+        ]
+        for blocks in zip(*columns)
+    ]
+    return trees.unflatten(out_tree, [trees.unflatten(in_tree, row) for row in rows])
+
+
+def _size(arrays: Sequence[Tensor]) -> int:
+    return sum(math.prod(x.shape) for x in arrays)

@@ -1,0 +1,213 @@
+"""`vmap`: its arguments, and how the batch lies on the devices."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pdev_core.base import trees
+from pdev_core.base.errors import TraceError
+from pdev_core.base.trees import Path, containers, path_text
+from pdev_core.compiler.lowering import has_collectives
+from pdev_core.compiler.passes import is_built_in
+from pdev_core.eager.aliasing.writes import overwrite
+from pdev_core.eager.conversion import asarray
+from pdev_core.eager.global_array import ON_DEVICES, GlobalArray, Layout, joined, local_of
+from pdev_core.eager.moves import PER_DEVICE, identity
+from pdev_core.eager.placement import apply_where_it_lies
+from pdev_core.eager.tensor import wrap
+from pdev_core.model.attributes import per_rank
+from pdev_core.model.devices import Device
+from pdev_core.model.program import all_nodes, free_names, subprograms
+from pdev_core.model.values import Value
+from pdev_core.ops.random import streams
+from pdev_core.ops.random.draws import COUNT_SPLIT_DRAW
+from pdev_core.tracing.batching.calls import Batch, Operand
+from pdev_core.tracing.batching.interpreter import for_one_element, has_draws, on_batch
+from pdev_core.tracing.capture.trace import depends_on_data
+from pdev_core.tracing.control.branch import Branch, as_value, check_callable, traced_where_used
+from pdev_core.tracing.control.carrying import with_fixed_shape
+from pdev_core.tracing.control.matching import common_length, with_split_moved
+from pdev_core.tracing.control.nodes import always_traced
+from pdev_core.tracing.control.recomputing import replaced
+from pdev_core.tracing.control.remat import REMAT
+from pdev_core.tracing.control.scan import SCAN, length_of, loop_over
+
+
+def vmap(fn: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable[..., Any]:
+    """`fn` for each index along an axis of its arguments, as one program on the whole batch.
+
+    `in_axes` has an axis for each positional argument, or None for one that all elements share.
+    Keyword arguments are mapped along axis 0. `fn` is traced, so it cannot branch on a tensor.
+    """
+    check_callable(fn=fn)
+
+    @functools.wraps(fn)
+    def batched(*args: Any, **kwargs: Any) -> Any:
+        return _call(fn, in_axes, out_axes, args, kwargs)
+
+    return batched
+
+
+def _leaf_axes(name: str, axes: Any, tree: Any, path: Path = ()) -> Iterator[Any]:
+    """An axis for each leaf, from a tree that may stop short of them."""
+    if axes is None or (isinstance(axes, (int, np.integer)) and type(axes) is not bool):
+        yield from [axes] * len(trees.leaves_of(tree))
+        return
+    ours, theirs = containers.children(axes), trees.values.children(tree)
+    if ours is None:
+        raise TypeError(f"{name}{path_text(path)} must be an integer or None, not {axes!r}")
+    if theirs is None or ours.keys() != theirs.keys():
+        found = "a single array" if theirs is None else f"the items {list(theirs)}"
+        raise ValueError(
+            f"{name}{path_text(path)} has the items {list(ours)}, and what it describes has {found}"
+        )
+    for key, child in theirs.items():
+        yield from _leaf_axes(name, ours[key], child, (*path, key))
+
+
+def _moved(x: Any, source: int, destination: int, what: str) -> Any:
+    x = x if isinstance(x, ON_DEVICES) else np.asarray(x)
+    if x.dtype.hasobject:
+        raise TypeError(f"{what} is no array: give it None in in_axes")
+    if not -x.ndim <= (axis := source or destination) < x.ndim:
+        raise ValueError(f"{what} has shape {x.shape}, and so no axis {axis} for vmap's batch")
+    return np.moveaxis(x, source, destination) if axis else x
+
+
+@always_traced
+def _call(fn: Callable[..., Any], in_axes: Any, out_axes: Any, args: Any, kwargs: Any) -> Any:
+    leaves, skeleton = trees.flatten((args, kwargs))
+    axes = [*_leaf_axes("in_axes", in_axes, args), *_leaf_axes("", 0, kwargs)]
+    names = [
+        f"argument {key!r}{path_text(tuple(rest))}" for _, key, *rest in trees.leaf_paths(skeleton)
+    ]
+    places = [i for i, axis in enumerate(axes) if axis is not None]
+    if not places:
+        raise ValueError("vmap needs an argument to map, and in_axes is None for all of them")
+    arrays = [_moved(leaves[i], axes[i] or 0, 0, names[i]) for i in places]
+    size = common_length("vmap's lengths", {names[i]: length_of(x) for i, x in zip(places, arrays)})
+    if size is None:
+        raise depends_on_data("the length of vmap's batch, in a TensorSpec,")
+
+    def element(rows: Sequence[Any]) -> Any:
+        # NumPy's own array could not be indexed by a traced one.
+        given = [asarray(x) if type(x) is np.ndarray else x for x in replaced(leaves, places, rows)]
+        args, kwargs = trees.unflatten(skeleton, given)
+        return containers.map(lambda x: with_fixed_shape(x, "vmap's result"), fn(*args, **kwargs))
+
+    results, like = _on_own_rows(element, arrays) or _on_all_rows(element, arrays, size)
+    paths = trees.leaf_paths(like)
+    return trees.unflatten(
+        like,
+        map(_placed, results, _leaf_axes("out_axes", out_axes, like), paths),
+    )
+
+
+class _Result(NamedTuple):
+    batched: Any
+    shared: Any = None  # The one value, if all elements have the same.
+
+
+def _placed(result: _Result, axis: int | None, path: Path) -> Any:
+    what = f"the result{path_text(path)}"
+    if axis is not None:
+        return _moved(result.batched, 0, axis, what)
+    if result.shared is None:
+        raise ValueError(f"out_axes is None for {what}, which differs between the elements")
+    return result.shared
+
+
+def _traced(element: Callable[..., Any], arrays: Sequence[Any], size: Any, is_split: bool) -> Any:
+    """The function for one element, with the batch and its values."""
+    parts, skeleton = containers.flatten(with_split_moved(list(arrays), -1))
+    values: list[Value] = []
+
+    def trace_on(device: Device) -> Branch:
+        values[:] = [as_value(x, device) for x in parts]
+        batch = Batch(device, size, is_split)
+        return for_one_element(batch, lambda *x: element(containers.unflatten(skeleton, x)), values)
+
+    branch = traced_where_used(parts, trace_on)
+    for tensor, _, _ in branch.writes.values():
+        if tensor.dtype != np.uint64 or tensor.shape != (streams.WORDS,):
+            raise TraceError(
+                "the function of vmap writes to a tensor from outside it, which all elements would "
+                "do at once. Return the value, and write it afterwards, or use pdev.scan."
+            )
+    return Batch(branch.device, size, is_split), branch, values
+
+
+def _needs_loop(branch: Branch) -> bool:
+    """Whether the elements may differ in their shapes, or in how many numbers they draw."""
+    for node in all_nodes(branch.trace.nodes):
+        is_choice = subprograms(node) and node.op not in (SCAN, REMAT)
+        if node.op is COUNT_SPLIT_DRAW or (is_choice and has_draws(node)):
+            return True
+        if is_built_in(node) and any(x.spec.shapes is None for x in node.outputs):
+            return True  # The data decides, though trials might agree, as on real eigenvalues.
+        try:
+            if any(None in shape for x in node.outputs for shape in wrap(x).shapes):
+                return True
+        except TraceError:
+            return True
+    return False
+
+
+def _finished(batch: Batch, branch: Branch, values: Sequence[Value]) -> tuple[list[_Result], Any]:
+    writes = branch.writes.values()
+    results = [x if isinstance(x, Value) else as_value(x, batch.device) for x in branch.results]
+    made = on_batch(batch, branch, values, [*results, *[write.after for write in writes]])
+    for write, after in zip(writes, made[len(results) :]):
+        overwrite(write.tensor, after.x)
+
+    def finished(leaf: Any) -> _Result:
+        result: Operand = made[local_of(leaf).index]
+        rebuilt = leaf._with_local if isinstance(leaf, GlobalArray) else identity
+        whole = result.spread(batch).x
+        if batch.is_split:
+            whole = joined(apply_where_it_lies(PER_DEVICE, whole), 0)
+        else:
+            whole = with_split_moved(rebuilt(whole), 1)
+        return _Result(whole, None if result.is_batched else rebuilt(result.x))
+
+    leaves, like = trees.flatten(branch.skeleton)
+    return list(map(finished, leaves)), like
+
+
+def _on_own_rows(element: Callable[..., Any], arrays: Sequence[Any]) -> Any:
+    """Each device maps its part of a split batch, unless an element needs the devices together."""
+    first = next((x for x in arrays if isinstance(x, GlobalArray) and not x.split), None)
+    if first is None:
+        return None
+    parts = [
+        first._rules.part_of(x, Layout(x.shape, 0, first.lengths), first.device) for x in arrays
+    ]
+    batch, branch, values = _traced(element, parts, per_rank(first.lengths), True)
+    nodes, states = branch.trace.nodes, {write.before.id for write in branch.writes.values()}
+    used = [x for x in free_names(nodes, branch.results) if isinstance(x, Value)]
+    used += [] if states else [x for node in all_nodes(nodes) for x in node.outputs]
+    is_alone = all(x.spec.replicated or x.id in states for x in used) and not has_collectives(nodes)
+    is_plain = not any(isinstance(x, GlobalArray) for x in trees.leaves_of(branch.skeleton))
+    return (
+        _finished(batch, branch, values)
+        if is_alone and is_plain and not _needs_loop(branch)
+        else None
+    )
+
+
+def _on_all_rows(element: Callable[..., Any], arrays: Sequence[Any], size: Any) -> Any:
+    arrays = [
+        x._rules.gathered(x, "this vmap") if isinstance(x, GlobalArray) and not x.split else x
+        for x in arrays
+    ]
+    batch, branch, values = _traced(element, arrays, size, False)
+    if not _needs_loop(branch):
+        return _finished(batch, branch, values)
+    stacks, like = trees.flatten(
+        loop_over(lambda _, x: (None, element(x)), None, arrays, size, False)[1]
+    )
+    return list(map(_Result, stacks)), like

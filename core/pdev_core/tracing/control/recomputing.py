@@ -1,0 +1,44 @@
+"""The gradient of an op that holds a program, which it runs again under a tape of its own."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from pdev_core.autodiff.backward import fit
+from pdev_core.autodiff.boundary import zeros_for
+from pdev_core.eager.recording import read
+from pdev_core.eager.tensor import Tensor, wrap
+from pdev_core.model.devices import Device
+from pdev_core.model.program import Program, subprograms
+from pdev_core.tracing.capture.replay import replay
+
+
+def call(program: Program, inputs: Sequence[Any], device: Device | None = None) -> list[Tensor]:
+    """A replay on tensors, of which some may be values or numbers."""
+    values = [read(x) if isinstance(x, Tensor) else x for x in inputs]
+    return list(map(wrap, replay(program, values, device)))
+
+
+def without_effects(program: Program) -> Program:
+    """What a program prints, it has printed already."""
+    nodes = []
+    for node in program.nodes:
+        if inner := [without_effects(one) for one in subprograms(node)]:
+            node = dataclasses.replace(node, attrs={**node.attrs, "programs": inner}, alone=None)
+        nodes += [] if node.op.has_effect else [node]
+    return Program(program.inputs, nodes, program.outputs)
+
+
+def varying_places(inputs: Sequence[Any], wanted: Sequence[bool]) -> list[int]:
+    return [i for i, want in enumerate(wanted) if want and inputs[i].dtype.kind in "fc"]
+
+
+def replaced(items: Sequence[Any], places: Collection[int], others: Sequence[Any]) -> list[Any]:
+    new = dict(zip(places, others))
+    return [new.get(place, x) for place, x in enumerate(items)]
+
+
+def or_zeros(g: Tensor | None, x: Tensor) -> Tensor:
+    return wrap(fit(zeros_for(read(x)), read(x))) if g is None else g
