@@ -276,7 +276,7 @@ def inputs(name: str) -> list[Array]:
 
 
 def as_list(result: Any) -> list[Array]:
-    return list(result) if isinstance(result, tuple) else [result]
+    return list(result) if isinstance(result, (tuple, list)) else [result]
 
 
 def answer(device: int, calls: int, name: str, mode: str = "") -> list[Array]:

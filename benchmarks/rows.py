@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from benchmarks import applications, programs, workloads
+from benchmarks import applications, programs, transforms, workloads
 
 
 class Goal(NamedTuple):
@@ -126,6 +126,15 @@ ROWS = [
         for name in applications.PROGRAMS
     ),
     *_ordinary_programs(),
+    *(
+        Row(name, "transformed", transforms.answer, against, (), bound, {"name": name})
+        for name, against, bound in [
+            ("scan-stencil", JAX, 1),
+            ("scan-rnn", JAX, 1),
+            ("vmap-mlp", JAX, 1.2),
+            ("einsum-attention", HAND, 1.2),
+        ]
+    ),
     # These stay last: they move our implementation to a cluster for good.
     _all_reduce("cluster_run_all_reduce", "4B", MPI),
     _all_reduce("cluster_all_reduce", "1MiB", MPI),

@@ -5,7 +5,7 @@ import functools
 import numpy as np
 
 import parallel_device as pdev
-from benchmarks import programs
+from benchmarks import programs, transforms
 from benchmarks.case import Case
 from benchmarks.workloads import DEVICES
 
@@ -39,8 +39,10 @@ def case_of(name: str, mode: str, step, place) -> Case:
     inputs = [
         (device.replicate if i in whole else place)(x) for i, x in enumerate(programs.inputs(name))
     ]
-    step = pdev.function(step) if mode == "traced" else step
+    return _repeated(pdev.function(step) if mode == "traced" else step, inputs, device.gather)
 
+
+def _repeated(step, inputs, read) -> Case:
     def run(calls: int):
         for _ in range(calls):
             result = None
@@ -48,4 +50,21 @@ def case_of(name: str, mode: str, step, place) -> Case:
         device.synchronize()
         return result
 
-    return Case(run, lambda result, _: list(map(device.gather, programs.as_list(result))))
+    return Case(run, lambda result, _: list(map(read, programs.as_list(result))))
+
+
+def transformed(name: str) -> Case:
+    """Attention with `@` in place of `einsum`."""
+    return transformed_case(name, by_einsum=False)
+
+
+def transformed_case(name: str, **options) -> Case:
+    program = transforms.PROGRAMS[name]
+    inputs = [
+        device.replicate(x) if axis is None else device.distribute(x, axis)
+        for x, axis in zip(transforms.inputs(name), program.splits)
+    ]
+    library = transforms.Library(np, pdev.scan, pdev.grad, pdev.vmap)
+    return _repeated(
+        pdev.function(functools.partial(program.run, library, **options)), inputs, np.asarray
+    )

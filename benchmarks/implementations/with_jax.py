@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from benchmarks import applications, programs, workloads
+from benchmarks import applications, programs, transforms, workloads
 from benchmarks.case import Case, cold_start_case
 from benchmarks.workloads import DEVICES, Array
 
@@ -179,3 +179,10 @@ def program(name: str, mode: str) -> Case:
         return result
 
     return Case(run, lambda result, _: programs.as_list(result))
+
+
+def transformed(name: str) -> Case:
+    inputs = list(map(jnp.asarray, transforms.inputs(name)))
+    library = transforms.Library(jnp, jax.lax.scan, jax.grad, jax.vmap)
+    step = jax.jit(functools.partial(transforms.PROGRAMS[name].run, library))
+    return Case(_iterated(lambda _: jax.block_until_ready(step(*inputs)), None), lambda x, _: x)

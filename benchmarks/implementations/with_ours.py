@@ -213,6 +213,12 @@ def program(name: str, mode: str) -> Case:
     return with_hand.case_of(name, mode, step, with_hand.device.distribute)
 
 
+def transformed(name: str) -> Case:
+    from benchmarks.implementations import with_hand
+
+    return with_hand.transformed_case(name)
+
+
 def _file_case(suffix: str, is_read: bool) -> Case:
     device, folder = pdev.ParallelDevice(DEVICES), tempfile.TemporaryDirectory()
     x, path = device.distribute(programs.file_contents()), f"{folder.name}/a{suffix}"

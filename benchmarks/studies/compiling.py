@@ -1,16 +1,21 @@
-"""A fusible program's first call with nothing cached, and the memory that it takes."""
+"""First calls with nothing cached, and the memory that fused programs and long loops take."""
 
 import os
 import statistics
 import tempfile
+import time
 from functools import partial
 from pathlib import Path
 
-from benchmarks import programs, trial
+import numpy as np
+
+import parallel_device as pdev
+from benchmarks import programs, transforms, trial
+from benchmarks.implementations.with_ours import device
 from benchmarks.report import Line, figure, judged
 from benchmarks.rows import ROWS_BY_NAME
 from benchmarks.studies import Study
-from benchmarks.studies.processes import MB, peak_resident, resident
+from benchmarks.studies.processes import MB, everyone, peak_resident, resident
 from benchmarks.team import Team
 
 
@@ -45,8 +50,37 @@ def peak(name: str, mode: str) -> list[Line]:
     return [(f"{mode}-{name}", *judged(grown, round(max(64, (given + results) / 10))))]
 
 
+def long_scan() -> list[Line]:
+    """A first call, less a later one. The memory is counted in carries, on all devices."""
+
+    def extra_seconds(steps: int) -> float:
+        gradient = pdev.function(partial(transforms.stencil, library, steps=steps))
+        times = []
+        for _ in range(2):
+            start = time.perf_counter()
+            gradient(*inputs)[0].numpy()
+            times.append(time.perf_counter() - start)
+        return times[0] - times[1]
+
+    library = transforms.Library(np, partial(pdev.scan, checkpoint=100), pdev.grad, None)
+    tiny, large = ([x[:n, :n] for x in transforms.inputs("scan-stencil")] for n in (8, 512))
+    inputs = device.distribute(tiny)
+    extra_seconds(200)
+    ratio = statistics.median(extra_seconds(10_000) / extra_seconds(100) for _ in range(5))
+    inputs = device.distribute(large)
+    extra_seconds(2)
+    before = sum(map(resident, everyone()[1:]))
+    extra_seconds(10_000)
+    carries = (sum(map(peak_resident, everyone()[1:])) - before) * MB / large[0].nbytes
+    return [
+        ("first call, 10,000 over 100", *judged(ratio, 1.5)),
+        ("carries held", *judged(carries, 250)),
+    ]
+
+
 _FIRST = ("first call, ms", "traced", "eager", "jax", "ratio", "at most")
 STUDIES = [
+    Study("long-scan", ("scan", "measured", "at most"), long_scan),
     *(Study(f"first-{x}", _FIRST, partial(first_call, x)) for x in programs.FUSIBLE),
     *(
         Study(

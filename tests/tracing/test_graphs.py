@@ -13,6 +13,9 @@ from hypothesis import strategies as st
 import parallel_device as pdev
 from helpers import arrays, assert_same, check, distinct, program, run_python
 from parallel_device import TensorSpec
+from pdev_core.model.op import OPS
+from pdev_core.tracing.graphs import saving
+from pdev_core.tracing.graphs.catalogue import find_op
 
 FORMAT_1 = Path(__file__).parent / "format-1.graph"
 
@@ -359,3 +362,9 @@ def test_a_graph_with_an_integer_copyto_is_saved(tmp_path):
 
     for f in live_and_loaded(pdev.function(fill).trace(pdev.arange(3)), tmp_path):
         assert f(pdev.arange(3)).tolist() == [0, 2, 3]
+
+
+def test_every_op_that_format_1_lacks_raises_the_version():
+    released = Path(__file__).with_name("format-1-ops.txt").read_text().split()
+    assert find_op("scan", "control")
+    assert OPS.keys() - {*released} == {*saving._SINCE_VERSION_2.split()}

@@ -81,6 +81,20 @@ def _pad(call: Call) -> Any:
     return None
 
 
+@_rule("diagonal")
+def _diagonal(call: Call) -> Any:
+    axes = {"axis1": call.attrs.get("axis1", 0), "axis2": call.attrs.get("axis2", 1)}
+    moved = {name: axis + (axis >= 0) for name, axis in axes.items()}
+    return applied(call, [call.operands[0].x], call.attrs | moved)
+
+
+@_rule("linalg.solve")
+def _solve(call: Call) -> Any:
+    """NumPy would take a batch of vectors for a matrix."""
+    a, b = call.operands
+    return [np.linalg.solve(a.x, b.x[..., None])[..., 0]] if (a.rank, b.rank) == (2, 1) else None
+
+
 # Indices
 
 
