@@ -24,7 +24,8 @@ test: .venv/.dev
 ON_BOTH := api/test_copies.py api/test_map.py api/test_run.py autodiff base/test_structures.py \
 	checkpoints cluster/test_halo.py collectives eager/test_placement.py eager/test_transfers.py \
 	eager/test_variables.py eager/test_writes.py numpy_api/test_indexing.py ops/test_random.py \
-	runtime/test_errors.py runtime/test_mismatch.py runtime/test_threads.py whole
+	runtime/test_errors.py runtime/test_mismatch.py runtime/test_threads.py \
+	tracing/test_vmap.py training/test_optimizers.py whole
 test-cluster: .venv/.dev
 	$(BIN)/python -m pytest --cluster $(ON_BOTH:%=tests/%)
 	$(BIN)/python -m pytest --slow tests/cluster

@@ -13,10 +13,10 @@ from benchmarks import studies, timing
 from benchmarks.rows import ROWS, Row
 from benchmarks.workloads import DEVICES
 
-PEERS = ["jax", "mpi4py", "tensorflow", "torch", "joblib", "dask", "numba"]
+PEERS = ["jax", "mpi4py", "tensorflow", "torch", "pytorch", "joblib", "dask", "numba"]
 IMPLEMENTATIONS = ["ours", "hand", *PEERS, "numpy", "serial", "limit"]
-OPTIONAL = ["tensorflow", "torch"]
-SUITES = ["memory", "compiling", "growth", "checkpoints"]
+OPTIONAL = {"tensorflow": "tensorflow", "torch": "torch", "pytorch": "torch"}  # With their modules.
+SUITES = ["memory", "compiling", "models", "growth", "checkpoints"]
 
 Named = TypeVar("Named", Row, studies.Study)
 
@@ -86,7 +86,7 @@ def main() -> int:
         return 0 if studies.report(chosen) else 1
 
     rows = select(ROWS, options.names)
-    absent = [name for name in OPTIONAL if importlib.util.find_spec(name) is None]
+    absent = [name for name, module in OPTIONAL.items() if not importlib.util.find_spec(module)]
     wanted = options.only or set(IMPLEMENTATIONS) - set(absent)
     implementations = [name for name in IMPLEMENTATIONS if name in wanted]
     print_setting(implementations)

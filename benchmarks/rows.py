@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from benchmarks import applications, programs, transforms, workloads
+from benchmarks import applications, programs, training, transforms, workloads
 
 
 class Goal(NamedTuple):
@@ -133,6 +133,13 @@ ROWS = [
             ("scan-rnn", JAX, 1),
             ("vmap-mlp", JAX, 1.2),
             ("einsum-attention", HAND, 1.2),
+        ]
+    ),
+    *(
+        Row(f"train-{name}", "train", training.answer, against, (), bound, {"name": name}, calls)
+        for name, against, bound, calls in [
+            ("gpt2", ("pytorch", "jax"), 1, 1),
+            ("resnet", ("pytorch",), 1.2, 3),
         ]
     ),
     # These stay last: they move our implementation to a cluster for good.

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as _np
 
 from parallel_device._device import ParallelDevice
+from parallel_device._norm import global_norm
 from pdev_collectives.ops.movement import (
     all_gather,
     all_to_all,
@@ -52,7 +53,7 @@ from pdev_core.base.errors import (
     TraceError,
 )
 from pdev_core.base.sites import ipython_shell as _ipython_shell
-from pdev_core.base.trees import tree_map
+from pdev_core.base.trees import register_tree, tree_leaves, tree_map
 from pdev_core.eager.conversion import asarray
 from pdev_core.eager.devices import on_device
 from pdev_core.eager.global_array import GlobalArray
@@ -129,6 +130,7 @@ __all__ = [
     "global_max",
     "global_mean",
     "global_min",
+    "global_norm",
     "global_std",
     "global_sum",
     "global_var",
@@ -148,9 +150,11 @@ __all__ = [
     "reduce_scatter",
     "register_device_type",
     "register_op",
+    "register_tree",
     "send",
     "shift",
     "stop_gradient",
+    "tree_leaves",
     "tree_map",
     "value_and_grad",
     "vjp",
@@ -190,7 +194,7 @@ _FOR_XARRAY = """
     nancumsum nanmax nanmean nanmedian nanmin nanprod nanquantile nanstd nansum nanvar pad quantile
     transpose
 """
-_SUBMODULES = ("fft", "linalg", "monitoring", "nn", "numpy", "random")
+_SUBMODULES = ("fft", "linalg", "monitoring", "nn", "numpy", "optim", "random")
 
 
 def __getattr__(name: str) -> Any:

@@ -1,5 +1,6 @@
-"""The ops of neural networks. Each acts on every device's own array, and has a gradient."""
+"""The ops of neural networks. Each takes tensors and global arrays, and has a gradient."""
 
+from parallel_device._layers import attention, batch_norm, dropout
 from pdev_core.ops.nn.activations import gelu, relu, sigmoid
 from pdev_core.ops.nn.convolution import conv2d
 from pdev_core.ops.nn.layers import bias_add, layer_norm
@@ -13,9 +14,12 @@ from pdev_core.ops.nn.logits import (
 from pdev_core.ops.nn.pooling import avg_pool, max_pool
 
 __all__ = [
+    "attention",
     "avg_pool",
+    "batch_norm",
     "bias_add",
     "conv2d",
+    "dropout",
     "gelu",
     "layer_norm",
     "log_softmax",

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from benchmarks import applications, programs, transforms, workloads
+from benchmarks import applications, programs, training, transforms, workloads
 from benchmarks.case import Case, cold_start_case
 from benchmarks.workloads import DEVICES, Array
 
@@ -186,3 +186,42 @@ def transformed(name: str) -> Case:
     library = transforms.Library(jnp, jax.lax.scan, jax.grad, jax.vmap)
     step = jax.jit(functools.partial(transforms.PROGRAMS[name].run, library))
     return Case(_iterated(lambda _: jax.block_until_ready(step(*inputs)), None), lambda x, _: x)
+
+
+def _gpt2_loss(w, tokens):
+    def dense(x, name):
+        return x @ w[f"{name}.weight"] + w[f"{name}.bias"]
+
+    def norm(x, name):
+        return jax.nn.standardize(x, algorithm="stable") * w[f"{name}.weight"] + w[f"{name}.bias"]
+
+    x = w["wte.weight"][tokens[:, :-1]] + w["wpe.weight"][: tokens.shape[1] - 1]
+    for layer in (f"h.{i}" for i in range(training.GPT2["n_layer"])):
+        mixed = dense(norm(x, f"{layer}.ln_1"), f"{layer}.attn.c_attn")
+        heads = mixed.reshape(*x.shape[:2], 3 * training.GPT2["n_head"], -1)
+        seen = jax.nn.dot_product_attention(*jnp.split(heads, 3, 2), is_causal=True)
+        x = x + dense(seen.reshape(x.shape), f"{layer}.attn.c_proj")
+        hidden = jax.nn.gelu(dense(norm(x, f"{layer}.ln_2"), f"{layer}.mlp.c_fc"))
+        x = x + dense(hidden, f"{layer}.mlp.c_proj")
+    chances = jax.nn.log_softmax(norm(x, "ln_f") @ w["wte.weight"].T)
+    return -jnp.take_along_axis(chances, tokens[:, 1:, None], -1).mean()
+
+
+def train(name: str) -> Case:
+    w, (tokens,) = jax.tree.map(jnp.asarray, training.MODELS[name]())
+
+    @functools.partial(jax.jit, donate_argnums=0)
+    def step(state):
+        w, mean, square, count, _ = state
+        loss, g = jax.value_and_grad(_gpt2_loss)(w, tokens)
+        mean = jax.tree.map(lambda m, g: 0.9 * m + 0.1 * g, mean, g)
+        square = jax.tree.map(lambda v, g: 0.999 * v + 0.001 * g * g, square, g)
+
+        def updated(w, m, v):
+            change = m / (1 - 0.9**count) / (jnp.sqrt(v / (1 - 0.999**count)) + 1e-8)
+            return w - training.RATE * (change + 0.01 * w)
+
+        return jax.tree.map(updated, w, mean, square), mean, square, count + 1, loss
+
+    state = w, *[jax.tree.map(jnp.zeros_like, w) for _ in "mv"], jnp.float32(1), jnp.float32(0)
+    return Case(_iterated(step, state), lambda state, _: [state[-1]])

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 import parallel_device as pdev
-from benchmarks import applications, programs, workloads
+from benchmarks import applications, programs, training, workloads
 from benchmarks.case import Case, cold_start_case
 from benchmarks.workloads import DEVICES, LEARNING_RATE, Array
 
@@ -217,6 +217,31 @@ def transformed(name: str) -> Case:
     from benchmarks.implementations import with_hand
 
     return with_hand.transformed_case(name)
+
+
+def train(name: str, shard: bool = False, **size: int) -> Case:
+    def placed(x: Array) -> pdev.Variable:
+        return pdev.Variable(device.distribute(x) if shard and x.ndim > 1 else device.replicate(x))
+
+    arrays, batch = training.MODELS[name](**size)
+    w, batch = pdev.tree_map(placed, arrays), device.distribute(batch)
+    optimizer = pdev.optim.AdamW(w, training.RATE)
+
+    @pdev.function
+    def step(*batch: Array) -> Any:
+        with pdev.GradientTape() as tape:
+            loss = training.our_loss(name, w, *batch)
+        optimizer.step(tape.gradient(loss, w))
+        return loss
+
+    def run(calls: int) -> Any:
+        for _ in range(calls):
+            loss = step(*batch)
+        device.synchronize()
+        return loss
+
+    run.step, run.batch = step, batch
+    return Case(run, lambda loss, _: [loss.numpy()])
 
 
 def _file_case(suffix: str, is_read: bool) -> Case:

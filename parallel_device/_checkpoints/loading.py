@@ -103,6 +103,8 @@ class _Load:
                 template = None
             if items is None:
                 return self._plan_leaf(saved, template, reshard)
+            # Those who saved it may have known nothing of static fields.
+            items = {key: x for key, x in items.items() if key not in containers.settings(template)}
             like = saved if template is None else template
             templates = dict.fromkeys(items) if template is None else _matching(items, template)
             axes = _axes_for(items, reshard)

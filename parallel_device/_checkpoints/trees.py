@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
@@ -11,7 +10,7 @@ import numpy as np
 
 from parallel_device._checkpoints.dtypes import dtype_from_json, dtype_to_json
 from pdev_core.base.errors import CheckpointError
-from pdev_core.base.trees import is_array_list, is_record, path_text
+from pdev_core.base.trees import is_array_list, path_text, values
 
 Path = tuple[Any, ...]
 
@@ -31,9 +30,7 @@ def children(node: Any) -> dict[Any, Any] | None:
         return dict(zip(getattr(node, "_fields", range(len(node))), node))
     if isinstance(node, list):
         return None if is_array_list(node) else dict(enumerate(node))
-    if is_record(type(node)):
-        return {field.name: getattr(node, field.name) for field in dataclasses.fields(node)}
-    return None
+    return None if node is None else values.children(node)
 
 
 def leaves(node: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:

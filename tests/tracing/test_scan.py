@@ -368,3 +368,77 @@ def test_debug_print(device, capfd):
     assert lines == sorted(expected)
     with pytest.raises(IndexError):
         pdev.debug_print("{} {}", device.device_ids)
+
+
+# Mixtures
+
+
+@pdev.custom_gradient
+def product(a, b):
+    return a * b, lambda g: (g * b, g * a)
+
+
+# `r`, `w` and `k` are replicated, `p` is per-device, and `whole` is global.
+MIXED = """np.sin(r * w), p | r + pdev.global_mean(p * w), p | r * k, np.sin(p + r)
+r, product(p, w)
+np.sin(whole * w + r).mean() + w, p * k | pdev.global_max(p * r) + k, p + w | w * k, p * r
+r, pdev.cond(p.sum() > 0, lambda: p * w, lambda: p + r)
+r, pdev.vmap(lambda e: product(e, w) + r)(p)
+pdev.vmap(lambda e: np.sin(e * r) * w)(whole).mean() + r, p"""
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_generated_mixtures_of_kinds(devices, seed):
+    device, rng = devices(3), np.random.default_rng(seed)
+    names = globals() | {"whole": device.distribute(H[:4, 0])}
+    texts = rng.choice(MIXED.replace("\n", "|").split("|"), 3)
+    parts = device.pack([H[0, :2], H[0, :0], H[1, :1]])
+    steps = [eval(f"lambda r, p, w, k: ({text})", names) for text in texts]
+
+    def loss(scan, wrap, w):
+        def step(carry, k):
+            for one in steps:
+                carry = wrap(one)(*carry, w, k)
+            return carry, carry[0] * w
+
+        (r, p), ys = scan(step, (w, parts * w), w * np.array([0.5, 0.7]))
+        return r + pdev.global_sum(p * p) + ys.sum()
+
+    def derivative(*how):
+        slope = pdev.grad(lambda w: loss(*how, w))
+        return (pdev.grad(slope) if seed % 3 == 0 else slope)(device.replicate(0.4))
+
+    found = derivative(pdev.scan, pdev.remat if seed % 2 else lambda fn: fn)
+    assert np.isclose(found, derivative(python_scan, lambda fn: fn)), texts
+
+
+def test_a_weight_that_is_used_alone_and_with_the_data(device):
+    x = device.distribute(np.array([1.0, 2, 3]))
+    assert pdev.grad(pdev.remat(lambda w: (x * w).sum() + w))(device.replicate(0.4)) == 7
+
+
+WRAPPERS = {
+    "scan": lambda fn: lambda x: pdev.scan(lambda x, _: (fn(x), None), x, length=1)[0],
+    "remat": pdev.remat,
+    "vmap": pdev.vmap,
+    "function": pdev.function,
+}
+
+
+@pytest.mark.parametrize("name", WRAPPERS)
+def test_what_a_tape_refuses_it_also_refuses_inside(name):
+    w, x = pdev.Variable(3.0), pdev.asarray(np.ones(2))
+    captures = pdev.custom_gradient(lambda x: (x * w, lambda g: g * w))
+
+    def paused(x):
+        with tape.stop_recording():
+            return x * w
+
+    with pdev.GradientTape(persistent=True) as tape:
+        tape.watch(x)
+        y = WRAPPERS[name](captures)(x)
+        with pytest.raises(pdev.TraceError, match="cannot pause a tape"):
+            WRAPPERS[name](paused)(x)
+    assert tape.gradient(y, x).tolist() == [3, 3]
+    with pytest.raises(pdev.GradientError, match="a tensor that it captures"):
+        tape.gradient(y, w)

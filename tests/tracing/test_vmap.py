@@ -420,3 +420,40 @@ def test_the_gradient_of_a_loop_over_rows_makes_no_array_for_each(device):
     assert_same(slope, np.cos(xs) + 2 * (np.arange(50) == 0))
     calls = [int(line.split()[2]) for line in str(profile).splitlines() if "scatter_add" in line]
     assert sum(calls) <= 2 and "add.at" in str(profile)
+
+
+@pytest.mark.parametrize(
+    "noisy",
+    [
+        lambda rng, x: pdev.remat(lambda: x * rng.random(3))(),
+        lambda rng, x: pdev.scan(lambda _, x: (None, x * rng.random()), None, x)[1],
+        lambda rng, x: rng.uniform(0, x),
+    ],
+)
+def test_every_row_of_a_jacobian_has_the_same_draws(noisy):
+    rng = pdev.random.default_rng(0)
+    close(pdev.jacobian(noisy, 1)(rng, np.ones(3)), np.diag(np.random.default_rng(0).random(3)))
+
+
+def test_per_example_gradients_with_dropout(device, staged):
+    with device:
+        rng = pdev.random.default_rng(0)
+    block = pdev.remat(lambda w, x: pdev.nn.dropout(w * x, 0.5, rng))
+    each = pdev.vmap(pdev.value_and_grad(lambda w, x: block(w, x).sum()), (None, 0))
+    values, slopes = staged(each)(np.ones(40), device.distribute(np.ones((5, 40))))
+    close(values, slopes.sum(1))
+    assert slopes.split == 0 and len(np.unique(np.asarray(slopes), axis=0)) == 5
+    with pytest.raises(pdev.TraceError, match="replicated=True"):
+        pdev.vmap(lambda x: x[x > rng.random()].sum())(device.distribute(ROWS))
+
+
+def test_each_device_prints_its_own_elements(device, capfd):
+    pdev.vmap(lambda x: pdev.debug_print("row {}", x))(device.distribute(np.arange(5)))
+    device.synchronize()
+    assert sorted(re.findall(r"row (\d)", capfd.readouterr().out)) == list("01234")
+
+
+def test_complex_jacobians():
+    close(pdev.jacobian(np.fft.fft)(np.arange(4.0)), np.fft.fft(np.eye(4)))
+    with pytest.raises(pdev.GradientError, match="must be real"):
+        pdev.jacobian(np.square)(1 + 2j)

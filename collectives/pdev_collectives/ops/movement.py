@@ -28,12 +28,13 @@ from pdev_core.base.arrays import Array, same_values, split_lengths
 from pdev_core.base.errors import DivergenceError
 from pdev_core.base.trees import flatten, unflatten
 from pdev_core.eager.moves import only_on, own_rows
+from pdev_core.eager.placement import apply
 from pdev_core.eager.tensor import Tensor, wrap
 from pdev_core.eager.transfer.upload import upload
 from pdev_core.model import forms, primitives
 from pdev_core.model.attributes import per_rank
 from pdev_core.model.gradients import Joint
-from pdev_core.model.values import Spec
+from pdev_core.model.values import Spec, is_bulky
 from pdev_core.ops.creation import zeros
 from pdev_core.runtime.worker import here
 
@@ -53,9 +54,15 @@ def _all_gather_rule(spec: Spec, axis: int | None) -> Outline:
 
 
 def _all_gather_gradient(g: Any, _x: Any, axis: int | None) -> Any:
-    if axis is None:
-        return own_rows(g, [1] * count_of(g), 0)[0, ...]
-    return own_rows(g, [shape[axis] for shape in _x.shapes], axis)
+    """Where `g` is in parts, each device needs the sum of its own rows alone."""
+    lengths = [1 if axis is None else shape[axis] for shape in _x.shapes]
+    if not g.replicated and lengths == [*split_lengths(sum(lengths), len(lengths))]:
+        (own,) = apply(primitives.reduce_scatter, g, op="sum", axis=axis or 0)
+    else:
+        whole = g if g.replicated else apply(primitives.all_reduce, g, op="sum")[0]
+        own = own_rows(whole, lengths, axis or 0)
+        own = own.copy() if is_bulky(whole._value.spec) else own  # A view would keep all of it.
+    return own[0, ...] if axis is None else own
 
 
 ALL_GATHER = declare(
@@ -64,7 +71,8 @@ ALL_GATHER = declare(
     forms.along(),
     _all_gather_rule,
     True,
-    gradient=each(_all_gather_gradient),
+    gradient=each(_all_gather_gradient)._replace(sums_parts=True),
+    is_repeated=True,
 )
 
 

@@ -104,7 +104,7 @@ def _reduce_scatter_gradient(g: Any, x: Any, op: str, axis: int) -> Any:
     return _all_reduce_gradient(all_gather(g, axis), x, op)
 
 
-REDUCE_SCATTER = declare(
+REDUCE_SCATTER = primitives.reduce_scatter = declare(
     "reduce_scatter",
     _reduce_scatter,
     forms.along(),

@@ -13,7 +13,7 @@ from typing import Any, NoReturn, cast
 
 import numpy as np
 
-from pdev_core.autodiff.log import Node, Outline
+from pdev_core.autodiff.log import Node, Outline, Repeat
 from pdev_core.base.arrays import as_array
 from pdev_core.base.errors import GradientError
 from pdev_core.base.sites import blamed, site_text
@@ -28,7 +28,7 @@ from pdev_core.model import primitives
 from pdev_core.model.attributes import per_rank
 from pdev_core.model.devices import Device, Scope, scope
 from pdev_core.model.gradients import Joint, Rule
-from pdev_core.model.values import Spec, Traced, Value
+from pdev_core.model.values import Spec, Traced, Value, is_bulky
 
 Term = dict[int, Value]  # by the id of the value whose gradient it is
 
@@ -60,6 +60,8 @@ _DO_NOTHING: Any = bool  # as a finaliser, since an empty slot is slow to finali
 
 
 def _as_argument(x: Any) -> Any:
+    if type(x) is Repeat:
+        return wrap(execute(x.op, x.device, [x.source], x.attrs)[0])
     if type(x) is Outline:
         hollow = Traced()
         hollow.id, hollow.spec, hollow.device = x
@@ -138,6 +140,16 @@ def is_exact(node: Node) -> bool:
     return type(node.op.gradient) is Joint and node.op.gradient.exact
 
 
+def _needs_sum(node: Node) -> bool:
+    """Small gradients wait for one bucket. A large one should not be kept for that."""
+    gradient, (result, *_) = node.op.gradient, node.results
+    return (
+        type(gradient) is Joint
+        and gradient.exact
+        and not (gradient.sums_parts and is_bulky(result.spec))
+    )
+
+
 class Backward:
     def __init__(self, nodes: list[Node], sources: Iterable[int]) -> None:
         """Takes `nodes` apart as it goes, so that each kept value is freed when it has served."""
@@ -169,7 +181,7 @@ class Backward:
                 node = nodes.pop()
                 if self._varies.isdisjoint(node.tracked):
                     continue
-                if is_exact(node) and self._made.isdisjoint(node.tracked):
+                if _needs_sum(node) and self._made.isdisjoint(node.tracked):
                     last.append(node)
                 else:
                     self._visit(node, outer)
@@ -183,7 +195,8 @@ class Backward:
         self._settle(summed)
         for id in self._wholes.keys() & self._parts.keys() & {*unsummed}:
             whole = wrap(self._wholes.pop(id))
-            self._add(whole._value, only_on(whole, [0], whole.shapes)._value, self._parts)
+            terms = [self._parts[id], only_on(whole, [0], whole.shapes)._value]
+            self._parts[id] = execute(primitives.add, whole._value.device, terms, {})
         return {id: g for id in sorted(self._sources) if (g := self._take_sum(id))}
 
     def _term_for(self, spec: Spec, g: Value, term: Term) -> Term:
@@ -236,13 +249,15 @@ class Backward:
         current, device = scope.get(), results[0].device
         if current is None or current.device is not device:  # rules make new tensors there
             scope.set(outer if outer and outer.device == device else Scope(device, None, outer))
-        if is_exact(node):
+        if _needs_sum(node):
             self._settle([x.id for x in results])
             if any(gs := [self._take_sum(x.id) for x in results]):
                 self._apply(node, gs, self._wholes)
             return
         for term in self._wholes, self._parts:
             if term and any(gs := [self._take(term, x.id) for x in results]):
+                if term is self._parts and is_exact(node):
+                    gs = [g and as_per_device(g) for g in gs]
                 self._apply(node, gs, term)
 
     def _apply(self, node: Node, gs: Sequence[Any], term: Term) -> None:

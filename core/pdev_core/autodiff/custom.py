@@ -31,7 +31,7 @@ from pdev_core.eager.tensor import Tensor
 from pdev_core.model import forms, rules
 from pdev_core.model.gradients import Joint
 from pdev_core.model.op import Attrs, Op, define
-from pdev_core.model.values import Value
+from pdev_core.model.values import Value, ids
 
 Function = Callable[..., Any]
 
@@ -102,6 +102,7 @@ def custom_gradient(fn: Function) -> Function:
         inputs = [read(own[i]) for i in places]
         starts = {log: len(log.nodes) for log in active.logs if isinstance(log, Log)}
         conversions = {log: len(log.conversions) for log in starts}
+        mark = next(ids)
         result, backward = forward(trees.tensors.unflatten(layout, own) if places else args, kwargs)
         for log, count in conversions.items():  # `backward` answers for what `fn` converts.
             del log.conversions[count:]
@@ -118,9 +119,14 @@ def custom_gradient(fn: Function) -> Function:
         op = Op(name, fn, gradient=Joint(rule, exact=True))
         active.note_custom(op, inputs, results)
         # After the op, so that the backward pass meets these first.
+        what, fix = (
+            f"{name}, for a tensor that it captures,",
+            "Pass that tensor as a positional argument.",
+        )
         for log, values in captured.items():
-            fix = "Pass that tensor as a positional argument."
-            log.forbid(f"{name}, for a tensor that it captures,", values, results, fix)
+            log.forbid(what, values, results, fix)
+        if active.trace is not None:  # For the tapes that will see it replayed.
+            active.trace.forbid_captures(what, mark, inputs, made, results, fix)
         return trees.tensors.unflatten(skeleton, outs)
 
     return call

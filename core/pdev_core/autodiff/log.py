@@ -11,7 +11,7 @@ from pdev_core.model.attributes import frozen_attrs
 from pdev_core.model.devices import Device
 from pdev_core.model.gradients import Joint, needs, reads
 from pdev_core.model.op import Attrs, Op, Operands
-from pdev_core.model.values import Spec, Value, frozen
+from pdev_core.model.values import Spec, Value, frozen, is_bulky
 from pdev_core.model.values import ids as value_ids
 
 _new = tuple.__new__  # a named tuple's own constructor takes twice as long
@@ -23,6 +23,17 @@ class Outline(NamedTuple):
     id: int
     spec: Spec
     device: Device
+
+
+class Repeat(NamedTuple):
+    """A value that the backward pass makes again from a smaller one, such as a gathered weight."""
+
+    id: int
+    spec: Spec
+    device: Device
+    op: Op
+    source: Value
+    attrs: Attrs
 
 
 class Node(NamedTuple):
@@ -61,6 +72,7 @@ class Log:
         self.tracked: dict[int, bool] = {}  # by value id: whether a node made it
         self.watched: dict[int, tuple[Tensor, list[int]]] = {}  # by id(tensor): its values' ids
         self.watched_views: list[Tensor] = []  # those whose base has not been written since
+        self._repeats: dict[int, Repeat] = {}
         self.conversions: list[Conversion] = []
         self.pauses: list[range] = []  # the ids of values made under `stop_recording`
 
@@ -81,7 +93,9 @@ class Log:
 
     def forbid(self, name: str, inputs: Sequence[Any], results: Sequence[Value], fix: str) -> None:
         """Note a dependence that has no gradient, so that asking for one is an error."""
-        live = [x for x in inputs if isinstance(x, (Value, Outline)) and x.id in self.tracked]
+        live = [
+            x for x in inputs if isinstance(x, (Value, Outline, Repeat)) and x.id in self.tracked
+        ]
         if live and results:
             op = Op(name, _never_run)
             before, after = ([_without_data(x) for x in values] for values in (live, results))
@@ -90,6 +104,9 @@ class Log:
 
     def note(self, op: Op, operands: Operands, results: Sequence[Value], attrs: Attrs) -> None:
         tracked, gradient = self.tracked, op.gradient
+        for x, y in zip(operands, results) if op.is_repeated else ():
+            if is_bulky(y.spec):
+                self._repeats[y.id] = Repeat(y.id, y.spec, y.device, op, frozen(x), attrs)
         ids = [x.id if isinstance(x, Value) and x.id in tracked else 0 for x in operands]
         if not any(ids):
             return
@@ -111,6 +128,8 @@ class Log:
             inputs = [
                 frozen(x) if keep else _without_data(x) for x, keep in zip(operands, keeps[1:])
             ]
+            if self._repeats:
+                inputs = [self._repeats.get(x.id, x) if isinstance(x, Value) else x for x in inputs]
             results = list(map(frozen if keeps[0] else _without_data, results))
             self.nodes.append(
                 _new(Node, (op, inputs, results, frozen_attrs(attrs), ids, user_site(3)))

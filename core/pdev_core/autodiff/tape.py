@@ -31,7 +31,14 @@ from pdev_core.eager.dispatch import execute
 from pdev_core.eager.global_array import GlobalArray, joined
 from pdev_core.eager.moves import only_on
 from pdev_core.eager.placement import apply
-from pdev_core.eager.recording import abstract_trace, active_logs, read, recording, set_logs
+from pdev_core.eager.recording import (
+    abstract_trace,
+    active_logs,
+    active_trace,
+    read,
+    recording,
+    set_logs,
+)
 from pdev_core.eager.tensor import Tensor, wrap
 from pdev_core.eager.transfer.download import resolve
 from pdev_core.model import primitives
@@ -110,6 +117,12 @@ class GradientTape:
     @contextmanager
     def stop_recording(self) -> Iterator[None]:
         """Leave the ops inside this block off the tape."""
+        trace = active_trace()
+        if trace is not None and self._born < trace.first_id and self._end == math.inf:
+            raise TraceError(
+                f"{trace.name} is traced, and cannot pause a tape from outside it. Use "
+                "pdev.stop_gradient."
+            )
         was_recording, start = self._record(False), next(ids)
         try:
             yield

@@ -59,14 +59,37 @@ class NodeType(NamedTuple):
     children: Callable[[Any], Iterable[Any]]
     rebuild: Callable[[Any, list[Any]], Any]  # It takes the old node and the new children.
     static: Callable[[Any], Hashable] = type  # Nodes match only if this is equal.
+    settings: Callable[[Any], dict[str, Any]] = lambda _: {}  # The user's part of that, by name.
 
 
 def _positions(node: Sequence[Any]) -> range:
     return range(len(node))
 
 
+@functools.lru_cache(1024)
+def _field_names(kind: Any, static: bool) -> list[str]:
+    return [x.name for x in dataclasses.fields(kind) if bool(x.metadata.get("static")) == static]
+
+
 def _fields(node: Any) -> list[str]:
-    return [field.name for field in dataclasses.fields(node)]
+    return _field_names(node.__class__, False)
+
+
+def _static_fields(node: Any) -> dict[str, Any]:
+    return {name: getattr(node, name) for name in _field_names(node.__class__, True)}
+
+
+def _static_of(settings: Callable[[Any], dict[str, Any]], node: Any) -> Any:
+    """A trace is reused for equal ones, so they must not be able to change."""
+    found = settings(node)
+    try:
+        hash(static := tuple(found.items()))
+    except TypeError:
+        raise TypeError(
+            f"the static part of a {type(node).__name__} must be hashable, and is {found!r:.100}. "
+            "Use tuples in place of lists and arrays."
+        ) from None
+    return static or type(node)
 
 
 def _copy_with(keys: Any, put: Any, node: Any, children: list[Any]) -> Any:
@@ -91,6 +114,8 @@ _DATACLASS = NodeType(
     _fields,
     lambda node: [getattr(node, name) for name in _fields(node)],
     functools.partial(_copy_with, _fields, object.__setattr__),
+    functools.partial(_static_of, _static_fields),
+    _static_fields,
 )
 _SLICE = NodeType(
     lambda _: range(3), lambda x: (x.start, x.stop, x.step), lambda _, parts: slice(*parts)
@@ -105,6 +130,43 @@ def register(kind: type, node_type: NodeType) -> None:
     _registered[kind] = node_type
     _in_values.cache_clear()
     _with_wrappers.cache_clear()
+
+
+def register_tree(
+    cls: type,
+    flatten: Callable[[Any], tuple[Iterable[Any], Hashable]],
+    unflatten: Callable[[Any, list[Any]], Any],
+) -> None:
+    """Make a class a container, as tuples and dataclasses are.
+
+    `flatten(obj)` gives `(children, static)`, and `unflatten(static, children)` makes an object of
+    them. The children that it gets may be placeholders, so it should only store them.
+    """
+    if not (isinstance(cls, type) and callable(flatten) and callable(unflatten)):
+        raise TypeError("register_tree takes a class, a flatten function and an unflatten function")
+    if cls in _BUILT_IN or cls.__module__ in ("builtins", "numpy", "parallel_device"):
+        raise ValueError(f"{cls.__name__} has its place in trees already, and cannot be registered")
+
+    def parts(node: Any) -> tuple[list[Any], Any]:
+        pair = flatten(node)
+        if not (isinstance(pair, tuple) and len(pair) == 2 and isinstance(pair[0], (tuple, list))):
+            raise TypeError(
+                f"the flatten function of {cls.__name__} must return (children, static), with the "
+                "children in a tuple or a list"
+            )
+        return list(pair[0]), pair[1]
+
+    def settings(node: Any) -> dict[str, Any]:
+        return {"static": parts(node)[1]}
+
+    node_type = NodeType(
+        lambda node: _positions(parts(node)[0]),
+        lambda node: parts(node)[0],
+        lambda node, children: unflatten(parts(node)[1], children),
+        functools.partial(_static_of, settings),
+        settings,
+    )
+    register(cls, node_type)
 
 
 def register_wrapper(kind: type, node_type: NodeType) -> None:
@@ -176,6 +238,15 @@ class Walker:
         node = self.node_type(x)
         return node and dict(zip(node.keys(x), node.children(x)))
 
+    def settings(self, x: Any) -> dict[str, Any]:
+        node = self.node_type(x)
+        return node.settings(x) if node else {}
+
+    def items(self, x: Any) -> dict[Any, Any] | None:
+        """A node's children and its static parts, for where it is kept as a dict."""
+        children = self.children(x)
+        return None if children is None else children | self.settings(x)
+
     def rebuild(self, x: Any, children: dict[Any, Any]) -> Any:
         node = self.node_type(x)
         assert node is not None
@@ -230,7 +301,8 @@ class Walker:
         node, name = self.node_type(x), type(x).__name__
         if x is None or node is None:
             return "None" if x is None else f"a single {name}"
-        keys, static = list(node.keys(x)), "" if node.static is type else f" for {node.static(x)!r}"
+        keys, static = list(node.keys(x)), node.settings(x) or node.static(x)
+        static = "" if isinstance(static, type) else f" for {static!r}"
         return (
             f"a {name} with keys {keys}"
             if isinstance(x, dict)
@@ -280,6 +352,11 @@ leaves_of, leaf_paths, items_at_leaves = values.leaves, values.paths, values.at_
 def tree_map(fn: Callable[..., Any], tree: Any, *others: Any) -> Any:
     """Call `fn` on each leaf of `tree`, with the matching leaves of `others`, keeping structure."""
     return values.map(fn, tree, *others)
+
+
+def tree_leaves(tree: Any) -> list[Any]:
+    """The leaves, in the order in which `tree_map` visits them."""
+    return values.leaves(tree)
 
 
 def path_text(path: Path) -> str:

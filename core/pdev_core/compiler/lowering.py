@@ -12,7 +12,7 @@ from pdev_core.compiler import recipe as kinds
 from pdev_core.compiler.recipe import Instruction, Recipe
 from pdev_core.compiler.stretches import Stretch, in_stretches
 from pdev_core.model.names import is_plugin
-from pdev_core.model.op import COLLECTIVE, REPLACE, WRITE
+from pdev_core.model.op import COLLECTIVE, REPLACE, WRITE, quicker_kernel
 from pdev_core.model.program import (
     Name,
     Node,
@@ -79,6 +79,10 @@ def _action(node: Node) -> Instruction:
         return store
     if passes.gives_same_array(node):
         return Instruction(kinds.SAME, None, [], [], {})
+    if len(node.outputs) == 1 and (
+        kernel := quicker_kernel(node.op, node.attrs, node.outputs[0].spec)
+    ):
+        return Instruction(kinds.CALL, kernel, [], [], node.attrs)
     shortcut = None if node.assumed else node.op.shortcut
     return Instruction(_kind(node), node.op.kernel, [], [], node.attrs, shortcut=shortcut)
 

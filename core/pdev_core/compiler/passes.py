@@ -8,7 +8,7 @@ from typing import Any
 
 from pdev_core.model.op import NOTE, OPS, SCALAR, TRANSFER
 from pdev_core.model.program import Name, Node, Program, all_nodes, look_up, names_in, subprograms
-from pdev_core.model.values import Value
+from pdev_core.model.values import Value, is_bulky
 
 # Each can be turned off, for tests and for finding a fault.
 enabled = {
@@ -27,6 +27,10 @@ enabled = {
 def is_built_in(node: Node) -> bool:
     """Whether the op is known to give the same result each time, and to do nothing else."""
     return OPS.get(node.op.name) is node.op and not (subprograms(node) or node.op.has_effect)
+
+
+def _is_bulky(node: Node) -> bool:
+    return any(is_bulky(x.spec) for x in (*node.inputs, *node.outputs) if isinstance(x, Value))
 
 
 def drop_dead(program: Program) -> Program:
@@ -73,7 +77,8 @@ def merge_repeated(program: Program) -> Program:
         if source is not None and node.outputs[0].id not in crossing:
             renamed[node.outputs[0].id] = source
             continue
-        if (is_built_in(node) and not node.assumed) or (node.op.role == SCALAR and node.outputs):
+        is_mergeable = is_built_in(node) and not (node.op.is_repeated and _is_bulky(node))
+        if (is_mergeable and not node.assumed) or (node.op.role == SCALAR and node.outputs):
             operands = [x.id if isinstance(x, Name) else (type(x), repr(x)) for x in node.inputs]
             kinds = [x.spec for x in node.outputs if isinstance(x, Value)]
             attrs = node.op.pickle_attrs(node.attrs) if node.attrs else None
@@ -116,7 +121,8 @@ def bucket_collectives(program: Program) -> Program:
 
     for node in program.nodes:
         needs_bucket = not held.isdisjoint(x.id for x in names_in(node.inputs))
-        if node.op.is_bucket:
+        joins = node.op.is_bucket and not _is_bulky(node)  # Or all would exist at once.
+        if joins:
             if bucket and (needs_bucket or not _can_share_bucket(bucket[0], node)):
                 flush()
             for other, must_wait in since.items():
@@ -125,7 +131,7 @@ def bucket_collectives(program: Program) -> Program:
             bucket.append(node)
         else:
             since[node] = needs_bucket
-        if needs_bucket or node.op.is_bucket:
+        if needs_bucket or joins:
             held.update(x.id for x in node.outputs)
     flush()
     return Program(program.inputs, nodes, program.outputs)

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from pdev_core.base.arrays import Shape, check_dtype, stand_in
+from pdev_core.base.shipping import ship
 from pdev_core.base.trees import find
 from pdev_core.eager.recording import need_data
 from pdev_core.model.attributes import PerDevice, localize
@@ -26,6 +27,7 @@ from pdev_core.model.op import (
     Attrs,
     Op,
     Operands,
+    quicker_kernel,
 )
 from pdev_core.model.values import Spec, Value, spec_of
 from pdev_core.runtime import spans
@@ -200,8 +202,17 @@ def make_step(op: Op, group: Group, operands: Operands, attrs: Attrs, key: tuple
     huge = (
         None if size is None or not step.spec else _huge_operands(op, operands, step.spec, key[2])
     )
+    quicker = step.spec and quicker_kernel(op, attrs, step.spec)
     step.code = Code(
-        op.name, op.role, op.shipped, key[1], key[2], activity, True, rough, huge
+        op.name,
+        op.role,
+        ship(quicker) if quicker else op.shipped,
+        key[1],
+        key[2],
+        activity,
+        True,
+        rough,
+        huge,
     ).encode()
     step.is_halved = has_large_halves(op, group, operands)
     pool.open(group)

@@ -43,6 +43,8 @@ class Joint(NamedTuple):
     rule: Rule
     exact: bool = False
     needs_data: Callable[[dict[str, Any]], bool] | None = None  # if only with some attributes
+    # Whether an exact rule can sum for itself. It then gets a whole, or per-device parts, at once.
+    sums_parts: bool = False
 
 
 Gradient = tuple[Rule | None, ...] | Joint

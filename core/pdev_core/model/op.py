@@ -8,11 +8,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Final, Literal, NamedTuple, NoReturn
 
+import numpy as np
+
 from pdev_core.base.shipping import ship
 from pdev_core.model import forms, rules
 from pdev_core.model.forms import Form
 from pdev_core.model.gradients import Gradient
 from pdev_core.model.groups import Group
+from pdev_core.model.names import is_plugin
+from pdev_core.model.values import Spec
 
 # An op's role says how its kernel is called. Saved graphs hold these names.
 COMPUTE: Final = "compute"  # It takes arrays, and returns one or several.
@@ -97,6 +101,8 @@ class Op:
     # For an op that picks elements: `add_gradient(total, g, *other inputs, **attributes)` adds its
     # first input's gradient into a tensor, and touches only those elements.
     add_gradient: Callable[..., None] | None = None
+    # For a collective with results larger than its inputs: it is run again, rather than keep one.
+    is_repeated: bool = False
     # The rest is for traced functions.
     is_bucket: bool = False  # Whether it treats each input by itself, so that calls can be joined.
     may_not_end: bool = False  # Whether the caller must stay, so that it can cancel it.
@@ -120,6 +126,19 @@ class Op:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _received, (self.name, self.shipped)
+
+
+def _in_single(kernel: Callable[..., Any], /, *arrays: Any, **attrs: Any) -> Any:
+    widened = [x.astype("f4") if type(x) is np.ndarray else x for x in arrays]
+    return kernel(*widened, **attrs).astype("f2")
+
+
+def quicker_kernel(op: Op, attrs: Attrs, result: Spec) -> Callable[..., Any] | None:
+    """BLAS lacks float16. NumPy's own loop sums in float32 too, but is many times slower."""
+    is_product = op.form.kind is forms.Kind.CONTRACTION and attrs.get("dtype") is None
+    is_on_cpus = not any(map(is_plugin, result.group.leaves))
+    is_slow = is_product and is_on_cpus and result.dtype == np.float16
+    return functools.partial(_in_single, op.kernel) if is_slow else None
 
 
 def _received(name: str, shipped: bytes) -> Op:

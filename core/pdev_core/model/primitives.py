@@ -24,3 +24,4 @@ all_reduce: Op
 as_replicated: Op
 barrier: Op
 broadcast: Op
+reduce_scatter: Op

@@ -55,6 +55,13 @@ def free_names(nodes: Sequence[Node], outputs: Sequence[Any]) -> list[Any]:
     return list({x.id: x for x in used if x.id not in made}.values())
 
 
+def differentiable_inputs(node: Node) -> list[Value]:
+    """Those that a gradient may pass to, or would if the op had one."""
+    rules: Any = node.op.gradient if type(node.op.gradient) is tuple else [True] * len(node.inputs)
+    values = [x for x, rule in zip(node.inputs, rules) if rule and isinstance(x, Value)]
+    return [x for x in values if x.spec.dtype is None or x.spec.dtype.kind in "fc"]
+
+
 def subprograms(node: Node) -> Sequence[Program]:
     programs: Sequence[Program] = node.attrs.get("programs", ())
     return programs

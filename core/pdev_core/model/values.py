@@ -127,3 +127,8 @@ class Traced(Value):
     __slots__ = ("trace",)
 
     trace: TraceOfValue
+
+
+def is_bulky(spec: Spec) -> bool:
+    """Whether holding it for longer costs more than one more collective does."""
+    return spec.dtype is not None and spec.size * spec.dtype.itemsize >= 1 << 20

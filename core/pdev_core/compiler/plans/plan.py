@@ -20,29 +20,34 @@ from pdev_core.compiler.recipe import Recipe
 from pdev_core.model.link import Link
 
 
+def drafted(recipe: Recipe, rank: int, allocate_shared: Allocator) -> Draft:
+    draft = Draft(recipe, rank)
+    choose_functions(draft)
+    simplify_operands(draft)
+    drop_unused_views(draft)
+    if "constants" in recipe.passes:
+        fold_constants(draft)
+    if "packing" in recipe.passes:
+        pack_small_buckets(draft)
+    if "wide limits" in recipe.passes:
+        widen_limits(draft)
+    place_writes(draft)
+    copy_out_of_buffers(draft)
+    for step in [step for step in draft.instructions if step.kind == kinds.FUSED]:
+        step.function = Fused(step, [i for i, x in enumerate(step.outs) if x in draft.mutated])
+    if "buffers" in recipe.passes:
+        assign_buffers(draft, allocate_shared)
+        fix_views(draft)
+    return draft
+
+
 class Plan:
     def __init__(self, recipe: Recipe, rank: int, allocate_shared: Allocator) -> None:
-        draft = Draft(recipe, rank)
+        draft = drafted(recipe, rank, allocate_shared)
         for step in draft.instructions:
             if step.kind == kinds.CONTROL:
                 plans = [Plan(inner, rank, allocate_shared) for inner in step.recipes]
                 step.function = functools.partial(step.function, plans, **step.attrs)
-        choose_functions(draft)
-        simplify_operands(draft)
-        drop_unused_views(draft)
-        if "constants" in recipe.passes:
-            fold_constants(draft)
-        if "packing" in recipe.passes:
-            pack_small_buckets(draft)
-        if "wide limits" in recipe.passes:
-            widen_limits(draft)
-        place_writes(draft)
-        copy_out_of_buffers(draft)
-        for step in [step for step in draft.instructions if step.kind == kinds.FUSED]:
-            step.function = Fused(step, [i for i, x in enumerate(step.outs) if x in draft.mutated])
-        if "buffers" in recipe.passes:
-            assign_buffers(draft, allocate_shared)
-            fix_views(draft)
         self.setup, self.instructions, self.buffers = draft.setup, draft.instructions, draft.buffers
         self.outlines = [(draft.shapes.get(x), draft.dtypes.get(x)) for x in recipe.outputs]
         source = Source(draft, collective_follows=not recipe.is_transaction)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
+from pdev_core.base.arguments import integer
 from pdev_core.base.arrays import Array, DType, Shape
 from pdev_core.eager.placement import apply
 from pdev_core.eager.shapes import static_shape
@@ -16,6 +17,7 @@ from pdev_core.model import forms
 from pdev_core.model.forms import Kind
 from pdev_core.model.op import Op, define
 from pdev_core.model.rules import Outline
+from pdev_core.ops.composing import operand
 from pdev_core.ops.nn.calling import call, float_dtype, real_dtype, working
 from pdev_core.ops.nn.windows import Slide, as_padding, as_pair, overlaps, slides, unless_too_small
 
@@ -162,13 +164,25 @@ _TO_FILTERS: Op = define(
 
 
 def conv2d(
-    x: Any, filters: Any, strides: Any = 1, padding: Any = "valid", *, dilations: Any = 1
+    x: Any,
+    filters: Any,
+    strides: Any = 1,
+    padding: Any = "valid",
+    *,
+    dilations: Any = 1,
+    groups: int = 1,
 ) -> Any:
     """Slide filters of shape (height, width, in channels, out channels), unflipped, over images of
     shape (batch, height, width, in channels).
 
-    `padding` is "valid", "same", a count of zeros, or `((top, bottom), (left, right))`.
+    `padding` is "valid", "same", a count of zeros, or `((top, bottom), (left, right))`. With
+    `groups`, each share of the filters sees only its own share of the images' channels.
     """
+    if integer("groups", groups) != 1:
+        parts = _in_groups(operand(x), operand(filters), groups)
+        return np.concatenate(
+            [conv2d(*part, strides, padding, dilations=dilations) for part in parts], -1
+        )
     result = call(
         _CONV,
         x,
@@ -178,3 +192,18 @@ def conv2d(
         dilations=as_pair("dilations", dilations),
     )
     return unless_too_small(x, result)
+
+
+def _in_groups(x: Any, filters: Any, groups: int) -> Iterator[tuple[Any, Any]]:
+    if (
+        filters.ndim != 4
+        or groups < 1
+        or filters.shape[3] % groups
+        or x.shape[-1:] != (filters.shape[2] * groups,)
+    ):
+        raise ValueError(
+            f"filters of shape {filters.shape} do not fit images of shape {x.shape} in {groups} "
+            "groups. Their shape is (height, width, in channels / groups, out channels), and the "
+            "groups must divide the out channels too."
+        )
+    return zip(np.split(x, groups, -1), np.split(filters, groups, -1))

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
+from pdev_core.base.arguments import integer
 from pdev_core.base.arrays import Array, DType
 from pdev_core.eager.placement import apply
 from pdev_core.model import forms
@@ -214,9 +215,20 @@ _CROSS_ENTROPY = define(
 )
 
 
-def sparse_softmax_cross_entropy(logits: Any, labels: Any) -> Any:
-    """Each row's `-log_softmax(logits)[label]`. The classes are the last axis of `logits`."""
-    return call(_CROSS_ENTROPY, logits, labels)
+def sparse_softmax_cross_entropy(logits: Any, labels: Any, *, ignore: int | None = None) -> Any:
+    """Each row's `-log_softmax(logits)[label]`. The classes are the last axis of `logits`.
+
+    A row whose label is `ignore` has a loss of 0, and no gradient.
+    """
+    if ignore is None:
+        return call(_CROSS_ENTROPY, logits, labels)
+    counts = np.not_equal(labels, integer("ignore", ignore))
+    return np.where(counts, call(_CROSS_ENTROPY, logits, np.multiply(labels, counts)), 0)
+
+
+def softmax_or_zeros(x: Any) -> Any:
+    """Along the last axis. A row that is all `-inf` gives zeros."""
+    return call(_LOGSUMEXP_SLOPE, x, axis=-1)
 
 
 def _one_hot_rule(labels: Any, *, classes: int, dtype: DType, axis: int) -> Outline:

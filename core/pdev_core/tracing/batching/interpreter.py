@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from pdev_core.base.errors import TraceError
 from pdev_core.base.trees import containers
@@ -18,9 +20,11 @@ from pdev_core.eager.recording import Recording, read, recording
 from pdev_core.eager.tensor import Tensor, wrap
 from pdev_core.model.devices import Device
 from pdev_core.model.op import WRITES, Attrs
-from pdev_core.model.program import Names, Node, Program, all_nodes, look_up, names_in, subprograms
-from pdev_core.model.values import Value
-from pdev_core.ops.random.draws import DRAWS, ELEMENTWISE_DRAWS
+from pdev_core.model.program import Names, Node, Program, look_up, names_in, subprograms
+from pdev_core.model.values import Value, spec_of
+from pdev_core.ops.printing import PRINT
+from pdev_core.ops.random.draws import COUNT_SPLIT_DRAW, DRAWS, ELEMENTWISE_DRAWS
+from pdev_core.ops.random.streams import WORDS
 from pdev_core.tracing.batching.by_form import applied, proposals
 from pdev_core.tracing.batching.by_op import rule_for
 from pdev_core.tracing.batching.calls import Batch, Call, Operand
@@ -52,8 +56,23 @@ def _stored(x: Operand) -> Any:
     return _Batched(value) if x.is_batched else value
 
 
-def has_draws(node: Node) -> bool:
-    return any(one.op in _DRAWS for one in all_nodes([node]))
+def own_draws(nodes: Sequence[Node], states: set[int]) -> set[Node]:
+    """The draws from these generators' states, and the nodes that hold them. It adds later states.
+
+    Any other draw repeats one that was made before, for a gradient, and is the same for all.
+    """
+    found: set[Node] = set()
+    for node in nodes:
+        for program in subprograms(node):
+            pairs = zip(program.inputs[::-1], node.inputs[::-1])
+            states |= {name.id for name, x in pairs if getattr(x, "id", 0) in states}
+            inner = own_draws(program.nodes, states)
+            found |= inner | {node} if inner else inner
+            states |= {x.id for x, y in zip(node.outputs, program.outputs) if y.id in states}
+        if not subprograms(node) and any(x.id in states for x in names_in(node.inputs)):
+            found |= {node} if node.op in _DRAWS or node.op is COUNT_SPLIT_DRAW else set()
+            states |= {x.id for x in node.outputs[:1]}
+    return found
 
 
 class _WidenError(Exception):
@@ -61,8 +80,8 @@ class _WidenError(Exception):
 
 
 class Batcher(Interpreter):
-    def __init__(self, batch: Batch) -> None:
-        self._batch = batch
+    def __init__(self, batch: Batch, draws: Collection[Node]) -> None:
+        self._batch, self._draws = batch, draws
 
     def replay(self, program: Program, inputs: Sequence[Operand]) -> list[Operand]:
         return list(
@@ -72,13 +91,15 @@ class Batcher(Interpreter):
     def run(
         self, node: Node, operands: list[Any], attrs: Attrs, device: Device | None
     ) -> list[Any]:
-        if _Batched not in map(type, operands) and not has_draws(node):
+        if _Batched not in map(type, operands) and node not in self._draws:
             return list(PLAIN.run(node, operands, attrs, device))
         if node.op is MOVE:  # All of it runs on the batch's device.
             return operands
         specs = [MOVE.rule(device, x.spec) for x in node.outputs]  # type: ignore[misc]
+        if node.op is PRINT and self._batch.is_split:  # No other device has these elements.
+            attrs = attrs | {"prints": True}
         call = Call(self._batch, node.op, list(map(_operand, operands)), attrs, specs)
-        if node.op in _DRAWS:
+        if node.op in _DRAWS and node in self._draws:
             results = _draw(node, call)
         elif node.op is SCAN:
             results = self._scan(node, call)
@@ -134,7 +155,11 @@ class Batcher(Interpreter):
 
     def note(self, node: Node, names: Names) -> None:
         """A custom gradient's `backward` is written for one element too."""
-        if _Batched not in map(type, look_up(names, [*node.inputs, *node.outputs])):
+        given = look_up(names, [*node.inputs, *node.outputs])
+        if node.op.gradient is None:
+            pairs = zip([*node.inputs, *node.outputs], given)
+            return super().note(node, {name.id: read(_operand(x).x) for name, x in pairs})
+        if _Batched not in map(type, given):
             return super().note(node, names)
         batch = self._batch
         for x in node.outputs:
@@ -157,19 +182,44 @@ class Batcher(Interpreter):
         return note_gradient(node, [read(x.x) for x in inputs], outputs, rule)
 
 
-def for_one_element(batch: Batch, fn: Callable[..., Any], arrays: Sequence[Value]) -> Branch:
-    """An element of a split batch is one value, whichever device has it."""
-    rows = [row_of(x, replicated=batch.is_split) for x in arrays]
-    return Branch("the function of vmap", batch.device, fn, rows)
+def is_generator_state(x: Value) -> bool:
+    """A loaded graph knows it only as a variable like this."""
+    return x.spec.dtype == np.uint64 and x.spec.shapes == ((WORDS,),) * x.spec.group.size
 
 
-def on_batch(
-    batch: Batch, branch: Branch, arrays: Sequence[Value], outputs: list[Any]
-) -> list[Operand]:
-    (program,), outer = as_programs([branch], [outputs])
-    shared = [_operand(bring(x, batch.device)) for x in as_inputs(outer)]
-    inputs = [*[Operand(wrap(x), True) for x in arrays], *shared]
-    return Batcher(batch).replay(program, inputs)
+class Element(Branch):
+    """A function, traced for one element of these arrays.
+
+    An element of a split batch is one value, whichever device has it. So is what it draws from a
+    per-device generator, whose state it sees as one too.
+    """
+
+    def __init__(self, batch: Batch, fn: Callable[..., Any], arrays: Sequence[Value]) -> None:
+        self.batch, self._arrays = batch, arrays
+        self.states: dict[int, Value] = {}  # By the id under which it sees them.
+
+        def as_one(x: Value) -> Value:
+            if x.spec.replicated or not (batch.is_split and is_generator_state(x)):
+                return x
+            seen = self.trace.new_value(
+                x.device, spec_of(x.spec.group, True, x.spec.dtype, x.spec.shapes)
+            )
+            self.states[seen.id] = x
+            return seen
+
+        def run(*rows: Tensor) -> Any:
+            self.trace.on_capture = as_one
+            return fn(*rows)
+
+        rows = [row_of(x, replicated=batch.is_split) for x in arrays]
+        super().__init__("the function of vmap", batch.device, run, rows)
+        self.draws = own_draws(self.trace.nodes, {x.before.id for x in self.writes.values()})
+
+    def on_batch(self, outputs: list[Any]) -> list[Operand]:
+        (program,), outer = as_programs([self], [outputs])
+        shared = [bring(x, self.device) for x in as_inputs(look_up(self.states, outer))]
+        inputs = [*[Operand(wrap(x), True) for x in self._arrays], *map(_operand, shared)]
+        return Batcher(self.batch, self.draws).replay(program, inputs)
 
 
 @always_traced
@@ -177,10 +227,10 @@ def mapped(batch: Batch, fn: Callable[..., Any], arguments: Sequence[Any]) -> An
     """`fn` on trees of batched tensors, for a function that gives tensors and writes to none."""
     leaves, skeleton = containers.flatten(arguments)
     arrays = list(map(read, leaves))
-    branch = for_one_element(batch, lambda *rows: fn(*containers.unflatten(skeleton, rows)), arrays)
+    branch = Element(batch, lambda *rows: fn(*containers.unflatten(skeleton, rows)), arrays)
     if branch.writes or (batch.is_split and has_collectives(branch.trace.nodes)):
         raise TraceError("under vmap, a custom gradient cannot write, draw or use a collective")
-    results = on_batch(batch, branch, arrays, names_in(branch.results))
+    results = branch.on_batch(names_in(branch.results))
     return containers.unflatten(branch.skeleton, [x.spread(batch).x for x in results])
 
 

@@ -95,19 +95,24 @@ def _jacobian(fn: Function, primal: Any) -> Any:
     result, backward = vjp(fn, primal)
     (outputs, out_tree), (inputs, in_tree) = trees.flatten(result), trees.flatten(primal)
     is_plain = all(isinstance(x, Tensor) and x.replicated for x in inputs)
-    is_real = all(x.dtype.kind == "f" for x in inputs + outputs)
-    if not (is_plain and is_real and _FORWARD_COST * _size(inputs) < _size(outputs)):
+    is_complex = any(x.dtype.kind == "c" for x in outputs)
+    if any(x.dtype.kind == "c" for x in inputs) or (is_complex and not is_plain):
+        raise GradientError(
+            "a Jacobian's arguments must be real, and for a complex result not split either. Pass "
+            "or return the real and imaginary parts apart."
+        )
+    if not (is_complex or (is_plain and _FORWARD_COST * _size(inputs) < _size(outputs))):
         return trees.unflatten(out_tree, _columns(lambda g: backward(g)[0], outputs, out_tree))
     forward = forward_map(result, backward)
     columns = [trees.leaves_of(x) for x in _columns(lambda v: forward((v,)), inputs, in_tree)]
-    rows = [
-        [
-            np.moveaxis(block, [*range(x.ndim)], [*range(-x.ndim, 0)])
-            for x, block in zip(inputs, blocks)
-        ]
-        for blocks in zip(*columns)
-    ]
+    rows = [[_as_block(block, x) for x, block in zip(inputs, blocks)] for blocks in zip(*columns)]
     return trees.unflatten(out_tree, [trees.unflatten(in_tree, row) for row in rows])
+
+
+def _as_block(columns: Any, x: Tensor) -> Any:
+    """With the argument's axes last, and as precise as that is, as in reverse mode."""
+    dtype = np.promote_types(x.dtype, np.complex64) if columns.dtype.kind == "c" else x.dtype
+    return np.moveaxis(columns, [*range(x.ndim)], [*range(-x.ndim, 0)]).astype(dtype, copy=False)
 
 
 def _size(arrays: Sequence[Tensor]) -> int:

@@ -21,14 +21,13 @@ from pdev_core.eager.placement import apply_where_it_lies
 from pdev_core.eager.tensor import wrap
 from pdev_core.model.attributes import per_rank
 from pdev_core.model.devices import Device
-from pdev_core.model.program import all_nodes, free_names, subprograms
+from pdev_core.model.program import all_nodes, free_names
 from pdev_core.model.values import Value
-from pdev_core.ops.random import streams
-from pdev_core.ops.random.draws import COUNT_SPLIT_DRAW
+from pdev_core.ops.random.draws import DRAWS
 from pdev_core.tracing.batching.calls import Batch, Operand
-from pdev_core.tracing.batching.interpreter import for_one_element, has_draws, on_batch
+from pdev_core.tracing.batching.interpreter import Element, is_generator_state
 from pdev_core.tracing.capture.trace import depends_on_data
-from pdev_core.tracing.control.branch import Branch, as_value, check_callable, traced_where_used
+from pdev_core.tracing.control.branch import as_value, check_callable, traced_where_used
 from pdev_core.tracing.control.carrying import with_fixed_shape
 from pdev_core.tracing.control.matching import common_length, with_split_moved
 from pdev_core.tracing.control.nodes import always_traced
@@ -117,36 +116,31 @@ def _placed(result: _Result, axis: int | None, path: Path) -> Any:
     if axis is not None:
         return _moved(result.batched, 0, axis, what)
     if result.shared is None:
-        raise ValueError(f"out_axes is None for {what}, which differs between the elements")
+        raise ValueError(f"out_axes is None for {what}, which may differ between the elements")
     return result.shared
 
 
-def _traced(element: Callable[..., Any], arrays: Sequence[Any], size: Any, is_split: bool) -> Any:
-    """The function for one element, with the batch and its values."""
+def _traced(fn: Callable[..., Any], arrays: Sequence[Any], size: Any, is_split: bool) -> Element:
     parts, skeleton = containers.flatten(with_split_moved(list(arrays), -1))
-    values: list[Value] = []
 
-    def trace_on(device: Device) -> Branch:
-        values[:] = [as_value(x, device) for x in parts]
-        batch = Batch(device, size, is_split)
-        return for_one_element(batch, lambda *x: element(containers.unflatten(skeleton, x)), values)
+    def trace_on(device: Device) -> Element:
+        batch, values = Batch(device, size, is_split), [as_value(x, device) for x in parts]
+        return Element(batch, lambda *rows: fn(containers.unflatten(skeleton, rows)), values)
 
-    branch = traced_where_used(parts, trace_on)
-    for tensor, _, _ in branch.writes.values():
-        if tensor.dtype != np.uint64 or tensor.shape != (streams.WORDS,):
-            raise TraceError(
-                "the function of vmap writes to a tensor from outside it, which all elements would "
-                "do at once. Return the value, and write it afterwards, or use pdev.scan."
-            )
-    return Batch(branch.device, size, is_split), branch, values
+    element = traced_where_used(parts, trace_on)
+    if not all(is_generator_state(write.before) for write in element.writes.values()):
+        raise TraceError(
+            "the function of vmap writes to a tensor from outside it, which all elements would do "
+            "at once. Return the value, and write it afterwards, or use pdev.scan."
+        )
+    return element
 
 
-def _needs_loop(branch: Branch) -> bool:
+def _needs_loop(element: Element) -> bool:
     """Whether the elements may differ in their shapes, or in how many numbers they draw."""
-    for node in all_nodes(branch.trace.nodes):
-        is_choice = subprograms(node) and node.op not in (SCAN, REMAT)
-        if node.op is COUNT_SPLIT_DRAW or (is_choice and has_draws(node)):
-            return True
+    if any(node.op not in (SCAN, REMAT, *DRAWS.values()) for node in element.draws):
+        return True
+    for node in all_nodes(element.trace.nodes):
         if is_built_in(node) and any(x.spec.shapes is None for x in node.outputs):
             return True  # The data decides, though trials might agree, as on real eigenvalues.
         try:
@@ -157,10 +151,21 @@ def _needs_loop(branch: Branch) -> bool:
     return False
 
 
-def _finished(batch: Batch, branch: Branch, values: Sequence[Value]) -> tuple[list[_Result], Any]:
-    writes = branch.writes.values()
-    results = [x if isinstance(x, Value) else as_value(x, batch.device) for x in branch.results]
-    made = on_batch(batch, branch, values, [*results, *[write.after for write in writes]])
+def _needs_peers(element: Element) -> bool:
+    nodes = element.trace.nodes
+    names = [
+        *free_names(nodes, element.results),
+        *[x for one in all_nodes(nodes) for x in one.outputs],
+    ]
+    return has_collectives(nodes) or not all(
+        x.spec.replicated for x in names if isinstance(x, Value)
+    )
+
+
+def _finished(element: Element) -> tuple[list[_Result], Any]:
+    batch, writes = element.batch, element.writes.values()
+    results = [x if isinstance(x, Value) else as_value(x, batch.device) for x in element.results]
+    made = element.on_batch([*results, *[write.after for write in writes]])
     for write, after in zip(writes, made[len(results) :]):
         overwrite(write.tensor, after.x)
 
@@ -174,40 +179,38 @@ def _finished(batch: Batch, branch: Branch, values: Sequence[Value]) -> tuple[li
             whole = with_split_moved(rebuilt(whole), 1)
         return _Result(whole, None if result.is_batched else rebuilt(result.x))
 
-    leaves, like = trees.flatten(branch.skeleton)
+    leaves, like = trees.flatten(element.skeleton)
     return list(map(finished, leaves)), like
 
 
-def _on_own_rows(element: Callable[..., Any], arrays: Sequence[Any]) -> Any:
+def _is_split(x: Any) -> bool:
+    return isinstance(x, GlobalArray) and not x.split
+
+
+def _on_own_rows(fn: Callable[..., Any], arrays: Sequence[Any]) -> Any:
     """Each device maps its part of a split batch, unless an element needs the devices together."""
-    first = next((x for x in arrays if isinstance(x, GlobalArray) and not x.split), None)
-    if first is None:
+    if (first := next(filter(_is_split, arrays), None)) is None:
         return None
     parts = [
         first._rules.part_of(x, Layout(x.shape, 0, first.lengths), first.device) for x in arrays
     ]
-    batch, branch, values = _traced(element, parts, per_rank(first.lengths), True)
-    nodes, states = branch.trace.nodes, {write.before.id for write in branch.writes.values()}
-    used = [x for x in free_names(nodes, branch.results) if isinstance(x, Value)]
-    used += [] if states else [x for node in all_nodes(nodes) for x in node.outputs]
-    is_alone = all(x.spec.replicated or x.id in states for x in used) and not has_collectives(nodes)
-    is_plain = not any(isinstance(x, GlobalArray) for x in trees.leaves_of(branch.skeleton))
-    return (
-        _finished(batch, branch, values)
-        if is_alone and is_plain and not _needs_loop(branch)
-        else None
-    )
+    element = _traced(fn, parts, per_rank(first.lengths), True)
+    if not (_needs_peers(element) or _needs_loop(element)):
+        return _finished(element)
+    if element.states:
+        raise TraceError(
+            "every device has to run this function for all of vmap's batch, so they must draw the "
+            "same numbers. Make its generator with replicated=True."
+        )
+    return None
 
 
-def _on_all_rows(element: Callable[..., Any], arrays: Sequence[Any], size: Any) -> Any:
-    arrays = [
-        x._rules.gathered(x, "this vmap") if isinstance(x, GlobalArray) and not x.split else x
-        for x in arrays
-    ]
-    batch, branch, values = _traced(element, arrays, size, False)
-    if not _needs_loop(branch):
-        return _finished(batch, branch, values)
+def _on_all_rows(fn: Callable[..., Any], arrays: Sequence[Any], size: Any) -> Any:
+    arrays = [x._rules.gathered(x, "this vmap") if _is_split(x) else x for x in arrays]
+    element = _traced(fn, arrays, size, False)
+    if not _needs_loop(element):
+        return _finished(element)
     stacks, like = trees.flatten(
-        loop_over(lambda _, x: (None, element(x)), None, arrays, size, False)[1]
+        loop_over(lambda _, x: (None, fn(x)), None, arrays, size, False)[1]
     )
     return list(map(_Result, stacks)), like

@@ -18,7 +18,7 @@ from pdev_core.eager.aliasing.writes import write_to_root
 from pdev_core.eager.dispatch import execute
 from pdev_core.eager.moves import identity
 from pdev_core.eager.placement import MOVE, bring
-from pdev_core.eager.recording import Recording, active_trace, read, recording
+from pdev_core.eager.recording import Recording, active_logs, active_trace, read, recording
 from pdev_core.eager.tensor import wrap
 from pdev_core.eager.transfer.download import resolve
 from pdev_core.model.attributes import Dimension, per_rank
@@ -37,6 +37,7 @@ from pdev_core.model.program import (
 )
 from pdev_core.model.scalars import pinned
 from pdev_core.model.values import Value
+from pdev_core.tracing.capture.trace import Trace
 
 
 class Interpreter:
@@ -48,12 +49,16 @@ class Interpreter:
         return _run(node, operands, attrs, device)
 
     def note(self, node: Node, names: Names) -> None:
-        note_gradient(
-            node,
-            look_up(names, node.inputs),
-            look_up(names, node.outputs),
-            functools.partial(custom_rule, node, (names,)),
-        )
+        inputs, outputs = look_up(names, node.inputs), look_up(names, node.outputs)
+        if node.op.gradient is not None:
+            return note_gradient(
+                node, inputs, outputs, functools.partial(custom_rule, node, (names,))
+            )
+        for log in active_logs():
+            log.forbid(node.op.name, inputs, outputs, node.attrs["advice"])
+        if isinstance(trace := active_trace(), Trace):
+            trace.add(node.op, node.device, inputs, outputs, node.attrs)
+        return None
 
 
 PLAIN = Interpreter()

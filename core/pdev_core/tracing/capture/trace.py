@@ -6,6 +6,7 @@ takes the reads and writes, and each call then reads the real tensor and writes 
 
 from __future__ import annotations
 
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -29,7 +30,7 @@ from pdev_core.model.attributes import frozen_attrs
 from pdev_core.model.devices import HOST, Device
 from pdev_core.model.groups import Group
 from pdev_core.model.op import NOTE, OPEN, TRANSFER, Attrs, Op, Operands
-from pdev_core.model.program import GUARD, Name, Node, calculate, scalar_op
+from pdev_core.model.program import GUARD, Name, Node, calculate, differentiable_inputs, scalar_op
 from pdev_core.model.scalars import Scalar, pinned
 from pdev_core.model.values import Spec, Traced, Value, ids
 from pdev_core.ops.ufuncs import UFUNC_OPS
@@ -63,6 +64,9 @@ class Trace(ABC):
         self.outer_logs: tuple[Tape, ...] = ()  # of the tapes around a branch
         self.conditions: list[Callable[[Any], bool]] = []  # on the calls that it may serve
         self.on_gradient: Callable[[Sequence[Tensor]], None] | None = None  # takes its sources
+        self.on_capture: Callable[[Value], Value] = lambda x: (
+            x
+        )  # what a branch sees of an outer value
         self.nodes: list[Node] = []
         self.makers: dict[int, Node] = {}
         self.captures: dict[int, Capture] = {}  # by the tensor's identity
@@ -123,8 +127,10 @@ class Trace(ABC):
         self.check_visible(value)
         if self.parent is not None:
             outer = self.parent.stand_in(tensor)
-            value = stored_value(outer)
-            return self.captures.setdefault(id(outer), Capture(tensor, wrap(value), value)).stand_in
+            if id(outer) not in self.captures:
+                value = self.on_capture(stored_value(outer))
+                self.captures[id(outer)] = Capture(tensor, wrap(value), value)
+            return self.captures[id(outer)].stand_in
         capture = self.arguments.get(id(tensor))
         if capture is None:
             value = self.placeholder(tensor)
@@ -237,6 +243,23 @@ class Trace(ABC):
 
     def note_gradient(self, op: Op, inputs: Operands, results: Sequence[Value]) -> None:
         self.add(Op(op.name, op.kernel, gradient=op.gradient, role=NOTE), HOST, inputs, results, {})
+
+    def _nodes_since(self, first_id: int) -> Iterator[Node]:
+        """The latest first. A branch's transfers are in its parent."""
+        nodes = (node for node in reversed(self.nodes) if node.outputs)
+        yield from itertools.takewhile(lambda node: node.outputs[0].id > first_id, nodes)
+        yield from self.parent._nodes_since(first_id) if self.parent else ()
+
+    def forbid_captures(
+        self, name: str, since: int, inputs: Operands, made: Operands, results: Operands, fix: str
+    ) -> None:
+        """As `Log.forbid`, for what else the nodes `since` an id have made these values of."""
+        needed = {x.id: x for x in made}
+        for node in self._nodes_since(since):
+            is_needed = [needed.pop(x.id, None) for x in node.outputs]
+            needed |= {x.id: x for x in differentiable_inputs(node)} if any(is_needed) else {}
+        if captured := [x for id, x in needed.items() if all(id != own.id for own in inputs)]:
+            self.add(Op(name, bool, role=NOTE), HOST, captured, results, {"advice": fix})
 
     def add_scalar(self, function: Callable[..., Any], operands: Operands) -> Any:
         root, active = self.root, recording.get()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from pdev_core.base.arrays import PYTHON_NUMBERS, is_array_like
 from pdev_core.base.errors import TraceError
@@ -73,7 +73,7 @@ class Branch:
         if any(node.op.role == TRANSFER for node in nodes) or set(self.devices()) - {self.device}:
             raise TraceError(
                 f"{name} must keep to one device, {self.device}. Move values between devices "
-                "outside it."
+                "outside it, and make the generators and variables that it changes on that device."
             )
         if is_uniform:
             return
@@ -101,7 +101,10 @@ def device_used_by(branches: Iterable[Branch]) -> Device:
     return next((used for one in branches for used in one.devices() if used is not HOST), HOST)
 
 
-def traced_where_used(leaves: Iterable[Any], trace_on: Callable[[Device], Branch]) -> Branch:
+B = TypeVar("B", bound=Branch)
+
+
+def traced_where_used(leaves: Iterable[Any], trace_on: Callable[[Device], B]) -> B:
     branch = trace_on(device_of(leaves))
     device = device_used_by([branch]) if branch.device is HOST else branch.device
     return branch if device is branch.device else trace_on(device)

@@ -26,7 +26,14 @@ from pdev_core.model.attributes import PerDevice, localize, per_rank
 from pdev_core.model.devices import Device
 from pdev_core.model.gradients import Joint
 from pdev_core.model.op import Operands
-from pdev_core.model.program import Node, Program, free_names, names_in, subprograms
+from pdev_core.model.program import (
+    Node,
+    Program,
+    differentiable_inputs,
+    free_names,
+    names_in,
+    subprograms,
+)
 from pdev_core.model.values import Spec, Value, spec_of
 from pdev_core.tracing.capture.trace import current_trace
 from pdev_core.tracing.control.branch import as_value, check_callable
@@ -229,13 +236,10 @@ def _dependencies(body: Program) -> list[set[int]]:
     """For each output, the places of the inputs that a gradient may pass to."""
     found = {x.id: {place} for place, x in enumerate(body.inputs)}
     for node in body.nodes:
-        rules = node.op.gradient if type(node.op.gradient) is tuple else [True] * len(node.inputs)
-        passing = names_in(x for x, rule in zip(node.inputs, rules) if rule)
-        places = set().union(*[found.get(x.id, ()) for x in passing])
-        for x in node.outputs:
-            if not isinstance(x, Value) or x.spec.dtype is None or x.spec.dtype.kind in "fc":
-                found[x.id] = places | found.get(x.id, set())
-    return [found.get(x.id, set()) for x in body.outputs]
+        places = set().union(*[found.get(x.id, ()) for x in differentiable_inputs(node)])
+        found |= {x.id: places | found.get(x.id, set()) for x in node.outputs}
+    is_float = [x.spec.dtype is None or x.spec.dtype.kind in "fc" for x in body.outputs]
+    return [found.get(x.id, set()) if flag else set() for x, flag in zip(body.outputs, is_float)]
 
 
 def _active(body: Program, count: int, varying: set[int], seeded: Sequence[bool]) -> list[int]:

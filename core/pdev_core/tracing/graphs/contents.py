@@ -92,11 +92,11 @@ def _matched(template: Any, given: Any, where: str) -> Iterator[tuple[int, Any, 
         yield template.index, given, where
     elif isinstance(template, GlobalArray):
         yield cast(Slot, template._local).index, _Whole(given, template.split), where
-    elif (items := containers.children(template)) is None:
+    elif (items := containers.items(template)) is None:
         if not (given is template or (type(given) is type(template) and given == template)):
             raise TraceError(f"{where} was {template!r} when traced, and cannot be {given!r}")
     else:
-        theirs = containers.children(given)
+        theirs = containers.items(given)
         if theirs is None or theirs.keys() != items.keys():
             found = type(given).__name__ if theirs is None else list(theirs)
             raise TraceError(f"{where} must have the items {list(items)}, as traced, not {found}")

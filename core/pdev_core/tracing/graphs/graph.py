@@ -14,6 +14,7 @@ from pdev_core.base.arrays import check_dtype
 from pdev_core.base.errors import TraceError
 from pdev_core.base.sites import warn
 from pdev_core.base.trees import Slot, containers, find
+from pdev_core.compiler.memory import peak_bytes
 from pdev_core.eager.recording import recorded_by
 from pdev_core.eager.tensor import Tensor, wrap
 from pdev_core.model.attributes import PerDevice
@@ -68,6 +69,16 @@ class Graph:
         from pdev_core.tracing.graphs.saving import save_graph  # fsspec is slow to import
 
         save_graph(self._contents, path)
+
+    @functools.cached_property
+    def peak_bytes(self) -> tuple[int, ...]:
+        """For each device, about the most that a call holds, with its inputs and results."""
+        contents = self._contents
+        if not contents.is_placed:
+            raise TraceError("a graph from specs has no devices yet: trace it with tensors")
+        used = [node.device for node in contents.program.nodes]
+        device = max(used, key=lambda x: (x is not HOST, x._group.size), default=HOST)
+        return peak_bytes(contents.program, contents.written, device)
 
     def __str__(self) -> str:
         contents = self._contents

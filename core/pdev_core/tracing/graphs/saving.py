@@ -121,7 +121,7 @@ class _Writer:
                 return "tuple", self.data(list(x))
         if x is ...:
             return "ellipsis", None
-        if (items := containers.children(x)) is not None:
+        if (items := containers.items(x)) is not None:
             return "dict", [self.data([key, item]) for key, item in items.items()]
         raise CheckpointError(
             f"a saved graph holds tensors, numbers and strings, and no {type(x).__name__}. "

@@ -137,7 +137,7 @@ def path_text(path: Path) -> str:
 
 
 class _Origin(enum.Enum):
-    KNOWN = "Python, NumPy or this library, which keep no settings in their objects"
+    KNOWN = "Python, NumPy or this library, whose objects say if they hold settings"
     INSTALLED = "another library, whose code is too much to follow"
     USER = "the user's own code"
 
@@ -292,6 +292,8 @@ class Search:
         return name in self._keys
 
     def _is_read(self, holder: Any, name: str, value: Any) -> bool:
+        if name in getattr(type(holder), "_settings_for_traces", ()):  # As an optimiser's rate is.
+            return True
         if name[:2] == "__" or type(holder).__module__.partition(".")[0] in OWN_PACKAGES:
             return name in ("__wrapped__", "__self__", "__func__")
         if (name, False) in self._attributes_read or name in self._optional:
