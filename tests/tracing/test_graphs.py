@@ -206,7 +206,7 @@ def edited(tmp_path, change):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        (lambda d: d.update(version=2), "format 2.*Upgrade"),
+        (lambda d: d.update(version=3), "format 3.*Upgrade"),
         (lambda d: d["program"]["nodes"][1].update(op=["save", "compute"]), "'save'"),
         (lambda d: d["program"]["nodes"].reverse(), "before it is made"),
         (lambda d: d.pop("captured"), "damaged"),

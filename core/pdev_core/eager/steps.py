@@ -138,7 +138,9 @@ def infer(op: Op, group: Group, operands: Operands, attrs: Attrs) -> Inferred:
                 nbytes = max(map(math.prod, shapes)) * dtype.itemsize
                 memory = pool.memory_of(group) or machine.total_memory()
                 may_fuse = (
-                    op.form.kind is Kind.ELEMENTWISE and _fuses_on(group) and _are_fusible(specs)
+                    op.form.kind is Kind.ELEMENTWISE
+                    and _fuses_on(group)
+                    and _are_fusible(specs[-1:])
                 )
                 if not may_fuse or nbytes > _MOST_UNSTORED * memory:
                     machine.check_allocation(nbytes, f"{op.name} of shape {max(shapes)}", memory)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import mmap
+import resource
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TypeVar
@@ -25,6 +26,12 @@ def spending(work: Callable[..., T], *arguments: Any) -> T:
         return work(*arguments)
     except (MemoryError, ImportError):  # A library that cannot be mapped raises the latter.
         return with_reserve(work, *arguments)
+
+
+def importing(work: Callable[..., T], *arguments: Any) -> T:
+    """An import that runs out of memory is left half done, so under a limit it gets room first."""
+    is_limited = resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY
+    return (with_reserve if is_limited else spending)(work, *arguments)
 
 
 def with_reserve(work: Callable[..., T], *arguments: Any) -> T:

@@ -105,7 +105,7 @@ class Loop:
         return None
 
     def _defer(self, member: Member, commands: Sequence[Packed]) -> None:
-        self._backlog = self._backlog or reserve.with_reserve(_new_backlog)
+        self._backlog = self._backlog or reserve.importing(_new_backlog)
         self._backlog.add(member, commands)
 
     def _forget_caller(self) -> None:

@@ -100,7 +100,7 @@ class Member:
                 continue
             self.running = command
             try:
-                run, is_op, is_large = runners.get(code) or reserve.spending(self._prepare, code)
+                run, is_op, is_large = runners.get(code) or reserve.importing(self._prepare, code)
                 if is_large and may_wait:
                     rest = [command, *todo]
                     break
