@@ -78,6 +78,12 @@ EFFECTS = {
         outline,
         ["negative", "all_gather"],
     ),
+    "transposes": (
+        pdev.grad(lambda w: pdev.global_sum(np.tanh(w[:2] @ w.T))),
+        large,
+        lambda plan: [step.name for step in plan.instructions].count("add.at"),  # It needs no copy.
+        1,
+    ),
     "constants": (
         lambda x: x + np.exp(pdev.ones(64, device=x.device)),
         small,

@@ -141,3 +141,23 @@ def test_the_example_learns_stops_and_resumes(command, tmp_path):
     rest = run_python(*arguments, 3)
     assert losses(rest.stderr)[-1] == pytest.approx(losses(whole.stderr)[-1], abs=2e-4)
     assert rest.stdout == whole.stdout
+
+
+@pytest.mark.parametrize("place", ["replicate", "distribute"])
+def test_a_traced_update_is_in_place_whatever_follows_it(device, place):
+    start = [*layers(8, 512), np.ones(3, "f4")]
+    weights = pdev.tree_map(
+        pdev.Variable, [*getattr(device, place)(start[:8]), device.replicate(start[8])]
+    )
+    optimizer, calls = pdev.optim.Adam(weights, 0.5), pdev.Variable(device.replicate(0))
+
+    @pdev.function
+    def step(grads):
+        optimizer.step(grads)
+        return np.sort(calls.assign_add(1) * np.ones(2))
+
+    grads = pdev.tree_map(np.ones_like, weights)
+    held = 4 * (8 << 20) // (2 if place == "distribute" else 1)
+    assert step.trace(grads).peak_bytes[0] < 1.1 * held
+    step(grads)
+    np.testing.assert_allclose(np.asarray(weights[7]), start[7] - 0.5, atol=1e-6)

@@ -12,7 +12,7 @@ from pdev_core.compiler import recipe as kinds
 from pdev_core.compiler.recipe import Instruction, Recipe
 from pdev_core.compiler.stretches import Stretch, in_stretches
 from pdev_core.model.names import is_plugin
-from pdev_core.model.op import COLLECTIVE, REPLACE, WRITE, quicker_kernel
+from pdev_core.model.op import COLLECTIVE, LARGE, REPLACE, WRITE, WRITES, quicker_kernel
 from pdev_core.model.program import (
     Name,
     Node,
@@ -104,6 +104,31 @@ def _is_arithmetic(node: Node) -> bool:
     return is_ufunc and node.outputs[0].spec.dtype.kind in "fb"
 
 
+def _with_updates_last(program: Program, held: Sequence[int]) -> Program:
+    """A large array is changed in place only after all that may fail, so that goes first."""
+    large = {x.id for x in map(program.inputs.__getitem__, held) if x.spec.size >= LARGE}
+    updates = (
+        i for i, x in enumerate(program.nodes) if x.op.role in WRITES and x.inputs[0].id in large
+    )
+    start, needed = next(updates, len(program.nodes)), set[int]()
+    early: list[Node] = []
+    late: list[Node] = []
+    for node in reversed(program.nodes[start:]):
+        if _is_harmless(node) and needed.isdisjoint(x.id for x in node.outputs):
+            late.append(node)
+        else:
+            early.append(node)
+            needed.update(x.id for x in names_in(node.inputs))
+    nodes = [*program.nodes[:start], *early[::-1], *late[::-1]]
+    return Program(program.inputs, nodes, program.outputs)
+
+
+def _is_harmless(node: Node) -> bool:
+    if node.op.role == COLLECTIVE or not node.outputs or node.outputs[0].spec.dtype is None:
+        return False
+    return node.op.role == REPLACE or passes.gives_same_array(node) or _is_arithmetic(node)
+
+
 def _fused(stretch: Stretch, wanted: Collection[int]) -> Instruction:
     args = [x.id for x in free_names(stretch.nodes, ())]
     made = [node.outputs[0].id for node in stretch.nodes]
@@ -145,6 +170,7 @@ def _passes_for(program: Program) -> frozenset[str]:
 def lower(program: Program, held: Sequence[int], is_transaction: bool) -> Recipe:
     """The inputs at the positions `held` may be changed in place, and are replaced by the last
     outputs. In a transaction, they are left as they were if anything fails."""
+    program = _with_updates_last(program, held) if is_transaction else program
     constants = {x.id for x in program.inputs if is_transaction and type(x) not in (Traced, Scalar)}
     items = in_stretches(program, constants) if "fusion" in passes.enabled else program.nodes
     nodes = [*program.nodes, *(item for item in items if isinstance(item, Node))]

@@ -3,17 +3,29 @@
 from __future__ import annotations
 
 import dataclasses
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+from pdev_core.model.forms import Kind
 from pdev_core.model.op import NOTE, OPS, SCALAR, TRANSFER
-from pdev_core.model.program import Name, Node, Program, all_nodes, look_up, names_in, subprograms
+from pdev_core.model.program import (
+    Name,
+    Node,
+    Program,
+    all_nodes,
+    look_up,
+    name_like,
+    names_in,
+    subprograms,
+)
 from pdev_core.model.values import Value, is_bulky
 
 # Each can be turned off, for tests and for finding a fault.
 enabled = {
     "dead",
     "repeated",
+    "transposes",
     "buckets",
     "constants",
     "in place",
@@ -92,6 +104,41 @@ def merge_repeated(program: Program) -> Program:
     return Program(program.inputs, kept, look_up(renamed, program.outputs))
 
 
+def transpose_products(program: Program) -> Program:
+    """In a gradient, `(a @ b).T` becomes `b.T @ a.T`, so that of `x @ w.T` lies as `w` does."""
+    readers = Counter(
+        x.id for x in names_in([*program.outputs, *[x for n in program.nodes for x in n.inputs]])
+    )
+    products = {
+        n.outputs[0].id: n
+        for n in program.nodes
+        if n.op is OPS["matmul"] and n.site[2] and not n.attrs
+    }
+    nodes, replaced = [], set()
+    for node in program.nodes:
+        is_swap = (
+            node.op.form.kind is Kind.VIEW and node.inputs[0].id in products and _is_bulky(node)
+        )
+        is_swap = is_swap and node.op.form.axes((2,), (2,), node.attrs) == (("ab",), ("ba",))
+        product = (
+            products[node.inputs[0].id] if is_swap and readers[node.inputs[0].id] == 1 else None
+        )
+        if product is None or any(len((x.spec.shapes or [()])[0]) != 2 for x in product.inputs):
+            nodes.append(node)
+            continue
+        swapped = [
+            name_like(x, x.spec.dtype, tuple(s[::-1] for s in x.spec.shapes), x.spec.replicated)
+            for x in product.inputs
+        ]
+        nodes += [
+            dataclasses.replace(node, inputs=[x], outputs=[y])
+            for x, y in zip(product.inputs, swapped)
+        ]
+        nodes.append(dataclasses.replace(product, inputs=swapped[::-1], outputs=node.outputs))
+        replaced.add(product)
+    return Program(program.inputs, [x for x in nodes if x not in replaced], program.outputs)
+
+
 def _can_share_bucket(first: Node, node: Node) -> bool:
     same = (node.op, node.device, node.attrs, node.modes)
     return same == (first.op, first.device, first.attrs, first.modes)
@@ -163,6 +210,7 @@ _PASSES = [
     ("dead", drop_dead),
     ("repeated", merge_repeated),
     (None, inline_calls),
+    ("transposes", transpose_products),
     ("buckets", bucket_collectives),
 ]
 

@@ -8,21 +8,14 @@ from typing import Any, NamedTuple
 
 from pdev_core.eager.steps import fused_size, has_large_halves
 from pdev_core.model.op import LARGE, LONGEST_STRETCH
-from pdev_core.model.program import Node, Program, names_in
-from pdev_core.model.values import Traced, Value, ids, spec_of
+from pdev_core.model.program import Node, Program, name_like, names_in
+from pdev_core.model.values import Value
 
 
 class Stretch(NamedTuple):
     nodes: list[Node]
     sizes: list[int]
     cut_by: Node | None  # The node that needs its results, and could not join it.
-
-
-def _name_like(x: Value, dtype: Any, shapes: Any) -> Traced:
-    name = object.__new__(Traced)
-    name.id, name.device = next(ids), x.device
-    name.spec = spec_of(x.spec.group, False, dtype, shapes)
-    return name
 
 
 def _in_halves(node: Node) -> Iterator[Node]:
@@ -32,7 +25,7 @@ def _in_halves(node: Node) -> Iterator[Node]:
     exchange, attach = node.op.halves
     assert exchange.rule is not None
     outlines = exchange.rule(*[x.spec for x in node.inputs], **node.attrs)
-    margins = [_name_like(x, dtype, shapes) for x, (shapes, dtype) in zip(node.inputs, outlines)]
+    margins = [name_like(x, dtype, shapes) for x, (shapes, dtype) in zip(node.inputs, outlines)]
     yield dataclasses.replace(node, op=exchange, outputs=margins)
     for x, own, result in zip(node.inputs, margins, node.outputs):
         yield dataclasses.replace(node, op=attach, inputs=[x, own], outputs=[result])

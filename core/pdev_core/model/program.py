@@ -14,7 +14,7 @@ from pdev_core.model.attributes import Dimension
 from pdev_core.model.devices import Device
 from pdev_core.model.op import NOTE, SCALAR, Attrs, Op, Operands
 from pdev_core.model.scalars import Scalar, check_guard
-from pdev_core.model.values import Value
+from pdev_core.model.values import Traced, Value, ids, spec_of
 
 MACROS: dict[str, Op] = {}  # those that other packages declare
 
@@ -40,6 +40,14 @@ class Program:
     inputs: list[Any]
     nodes: list[Node]
     outputs: list[Any]
+
+
+def name_like(x: Value, dtype: Any, shapes: Any, replicated: bool = False) -> Traced:
+    """A name for a result that a pass adds, on the device of `x`."""
+    name = object.__new__(Traced)
+    name.id, name.device = next(ids), x.device
+    name.spec = spec_of(x.spec.group, replicated, dtype, shapes)
+    return name
 
 
 def names_in(operands: Iterable[Any]) -> list[Any]:

@@ -101,7 +101,10 @@ def _to_filters(x: Array, g: Array, *, shape: Shape, **geometry: Any) -> Array:
     result = np.zeros((math.prod(shape[:3]), shape[3]), g.dtype)
     down, across = slides(x.shape, shape[:2], **geometry)
     for rows, patches in _patches(x, down, across, g.dtype):
-        result += patches.T @ g[rows]
+        if rows.start:
+            result += patches.T @ g[rows]
+        else:
+            np.matmul(patches.T, g[rows], out=result)
     return result.astype(dtype, copy=False).reshape(shape)
 
 
@@ -109,7 +112,7 @@ def _to_images(g: Array, filters: Array, *, shape: Shape, **geometry: Any) -> Ar
     """Each tap sends its share of `g` back to the pixels that it met."""
     dtype = _joint_dtype(g, filters)
     result = np.zeros(shape, working(dtype))
-    weights = np.ascontiguousarray(filters.swapaxes(2, 3), result.dtype)
+    weights = np.ascontiguousarray(filters, result.dtype).swapaxes(2, 3)
     taps = list(overlaps(*slides(shape, filters.shape[:2], **geometry)))
     images = max(1, _PIECE // max(1, math.prod(g.shape[1:3]) * (g.shape[3] + 2 * shape[3])))
     for first in range(0, len(g), images):
