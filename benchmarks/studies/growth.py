@@ -93,7 +93,8 @@ def _tenfold_study(name: str, job: jobs.Job, size: int, rounds: int = ROUNDS) ->
 
 # A long training loop
 
-SAMPLED_STEPS = (1_000, 10_000, 25_000, 50_000, 75_000, 100_000)
+# By the first, workers have loaded the compiler, which they do once.
+SAMPLED_STEPS = (10_000, 15_000, 25_000, 50_000, 75_000, 100_000)
 # What is sampled, and how far it may rise. One small object left by each step would be 3 MB.
 GAUGES: dict[str, tuple[Callable[[psutil.Process], float], float]] = {
     "MB": (resident, 1),

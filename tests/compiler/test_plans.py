@@ -84,6 +84,12 @@ EFFECTS = {
         lambda plan: [step.name for step in plan.instructions].count("add.at"),  # It needs no copy.
         1,
     ),
+    "calls": (
+        chain,
+        small,
+        lambda plan: sum(bool(step and step.kind == "calls") for step in plan._names["steps"]),
+        2,
+    ),
     "constants": (
         lambda x: x + np.exp(pdev.ones(64, device=x.device)),
         small,

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import parallel_device as pdev
-from pdev_core.fusion import schedule, stretch
+from pdev_core.fusion import calls, schedule, stretch
 from pdev_core.model.op import LARGE
 
 DTYPES = list(map(np.dtype, "?bBhHiIlLefdD"))
@@ -17,7 +17,14 @@ DTYPES = list(map(np.dtype, "?bBhHiIlLefdD"))
 def compile_at_once():
     """On a worker. It also counts the runs of machine code."""
     stretch.LOADING_WORK = stretch.COMPILING_WORK = stretch.PLANNING_WORK = 0
-    run = schedule.Schedule.run
+    calls.LOADING_CALLS = calls._PLANNING_CALLS = 0
+    run, call = schedule.Schedule.run, calls.Calls.__call__
+
+    def counted_call(self, arrays):
+        schedule.kernels_run += (is_done := call(self, arrays))
+        return is_done
+
+    calls.Calls.__call__ = counted_call
 
     def counted(self, arrays):
         schedule.kernels_run += len(self._kernels)

@@ -1,10 +1,11 @@
 """Compiled code has NumPy's bits and NumPy's warnings. Each test sees that it was compiled."""
 
 import re
+import warnings
 
 import numpy as np
 import pytest
-from fusion_tools import DTYPES, check, extremes, keen, large, values  # noqa: F401
+from fusion_tools import DTYPES, assert_bits, check, extremes, keen, kernels_run, large, values  # noqa: F401
 
 import helpers
 import parallel_device as pdev
@@ -135,10 +136,11 @@ def choices(text):
     return [one.strip() for one in text.replace("\n", " | ").split(" | ") if one.strip()]
 
 
-def generated(seed):
+def generated(seed, is_small=False):
     rng = np.random.default_rng(seed)
     shape = large(*TRAILING[rng.integers(len(TRAILING))])
-    dtypes = rng.choice([*"ffdddilB"], 3)
+    shape = (9, *shape[1:]) if is_small else shape
+    dtypes = ["fd"[seed % 2]] * 3 if is_small else rng.choice([*"ffdddilB"], 3)
     arrays = [values(rng, shape, np.dtype(x), rng.choice([0, 0, 0.05])) for x in dtypes]
     names = dict(zip(["x0", "x1", "x2"], [x.copy() for x in arrays]))
     lines = []
@@ -205,3 +207,54 @@ def test_a_short_join_that_is_reduced(keen, mode):
 def test_where_rounds_a_large_integer_once(keen):
     x = np.random.default_rng(0).random(large(8), "f4")
     assert check(keen, lambda x: [np.where(x > 0.5, x, 2**60 + 2**36 + 1)], x)
+
+
+# Small arrays. A plan lays them out in its own way, so its plain form is the judge of bits.
+
+
+def is_native(keen, device, function, *arrays):
+    before = kernels_run(keen)
+    with warnings.catch_warnings(action="ignore"):
+        found, plain = (
+            one.unpack(pdev.function(function)(*[one.pack([x, x]) for x in arrays]))[1]
+            for one in (keen, device)
+        )
+        for got, first, expected in zip(found, plain, function(*map(np.copy, arrays)), strict=True):
+            assert_bits(got, first)
+            if all(((abs(x) < 100) & (abs(x) > 1e-9)).all() for x in arrays):
+                np.testing.assert_allclose(got, expected, 1e-3, 1e-3 * abs(expected).max())
+    return kernels_run(keen) > before
+
+
+def test_generated_programs_on_small_arrays(keen, device):
+    native = 0
+    for seed in range(1500 if helpers.traces_everything else 150):
+        function, arrays, _ = generated(seed, is_small=True)
+        native += is_native(keen, device, function, *arrays)
+    assert native > 10
+
+
+@pytest.mark.parametrize("dtype", "fd")
+def test_a_small_step_is_one_call_with_the_same_bits(keen, device, dtype):
+    def layer(x, w, b):
+        h = np.tanh(x @ w + b)
+        g = (1 - h * h) / (b - b[0])
+        return [x.T @ g, g @ w.T, h.T @ h, b @ w.T]
+
+    rng = np.random.default_rng(0)
+    for rows, width, other in (32, 64, 10), (2, 3, 5), (17, 9, 33):
+        shapes = (rows, width), (width, other), (other,)
+        assert is_native(
+            keen, device, layer, *[values(rng, x, np.dtype(dtype)) / 9 for x in shapes]
+        )
+
+
+def test_a_small_step_with_other_strides_and_a_warning(keen):
+    step = pdev.function(lambda x, y: (x * y + 1) / (x - 2))
+    a = np.arange(12.0).reshape(3, 4)
+    for x in [keen.pack([a.T.copy()] * 2).T.copy("K"), keen.pack([a, a])] * 2:
+        with pytest.warns(RuntimeWarning, match="divide by zero encountered in divide") as caught:
+            found = keen.unpack(step(x, x))[0]
+        assert caught[0].filename == __file__
+        with np.errstate(all="ignore"):
+            np.testing.assert_array_equal(found, (a * a + 1) / (a - 2))

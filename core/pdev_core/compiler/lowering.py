@@ -11,6 +11,7 @@ from pdev_core.compiler import passes
 from pdev_core.compiler import recipe as kinds
 from pdev_core.compiler.recipe import Instruction, Recipe
 from pdev_core.compiler.stretches import Stretch, in_stretches
+from pdev_core.eager.steps import fuses_on
 from pdev_core.model.names import is_plugin
 from pdev_core.model.op import COLLECTIVE, LARGE, REPLACE, WRITE, WRITES, quicker_kernel
 from pdev_core.model.program import (
@@ -164,7 +165,8 @@ def _passes_for(program: Program) -> frozenset[str]:
     """Workers of other types pack nothing, and their peers must make the same calls."""
     groups = {node.device._group for node in program.nodes}
     is_mixed = any(is_plugin(name) for group in groups for name in group.leaves)
-    return frozenset(passes.enabled - {"packing"} if is_mixed else passes.enabled)
+    unfit = {"packing"} if is_mixed else set()
+    return frozenset(passes.enabled - unfit - (set() if all(map(fuses_on, groups)) else {"calls"}))
 
 
 def lower(program: Program, held: Sequence[int], is_transaction: bool) -> Recipe:

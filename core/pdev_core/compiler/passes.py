@@ -32,6 +32,7 @@ enabled = {
     "buffers",
     "packing",
     "fusion",
+    "calls",
     "wide limits",
 }
 

@@ -24,6 +24,7 @@ COLLECTIVE = "collective"  # the same, with the transport first
 CONTROL = "control"  # the same, with the transport and the plans of `recipes` first
 MUTATE = "mutate"  # function(x, *args) changes x, which is the result
 STORE = "store"  # the same for a ufunc, or a copy if None, into the view of x that `path` gives
+CALLS = "calls"  # function(arrays) does the instructions of `body`, or else returns False
 FUSED = "fused"  # runs `body`, whose registers count from the places of its arguments
 
 

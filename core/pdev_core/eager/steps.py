@@ -139,7 +139,7 @@ def infer(op: Op, group: Group, operands: Operands, attrs: Attrs) -> Inferred:
                 memory = pool.memory_of(group) or machine.total_memory()
                 may_fuse = (
                     op.form.kind is Kind.ELEMENTWISE
-                    and _fuses_on(group)
+                    and fuses_on(group)
                     and _are_fusible(specs[-1:])
                 )
                 if not may_fuse or nbytes > _MOST_UNSTORED * memory:
@@ -148,7 +148,7 @@ def infer(op: Op, group: Group, operands: Operands, attrs: Attrs) -> Inferred:
     return specs, _SECONDS_PER_OP + elements * _SECONDS_PER_ELEMENT + flops * _SECONDS_PER_FLOP
 
 
-def _fuses_on(group: Group) -> bool:
+def fuses_on(group: Group) -> bool:
     is_on_cpus = bool(group.leaves) and not any(map(is_plugin, group.leaves))
     return is_on_cpus and os.environ.get("PDEV_COMPILE") != "0"
 
@@ -169,7 +169,7 @@ def fused_size(op: Op, group: Group, operands: Operands, result: Spec) -> int | 
     is_one = op.role == COMPUTE and by_form and not op.results
     specs = [result, *[x.spec for x in operands if isinstance(x, Value)]]
     if not (
-        (is_one or (op.role == WRITE and op.store)) and _are_fusible(specs) and _fuses_on(group)
+        (is_one or (op.role == WRITE and op.store)) and _are_fusible(specs) and fuses_on(group)
     ):
         return None
     if op.role == WRITE and op.form.kind is not Kind.ELEMENTWISE:
@@ -179,7 +179,7 @@ def fused_size(op: Op, group: Group, operands: Operands, result: Spec) -> int | 
 
 def has_large_halves(op: Op, group: Group, operands: Operands) -> bool:
     specs = [x.spec for x in operands] if op.halves else []
-    return any(x.size >= LARGE for x in specs) and _are_fusible(specs) and _fuses_on(group)
+    return any(x.size >= LARGE for x in specs) and _are_fusible(specs) and fuses_on(group)
 
 
 def _huge_operands(op: Op, operands: Operands, result: Spec, modes: Any) -> int | None:

@@ -269,6 +269,8 @@ def joined(shape: Shape, dtype: DType, pieces: Sequence[tuple[Box, Any]]) -> Laz
 
 
 def _call(ufunc: np.ufunc, *inputs: Any) -> Lazy:
+    if ufunc.signature:
+        raise UnfusibleError("it is not elementwise")
     *given, dtype = ufunc.resolve_dtypes((*map(dtype_of, inputs), None))
     operands = [converted(x, wanted) for x, wanted in zip(inputs, given)]
     arrays = [x for x in inputs if type(x) is Lazy]

@@ -67,7 +67,7 @@ class _Ufunc(ctypes.Structure):
 def inner_loop(ufunc: np.ufunc, dtypes: tuple[DType, ...]) -> tuple[int, int]:
     """The address of the loop for these inputs and result, and its last argument."""
     may_raise = ufunc is np.power and dtypes[0].kind != "f"
-    if _is_numpys(ufunc) and not (may_raise or ufunc.signature):
+    if _is_numpys(ufunc) and not may_raise and (ufunc is np.matmul or not ufunc.signature):
         table = _Ufunc.from_address(id(ufunc))
         for place, types in enumerate(ufunc.types):
             if tuple(map(np.dtype, types.replace("->", ""))) == dtypes and table.functions[place]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import sys
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -16,6 +17,7 @@ from pdev_core.base.ownership import ALONE, make_writable
 from pdev_core.compiler import recipe as kinds
 from pdev_core.compiler.draft import Draft
 from pdev_core.compiler.plans.buffers import last_uses
+from pdev_core.compiler.plans.small import in_runs
 from pdev_core.compiler.recipe import Instruction
 
 _WORTH_FREEING = 64 << 10
@@ -100,7 +102,11 @@ class Source:
         self._line("pass")
 
     def _write_run(self, collective_follows: bool) -> None:
-        draft, recipe, steps = self._draft, self._draft.recipe, self._draft.instructions
+        draft, recipe = self._draft, self._draft.recipe
+        if "calls" in recipe.passes:
+            draft = copy.copy(draft)
+            draft.instructions = list(in_runs(draft))
+        steps = draft.instructions
         self._line(f"def run(link, holder, keys, {self._parameters()}):", 0)
         endings = last_uses(draft)
         leaving = set(map(draft.root, draft.outputs))
@@ -117,6 +123,8 @@ class Source:
             if step.kind == kinds.FUSED:
                 dying = [x for root in ending if root not in leaving for x in family.pop(root, ())]
                 self._write_fused(step, dying)
+            elif step.kind == kinds.CALLS:
+                self._write_calls(step)
             else:
                 self._write(step)
             if step.kind == kinds.COLLECTIVE and (
@@ -149,6 +157,16 @@ class Source:
         changing = [x for x in step.args if {draft.root(x)} & {*draft.buffers, *draft.mutated}]
         for out in map(_name, step.outs) if (kept := {*changing} - {*dying}) else ():
             self._line(f"{out} = apart({out}, {_listed(map(_name, sorted(kept)))})")
+
+    def _write_calls(self, run: Instruction) -> None:
+        self._step = run
+        self._allocate(run.outs)
+        self._line(
+            f"if not {self._object(run.function)}(({_listed(map(self._operand, run.args))})):"
+        )
+        for step in run.body:
+            self._step, args = step, _listed(map(self._operand, step.args))
+            self._line(f"{self._function(step)}({args}{_out(step, _name(*step.outs))})", 2)
 
     def _write_claim(self, name: str, key: str) -> None:
         """`make_writable`, with its usual case inline, which is three times as quick."""

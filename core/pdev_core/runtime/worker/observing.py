@@ -52,6 +52,8 @@ class _PlanTracer:
     def __call__(self, frame: FrameType, event: str, _: Any) -> Any:
         step = None if event == "return" else self._steps[frame.f_lineno - 1]
         step = None if step and step.kind == "fused" else step  # That one times its own ops.
+        if step and step.kind == "calls" and not step.function.is_native:
+            step = None
         if step is not self._step:
             if self._step is not None:
                 sends = self._step.kind == "collective"
