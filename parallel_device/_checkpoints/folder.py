@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import errno
+import mmap
 import os
 import pickle
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-import fsspec
 from fsspec.implementations.local import LocalFileSystem
 from fsspec.implementations.memory import MemoryFileSystem
 
+from pdev_core.base import storage
 from pdev_core.base.errors import CheckpointError
 
 PathLike = str | os.PathLike[str]
@@ -30,6 +31,10 @@ class Folder:
     def __init__(self, fs: Any, path: str) -> None:
         self._fs, self._path = fs, path.rstrip("/") or path
         self.is_local = isinstance(fs, LocalFileSystem)
+        self._downloads: dict[str, mmap.mmap | None] = {}  # None where ranges can be read in place
+
+    def __reduce__(self) -> tuple[type[Folder], tuple[Any, str]]:
+        return Folder, (self._fs, self._path)
 
     @classmethod
     def at(cls, path: PathLike) -> Folder:
@@ -38,10 +43,7 @@ class Folder:
         if not str(path):
             raise CheckpointError("the path is empty. Name a folder, or '.' for the present one.")
         try:
-            if "://" not in str(path):  # fsspec would cut such a name at a "::"
-                local = LocalFileSystem()
-                return cls(local, local._strip_protocol(path))
-            return cls(*fsspec.url_to_fs(str(path)))
+            return cls(*storage.locate(path))
         except Exception as error:
             raise CheckpointError(f"cannot open {path}: {error}") from error
 
@@ -113,11 +115,23 @@ class Folder:
 
     def read_whole(self, name: str) -> bytes:
         with self._trying("read", name):
-            return bytes(self._fs.cat_file(self._join(name)))
+            return bytes(storage.uncached(self._fs).cat_file(self._join(name)))
+
+    def _download(self, name: str) -> mmap.mmap | None:
+        if name not in self._downloads:
+            if (copy := storage.download_if_unseekable(self._fs, self._join(name))) is None:
+                self._downloads[name] = None
+            else:
+                with copy:
+                    self._downloads[name] = mmap.mmap(copy.fileno(), 0, access=mmap.ACCESS_READ)
+        return self._downloads[name]
 
     def read(self, name: str, start: int, stop: int) -> bytes:
         with self._trying("read", name):
-            data: bytes = self._fs.cat_file(self._join(name), start=start, end=stop)
+            if (whole := self._download(name)) is not None:
+                data = whole[start:stop]
+            else:
+                data = self._fs.cat_file(self._join(name), start=start, end=stop)
         if len(data) != stop - start:
             raise damaged(self.url(name), "is cut short")
         return data
@@ -140,7 +154,7 @@ class Folder:
                 parent = self.split()[0]
                 if self.is_local:
                     parent.create()
-                self._fs.makedirs(self._path, exist_ok=True)
+                storage.make_folder(self._fs, self._path)
                 parent.sync()
 
     def write(self, name: str, pieces: Iterable[Bytes], about_bytes: int = 0) -> None:

@@ -41,6 +41,9 @@ _DTYPES: dict[int, Any] = {
     **{6: "i1", 5: "<i2", 3: "<i4", 9: "<i8", 4: "u1", 17: "<u2", 22: "<u4", 23: "<u8"},
     **{11: "i1", 12: "u1", 13: "<i4", 15: "<i2", 16: "<u2"},  # quantized
     **{14: ml_dtypes.bfloat16, 24: ml_dtypes.float8_e5m2, 25: ml_dtypes.float8_e4m3fn},
+    **{26: ml_dtypes.float8_e4m3fnuz, 27: ml_dtypes.float8_e4m3b11fnuz},
+    **{28: ml_dtypes.float8_e5m2fnuz, 29: ml_dtypes.int4, 30: ml_dtypes.uint4},
+    **{31: ml_dtypes.int2, 32: ml_dtypes.uint2},
 }
 _OTHER_NAMES = {_STRING: "string", 20: "resource", 21: "variant"}
 
@@ -90,9 +93,11 @@ class _Entry:
     @property
     def dtype(self) -> DType:
         if self._code not in _DTYPES:
+            is_known = self._code in _OTHER_NAMES
+            why = "is not an array" if is_known else "this parallel-device does not know"
             raise CheckpointError(
                 f"{self.key!r} in {self._bundle.folder.url(self._bundle.index)} is a TensorFlow "
-                f"{self.dtype_name}, which is not an array. Skip it, or read it with TensorFlow."
+                f"{self.dtype_name}, which {why}. Skip it, or read it with TensorFlow."
             )
         dtype: DType = np.dtype(_DTYPES[self._code])
         return dtype

@@ -9,14 +9,15 @@ import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
-import fsspec
 import numpy as np
 from fsspec.implementations.local import LocalFileSystem
 
 from parallel_device._files.raw import RawArray
+from pdev_core.base import storage
 
 _FORMATS = {
     ".npy": "npy",
@@ -44,7 +45,7 @@ class Place(NamedTuple):
     @classmethod
     def of(cls, path: str | os.PathLike[str]) -> Place:
         name = os.fspath(path)
-        files, inner = fsspec.url_to_fs(name) if "://" in name else (LocalFileSystem(), name)
+        files, inner = storage.locate(name)
         inner = files._strip_protocol(inner).rstrip("/")
         suffixes = [os.path.splitext(part)[1].lower() for part in inner.split("/")]
         suffix = ".zarr" if ".zarr" in suffixes and suffixes[-1] not in _FORMATS else suffixes[-1]
@@ -70,7 +71,7 @@ class Place(NamedTuple):
         """For zarr."""
         path = path or self.path
         return (
-            path
+            Path(path)  # zarr would take a str with "::" for a URL.
             if self.is_local
             else self.library().storage.FsspecStore.from_mapper(self.files.get_mapper(path))
         )
@@ -124,7 +125,7 @@ def opened(place: Place) -> Iterator[Any]:
         yield {"": root} if hasattr(root, "shape") else _Nested(root)
         return
     library = place.library() if place.format == "hdf5" else None
-    with place.files.open(place.path, "rb") as file:
+    with storage.open_seekable(place.files, place.path) as file:
         if library is not None:
             with library.File(place.path if place.is_local else file, "r") as root:
                 yield _Nested(root)

@@ -12,7 +12,7 @@ import secrets
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,7 @@ from parallel_device._files.raw import RawArray
 from parallel_device._running import run
 from pdev_collectives.whole import moving
 from pdev_collectives.whole.making import slabs
+from pdev_core.base import storage
 from pdev_core.base.arrays import Array, as_array
 from pdev_core.eager.global_array import GlobalArray, Layout
 from pdev_core.eager.tensor import Tensor
@@ -192,19 +193,10 @@ def _zarr_member(place: Place, key: str | None) -> Place:
     return member
 
 
-def _remove(files: Any, path: str) -> None:
-    """By exact names, since `rm` would take some for patterns."""
-    for name in files.find(path):
-        files.rm_file(name)
-    for folder in sorted(files.find(path, withdirs=True), reverse=True):
-        with suppress(OSError):
-            files.rmdir(folder)
-
-
 @contextmanager
 def _replacing(place: Place) -> Iterator[Place]:
     files, stem = place.files, f"{place.path}.{secrets.token_hex(8)}"
-    move = os.replace if place.is_local else lambda old, new: files.mv(old, new, recursive=True)
+    move = os.replace if place.is_local else lambda old, new: storage.move(files, old, new)
     if place.is_local:
         os.makedirs(os.path.dirname(place.path), exist_ok=True)
     try:
@@ -218,7 +210,7 @@ def _replacing(place: Place) -> Iterator[Place]:
         if files.exists(f"{stem}.old") and not files.exists(place.path):
             move(f"{stem}.old", place.path)
         for leftover in filter(files.exists, [f"{stem}.partial", f"{stem}.old"]):
-            _remove(files, leftover)
+            storage.remove(files, leftover)
 
 
 def _by_key(x: Any, key: str | None) -> Iterator[tuple[str | None, Any]]:

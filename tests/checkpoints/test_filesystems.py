@@ -1,8 +1,11 @@
 """Paths as people type them, on each sort of filesystem."""
 
+import functools
+import http.server
 import os
 import pathlib
 import shutil
+import threading
 
 import fsspec
 import numpy as np
@@ -180,6 +183,24 @@ S3_PROGRAM = """
     pdev.save("s3://bucket", device.shard(big))
     assert opened and not any(path.endswith(".npz") for path in opened)
     assert_parts(device, pdev.load("s3://bucket", device), np.split(big, 2))
+
+    import pytest
+    graph = pdev.function(lambda x: x + 1).trace(pdev.ones(2))
+    for url in ("s3://bukcet/run", "blockcache::s3://bukcet/run"):
+        for use in (lambda url: pdev.save(url, 1), pdev.CheckpointManager, pdev.load, graph.save):
+            with pytest.raises(pdev.CheckpointError, match="there is no bucket 'bukcet'"):
+                use(url)
+        for suffix in (".npy", ".zarr", ".h5"):
+            with pytest.raises(FileNotFoundError, match="there is no bucket 'bukcet'"):
+                pdev.write(url + suffix, big[:3])
+    assert s3.ls("", refresh=True) == ["bucket"]
+
+    graph.save("s3://bucket/new/lr::3[a]")
+    assert s3.find("bucket/new") == ["bucket/new/lr::3[a]"]
+    for count in (4, 4, 6):
+        rows = np.random.rand(count)
+        pdev.save("blockcache::s3://bucket/cached", device.shard(rows))
+        assert_parts(device, pdev.load("blockcache::s3://bucket/cached", device), np.split(rows, 2))
     server.stop()
 """
 
@@ -218,6 +239,70 @@ def test_odd_names_are_only_names(tmp_path, device, name):
         pdev.save(tmp_path / name, device.shard(ROWS))
     assert len(os.listdir(tmp_path / name)) == 3
     assert_identical(pdev.load(tmp_path / name, reshard=0).numpy(), ROWS)
+
+
+def adding(number):
+    return pdev.function(lambda x: x + np.full(2, number)).trace(pdev.ones(2))
+
+
+@pytest.mark.parametrize("scheme", ["", "file://", "memory://"])
+@pytest.mark.parametrize("name", ["run[1]", "a*", "lr::3"])
+def test_odd_names_of_graphs_and_arrays(tmp_path, device, scheme, name):
+    files, url = fsspec.filesystem(scheme[:-3] or "file"), f"{scheme}{tmp_path}/{name}"
+    for number in (1.0, 2.0):
+        adding(number).save(url)
+        assert np.asarray(pdev.load_function(url)(pdev.ones(2))).tolist() == [1 + number] * 2
+        for suffix in (".npy", ".zarr"):
+            pdev.write(url + suffix, ROWS * number)
+            assert_identical(np.asarray(pdev.read(url + suffix, device=device)), ROWS * number)
+    found = sorted(map(os.path.basename, files.ls(str(tmp_path), detail=False)))
+    assert found == [name, f"{name}.npy", f"{name}.zarr"]
+
+
+@pytest.mark.parametrize("cache", ["blockcache", "filecache", "simplecache"])
+@pytest.mark.filterwarnings("ignore:unclosed file:ResourceWarning")  # fsspec leaks its block files.
+def test_a_cache_never_hides_a_later_save(tmp_path, device, cache):
+    cached = f"{cache}::file://{tmp_path}"
+    for number, folder in enumerate([cached, cached, tmp_path, cached]):
+        rows = np.tile(ROWS, number + 1)
+        pdev.save(f"{folder}/a", device.shard(rows))
+        assert_parts(device, pdev.load(f"{cached}/a", device), np.split(rows, 2))
+        adding(float(number)).save(f"{folder}/f")
+        assert float(pdev.load_function(f"{cached}/f")(pdev.ones(2))[0]) == 1 + number
+    assert len(os.listdir(tmp_path / "a")) == 3
+
+
+@pytest.fixture
+def served(tmp_path):
+    """The URL of `tmp_path` on Python's own server, which ignores Range, and the requests to it."""
+    requests = []
+
+    class Handler(http.server.SimpleHTTPRequestHandler):
+        def log_request(self, *args):
+            requests.append((self.command, self.path))
+
+    handler = functools.partial(Handler, directory=tmp_path)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        server.handle_error = lambda *args: None  # A client may hang up early.
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        yield f"http://127.0.0.1:{server.server_port}", requests
+        server.shutdown()
+
+
+def test_a_server_that_ignores_ranges(tmp_path, device, served):
+    url, requests = served
+    big = np.arange(4_000_000)
+    pdev.save(tmp_path / "a", device.shard(big))
+    assert_parts(device, pdev.load(f"{url}/a", device), np.split(big, 2))
+    fetched = [path for verb, path in requests if verb == "GET" and path.endswith(".npz")]
+    assert max(map(fetched.count, fetched)) == 2  # a probe and a download, and not one per piece
+    assert_identical(pdev.CheckpointReader(f"{url}/a")[""][1], big[2_000_000:])
+
+    for name in ("x.npy", "x.h5"):
+        pdev.write(tmp_path / name, big)
+        assert_identical(np.asarray(pdev.read(f"{url}/{name}", device=device)), big)
+    adding(2.0).save(tmp_path / "f")
+    assert float(pdev.load_function(f"{url}/f")(pdev.ones(2))[0]) == 3
 
 
 def test_a_manager_stays_where_it_was_made(tmp_path, monkeypatch, device):

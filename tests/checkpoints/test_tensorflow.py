@@ -7,6 +7,8 @@ import tracemalloc
 from contextlib import suppress
 
 import fsspec
+import google_crc32c
+import ml_dtypes
 import numpy as np
 import pytest
 from checkpoint_tools import FIXTURES, assert_identical
@@ -16,7 +18,7 @@ from tensorflow_tools import EXPECTED, varint, write_table
 
 import parallel_device as pdev
 from helpers import program, run_python
-from parallel_device._checkpoints.tensorflow_index import read_table, slice_key
+from parallel_device._checkpoints.tensorflow_index import masked, read_table, slice_key
 
 ROOT = FIXTURES / "tensorflow"
 TABLE = read_table((ROOT / "bundle/model.ckpt.index").read_bytes())
@@ -134,6 +136,36 @@ def entry(dtype, length, size, slices=()):
     extents = [field(7, field(1, field(1, start) + field(2, count))) for start, count in slices]
     shape = field(2, field(2, field(1, length)))
     return field(1, dtype) + shape + field(5, size) + b"".join(extents)
+
+
+def bundle_of(folder, code, data):
+    checksum = varint(6 << 3 | 5) + masked(google_crc32c.value(data)).to_bytes(4, "little")
+    table = {b"": field(1, 1), b"x": entry(code, len(data), len(data)) + checksum}
+    (folder / "a.index").write_bytes(write_table(table, False, bytes))
+    (folder / "a.data-00000-of-00001").write_bytes(data)
+    return pdev.CheckpointReader(folder)
+
+
+NARROW = [
+    "float8_e4m3fnuz",
+    "float8_e4m3b11fnuz",
+    "float8_e5m2fnuz",
+    "int4",
+    "uint4",
+    "int2",
+    "uint2",
+]
+
+
+@pytest.mark.parametrize(("code", "name"), list(enumerate(NARROW, 26)))
+def test_narrow_dtypes_take_a_byte_each(tmp_path, code, name):
+    expected = np.array([0, 1, 3 if name.startswith("u") else -2], getattr(ml_dtypes, name))
+    assert_identical(bundle_of(tmp_path, code, expected.tobytes())["x"], expected)
+
+
+def test_a_dtype_of_a_later_tensorflow(tmp_path):
+    with pytest.raises(pdev.CheckpointError, match="type 77, which this parallel-device does not"):
+        bundle_of(tmp_path, 77, b"abc")["x"]
 
 
 HUGE = 1 << 30

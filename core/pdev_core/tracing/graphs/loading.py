@@ -9,9 +9,9 @@ import zipfile
 from collections.abc import Callable
 from typing import Any
 
-import fsspec
 import numpy as np
 
+from pdev_core.base import storage
 from pdev_core.base.arrays import Array, check_dtype
 from pdev_core.base.errors import CheckpointError
 from pdev_core.base.errstate import errstate
@@ -200,7 +200,8 @@ def _contents(archive: zipfile.ZipFile, device: Device, path: Path) -> Contents:
 def load_graph(path: Path) -> Callable[..., Any]:
     device, name = default_device(), os.fspath(path)
     try:
-        with fsspec.open(name, "rb") as file, recorded_by((), None):
+        files, source = storage.locate(name)
+        with storage.open_seekable(storage.uncached(files), source) as file, recorded_by((), None):
             return callable_for(_contents(zipfile.ZipFile(file), device, path), name)
     except (FileNotFoundError, IsADirectoryError, PermissionError) as error:
         raise CheckpointError(f"cannot open the saved graph {path}: {error}") from error

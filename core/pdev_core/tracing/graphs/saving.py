@@ -7,9 +7,9 @@ import os
 import uuid
 from typing import Any
 
-import fsspec
 import numpy as np
 
+from pdev_core.base import storage
 from pdev_core.base.arrays import Array
 from pdev_core.base.errors import CheckpointError
 from pdev_core.base.trees import Slot, containers
@@ -158,17 +158,23 @@ def save_graph(contents: Contents, path: Path) -> None:
             "version": writer.version,
         }
     text = np.frombuffer(json.dumps(document).encode(), np.uint8)
-    files, target = fsspec.url_to_fs(os.fspath(path))
+    try:
+        _write(path, {"graph": text, **writer.arrays})
+    except OSError as error:
+        raise CheckpointError(f"cannot write the graph to {path}: {error}") from error
+
+
+def _write(path: str | os.PathLike[str], arrays: dict[str, Array]) -> None:
+    files, target = storage.locate(path)
+    files = storage.uncached(files)
     if files.isdir(target):
         raise CheckpointError(f"{path} is a folder, and a saved graph is one file")
     draft = f"{target}.{uuid.uuid4().hex}.partial"  # so that a failure leaves the old file whole
     try:
-        files.makedirs(files._parent(target), exist_ok=True)
+        storage.make_folder(files, files._parent(target))
         with files.open(draft, "wb") as file:
-            np.savez(file, allow_pickle=False, graph=text, **writer.arrays)
-        files.mv(draft, target)
-    except OSError as error:
-        raise CheckpointError(f"cannot write the graph to {path}: {error}") from error
+            np.savez(file, allow_pickle=False, **arrays)
+        storage.move(files, draft, target)
     finally:
         if files.exists(draft):
-            files.rm(draft)
+            files.rm_file(draft)
