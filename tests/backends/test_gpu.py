@@ -11,7 +11,7 @@ import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 
 import parallel_device as pdev
-from helpers import assert_same, check, check_op, distinct, parts_of
+from helpers import assert_same, check, check_op, distinct, parts_of, program, run_python
 
 SIMULATED = Path(__file__).parent / "simulated"
 
@@ -56,6 +56,39 @@ def test_where_cupys_functions_differ_from_numpys(pair):
     check_op(pair, lambda x: np.linalg.solve(np.eye(4) * 9 + x[0], np.stack([x.T, -x.T])), x)
     check_op(pair, lambda x: np.interp(x.T, [-1, 0, 1], [5, 3, 4]), x)
     check_op(pair, lambda x: np.histogram2d(x[0], x[1], 2, None, True)[0], x)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+def test_float_quotients_and_remainders_are_numpys(pair, dtype):
+    def divide(x, y):
+        rest = x * 1
+        rest %= y
+        return x // y, x % y, *divmod(x, y), rest, x // 0.1, 1.0 % y
+
+    sizes = np.array([0, 1e-4, 0.1, 0.3, 1, 5, 6e4, np.inf, np.nan, *abs(distinct((9,)))], dtype)
+    y = np.r_[sizes, -sizes]
+    x = np.tile(y[:, None], len(y))
+    for function in (divide, pdev.function(divide)):
+        for tensor, expected in zip(function(*pair.replicate((x, y))), divide(x, y), strict=True):
+            actual, is_number = np.asarray(tensor), ~np.isnan(expected)
+            assert_same(actual, expected, exact=True)
+            assert_same(np.signbit(actual[is_number]), np.signbit(expected[is_number]))
+
+
+@pytest.mark.parametrize("cuda", ["simulated"], indirect=True)
+@pytest.mark.parametrize(("chosen", "used"), [(None, "=lo"), ("eth7", "eth7")])
+def test_nccl_stays_on_loopback_unless_the_user_chose(cuda, chosen, used):
+    source = """
+        device = pdev.ParallelDevice(["gpu:0", "gpu:1"])
+        assert int(pdev.all_reduce(device.device_ids)) == 1
+        print(*device.unpack(device.run(lambda: __import__("cupy").cuda.nccl.interface)))
+    """
+    environment = {k: v for k, v in os.environ.items() if k != "NCCL_SOCKET_IFNAME"}
+    environment |= {"PYTHONPATH": str(SIMULATED)} | (
+        {"NCCL_SOCKET_IFNAME": chosen} if chosen else {}
+    )
+    assert run_python("-c", program(source), env=environment).stdout.split() == [used] * 2
 
 
 def test_windows_keep_their_values_when_their_source_changes(pair):

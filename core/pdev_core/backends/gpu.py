@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import os
 import warnings
 from typing import Any
 
@@ -21,6 +22,8 @@ class Gpu:
     _how_to_install = "Install it with: pip install 'parallel-device[gpu]'"
 
     def select(self, index: int) -> None:
+        # All GPU workers are on one machine, and NCCL would otherwise listen on its network.
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", "=lo")
         self._cupy = cupy = importlib.import_module("cupy")
         cupyx = importlib.import_module("cupyx")
         try:

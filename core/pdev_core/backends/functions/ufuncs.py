@@ -29,6 +29,8 @@ _STANDARD_NAMES = {
     **{"invert": "bitwise_invert", "power": "pow", "float_power": "pow"},
 }
 _COMPARISONS = (np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal)
+# Which of the quotient and the remainder each one gives.
+_DIVISIONS: dict[Any, int | slice] = {np.floor_divide: 0, np.remainder: 1, np.divmod: slice(2)}
 _REDUCTIONS: dict[Any, Any] = {
     np.add: np.sum,
     np.multiply: np.prod,
@@ -142,10 +144,25 @@ def _shifted(ufunc: Any, x: Any, count: Any) -> Any:
     return result if keeps_sign else np.where(fits, result, 0)
 
 
+@np.errstate(all="ignore")  # The branches that are not chosen must not warn.
+def _float_divmod(x: Any, y: Any) -> tuple[Any, Any]:
+    """NumPy's results, from the exact `fmod`. CuPy starts from the rounded `x / y`, which makes
+    `1.0 // 0.1` 10 and `5.0 % inf` NaN."""
+    x, y = (on_device(z, np.promote_types(z.dtype, np.float32)) for z in (x, y))
+    rest, ratio = np.fmod(x, y), x / y
+    wraps = (rest != 0) & ((rest < 0) != (y < 0))
+    nearly_whole = (x - rest) / y - wraps
+    whole = np.floor(nearly_whole)
+    whole = np.copysign(whole + (nearly_whole - whole > 0.5), ratio)
+    return np.where(y == 0, ratio, whole), np.copysign(np.where(wraps, rest + y, rest), y)
+
+
 def _compute(ufunc: Any, inputs: Any, loop: tuple[Any, ...], out: Any) -> Any:
     name = ufunc.__name__
     if ufunc in (np.left_shift, np.right_shift):
         return _shifted(ufunc, *map(on_device, inputs, loop))
+    if library.like_numpy and ufunc in _DIVISIONS and loop[0].kind == "f":
+        return _float_divmod(*map(on_device, inputs, loop))[_DIVISIONS[ufunc]]
     if library.like_numpy and library_function(name):
         # A scalar goes as an argument of the kernel, with no array made for it.
         pairs = zip(inputs, loop)

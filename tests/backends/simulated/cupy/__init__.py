@@ -36,7 +36,8 @@ class ndarray:
         raise TypeError("Implicit conversion to a NumPy array is not allowed.")
 
     def __array_ufunc__(self, ufunc, method, *inputs, **kwargs):
-        return _lifted(getattr(ufunc, method))(*inputs, **kwargs)
+        own = _OWN.get(ufunc.__name__) if method == "__call__" else None
+        return (own or _lifted(getattr(ufunc, method)))(*inputs, **kwargs)
 
 
 def _lifted(function):
@@ -103,7 +104,27 @@ def _histogram2d(x, y, bins=10, range=None, weights=None, density=None):
     return _lifted(np.histogram2d)(x, y, bins, range, density, weights)
 
 
-_OWN = {"as_strided": _as_strided, "solve": _solve, "histogram2d": _histogram2d}
+@np.errstate(all="ignore")
+def _floor_divide(x, y, out=None):
+    is_float = np.result_type(x, y).kind == "f"
+    return np.floor(x / y, out=out) if is_float else np.floor_divide(x, y, out=out)
+
+
+@np.errstate(all="ignore")
+def _remainder(x, y, out=None):
+    return np.multiply(x - _floor_divide(x, y) * y, np.result_type(x, y).kind == "f" or y != 0, out)
+
+
+_OWN = {
+    "as_strided": _as_strided,
+    "solve": _solve,
+    "histogram2d": _histogram2d,
+    "floor_divide": _lifted(_floor_divide),
+    "remainder": _lifted(_remainder),
+    "mod": _lifted(_remainder),
+    "divmod": _lifted(lambda x, y: (_floor_divide(x, y), _remainder(x, y))),
+}
+ndarray.__floordiv__, ndarray.__mod__ = _OWN["floor_divide"], _OWN["remainder"]
 
 
 class _Namespace:

@@ -20,6 +20,7 @@ NCCL_FLOAT32, NCCL_FLOAT64 = "fd"
 
 calls = collections.Counter()
 faults = []  # the calls that are to fail, once each
+interface = os.environ.get("NCCL_SOCKET_IFNAME")  # It must be set before NCCL starts.
 
 
 class NcclError(RuntimeError):
