@@ -3,7 +3,7 @@ BIN := .venv/bin
 # As an installed wheel is. Where Python may not write bytecode, each new worker would compile it all.
 COMPILE := $(PYTHON) -m compileall -q core collectives parallel_device
 
-.PHONY: demo lab notebooks test test-cluster test-device-types test-lab lint docs chaos bench
+.PHONY: demo lab notebooks test test-quick test-versions test-hosts test-cluster test-device-types test-lab lint docs chaos bench
 
 demo: .venv/.demo
 	$(BIN)/python examples/terrain.py
@@ -19,6 +19,28 @@ notebooks: .venv/.dev
 test: .venv/.dev
 	$(COMPILE)
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+
+# A minute's worth, which touches every layer.
+QUICK := api/test_run.py backends/test_private_parts.py checkpoints/test_round_trips.py \
+	eager/test_writes.py fusion numpy_api/test_indexing.py runtime/test_errors.py \
+	tracing/test_function.py training/test_optimizers.py whole/test_without_gathering.py
+QUICK_TESTS := -m pytest --numprocesses 2 $(QUICK:%=tests/%)
+test-quick: .venv/.dev
+	$(COMPILE)
+	$(BIN)/python $(QUICK_TESTS)
+
+# Each is a Python from conda-forge, and a NumPy. It needs micromamba on the PATH.
+VERSIONS := 3.11,numpy==2.3.2 3.14,numpy
+test-versions:
+	set -e; folder=$$(mktemp -d); trap 'rm -rf "$$folder"' EXIT; for pair in $(VERSIONS); do \
+		python=$$folder/$$pair/bin/python; \
+		micromamba create -qy -p "$$folder/$$pair" -c conda-forge "python=$${pair%,*}" pip; \
+		"$$python" -m pip install --quiet "$${pair#*,}" --editable ".[quick]"; \
+		"$$python" $(QUICK_TESTS); done
+
+# Two hosts in namespaces of its own. It names any program that it lacks.
+test-hosts: .venv/.dev
+	$(BIN)/python -m pytest tests/cluster/on_two_hosts.py
 
 # On a cluster, the files whose tests do not depend on local workers' names; and its slow tests.
 ON_BOTH := api/test_copies.py api/test_map.py api/test_run.py autodiff base/test_structures.py \

@@ -17,6 +17,14 @@ from tqdm import trange
 import parallel_device as pdev
 from parallel_device import nn
 
+ASSUMED = {
+    "model_type": "gpt2",
+    "activation_function": "gelu_new",
+    "tie_word_embeddings": True,
+    "scale_attn_weights": True,
+    "scale_attn_by_inverse_layer_idx": False,
+}
+
 
 def logits(w, config, tokens):
     """The model. It is the same code whether its weights are replicated or sharded."""
@@ -67,12 +75,15 @@ def folder_of(model):
 
 def load(folder, device, shard):
     """The file also holds each layer's causal mask, and may hold the embeddings twice."""
-    weights = {}
+    weights, config = {}, json.loads((folder / "config.json").read_text())
+    for name, usual in ASSUMED.items():
+        if config.get(name, usual) != usual:
+            raise SystemExit(f"this program needs {name}={usual}, and the model has {config[name]}")
     for name, x in pdev.read(folder / "model.safetensors", dtype="float32", device=device).items():
         if not name.endswith((".attn.bias", ".masked_bias", "lm_head.weight")):
             placed = x if shard and x.ndim > 1 else device.replicate(x)
             weights[name.removeprefix("transformer.")] = pdev.Variable(placed)
-    return weights, json.loads((folder / "config.json").read_text())
+    return weights, config
 
 
 def generate(w, config, tokens, count, rng):

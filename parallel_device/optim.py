@@ -11,6 +11,7 @@ import numpy as np
 from parallel_device._norm import global_norm
 from pdev_core.autodiff.custom import stop_gradient
 from pdev_core.base import trees
+from pdev_core.base.sites import warn
 from pdev_core.eager.conversion import asarray
 from pdev_core.eager.devices import on_device
 from pdev_core.eager.global_array import ON_DEVICES, GlobalArray, local_of
@@ -38,7 +39,9 @@ def _working(x: Any) -> np.dtype[Any]:
 
 def _zeros_like(x: Any) -> Variable:
     with on_device(x.device):
-        return Variable(np.zeros_like(x, _working(x)), trainable=False)
+        zeros = np.zeros_like(local_of(x), _working(x))  # From the parts, so that it is cut alike.
+        whole = x._with_local(zeros) if isinstance(x, GlobalArray) else zeros
+        return Variable(whole, trainable=False)
 
 
 def _like(number: Any, x: Any) -> Any:
@@ -59,6 +62,8 @@ def _gradients_for(params: Any, grads: Any, path: trees.Path = ()) -> Iterator[A
             "one array" if x is None else f"the items {list(x)}" for x in (ours, theirs)
         )
         raise ValueError(f"{where} must have {wanted}, and has {found}")
+    if len({x._fields for x in (params, grads) if hasattr(x, "_fields")}) > 1:
+        raise ValueError(f"{where} must have the fields {params._fields}, and has {grads._fields}")
     if ours is not None and theirs is not None:
         for key, child in ours.items():
             yield from _gradients_for(child, theirs[key], (*path, key))
@@ -79,9 +84,11 @@ def _checked(where: str, param: Any, g: Any) -> Any:
         raise TypeError(f"{where} must be {param.dtype}, and is {g.dtype}")
     if isinstance(param, GlobalArray):
         return param._with_local(param._part_of(g))
-    return (
-        g._rules.gathered(g, "") if isinstance(g, GlobalArray) else asarray(g, device=param.device)
-    )
+    if isinstance(g, GlobalArray):
+        g = g._rules.gathered(g, "")
+    g = asarray(g, device=param.device)
+    # Each device's own parameter takes this gradient, so the norm must count it for each.
+    return g + np.zeros_like(param, g.dtype) if is_many[0] > is_many[1] else g
 
 
 class _Optimizer:
@@ -98,15 +105,27 @@ class _Optimizer:
                 raise TypeError(f"{name} must be a floating-point pdev.Variable, not a {what}")
             if (first := seen.setdefault(id(local_of(x)), name)) != name:
                 raise ValueError(f"{first} and {name} are one variable, which would step twice")
+        if stray := trees.stray_of_kind(params, Variable):
+            warn(f"{stray} is no field of its dataclass, so its variable is not trained through it")
         if not seen:
             raise ValueError("params holds no variable")
         _check("rate", 0 if callable(rate) else rate)
-        _check("clip_norm", clip_norm or 0)
+        if clip_norm is not None and clip_norm != math.inf:
+            _check("clip_norm", clip_norm)
+            if not clip_norm:
+                raise ValueError("clip_norm=0 would stop all learning. For no clipping, pass None.")
         self.rate, self._clip_norm = rate, clip_norm
         self._params = trees.tree_map(lambda x: x, params)
         with on_device(trees.leaves_of(params)[0].device):
             self._state = {"count": Variable(0, trainable=False)}
         self._state |= {slot: trees.tree_map(_zeros_like, params) for slot in slots}
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name != "rate" and not name.startswith("_"):
+            raise AttributeError(f"only an optimiser's rate can be set, not its {name}")
+        if name == "rate" and isinstance(value, (int, float)):
+            _check("rate", value)
+        super().__setattr__(name, value)
 
     @property
     def state(self) -> dict[str, Any]:
@@ -118,6 +137,8 @@ class _Optimizer:
         gradients = stop_gradient(list(_gradients_for(self._params, grads)))
         count, *slots = self._state.values()
         rate = self.rate(count * 1) if callable(self.rate) else self.rate
+        if rate is None:
+            raise TypeError("rate must be a number, or a function that returns one, and gave None")
         factor = None
         if self._clip_norm is not None:
             factor = np.minimum(1, self._clip_norm / (global_norm(gradients) + 1e-6))

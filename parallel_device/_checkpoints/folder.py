@@ -15,6 +15,7 @@ from fsspec.implementations.memory import MemoryFileSystem
 
 from pdev_core.base import storage
 from pdev_core.base.errors import CheckpointError
+from pdev_core.runtime.system import linux
 
 PathLike = str | os.PathLike[str]
 Bytes = bytes | bytearray | memoryview
@@ -167,7 +168,7 @@ class Folder:
                 with self._trying("write", name):
                     file.write(piece)
                     if self.is_local:
-                        _start_writing_back(file, len(piece))
+                        linux.start_writing_back(file, len(piece))
         except BaseException:
             with suppress(Exception):
                 file.close()
@@ -182,7 +183,7 @@ class Folder:
 
     def sync(self) -> None:
         """Put the folder's list of names on the disk."""
-        if self.is_local:
+        if self.is_local and linux.HAS_FILE_LOCKS:
             with self._trying("write"), self.descriptor() as descriptor:
                 try:
                     os.fsync(descriptor)
@@ -212,9 +213,3 @@ class Folder:
             yield descriptor
         finally:
             os.close(descriptor)
-
-
-def _start_writing_back(file: Any, count: int) -> None:
-    """On Linux this advice sends dirty pages to the disk, which leaves little for the sync."""
-    if count:
-        os.posix_fadvise(file.fileno(), file.tell() - count, count, os.POSIX_FADV_DONTNEED)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import fcntl
 import os
 import threading
 import weakref
@@ -12,6 +11,7 @@ from typing import Any
 
 from parallel_device._checkpoints.folder import Folder
 from pdev_core.base.errors import CheckpointError
+from pdev_core.runtime.system import linux
 
 _thread_locks: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
 _thread_locks_guard = threading.RLock()
@@ -35,7 +35,7 @@ def locked(folder: Folder) -> Iterator[None]:
         if folder.is_local:
             with suppress(OSError):  # some network filesystems have no locks
                 descriptor = stack.enter_context(folder.descriptor())
-                fcntl.flock(descriptor, fcntl.LOCK_EX)
+                linux.flock(descriptor, "EX")
                 # Closing is not enough if a forked child has the descriptor too.
-                stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)
+                stack.callback(linux.flock, descriptor, "UN")
         yield

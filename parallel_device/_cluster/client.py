@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import json
 import os
+import shlex
 import socket
 import threading
 import time
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
 from parallel_device._cluster import handshake
@@ -22,6 +23,7 @@ from pdev_core.model.names import MAX_DEVICES
 from pdev_core.runtime.caller.controller import controller
 from pdev_core.runtime.caller.pool import pool
 from pdev_core.runtime.caller.remote import RankFacts
+from pdev_core.runtime.system import linux
 from pdev_core.runtime.system.interrupts import shield
 from pdev_core.runtime.worker import here
 
@@ -161,8 +163,8 @@ def connect(connection_file: str | os.PathLike[str], *, wait: float = 0) -> Clus
         time.sleep(0.1)
 
 
-def _launch(count: int, hosts: tuple[str, ...]) -> _Attachment:
-    launcher = Launcher(count, hosts)
+def _launch(count: int, hosts: tuple[str, ...], options: tuple[str, ...]) -> _Attachment:
+    launcher = Launcher(count, hosts, options)
     try:
         return _Attachment(*_dial(launcher.contact(), _LAUNCHED_DIAL_SECONDS), launcher)
     except (OSError, handshake.Refused) as error:
@@ -180,15 +182,26 @@ def _host_names(hosts: Any) -> tuple[str, ...]:
     return tuple(name.strip() for name in names)
 
 
-def launch(n: int, hosts: Iterable[str] | str | None = None) -> Cluster:
+def _words(options: Any) -> tuple[str, ...]:
+    words = shlex.split(options) if isinstance(options, str) else options
+    if not isinstance(words, (list, tuple)) or not all(isinstance(word, str) for word in words):
+        raise TypeError(f"options must be strings such as ['--bind-to', 'core'], not {options!r}")
+    return tuple(words)
+
+
+def launch(
+    n: int, hosts: Iterable[str] | str | None = None, *, options: Sequence[str] | str = ()
+) -> Cluster:
     """Start `n` workers with `mpiexec`, here or on `hosts`, and attach to them.
 
     They end with `close()`, or with this process. While they run, the same call returns them again.
+    `options` are further arguments for `mpiexec`.
     """
     _check_caller()
+    linux.require()
     if not 1 <= (count := integer("n", n)) <= MAX_DEVICES:
         raise ValueError(f"the number of ranks must be 1 to {MAX_DEVICES}, not {n}")
-    key = count, _host_names(hosts)
+    key = count, _host_names(hosts), _words(options)
     with _lock:
         if not _is_attached(key):
             _attachments[key] = _launch(*key)

@@ -6,7 +6,6 @@ stale one, even on another machine, from which it could not reach the first.
 
 from __future__ import annotations
 
-import fcntl
 import json
 import os
 import sys
@@ -17,6 +16,7 @@ from typing import IO
 
 import parallel_device
 from pdev_core.base.errors import ClusterError
+from pdev_core.runtime.system import linux
 
 # Starts the line on which a server that `launch` started prints its contact.
 ANNOUNCEMENT = "parallel-device contact: "
@@ -73,7 +73,7 @@ class Contact:
             file = os.fdopen(fd, "w")
             print(self.to_json(), file=file, flush=True)
             with suppress(OSError):  # some network filesystems have no locks
-                fcntl.flock(file, fcntl.LOCK_SH)
+                linux.flock(file, "SH")
             os.replace(draft, path)
             return file
         except OSError as error:
@@ -100,7 +100,7 @@ def _check_replaceable(path: str) -> None:
         ) from None
     with suppress(OSError), open(path, "r+b") as file:
         try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            linux.flock(file, "EX", "NB")
         except BlockingIOError:
             raise ClusterError(
                 f"{path} belongs to a server that is still running, at {earlier.address}. Connect "

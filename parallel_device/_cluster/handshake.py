@@ -67,5 +67,6 @@ def keep_alive(connection: socket.socket) -> None:
         (socket.TCP_KEEPIDLE, 2),
         (socket.TCP_KEEPINTVL, 1),
         (socket.TCP_KEEPCNT, 5),
+        (socket.TCP_USER_TIMEOUT, 7000),  # No probe is sent while any data is unacknowledged.
     ):
         connection.setsockopt(socket.IPPROTO_TCP, option, value)

@@ -74,16 +74,28 @@ def _start_mpi() -> Any:
         for name in _INTERFACE_VARIABLES:
             os.environ.setdefault(name, "lo")
     try:
+        import mpi4py
+
+        mpi4py.rc(initialize=False, finalize=True)
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:  # the latter if it finds no MPI library
         raise ClusterError(
             f"cannot load MPI: {error}\nRun `pip install 'parallel-device[mpi]'`, and load your "
             "site's MPI or `pip install mpich`."
         ) from None
+    vendor = MPI.get_vendor()[0]
+    protocol = "pmix" if vendor == "Open MPI" else "pmi2"
+    remedy = f"Use that one's mpiexec, or `srun --mpi={protocol}`."
+    is_unaided = started > 1 and not {"PMIX_RANK", "PMI_FD"} & os.environ.keys()
+    if protocol == "pmix" and is_unaided and os.environ.get("SLURM_PROCID") == "0":
+        # Most builds of Open MPI now abort, with advice to build it anew.
+        print(f"srun offers no PMI, and mpi4py's library is {vendor}. {remedy}", file=sys.stderr)
+    if not MPI.Is_initialized():
+        MPI.Init_thread()
     if MPI.COMM_WORLD.size == 1 < started:
         raise ClusterError(
             f"{started} ranks were started, but each finds itself alone: the launcher is not that "
-            f"of mpi4py's library, {MPI.get_vendor()[0]}. Use that one's mpiexec, or srun's --mpi."
+            f"of mpi4py's library, {vendor}. {remedy}"
         )
     return MPI
 

@@ -5,11 +5,14 @@ import json
 import os
 import runpy
 import select
+import shutil
 import socket
 import subprocess
 import sys
+import sysconfig
 import threading
 import time
+import venv
 from pathlib import Path
 
 import numpy as np
@@ -119,3 +122,19 @@ def folder_on_path():
     tests = Path(__file__).parent.parent
     folders = [tests, tests / "cluster", tests / "runtime"]
     return os.environ | {"PYTHONPATH": os.pathsep.join(map(str, folders))}
+
+
+OPEN_MPI = shutil.which("mpiexec.openmpi")
+
+
+def environment_with(mpi, folder):
+    """A Python environment with this one's packages, and with "mpich" or Debian's "openmpi"."""
+    if mpi == "mpich":
+        return Path(sys.prefix)
+    venv.create(folder, symlinks=True)
+    packages = sysconfig.get_path("purelib")
+    own = Path(folder, Path(packages).relative_to(sys.prefix))
+    (own / "packages.pth").write_text(f"import site; site.addsitedir({packages!r})")
+    Path(folder, "bin/mpiexec").write_text(f'#!/bin/sh\nexec {OPEN_MPI} "$@"\n')
+    Path(folder, "bin/mpiexec").chmod(0o755)
+    return Path(folder)

@@ -64,3 +64,20 @@ def test_the_memory_limit(tmp_path, entry, files, limit):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert machine.memory_limit(str(tmp_path), str(tmp_path / "membership")) == limit
+
+
+@pytest.mark.parametrize(
+    ("entry", "files", "limit"),
+    [
+        ("0::/a", {"a/memory.max": "1000", "a/memory.swap.max": "0"}, 1000),
+        ("0::/a/b", {"a/memory.swap.max": "200", "a/b/memory.swap.max": "max"}, 8200),
+        ("0::/a", {"a/memory.max": "1000"}, 5000),
+        ("4:memory:/a", {"memory/a/memory.memsw.limit_in_bytes": "2500"}, 2500),
+    ],
+)
+def test_the_swap_limit(tmp_path, entry, files, limit):
+    (tmp_path / "membership").write_text(entry)
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert machine.memory_limit(str(tmp_path), str(tmp_path / "membership"), 8000, 4000) == limit

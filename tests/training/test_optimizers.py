@@ -1,5 +1,6 @@
 """The optimisers, beside their algorithms in NumPy. The benchmarks run PyTorch itself."""
 
+import collections
 import dataclasses
 import math
 
@@ -235,3 +236,59 @@ def test_bad_registrations():
     pdev.register_tree(kind := type("Box", (), {}), lambda _: [1, 2], len)
     with pytest.raises(TypeError, match=r"Box must return \(children, static\)"):
         pdev.tree_leaves(kind())
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 4, 8), (2, 5)])
+def test_state_is_cut_as_its_weight_is_when_some_parts_are_empty(devices, staged, shape):
+    w = pdev.Variable(devices(3).distribute(np.ones(shape)))
+    staged(optim.Adam([w], 0.1, eps=0).step)([np.full(shape, 3.0)])
+    np.testing.assert_allclose(w, np.full(shape, 0.9))
+
+
+def test_clipping_counts_one_gradient_for_each_device_that_takes_it(devices):
+    device = devices(3)
+    w = pdev.Variable(device.shard(np.ones(6)))
+    optim.SGD([w], 1, clip_norm=1).step([np.ones(2)])
+    np.testing.assert_allclose(device.unpack(w), np.full((3, 2), 1 - 6**-0.5), rtol=1e-5)
+
+
+def test_mistakes_that_would_go_unseen_are_refused(device):
+    ours, theirs = collections.namedtuple("P", "a b"), collections.namedtuple("Q", "b a")
+    params = ours(*[pdev.Variable(device.replicate(np.zeros(1))) for _ in "ab"])
+    optimizer = optim.SGD(params, 1)
+    with pytest.raises(ValueError, match=r"must have the fields \('a', 'b'\)"):
+        optimizer.step(theirs(np.ones(1), np.ones(1)))
+    with pytest.raises(AttributeError, match="not its lr"):
+        optimizer.lr = 0.1
+    with pytest.raises(ValueError, match="rate must be 0 or more"):
+        optimizer.rate = -1
+    with pytest.raises(ValueError, match="clip_norm=0"):
+        optim.SGD(params, 1, clip_norm=0)
+
+
+@dataclasses.dataclass
+class Scaled:
+    w: object
+    n: object = dataclasses.field(default=1, metadata={"static": True})
+
+
+def test_a_trace_sees_the_type_of_a_static_field_and_attributes_that_are_no_fields(device):
+    x = device.replicate(np.array([100], "i1"))
+    product = pdev.function(lambda layer: layer.w * layer.n)
+    assert [product(Scaled(x, n)).item() for n in (2, 2.0)] == [-56, 200]
+    shifted = pdev.function(lambda layer: layer.w + layer.shift)
+    for shift in (1, 5, np.ones(1), np.zeros(1)):
+        layer = Scaled(x)
+        layer.shift = shift
+        assert shifted(layer).item() == 100 + shift
+
+
+def test_an_array_that_is_no_field_is_reported():
+    layer = Scaled(pdev.Variable(np.ones((1, 2))))
+    layer.other = pdev.Variable(np.ones((2, 1)))
+    with pytest.warns(UserWarning, match="Scaled.other is no field"):
+        pdev.grad(lambda layer: (layer.w @ layer.other).sum())(layer)
+    with pytest.warns(UserWarning, match="Scaled.other is no field"):
+        optim.SGD([layer], 1)
+    with pytest.raises(pdev.GradientError, match=r"\['heads'\] is 4.*static"):
+        pdev.grad(lambda x: x["w"].sum())({"w": np.ones(2), "heads": 4})

@@ -11,10 +11,11 @@ import numpy as np
 from pdev_core.autodiff.custom import stop_gradient
 from pdev_core.autodiff.tape import GradientTape
 from pdev_core.base import trees
-from pdev_core.base.errors import TraceError
+from pdev_core.base.errors import GradientError, TraceError
 from pdev_core.base.sites import warn
 from pdev_core.base.trees import tree_map
 from pdev_core.eager.conversion import asarray
+from pdev_core.eager.global_array import ON_DEVICES
 from pdev_core.eager.moves import identity
 from pdev_core.eager.recording import abstract_trace
 from pdev_core.eager.tensor import Tensor
@@ -25,6 +26,25 @@ Function = Callable[..., Any]
 def _source(leaf: Any) -> Tensor:
     # A value of its own, so that other ways to the same tensor do not count.
     return identity(leaf) if isinstance(leaf, Tensor) else asarray(leaf)
+
+
+def _sources(tree: Any) -> Any:
+    if name := trees.stray_of_kind(tree, (np.ndarray, *ON_DEVICES)):
+        warn(
+            f"{name} is no field of its dataclass, so it is a constant to this gradient, even if "
+            "it was computed from a field. Make it a field or a property."
+        )
+    return trees.tensors.map(_source, tree)
+
+
+def _check_no_setting(tree: Any) -> None:
+    for place, leaf in enumerate(trees.leaves_of(tree)):
+        if isinstance(leaf, (int, str)) and (path := trees.leaf_paths(tree)[place]):
+            raise GradientError(
+                f"the argument's {trees.path_text(path)} is {leaf!r}, and only floating-point "
+                "values have gradients. If it is a setting, make it a dataclass field with "
+                "metadata={'static': True}."
+            )
 
 
 def _target(result: Any, has_aux: bool) -> Any:
@@ -59,7 +79,8 @@ def value_and_grad(
     def evaluate(*given: Any, **kwargs: Any) -> Any:
         args, positions = list(given), positions_of(argnums, len(given))
         for position in positions:
-            args[position] = trees.tensors.map(_source, args[position])
+            _check_no_setting(args[position])
+            args[position] = _sources(args[position])
         # A structure of its own, since `fn` may rebind the items of the one that it gets.
         sources = tree_map(lambda x: x, tuple(args[i] for i in positions))
         with GradientTape._without_variables() as tape:
@@ -89,7 +110,7 @@ def vjp(fn: Function, *primals: Any) -> tuple[Any, Function]:
     gives a tuple with one for each primal. It can be called any number of times."""
     if abstract_trace():
         raise TraceError("vjp, jvp and jacobian need real tensors, and cannot be traced from specs")
-    args = trees.tensors.map(_source, primals)
+    args = _sources(primals)
     sources = tree_map(lambda x: x, args)
     with GradientTape._without_variables() as tape:
         tape.watch(sources)

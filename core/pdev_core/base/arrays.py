@@ -1,6 +1,8 @@
 """Plain NumPy arrays: which ones tensors hold, what their shapes allow, and how they travel."""
 
 import datetime
+import functools
+import operator
 import pickle
 import sys
 from collections.abc import Sequence
@@ -129,3 +131,13 @@ def decode(encoded: Any) -> Array:
         return array
     dtype, shape, data = encoded
     return np.ndarray(shape, dtype, bytearray(data))
+
+
+@functools.cache
+def private_part(name: str, loss: str) -> Any:
+    """What NumPy keeps under a name that it may change, or None after saying what is lost."""
+    try:
+        return operator.attrgetter(name)(np)
+    except AttributeError:  # A warning would be blamed on the op that happens to be running.
+        print(f"NumPy {np.__version__} has no {name}, so {loss}.", file=sys.stderr)
+        return None

@@ -79,6 +79,23 @@ def _static_fields(node: Any) -> dict[str, Any]:
     return {name: getattr(node, name) for name in _field_names(node.__class__, True)}
 
 
+def strays(node: Any) -> dict[str, Any]:
+    """A dataclass's attributes that are no fields, and so are neither leaves nor static."""
+    if _in_values(node.__class__) is not _DATACLASS:
+        return {}
+    fields = node.__dataclass_fields__
+    return {name: x for name, x in getattr(node, "__dict__", {}).items() if name not in fields}
+
+
+def stray_of_kind(tree: Any, kind: Kinds) -> str | None:
+    """The name of such an attribute, anywhere in a tree, that holds an instance of `kind`."""
+    for name, x in strays(tree).items():
+        if find(x, kind):
+            return f"{type(tree).__name__}.{name}"
+    children = (values.children(tree) or {}).values()
+    return next(filter(None, (stray_of_kind(child, kind) for child in children)), None)
+
+
 def _static_of(settings: Callable[[Any], dict[str, Any]], node: Any) -> Any:
     """A trace is reused for equal ones, so they must not be able to change."""
     found = settings(node)

@@ -13,6 +13,7 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from pdev_core.fusion import lazy
 from pdev_core.fusion.lazy import FUNCTIONS, Lazy, converted, dtype_of, joined, mapped
+from pdev_core.fusion.native import numpys_private
 from pdev_core.fusion.nodes import CAST, WHERE, Box, UnfusibleError
 from pdev_core.model.forms import normal_axes
 
@@ -35,7 +36,7 @@ def _where(condition: Any, x: Any, y: Any) -> Lazy:
 def _clip(x: Any, low: Any, high: Any) -> Any:
     if low is None or high is None:
         return np.minimum(x, high) if low is None else np.maximum(x, low)
-    return np._core.umath.clip(x, low, high)  # type: ignore[attr-defined]
+    return numpys_private("_core.umath.clip")(x, low, high)
 
 
 def _full_like(x: Lazy, fill_value: Any, dtype: Any = None, order: str = "K") -> Lazy:

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from pdev_core.base.arrays import DType
+from pdev_core.base.arrays import DType, private_part
 from pdev_core.fusion.nodes import UnfusibleError
 
 COMPARISONS = {
@@ -48,8 +48,14 @@ def can_cast(source: DType, target: DType) -> bool:
     return source.kind != "f" or target.kind in "fb" or is_defined
 
 
+def numpys_private(name: str) -> Any:
+    if (found := private_part(name, "fewer ops are compiled")) is None:
+        raise UnfusibleError(f"NumPy has no {name}")
+    return found
+
+
 def _is_numpys(ufunc: np.ufunc) -> bool:
-    return getattr(np._core.umath, ufunc.__name__, None) is ufunc  # type: ignore[attr-defined]
+    return getattr(numpys_private("_core.umath"), ufunc.__name__, None) is ufunc
 
 
 class _Ufunc(ctypes.Structure):
@@ -80,5 +86,5 @@ def flag_reader() -> int:
     """The address of `PyUFunc_getfperr`, which returns the floating-point flags and clears them."""
     signature: Any = ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p
     unwrap = ctypes.PYFUNCTYPE(*signature)(("PyCapsule_GetPointer", ctypes.pythonapi))
-    capsule = np._core._multiarray_umath._UFUNC_API  # type: ignore[attr-defined]
+    capsule = numpys_private("_core._multiarray_umath._UFUNC_API")
     return int(ctypes.cast(unwrap(capsule, None), ctypes.POINTER(ctypes.c_void_p))[_GETFPERR])

@@ -8,7 +8,6 @@ from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
-from numpy._core._multiarray_umath import _array_converter  # type: ignore[import-not-found]
 
 from pdev_core.backends.array import (
     MAKERS,
@@ -23,6 +22,7 @@ from pdev_core.backends.array import (
     to_host,
 )
 from pdev_core.backends.library import library
+from pdev_core.base.arrays import private_part
 
 
 def _shape(shape: Any) -> tuple[int, ...]:
@@ -86,7 +86,8 @@ def _broadcast(*arrays: Any) -> Any:
 
 
 MAKERS.update({np.full: _full, np.arange: _arange, np.broadcast: _broadcast})
-MAKERS[_array_converter] = _Converter
+_LOSS = "linspace and a few other functions run on the host"
+MAKERS[private_part("_core._multiarray_umath._array_converter", _LOSS)] = _Converter
 for _function in (np.array, np.asarray, np.asanyarray, np.ascontiguousarray):
     MAKERS[_function] = functools.partial(_array, _function, _function is np.array)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import math
 import warnings
 from typing import Any
@@ -14,7 +15,7 @@ from pdev_core.backends.array import TABLE, api, implements, into, on_device
 from pdev_core.backends.functions.ufuncs import reduce_in_steps
 from pdev_core.backends.library import library
 
-UNSET: Any = np._NoValue
+UNSET: Any = inspect.signature(np.sum).parameters["initial"].default
 
 
 def axes_of(x: Any, axis: Any) -> tuple[int, ...]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import threading
 import weakref
 from collections.abc import Iterator, Sequence
@@ -24,6 +23,7 @@ from pdev_core.model.values import HostValue, Traced, Value, frozen
 from pdev_core.runtime.caller.controller import controller
 from pdev_core.runtime.caller.pool import pool
 from pdev_core.runtime.protocol import REQUEST, plain_code
+from pdev_core.runtime.system import linux
 
 _NOBODY = Recording(())
 _MOST_UNDECIDED = 16  # links in a chain, each of which may keep a whole array alive
@@ -32,7 +32,7 @@ _CHAIN = 16  # A chain of views is shortened each time that it has grown by so m
 
 # Held from reading a tensor's value to replacing it, or to noting that a view depends on it.
 write_lock = threading.RLock()
-os.register_at_fork(after_in_child=write_lock._at_fork_reinit)  # type: ignore[attr-defined]
+linux.after_fork(getattr(write_lock, "_at_fork_reinit", bool))
 
 
 @contextmanager

@@ -22,7 +22,7 @@ from pdev_core.runtime.caller import watchers
 from pdev_core.runtime.caller.controller import controller
 from pdev_core.runtime.caller.pool import pool
 from pdev_core.runtime.protocol import Command, Route, constants, plain_code
-from pdev_core.runtime.system import machine
+from pdev_core.runtime.system import linux, machine
 from pdev_core.runtime.system.heap import Address, Block, heap
 from pdev_core.runtime.system.interrupts import shield
 from pdev_core.runtime.worker import here
@@ -82,7 +82,7 @@ def _chunks(array: Array) -> Iterator[Array]:
 
 def _file_mapping(array: Any) -> mmap.mmap | None:
     """The memory map under an array, if its pages can be dropped and read again."""
-    while isinstance(array, np.ndarray):
+    while linux.PRESENT and isinstance(array, np.ndarray):
         if isinstance(array, np.memmap) and isinstance(array.base, mmap.mmap):
             return None if array.mode == "c" else array.base
         array = array.base

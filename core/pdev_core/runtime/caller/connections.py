@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import operator
 import pickle
-import select
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
@@ -19,6 +18,7 @@ from pdev_core.runtime.caller.remote import COMMANDS, Hub, RemoteWorker, audienc
 from pdev_core.runtime.caller.reports import Reports
 from pdev_core.runtime.counts import counts
 from pdev_core.runtime.protocol import Message, Packed
+from pdev_core.runtime.system import linux
 from pdev_core.runtime.system.channel import Channel, framed
 from pdev_core.runtime.system.interrupts import runtime_lock, shield
 
@@ -39,7 +39,7 @@ class Connections:
         self.touched: set[int] = set()  # the groups that have been sent commands of late
         self.replies: dict[int, Replies] = {}  # to each request that is still wanted
         self.reports = Reports()
-        self._poller = select.epoll()
+        self._poller = linux.poller()
         self._sources: dict[int, tuple[LocalWorker, PipedOutput | None]] = {}
         self._hubs: dict[int, Hub] = {}
 
@@ -84,18 +84,18 @@ class Connections:
     def _write(self, channel: Channel, frame: bytes) -> None:
         channel.send(frame)
         if channel.unsent:
-            self._poller.modify(channel.fd, select.EPOLLIN | select.EPOLLOUT)
+            self._poller.modify(channel.fd, linux.READABLE | linux.WRITABLE)
 
     # Coming in
 
     def watch(self, worker: LocalWorker) -> None:
         for fd, output in [(worker.channel.fd, None), *[(o.fd, o) for o in worker.outputs]]:
             self._sources[fd] = worker, output
-            self._poller.register(fd, select.EPOLLIN)
+            self._poller.register(fd, linux.READABLE)
 
     def watch_hub(self, hub: Hub) -> None:
         self._hubs[hub.channel.fd] = hub
-        self._poller.register(hub.channel.fd, select.EPOLLIN)
+        self._poller.register(hub.channel.fd, linux.READABLE)
 
     def bury(self, worker: Worker) -> None:
         """Take in the end of a worker that has ended, or is about to. A cluster's end together."""
@@ -145,7 +145,7 @@ class Connections:
             if not output.forward():
                 self._unwatch(fd)
             return
-        if event & select.EPOLLOUT:
+        if event & linux.WRITABLE:
             self._push(worker.channel)
         try:
             messages = worker.channel.receive()
@@ -156,7 +156,7 @@ class Connections:
             self._take(worker, pickle.loads(message))
 
     def _serve_hub(self, hub: Hub, event: int) -> None:
-        if event & select.EPOLLOUT:
+        if event & linux.WRITABLE:
             self._push(hub.channel)
         try:
             for worker, message in hub.receive():
@@ -167,7 +167,7 @@ class Connections:
     def _push(self, channel: Channel) -> None:
         channel.push()
         if not channel.unsent:
-            self._poller.modify(channel.fd, select.EPOLLIN)
+            self._poller.modify(channel.fd, linux.READABLE)
 
     def _take(self, worker: Worker, message: Message) -> None:
         if message[0] == "reply":
@@ -199,7 +199,7 @@ class Connections:
 
     def renew_poller(self) -> None:
         """A fork shares it, and would wake for the workers of its parent and siblings."""
-        self._poller = select.epoll()
+        self._poller = linux.poller()
 
     def abandon(self) -> None:
         """In a forked child: let go of the parent's workers without touching them."""

@@ -6,7 +6,6 @@ none, and all workers see one order. A request has a *ticket*, under which its r
 
 from __future__ import annotations
 
-import os
 import threading
 import time
 from collections import deque
@@ -31,7 +30,7 @@ from pdev_core.runtime.protocol import (
     constants,
     plain_code,
 )
-from pdev_core.runtime.system import cores
+from pdev_core.runtime.system import cores, linux
 from pdev_core.runtime.system.interrupts import is_collecting, shield
 
 # In estimated seconds of work. Batches grow while the caller runs ahead, and start small again
@@ -228,7 +227,7 @@ class Controller(Connections):
                     if time.monotonic() - started > SPIN_SECONDS:
                         self._sleep_until(workers, replies, done, timeout, all_must_live)
                     elif not self.poll(0):
-                        os.sched_yield()
+                        linux.yield_core()
             finally:
                 self.waiters.pop()
 

@@ -6,8 +6,6 @@ A cluster's workers are the exception: they come when it is attached, and go whe
 from __future__ import annotations
 
 import atexit
-import os
-import resource
 import time
 import weakref
 from collections import Counter, deque
@@ -25,7 +23,7 @@ from pdev_core.runtime.caller.controller import check_alive, controller
 from pdev_core.runtime.caller.process import LocalWorker
 from pdev_core.runtime.caller.remote import Hub, RankFacts, RemoteWorker, audience_of
 from pdev_core.runtime.protocol import REQUEST, Command, constants, plain_code
-from pdev_core.runtime.system import machine
+from pdev_core.runtime.system import linux, machine
 from pdev_core.runtime.system.heap import Block
 from pdev_core.runtime.system.interrupts import shield
 from pdev_core.runtime.worker import here, kernels, startup
@@ -80,11 +78,10 @@ class Pool:
             self._check_one_cluster(names)
             check_alive(self.workers(names))
             return Claim(owner, ())
+        linux.require()
         plugins = list(filter(is_plugin, names))
         for name in plugins:
-            device_names.device_types.starter(
-                name
-            )  # raises if its library is missing, before anything starts
+            device_names.device_types.starter(name)  # It raises if its library is missing.
         with shield, controller.lock:
             missing = [name for name in names if name not in self._workers]
             self._make_room(len(missing))
@@ -156,9 +153,7 @@ class Pool:
                 f"{count} more workers need about {count * _WORKER_BYTES >> 20:,} MB, and "
                 f"{available >> 20:,} MB is free. Use about one device for each core."
             )
-        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        if soft < 512 + (len(self._workers) + count) * _WORKER_DESCRIPTORS:
-            resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+        linux.allow_descriptors(512 + (len(self._workers) + count) * _WORKER_DESCRIPTORS)
 
     def _start(self, name: str, threads: int) -> None:
         try:
@@ -172,7 +167,7 @@ class Pool:
         if not self._has_had_workers:
             self._has_had_workers = True
             housekeeper.start(self._end_unclaimed)
-            os.register_at_fork(after_in_child=self._after_fork)
+            linux.after_fork(self._after_fork)
 
     # Clusters
 
@@ -347,4 +342,4 @@ class Pool:
 
 pool = Pool()
 atexit.register(pool.shut_down)  # Now, so that it runs after the handlers of the user's program.
-os.register_at_fork(after_in_child=pool.start_afresh)
+linux.after_fork(pool.start_afresh)

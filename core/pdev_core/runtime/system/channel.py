@@ -1,7 +1,10 @@
 """Messages over a connection. The caller's end never blocks, so a stuck worker cannot stop it."""
 
+import functools
 import os
+import socket
 from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 _PREFIX = 8
@@ -15,6 +18,10 @@ class Channel:
     def __init__(self, connection: Any) -> None:
         self.connection = connection
         self.fd: int = connection.fileno()
+        self._read: Callable[[int], bytes] = functools.partial(os.read, self.fd)
+        self._write: Callable[[Any], int] = functools.partial(os.write, self.fd)
+        if isinstance(connection, socket.socket):  # On Windows a socket is no file.
+            self._read, self._write = connection.recv, connection.send
         self.unsent: deque[bytes | memoryview] = deque()
         self._unread = bytearray()
         self._arrived = b""  # It waits here if there was no memory to add it to the rest.
@@ -28,7 +35,7 @@ class Channel:
         unsent = self.unsent
         while unsent:
             try:
-                written = os.write(self.fd, unsent[0])
+                written = self._write(unsent[0])
             except BlockingIOError:
                 return
             except OSError:
@@ -44,7 +51,7 @@ class Channel:
         # Only a large message gets large reads: for a backlog of small ones they fragment the heap.
         is_large = self._unread and int.from_bytes(self._unread[:_PREFIX], "little") >> 18
         try:
-            data = self._arrived or os.read(self.fd, 1 << (20 if is_large else 16))
+            data = self._arrived or self._read(1 << (20 if is_large else 16))
         except BlockingIOError:
             return []
         except OSError:

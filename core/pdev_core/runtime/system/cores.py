@@ -7,15 +7,14 @@ halves their speed. Nothing is pinned: a process is moved once, and may then run
 
 from __future__ import annotations
 
-import ctypes
 import os
 from collections.abc import Iterable
 from contextlib import suppress
 
-from pdev_core.runtime.system import machine
+from pdev_core.runtime.system import linux, machine
 from pdev_core.runtime.system.interrupts import shield
 
-current_core = ctypes.PyDLL(None).sched_getcpu
+current_core = linux.c_function("sched_getcpu")
 
 
 def _move(pid: int, taken: set[int]) -> None:

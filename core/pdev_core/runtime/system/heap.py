@@ -20,7 +20,7 @@ import numpy as np
 
 from pdev_core.base.arrays import Array, Shape
 from pdev_core.model.names import MAX_DEVICES
-from pdev_core.runtime.system import machine
+from pdev_core.runtime.system import linux, machine
 from pdev_core.runtime.system.interrupts import runtime_lock
 from pdev_core.runtime.system.semaphores import fence
 
@@ -104,7 +104,7 @@ class Block(np.ndarray[Any, Any]):
             written = os.pwrite(key % (1 << _FD_BITS), rest, start + offset)
             rest, offset = rest[written:], offset + written
 
-    def __del__(self) -> None:
+    def __del__(self, fence: Any = fence) -> None:
         if not self.forked:  # a forked child must not give up its parent's hold
             fence()  # Or the owner could reuse it before this process's last read is done.
             self.memory[self.holder_flag] = 0
@@ -233,4 +233,4 @@ class Heap:
 
 
 heap = Heap()
-os.register_at_fork(after_in_child=lambda: setattr(Block, "forked", True))
+linux.after_fork(lambda: setattr(Block, "forked", True))

@@ -8,11 +8,11 @@ stays installed does not either, since Jupyter sets its own for each cell.
 
 from __future__ import annotations
 
-import _signal  # type: ignore[import-not-found]  # `signal` adds microseconds of enum lookups
 import collections
 import contextvars
 import gc
-import os
+import signal
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,6 +20,10 @@ from itertools import compress
 from types import FrameType
 from typing import Any
 
+from pdev_core.runtime.system import linux
+
+# `signal` wraps this private module, and adds microseconds of enum lookups.
+_signal: Any = sys.modules.get("_signal", signal)
 _MAIN_THREAD = threading.main_thread().ident
 _SIGNALS = sorted(_signal.valid_signals())
 
@@ -147,7 +151,7 @@ def is_collecting() -> bool:
 
 shield = _Shield()
 runtime_lock = _RuntimeLock()  # It guards the queue, the connections and the shared heap.
-os.register_at_fork(after_in_child=runtime_lock.renew)
+linux.after_fork(runtime_lock.renew)
 
 # The callback is not Python code, which would swallow a Ctrl-C that landed in it.
 _phases = collections.OrderedDict.fromkeys(["start", "stop"])

@@ -4,10 +4,12 @@ import ctypes
 import functools
 import math
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 
 from pdev_core.base.arguments import integer
+from pdev_core.runtime.system import linux
 
 
 def _read(path: str) -> list[str]:
@@ -38,7 +40,7 @@ def cpu_quota(root: str = "/sys/fs/cgroup", membership: str = "/proc/self/cgroup
 
 
 def usable_cores() -> int:
-    return max(1, int(min(len(os.sched_getaffinity(0)), cpu_quota())))
+    return max(1, int(min(linux.allowed_cores(), cpu_quota())))
 
 
 def memory_figure(name: str, file: str = "/proc/meminfo") -> int:
@@ -46,18 +48,31 @@ def memory_figure(name: str, file: str = "/proc/meminfo") -> int:
     return int(words[words.index(f"{name}:") + 1]) * 1024
 
 
-def memory_limit(root: str = "/sys/fs/cgroup", membership: str = "/proc/self/cgroup") -> float:
-    limits = [math.inf]
-    for folder in _cgroup_folders("memory", root, membership):
-        for name in ("memory.max", "memory.limit_in_bytes"):
-            with suppress(OSError, ValueError):  # absent, or "max"
-                limits.append(int(_read(f"{folder}/{name}")[0]))
-    return min(limits)
+def memory_limit(
+    root: str = "/sys/fs/cgroup",
+    membership: str = "/proc/self/cgroup",
+    memory: float = math.inf,
+    swap: float = 0,
+) -> float:
+    """How much of this memory and swap, together, the cgroups allow."""
+
+    def limit(*names: str) -> float:
+        limits = [math.inf]
+        for folder in _cgroup_folders("memory", root, membership):
+            for name in names:
+                with suppress(OSError, ValueError):  # absent, or "max"
+                    limits.append(int(_read(f"{folder}/memory.{name}")[0]))
+        return min(limits)
+
+    apart = min(memory, limit("max", "limit_in_bytes")) + min(swap, limit("swap.max"))
+    return min(apart, limit("memsw.limit_in_bytes"))
 
 
 @functools.cache
 def total_memory() -> int:
-    return int(min(memory_figure("MemTotal"), memory_limit())) + memory_figure("SwapTotal")
+    if not linux.PRESENT:  # The guard is against Linux's way of granting more than there is.
+        return sys.maxsize
+    return int(memory_limit(memory=memory_figure("MemTotal"), swap=memory_figure("SwapTotal")))
 
 
 def check_allocation(nbytes: int, what: str, memory: int | None = None) -> None:
@@ -91,7 +106,7 @@ def boot_id() -> str:
 
 def pid_space() -> str:
     """Equal in processes to which a pid means the same process."""
-    return f"{boot_id()} {os.readlink('/proc/self/ns/pid')}"
+    return f"{boot_id()} {os.readlink('/proc/self/ns/pid')}" if linux.PRESENT else ""
 
 
 def _process_status(pid: int) -> list[bytes]:
@@ -135,6 +150,8 @@ def anonymous_file() -> int:
 
 def file_mapped_at(address: int) -> tuple[str, int] | None:
     """The present path of the file that writes to this address reach, and the offset in it."""
+    if not linux.PRESENT:
+        return "", 0
     with open("/proc/self/maps", "rb") as maps:
         for line in maps:
             span, permissions, offset, *rest = os.fsdecode(line).rstrip("\n").split(maxsplit=5)

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import mmap
-import resource
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TypeVar
+
+from pdev_core.runtime.system import linux
 
 T = TypeVar("T")
 
@@ -30,8 +31,7 @@ def spending(work: Callable[..., T], *arguments: Any) -> T:
 
 def importing(work: Callable[..., T], *arguments: Any) -> T:
     """An import that runs out of memory is left half done, so under a limit it gets room first."""
-    is_limited = resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY
-    return (with_reserve if is_limited else spending)(work, *arguments)
+    return (with_reserve if linux.is_address_space_limited() else spending)(work, *arguments)
 
 
 def with_reserve(work: Callable[..., T], *arguments: Any) -> T:

@@ -6,29 +6,34 @@ left locked by a killed process. Those that take one return 0 once they have it.
 
 import ctypes
 import time
+from typing import Any
+
+from pdev_core.runtime.system import linux
 
 Semaphore = ctypes.c_void_p  # the address of its 32 bytes
 
-_libc, _libc_holding_gil = ctypes.CDLL(None), ctypes.PyDLL(None)
-post = _libc_holding_gil.sem_post
-try_wait = _libc_holding_gil.sem_trywait
+post, try_wait, _init = map(linux.c_function, ("sem_post", "sem_trywait", "sem_init"))
+_timed_wait = linux.c_function("sem_timedwait", holds_gil=False)
 
 
 def initialise(semaphore: Semaphore) -> None:
-    _libc.sem_init(semaphore, 1, 0)
+    _init(semaphore, 1, 0)
 
 
 def wait_for(semaphore: Semaphore, seconds: float) -> int:
     deadline = (ctypes.c_long * 2)(*divmod(time.time_ns() + int(seconds * 1e9), 10**9))
-    return int(_libc.sem_timedwait(semaphore, deadline))
+    return int(_timed_wait(semaphore, deadline))
 
 
 _own = ctypes.create_string_buffer(32)
-_OWN = Semaphore(ctypes.addressof(_own))
-initialise(_OWN)
+if linux.PRESENT:
+    _init(_own, 1, 0)
 
 
-def fence() -> None:
-    """Earlier reads and writes are done before any later one. It is a release, then an acquire."""
-    post(_OWN)
-    try_wait(_OWN)
+def fence(post: Any = post, take: Any = try_wait, own: Any = _own) -> None:
+    """Earlier reads and writes are done before any later one. It is a release, then an acquire.
+
+    Finalisers call it at exit, when the module's names may be gone, so it keeps its own.
+    """
+    post(own)
+    take(own)

@@ -7,13 +7,14 @@ begun, and calls `check` before it begins more.
 A cluster's workers outlive their callers. The ticket -n stands for all of the nth caller's.
 """
 
-import fcntl
 import os
 import signal
 from collections.abc import Callable
 from contextlib import suppress
 from types import FrameType
 from typing import Any
+
+from pdev_core.runtime.system import linux
 
 TICKET_BYTES = 8
 
@@ -29,18 +30,11 @@ _caller = 1
 requested = False
 
 
-def signal_on_input(fd: int, receiver: int, signum: int) -> None:
-    """Have the kernel signal `receiver` when the pipe has data, or its other end closes."""
-    fcntl.fcntl(fd, fcntl.F_SETOWN, receiver)
-    fcntl.fcntl(fd, fcntl.F_SETSIG, signum)
-    fcntl.fcntl(fd, fcntl.F_SETFL, os.O_ASYNC | os.O_NONBLOCK)
-
-
 def listen(fd: int) -> None:
     global _pipe
     _pipe = fd
     signal.signal(signal.SIGIO, _on_signal)
-    signal_on_input(fd, os.getpid(), signal.SIGIO)
+    linux.signal_on_input(fd, os.getpid(), signal.SIGIO)
     _on_signal(signal.SIGIO, None)
 
 

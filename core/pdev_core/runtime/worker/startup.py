@@ -11,6 +11,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+from pdev_core.runtime.system import linux
 from pdev_core.runtime.worker import cancellation, here
 from pdev_core.runtime.worker.loop import Loop
 
@@ -34,7 +35,7 @@ def _detach(lifeline: Any, stdout: Any, stderr: Any) -> None:
         os.setpgid(0, 0)
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
     # The kernel ends us and our children when the caller's end closes, even if we hold the GIL.
-    cancellation.signal_on_input(lifeline.fileno(), -os.getpid(), signal.SIGKILL)
+    linux.signal_on_input(lifeline.fileno(), -os.getpid(), signal.SIGKILL)
     poller = select.poll()
     poller.register(lifeline, select.POLLIN)
     if poller.poll(0):

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from pdev_core.base.arrays import as_array
-from pdev_core.base.trees import containers, find
+from pdev_core.base.trees import containers, find, strays
 from pdev_core.eager.aliasing.views import View, root_of
 from pdev_core.eager.dispatch import host_value
 from pdev_core.eager.global_array import ON_DEVICES, GlobalArray, local_of
@@ -77,6 +77,10 @@ def scan(x: Any, key: list[Any], inputs: list[Any]) -> None:
         key += kind, x
     elif (node := containers.node_type(x)) is not None:
         key += kind, node.static(x), tuple(node.keys(x))
+        if node.static is not type:  # Equal settings, such as 2 and 2.0, may give other results.
+            key += map(type, containers.leaves(node.settings(x)))
+            for name, stray in strays(x).items():
+                key += name, repr(stray) if is_plain(stray) else Identity(stray)
         for item in node.children(x):
             scan(item, key, inputs)
     elif _is_array(x):
