@@ -7,6 +7,7 @@ import importlib.util
 import platform
 import sys
 from fnmatch import fnmatch
+from pathlib import Path
 from typing import TypeVar
 
 from benchmarks import studies, timing
@@ -39,6 +40,9 @@ def make_parser() -> argparse.ArgumentParser:
         help=f"implementations, of {', '.join(IMPLEMENTATIONS)} (default: all that are installed)",
     )
     parser.add_argument("--rounds", type=int, default=9, help="a row's timed rounds (default: 9)")
+    parser.add_argument(
+        "--chart", type=Path, metavar="FILE", help="also draw the eager rows' ratios, as a picture"
+    )
     parser.add_argument("--list", action="store_true", help="print the names, and time nothing")
     return parser
 
@@ -92,7 +96,7 @@ def main() -> int:
     print_setting(implementations)
     if absent and not options.only:
         print(f"Not installed, so not timed: {', '.join(absent)}")
-    return 0 if timing.report(rows, implementations, options.rounds) else 1
+    return 0 if timing.report(rows, implementations, options.rounds, options.chart) else 1
 
 
 if __name__ == "__main__":

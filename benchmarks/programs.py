@@ -183,6 +183,60 @@ FUSIBLE = {
 }
 
 
+# Others of those kinds, as a check that the mechanisms were tuned and not the rows
+
+
+def _laplacian(xp: Any, u: Array) -> Array:
+    return xp.roll(u, 1, 0) + xp.roll(u, -1, 0) + xp.roll(u, 1, 1) + xp.roll(u, -1, 1) - 4 * u
+
+
+def gray_scott(xp: Any, u: Array, v: Array) -> Any:
+    for _ in range(5):
+        reaction = u * v * v
+        u, v = (
+            u + 0.16 * _laplacian(xp, u) - reaction + 0.035 * (1 - u),
+            v + 0.08 * _laplacian(xp, v) + reaction - 0.1 * v,
+        )
+    return u, v
+
+
+def life(xp: Any, alive: Array) -> Array:
+    for _ in range(5):
+        column = alive + xp.roll(alive, 1, 0) + xp.roll(alive, -1, 0)
+        around = column + xp.roll(column, 1, 1) + xp.roll(column, -1, 1) - alive
+        alive = ((around == 3) | ((around == 2) & (alive == 1))).astype(np.uint8)
+    return alive
+
+
+def logistic_map(xp: Any, x: Array, rate: Array) -> Array:
+    total = x * 0
+    for _ in range(20):
+        x = (2 + rate) * x * (1 - x)
+        total = total + xp.where(x > 0.5, x, 0)
+    return total / 20
+
+
+def density(xp: Any, places: Array, samples: Array) -> Array:
+    return xp.exp(-0.5 * ((places[:, None] - samples) / 0.05) ** 2).mean(1)
+
+
+def wave(xp: Any, e: Array, h: Array) -> Any:
+    e, h = e.copy(), h.copy()
+    for _ in range(10):
+        h = assign(h, np.s_[:-1], h[:-1] + 0.5 * (e[1:] - e[:-1]))
+        e = assign(e, np.s_[1:], e[1:] + 0.5 * (h[1:] - h[:-1]))
+    return e, h
+
+
+OTHERS = {
+    "gray-scott": Program(_SINGLE(*[(2048, 2048)] * 2), gray_scott),
+    "life": Program(lambda rng: [rng.integers(0, 2, (4096, 4096), np.uint8)], life),
+    "logistic-map": Program(_random(*[2_000_000] * 2), logistic_map),
+    "density": Program(_SINGLE(20_000, 2000), density, whole=(1,)),
+    "wave": Program(_random(*[4_000_000] * 2), wave),
+}
+
+
 # Products
 
 
@@ -267,7 +321,7 @@ ALGORITHMS = {
 }
 IN_NUMBA = ("jacobi", "heat", "options", "adamw")  # It does not compile the others.
 EXACT_IN_DASK = ("unique", "histogram", "cumsum", "mean-by-key", "svd")
-PROGRAMS = {**FUSIBLE, **PRODUCTS, **ALGORITHMS}
+PROGRAMS = {**FUSIBLE, **OTHERS, **PRODUCTS, **ALGORITHMS}
 FILE_SHAPE = (32_768, 4096)  # A gibibyte of float64.
 
 

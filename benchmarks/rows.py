@@ -59,7 +59,8 @@ def _program(
     name: str, mode: str, against: tuple[str, ...], bound: float, goal: Goal | None
 ) -> Row:
     arguments = {"name": name, "mode": mode}
-    beside = ("serial", "limit", *["numba"] * (name in programs.IN_NUMBA)) * (mode == "traced")
+    peers = ("serial", *DASK * (name in programs.FUSIBLE), *["numba"] * (name in programs.IN_NUMBA))
+    beside = ("limit",) if mode == "traced" else peers
     return Row(
         f"{mode}-{name}", "program", programs.answer, against, beside, bound, arguments, goal=goal
     )
@@ -72,6 +73,11 @@ def _ordinary_programs() -> Iterator[Row]:
             yield _program(name, mode, HAND, by_hand, Goal(JAX, jax))
         for name in programs.PRODUCTS:
             yield _program(name, mode, HAND, by_hand, Goal(JAX + SERIAL, 0.9))
+    for name, (mode, bound) in itertools.product(
+        programs.OTHERS, [("traced", 1.25), ("eager", 1.6)]
+    ):
+        arguments = {"name": name, "mode": mode}
+        yield Row(f"other-{mode}-{name}", "program", programs.answer, JAX, SERIAL, bound, arguments)
     for name in programs.ALGORITHMS:
         goal = Goal(DASK, 1) if name in programs.EXACT_IN_DASK else None
         yield _program(name, "algorithm", SERIAL, 0.85, goal)
@@ -143,7 +149,7 @@ ROWS = [
         ]
     ),
     # These stay last: they move our implementation to a cluster for good.
-    _all_reduce("cluster_run_all_reduce", "4B", MPI),
+    _all_reduce("cluster_run_all_reduce", "4B", MPI, bound=3),
     _all_reduce("cluster_all_reduce", "1MiB", MPI),
     _all_reduce("cluster_all_reduce", "64MiB", MPI, bound=1.15),
     _mlp("cluster-traced-large-mlp", "cluster_mlp", MPI, bound=1.05),

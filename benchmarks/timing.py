@@ -95,10 +95,12 @@ def comparison(
     return fastest, *judged(ratio, bound)
 
 
-def report(rows: list[Row], implementations: list[str], rounds: int) -> bool:
+def report(
+    rows: list[Row], implementations: list[str], rounds: int, chart: Path | None = None
+) -> bool:
     """Prints each row as it finishes. Returns whether everything ran and was right."""
     names = [name for name in implementations if any(name in r.implementations for r in rows)]
-    failures = {}
+    failures, ratios = {}, {}
     print_line("microseconds per call", *names, "over", "ratio", "at most")
     with contextlib.ExitStack() as stack:
         teams = [stack.enter_context(Team(name)) for name in names]
@@ -112,5 +114,11 @@ def report(rows: list[Row], implementations: list[str], rounds: int) -> bool:
             for name, found in measurements.items():
                 if found.failure:
                     failures[f"{row.name}, {name}"] = found.failure
+                elif not (ours := measurements.get("ours", found)).failure:
+                    ratios[row.name, name] = ours.over(found)
+    if chart:
+        from benchmarks.chart import draw  # It alone needs Matplotlib.
+
+        draw(ratios, chart)
     print_failures(failures)
     return not failures

@@ -65,3 +65,37 @@ def test_the_gradient_goes_only_to_the_devices_whose_rows_were_read(devices, len
     check(device, gradient, np.split(uses, bounds[1:-1]))
     owner = [None, *np.repeat(range(5), lengths)]
     assert found == [{owner[row] for row in (*some[:2], *some[-2:])} - {None} for some in read]
+
+
+def test_a_global_array_sends_the_same_edges_on_16_ranks_as_on_4():
+    def note_messages():
+        link = here.link
+        link.sizes = []
+
+        def transfer(outgoing, incoming):
+            link.sizes += [len(data) for target, data in outgoing if target != link.rank]
+            type(link).transfer(link, outgoing, incoming)
+
+        link.transfer = transfer
+
+    def messages():
+        del here.link.transfer
+        return " ".join(map(str, vars(here.link).pop("sizes")))
+
+    def smooth(u):
+        u[1:-1] = u[2:] + u[:-2]
+        return u
+
+    sent = {}
+    with pdev.launch(16) as cluster:
+        for count in (4, 16):
+            device = pdev.ParallelDevice(cluster.devices[:count])
+            x = np.arange(count * 8 * 3000.0).reshape(-1, 3000)
+            u = device.distribute(x)
+            device.run(note_messages)
+            smooth(u)
+            sent[count] = set(map(str, device.unpack(device.run(messages))))
+            np.testing.assert_array_equal(u, smooth(x))
+    assert sent[16] == sent[4]
+    for sizes in map(str.split, sent[16]):  # Each slice needs at most a row of each neighbour.
+        assert {*sizes} == {"24000"} and len(sizes) <= 4

@@ -8,6 +8,7 @@ MPI only moves bytes: `fold` does the arithmetic, so the bits are those of the o
 
 from __future__ import annotations
 
+import functools
 import pickle
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -39,6 +40,9 @@ _Plan = tuple[Call, list[Array], list[Callable[[], Any]]]
 
 _SIGNATURE, _LENGTH, _MAIL_SENT, _HAS_LARGE = range(4)  # the words of a header
 _HEADER_BYTES = 32
+_ROUND_TAG = 4
+_FEW = 8  # ranks. Among more, MPI's own all-to-all needs fewer messages than one for each peer.
+_QUICK_TESTS = range(20)  # They take a few microseconds, in which a peer that is in step arrives.
 
 
 def _room_for(parts: Sequence[Array | Large], axis: int) -> tuple[Array, list[Array]]:
@@ -69,6 +73,13 @@ class MpiLink(Peers):
             self._headers_in[_SIGNATURE],
         )
         self._buffers = [self._out.data, MPI.BYTE], [self._in.data, MPI.BYTE]
+        self._standing = [  # Requests that are set up once take half the time of an all-to-all.
+            post(slots[peer], peer, _ROUND_TAG)
+            for post, slots in ((comm.Recv_init, self._in), (comm.Send_init, self._out))
+            for peer in range(self.size if self.size <= _FEW else 0)
+        ]
+        self._start = functools.partial(MPI.Prequest.Startall, self._standing)
+        self._test = functools.partial(MPI.Request.Testall, self._standing)
         self._room = slot - _HEADER_BYTES
         self._plans: dict[tuple[Any, ...], _Plan] = {}
 
@@ -76,8 +87,15 @@ class MpiLink(Peers):
         self.owes_round = False
         self.count += 1
         self._signatures_out.fill(signature)
-        done = self.comm.Ialltoall(*self._buffers).Test
-        if not done():
+        if self._standing:
+            self._start()
+            done: Callable[[], bool] = self._test
+        else:
+            done = self.comm.Ialltoall(*self._buffers).Test
+        for _ in _QUICK_TESTS:
+            if done():
+                break
+        else:
             wait(done, 0, self.mail.pump, self.mail.answer_probes)
         signatures: list[int] = self._signatures_in.tolist()
         return signatures.count(signature) == self.size
@@ -91,6 +109,8 @@ class MpiLink(Peers):
         """All ranks call this. Nothing may be on its way: it would reach the next communicator
         that gets the same number. So one on which the user has left a message is kept for ever."""
         self.mail.settle_probes()
+        for request in self._standing:
+            request.Free()
         self.comm.Free()
         if self.users_comm and not self.users_comm.Iprobe():
             self.users_comm.Free()

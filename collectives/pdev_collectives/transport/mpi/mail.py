@@ -23,7 +23,8 @@ from pdev_collectives.transport.mpi.waiting import Peers, never, pieces, wait, w
 from pdev_core.runtime.counts import counts
 from pdev_core.runtime.worker import cancellation
 
-# MPI's tags. The link uses 0. A message is a first piece, which starts with its length, and more.
+# MPI's tags. The link uses 0 and 4.
+# A message is a first piece, which starts with its length, and more.
 _FIRST, _MORE, _PROBE = 1, 2, 3
 _LENGTH = 8
 _FIRST_BYTES = 1 << 20
