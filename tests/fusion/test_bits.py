@@ -204,7 +204,7 @@ def test_a_short_join_that_is_reduced(keen, mode):
     assert check(keen, joined, np.random.default_rng(0).random(large(600)), mode=mode)
 
 
-def test_where_rounds_a_large_integer_once(keen):
+def test_where_rounds_a_large_integer_as_numpy_does(keen):
     x = np.random.default_rng(0).random(large(8), "f4")
     assert check(keen, lambda x: [np.where(x > 0.5, x, 2**60 + 2**36 + 1)], x)
 

@@ -17,6 +17,9 @@ from pdev_core.fusion.native import numpys_private
 from pdev_core.fusion.nodes import CAST, WHERE, Box, UnfusibleError
 from pdev_core.model.forms import normal_axes
 
+# Some versions of `np.where` round a Python integer to float64 on its way to float32.
+_WHERE_ROUNDS_ONCE = float(np.where(False, np.float32(0), 2**60 + 2**36 + 1)) > 2**60
+
 
 def _result_type(*operands: Any) -> Any:
     return np.result_type(*[x(0) if type(x) is type else x for x in map(dtype_of, operands)])
@@ -24,10 +27,8 @@ def _result_type(*operands: Any) -> Any:
 
 def _where(condition: Any, x: Any, y: Any) -> Lazy:
     dtype = _result_type(x, y)
-    # Unlike a ufunc, this makes an array of a Python integer before it casts that to a float.
-    sides = [
-        converted(one) if dtype.kind == "f" and dtype_of(one) is int else one for one in (x, y)
-    ]
+    rounds_once = dtype.kind == "f" and _WHERE_ROUNDS_ONCE
+    sides = [converted(one) if rounds_once and dtype_of(one) is int else one for one in (x, y)]
     operands = [converted(condition, np.dtype(bool)), *[converted(one, dtype) for one in sides]]
     order = lazy.order_of([one for one in (condition, x, y) if type(one) is Lazy])
     return mapped(WHERE, operands, dtype, order)
