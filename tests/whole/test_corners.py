@@ -37,3 +37,24 @@ def test_corners(snippet, monkeypatch):
 def test_bad_arguments(device, call):
     with pytest.raises(ValueError, match=r"axis 3|deg >= 0"):
         device.gather(call(device.distribute(distinct((7,)))))
+
+
+@pytest.mark.parametrize("count", [2, 3])
+@pytest.mark.parametrize("shape", [(1000,), (701, 3)])
+def test_a_staggered_grid_moves_only_its_edges(devices, staged, count, shape):
+    def step(e, h):
+        e, h = e.copy(), h.copy()
+        h[:-1] += 0.5 * (e[1:] - e[:-1])
+        e[1:] = e[1:] + 0.5 * (h[1:] - h[:-1]) ** 2
+        return e * h
+
+    def loss(e, h):
+        return step(e, h).sum()
+
+    arrays = np.random.default_rng(0).random((2, *shape))
+    e, h = map(devices(count).distribute, arrays)
+    np.testing.assert_array_equal(staged(step)(e, h), step(*arrays))
+    direction = np.random.default_rng(1).random(shape)
+    slope = loss(arrays[0] + 1e-30j * direction, arrays[1] + 0j).imag / 1e-30
+    np.testing.assert_allclose(float((staged(pdev.grad(loss))(e, h) * direction).sum()), slope)
+    assert "recut" not in str(pdev.function(step).trace(e, h))

@@ -184,6 +184,19 @@ def _from_halo(x: GlobalArray, layout: Layout) -> Tensor | None:
     return part
 
 
+def _shifted(x: GlobalArray, layout: Layout) -> Tensor | None:
+    """For a cut that is a few rows off, as on a staggered grid. Its reader needs no copy."""
+    bounds, axis = x._layout.bounds, layout.axis
+    width = max(abs(old - new) for old, new in zip(bounds, layout.bounds))
+    if not 0 < width <= min(WIDEST_HALO, min(layout.lengths) // 64) or x.dtype.kind not in "biufc":
+        return None
+    starts = [new - old + width for old, new in zip(bounds, layout.bounds[:-1])]
+    rows = slice(PerDevice(starts), PerDevice(map(sum, zip(starts, layout.lengths))))
+    padded = _halo(x._local, width=width, axis=axis, mode="constant")
+    part: Tensor = apply(ELLIPSIS_SLICE, padded, pattern=(*along(axis, rows), ...))
+    return part
+
+
 def part_of(x: Any, layout: Layout, device: Device) -> Tensor:
     """Each device's part of any array, to read. Only `layout`'s axis and lengths matter."""
     _, axis, lengths = layout
@@ -193,6 +206,8 @@ def part_of(x: Any, layout: Layout, device: Device) -> Tensor:
             return x._local
         is_shifted = x._origin is not None and own.axis == axis and any(lengths)
         if is_shifted and (part := _from_halo(x, layout)) is not None:
+            return part
+        if own.axis == axis and (part := _shifted(x, layout)) is not None:
             return part
         return _recut(x._local, old=own[1:], new=(axis, lengths), flip=False)
     if isinstance(x, Tensor):
