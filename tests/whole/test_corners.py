@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from whole_tools import compare, cut, layouts, quietly
 
+import parallel_device as pdev
 from helpers import distinct
 from numpy_api.test_numpy_dispatch import each_line, outcome
 
