@@ -35,6 +35,10 @@ def test_workers_follow_a_new_path_and_a_reload(device, tmp_path, monkeypatch, a
     name, x = f"edited_for_{again}", device.shard(np.ones(2))
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
     monkeypatch.syspath_prepend(tmp_path)
+    with monkeypatch.context() as patch:  # The count of modules has been higher before.
+        for i in range(50):
+            patch.setitem(sys.modules, f"gone_for_{again}_{i}", sys)
+        device.run(int)
     for factor in (2, 30, 400):
         (tmp_path / f"{name}.py").write_text(f"def scale(a):\n    return a * {factor}\n")
         if again == "reload" and name in sys.modules:

@@ -58,8 +58,7 @@ sys.meta_path.insert(0, _ReloadWatcher)
 
 
 def callers_imports() -> Imports:
-    if len(sys.modules) > len(_imported):
-        _imported.update(sys.modules.copy())
+    _imported.update(sys.modules)  # Its length would hide a new module after others have gone.
     return Imports(sys.path[:], working_directory(), list(_reloads))
 
 
