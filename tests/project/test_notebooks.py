@@ -29,7 +29,7 @@ async def execute(path):
     with tempfile.TemporaryDirectory() as folder:
         await NotebookClient(
             notebook,
-            timeout=60,
+            timeout=180,  # One cell differentiates 10,000 steps eight times, beside other tests.
             record_timing=False,
             coalesce_streams=True,
             resources={"metadata": {"path": folder}},
