@@ -24,6 +24,7 @@ from pdev_core.base.arrays import Array
 from pdev_core.base.errors import DeviceLostError
 from pdev_core.base.shipping import ship
 from pdev_core.model.groups import Group
+from pdev_core.model.link import AMONG_ALL
 from pdev_core.model.values import is_replicated
 from pdev_core.runtime.caller.controller import controller
 from pdev_core.runtime.caller.pool import tell
@@ -99,7 +100,7 @@ def _take_array(source: int, id: int, is_equal: bool) -> None:
         return BROADCAST.kernel(link, own, root=source)[0]
 
     try:
-        array = link.attend(broadcast)
+        array = link.attend(broadcast, AMONG_ALL)
         if not is_equal:
             member.values[id] = member.as_array(array)
             member.values.failed.pop(id, None)

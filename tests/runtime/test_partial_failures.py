@@ -80,3 +80,24 @@ def test_a_worker_that_is_out_of_address_space_raises_and_lives(devices, spare):
     worker.rlimit(resource.RLIMIT_AS, (resource.RLIM_INFINITY,) * 2)
     assert device.pids[1] == worker.pid
     assert_same(np.array(replicas(device, w)), np.zeros((2, 3)))
+
+
+def test_a_device_that_fails_as_a_collective_ends_tells_those_in_the_next_one(devices):
+    def fail_once():
+        from pdev_collectives.ops import rows
+
+        original = rows._margin
+
+        def failing(*arguments):
+            rows._margin = original
+            raise MemoryError("here alone")
+
+        if pdev.device_id() == 1:
+            rows._margin = failing
+
+    device, step = devices(3), pdev.function(lambda x: pdev.global_sum(pdev.halo(x)))
+    x = device.shard(np.ones(6))
+    device.run(fail_once)
+    with pytest.raises(MemoryError, match="here alone"):
+        float(step(x))
+    assert float(step(x)) == 10

@@ -163,5 +163,5 @@ def _on_arrays(op: Op, arrays: Any, paths: tuple[str, ...], attrs: Attrs) -> lis
         work = functools.partial(here.plugin.collective, op.kernel, link, arrays, attrs)
     else:
         work = functools.partial(op.kernel, link, *arrays, **attrs)
-    results = link.attend(work, begins=False)
+    results = link.attend(work, 0)
     return [x[()] if not x.ndim else x if x.flags.writeable else x.copy() for x in results]

@@ -29,6 +29,7 @@ from pdev_core.eager.placement import apply
 from pdev_core.eager.recording import abstract_trace
 from pdev_core.eager.tensor import Tensor
 from pdev_core.model import forms
+from pdev_core.model.link import AMONG_ALL, AMONG_NEIGHBOURS
 from pdev_core.model.op import Attrs, Op
 from pdev_core.model.values import Spec
 from pdev_core.ops.composing import along
@@ -61,7 +62,12 @@ def _margin(near: Sequence[Array], far: Sequence[Array], width: int, mode: str, 
 
 
 def _from_neighbours(
-    link: Transport, call: Call, ends: Letter, width: int, read: Callable[[list[Letter]], T]
+    link: Transport,
+    call: Call,
+    ends: Letter,
+    width: int,
+    read: Callable[[list[Letter]], T],
+    is_near: bool,
 ) -> T | None:
     """An exchange of `ends` among neighbours only. None, on all devices, if a shard is too short
     for that to do: its device writes to all, and so all know."""
@@ -76,13 +82,22 @@ def _from_neighbours(
     letters: list[Letter] = [ends if is_short(ends) else ()] * link.size
     for offset in (-1, 0, 1):
         letters[(link.rank + offset) % link.size] = ends
-    return link.exchange(call, letters, read_if_enough)
+    return (link.exchange_nearby if is_near else link.exchange)(call, letters, read_if_enough)
 
 
 def _halo(
-    link: Transport, *arrays: Array, width: int, axis: int, mode: str, fill: Any
+    link: Transport,
+    *arrays: Array,
+    width: int,
+    axis: int,
+    mode: str,
+    fill: Any,
+    is_near: bool = False,
 ) -> list[Array]:
-    """A device's letter has each shard's *head* and *tail*: `width` rows, counted from that end."""
+    """A device's letter has each shard's *head* and *tail*: `width` rows, counted from that end.
+
+    `is_near` says that no shard is short, and that only the neighbours need hear of a failure.
+    """
     call = link.call("halo", arrays, axis, width=width, axis=axis, mode=mode, fill=fill)
     shards, rank = [x.swapaxes(0, axis) for x in arrays], link.rank
 
@@ -103,7 +118,7 @@ def _halo(
     results = None
     # Strings go to all, since all must end with the dtype of the longest.
     if link.pays_for_each_copy and link.size > 3 and all(x.dtype.kind not in "SU" for x in arrays):
-        results = _from_neighbours(link, call, ends, width, read)
+        results = _from_neighbours(link, call, ends, width, read, is_near)
     return results or link.exchange(call, [ends] * link.size, read)
 
 
@@ -112,11 +127,15 @@ def _halo_rule(spec: Spec, width: int, axis: int, **rest: Any) -> Outline:
     return tuple(with_length(shape, axis, shape[axis] + 2 * width) for shape in shapes), dtype
 
 
-def _halo_gradient(g: Any, _x: Any, width: int, axis: int, mode: str, fill: Any) -> Any:
+def _halo_gradient(g: Any, _x: Any, width: int, axis: int, fill: Any, **how: Any) -> Any:
     if not width:
         return g
     lengths = tuple(shape[axis] for shape in _x.shapes)
-    return apply(HALO_TRANSPOSE, g, width=width, axis=axis, mode=mode, lengths=lengths)[0]
+    return apply(HALO_TRANSPOSE, g, width=width, axis=axis, lengths=lengths, **how)[0]
+
+
+def _reach(attrs: Attrs) -> int:
+    return AMONG_NEIGHBOURS if attrs.get("is_near") else AMONG_ALL
 
 
 def _ends(x: Array, width: int, axis: int) -> list[Array]:
@@ -147,7 +166,9 @@ def _attach_rule(x: Array, margins: Array, *, width: int, axis: int, **_: Any) -
     return with_length(x.shape, axis, x.shape[axis] + 2 * width), x.dtype
 
 
-HALO = declare("halo", _halo, forms.along(), _halo_rule, False, gradient=each(_halo_gradient))
+HALO = declare(
+    "halo", _halo, forms.along(), _halo_rule, False, gradient=each(_halo_gradient), reach=_reach
+)
 HALO.halves = (
     dataclasses.replace(HALO, kernel=_margins, rule=_margins_rule),
     Op("halo_join", _attach, forms.along(), _attach_rule, is_fusible=True),
@@ -172,7 +193,13 @@ def _ways_back(
 
 
 def _halo_transpose(
-    link: Transport, *arrays: Array, width: int, axis: int, mode: str, lengths: tuple[int, ...]
+    link: Transport,
+    *arrays: Array,
+    width: int,
+    axis: int,
+    mode: str,
+    lengths: tuple[int, ...],
+    is_near: bool = False,
 ) -> list[Array]:
     """The transpose of `halo`, for shards of these lengths: each row of a margin goes back to the
     device that it came from, and is added to its original. No other device is written to."""
@@ -194,7 +221,7 @@ def _halo_transpose(
         return [shard.swapaxes(0, axis) for shard in shards]
 
     call = link.call("halo_transpose", arrays, axis, width=width, axis=axis, mode=mode)
-    return link.exchange(call, letters, read)
+    return (link.exchange_nearby if is_near else link.exchange)(call, letters, read)
 
 
 def _halo_transpose_rule(spec: Spec, axis: int, lengths: tuple[int, ...], **rest: Any) -> Outline:
@@ -203,7 +230,7 @@ def _halo_transpose_rule(spec: Spec, axis: int, lengths: tuple[int, ...], **rest
 
 
 def _halo_transpose_gradient(g: Any, _x: Any, lengths: Any, **options: Any) -> Any:
-    return halo(as_parts(g), **options)
+    return apply(HALO, as_parts(g), fill=0, **options)[0]
 
 
 HALO_TRANSPOSE = declare(
@@ -213,6 +240,7 @@ HALO_TRANSPOSE = declare(
     _halo_transpose_rule,
     False,
     gradient=each(_halo_transpose_gradient),
+    reach=_reach,
 )
 
 
@@ -249,6 +277,20 @@ def halo(
         outside = on_tree(HALO, tree_map(_all_false, t), {**options, "fill": True})
         return tree_map(lambda x, mask: np.where(mask, fill.astype(x.dtype), x), padded, outside)
     return on_tree(HALO, t, {**options, "fill": np.asarray(fill).item()}, _warn_if_replicated)
+
+
+def halo_of_parts(local: Tensor, width: int, axis: int, mode: str) -> Tensor:
+    """The halo of a global array. On a cluster, it involves only the neighbours where it can.
+
+    `halo` itself does not, since it promises that a failed input fails on every device.
+    """
+    attrs: Attrs = {"width": width, "axis": axis, "mode": mode, "fill": 0}
+    spec = local._value.spec
+    is_long = spec.shapes is not None and all(shape[axis] >= width for shape in spec.shapes)
+    if spec.group.remote and spec.group.size > 3 and is_long and local.dtype.kind not in "SU":
+        attrs["is_near"] = True
+    padded: Tensor = apply(HALO, local, **attrs)[0]
+    return padded
 
 
 def _global_index(link: Transport, *arrays: Array, axis: int) -> list[Array]:

@@ -51,6 +51,12 @@ class Transport:
         """
         return read(list(letters))
 
+    def exchange_nearby(
+        self, call: Call, letters: Sequence[Letter], read: Callable[[list[Letter]], T]
+    ) -> T:
+        """`exchange`, in a call whose reach is `AMONG_NEIGHBOURS`. Letters to others are empty."""
+        return self.exchange(call, letters, read)
+
     def join(self, call: Call, letter: Letter, axis: int) -> list[Array]:
         """For each place in the letter, the devices' arrays concatenated."""
 
@@ -105,6 +111,7 @@ class Link(Transport, ABC):
         self.count = 0  # of rounds entered
         self.owes_round = False
         self.saw_failure = False
+        self.is_last = True
 
     @abstractmethod
     def arrive(self, signature: int) -> bool:
@@ -118,12 +125,14 @@ class Link(Transport, ABC):
         """Before an op: the peers will wait for this device, whatever happens to it."""
         self.owes_round, self.saw_failure, self.paths = True, False, ()
 
-    def attend(self, work: Callable[[], T], begins: bool = True) -> T:
+    def attend(self, work: Callable[[], T], reach: int, is_last: bool = True) -> T:
         """Do work that calls collectives. If it raises, attend the round that the peers wait in.
 
-        A user's function may catch an error and go on, so its calls owe no round until they start.
+        A user's function may catch an error and go on. So its calls have no `reach`, and owe no
+        round until they start.
         """
-        if begins:
+        self.is_last = is_last
+        if reach:
             self.begin()
         try:
             return work()
@@ -132,7 +141,7 @@ class Link(Transport, ABC):
             raise
 
     def withdraw(self, error: BaseException) -> None:
-        if self.owes_round:
+        if self.owes_round or not self.is_last:
             failure = here.current_member().failure_of(error)
             if not self.arrive(_WITHDRAWN):
                 self._explain(f"raised {type(error).__name__}", failure)
@@ -141,6 +150,7 @@ class Link(Transport, ABC):
         return [
             Timed(self, "arrive", None),
             Timed(self, "exchange", _name_of),
+            Timed(self, "exchange_nearby", _name_of),
             Timed(self, "join", _name_of),
             Timed(self, "all_reduce", lambda *_: "all_reduce"),
             Timed(self.mail, "_next", None),
@@ -168,6 +178,7 @@ class Link(Transport, ABC):
             self._explain("raised an exception" if failure else "returned", failure)
 
     def _explain(self, doing: str, failure: Failure | None = None) -> Exception:
+        self.is_last = True  # All devices raise now, so none waits in a later round.
         doings, failures = zip(*self.share(_EXPLAINING, (doing, failure)))
         causes = [cause for cause in failures if cause is not None]
         self.saw_failure = self.saw_failure or (bool(causes) and failure is None)

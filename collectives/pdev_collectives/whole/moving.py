@@ -12,7 +12,7 @@ import numpy as np
 
 from pdev_collectives.ops.movement import ALL_GATHER
 from pdev_collectives.ops.routing import RECUT
-from pdev_collectives.ops.rows import HALO
+from pdev_collectives.ops.rows import halo_of_parts
 from pdev_collectives.whole.views import live_view
 from pdev_core.base.arrays import Shape, as_array, split_lengths
 from pdev_core.base.errors import GatherWarning, PlacementError
@@ -147,12 +147,7 @@ class Origin(NamedTuple):
         return lengths_between([min(max(bound - shift, 0), length) for bound in layout.bounds])
 
 
-def _halo(local: Tensor, **attrs: Any) -> Tensor:
-    padded: Tensor = apply(HALO, local, fill=0, **attrs)[0]
-    return padded
-
-
-HALO_VIEW = live_view("halo_view", _halo)
+HALO_VIEW = live_view("halo_view", halo_of_parts)
 
 
 def halo_of(x: GlobalArray, width: int, mode: str = "constant") -> Tensor:
@@ -192,7 +187,7 @@ def _shifted(x: GlobalArray, layout: Layout) -> Tensor | None:
         return None
     starts = [new - old + width for old, new in zip(bounds, layout.bounds[:-1])]
     rows = slice(PerDevice(starts), PerDevice(map(sum, zip(starts, layout.lengths))))
-    padded = _halo(x._local, width=width, axis=axis, mode="constant")
+    padded = halo_of_parts(x._local, width, axis, "constant")
     part: Tensor = apply(ELLIPSIS_SLICE, padded, pattern=(*along(axis, rows), ...))
     return part
 

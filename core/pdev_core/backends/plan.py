@@ -86,6 +86,8 @@ class Plan:
             step.function(make_writable(registers, out), *rest)
             return
         first = [link] if step.kind in (kinds.COLLECTIVE, kinds.CONTROL) else []
+        if step.kind == kinds.COLLECTIVE and step not in self._round_follows:
+            link.is_last = True
         results = step.function(*first, *operands(step.args))
         if step in self._round_follows:
             link.begin()

@@ -28,7 +28,12 @@ from pdev_core.model.values import Traced, Value
 
 
 def has_collectives(nodes: Sequence[Node]) -> bool:
-    return any(node.op.role == COLLECTIVE for node in all_nodes(nodes))
+    return bool(reach_of(nodes))
+
+
+def reach_of(nodes: Sequence[Node]) -> int:
+    """Which devices take part in their collectives, or 0 if they have none."""
+    return sum({x.op.reach(x.attrs) for x in all_nodes(nodes) if x.op.role == COLLECTIVE})
 
 
 def _operand(x: Any) -> Any:

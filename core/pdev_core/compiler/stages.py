@@ -12,7 +12,7 @@ from pdev_core.base.arrays import check_dtype
 from pdev_core.base.ownership import is_only_holder
 from pdev_core.base.sites import user_site
 from pdev_core.compiler import passes
-from pdev_core.compiler.lowering import has_collectives, lower
+from pdev_core.compiler.lowering import lower, reach_of
 from pdev_core.compiler.plans import running
 from pdev_core.compiler.plans.plan import Plan
 from pdev_core.eager.aliasing.views import drop_views, without_write_lock
@@ -22,7 +22,7 @@ from pdev_core.eager.tensor import wrap
 from pdev_core.eager.transfer.upload import queue_parts
 from pdev_core.model import primitives
 from pdev_core.model.devices import HOST, Device
-from pdev_core.model.link import Link
+from pdev_core.model.link import AMONG_ALL, AMONG_NEIGHBOURS, Link
 from pdev_core.model.op import COLLECTIVE, SCALAR, TRANSFER
 from pdev_core.model.program import (
     GUARD,
@@ -92,6 +92,14 @@ def _may_diverge(program: Program, finals: Sequence[Value]) -> bool:
     return not all(x.spec.replicated for x in program.inputs if isinstance(x, Value))
 
 
+def _needs_last_round(nodes: Sequence[Node]) -> bool:
+    """Whether a device that fails could not tell if all its peers have a collective ahead."""
+    if reach_of([node for node in nodes if subprograms(node)]):
+        return True
+    last = [node for node in nodes if node.op.role == COLLECTIVE][-1:]
+    return reach_of(last) == AMONG_NEIGHBOURS and bool(reach_of(nodes) & AMONG_ALL)
+
+
 class _OnWorkers:
     def __init__(self, device: Device, program: Program, updates: list[_Update]) -> None:
         self._device, self._group = device, device._group
@@ -103,20 +111,19 @@ class _OnWorkers:
         self._scalars = [x.id for x in others if type(x) is Scalar]
         others.sort(key=lambda x: type(x) is Scalar)
         nodes = program.nodes
-        branches = [node for node in nodes if subprograms(node)]
-        if has_collectives(branches) or _may_diverge(program, finals):
+        if _needs_last_round(nodes) or _may_diverge(program, finals):
             # With this, a device that fails always has a round in which to tell its peers.
             nodes = [*nodes, Node(primitives.barrier, device, [], [], {}, user_site())]
         whole = Program([*olds, *others], nodes, [*program.outputs, *finals])
         self._recipe = ship_with_imports(lower(whole, range(len(olds)), True))
-        self._together = has_collectives(nodes)
+        self._reach = reach_of(nodes)
         self._loops = any(node.op.may_not_end for node in all_nodes(nodes))
         self._seconds = 20e-6 + sum(max(0, node.seconds - 18e-6) for node in all_nodes(nodes))
         self._token = ("plan", next(ids))
 
     def _send(self) -> None:
         group = pool.open(self._group)
-        if self._together:
+        if self._reach:
             assert primitives.barrier.prepare is not None
             primitives.barrier.prepare(group)
         self._plan = new_value(self._device, spec_of(group, False))
@@ -143,7 +150,7 @@ class _OnWorkers:
         for id, spec in self._outputs:
             made = names[id] = new_value(device, spec)
             results.append(made.id)
-        call = PlanCall(self._plan.id, self._together, self._loops, held, inputs, scalars, results)
+        call = PlanCall(self._plan.id, self._reach, self._loops, held, inputs, scalars, results)
         if self._loops:
             self._run_and_wait(ticket, call)
         else:

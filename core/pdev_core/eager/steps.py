@@ -215,6 +215,7 @@ def make_step(op: Op, group: Group, operands: Operands, attrs: Attrs, key: tuple
         True,
         rough,
         huge,
+        op.reach(attrs) if op.role == COLLECTIVE else 0,
     ).encode()
     step.is_halved = has_large_halves(op, group, operands)
     pool.open(group)

@@ -15,6 +15,7 @@ from pdev_core.model import forms, rules
 from pdev_core.model.forms import Form
 from pdev_core.model.gradients import Gradient
 from pdev_core.model.groups import Group
+from pdev_core.model.link import AMONG_ALL
 from pdev_core.model.names import is_plugin
 from pdev_core.model.values import Spec
 
@@ -103,6 +104,8 @@ class Op:
     add_gradient: Callable[..., None] | None = None
     # For a collective with results larger than its inputs: it is run again, rather than keep one.
     is_repeated: bool = False
+    # For a collective: which devices take part in a call with these attributes.
+    reach: Callable[[Attrs], int] = lambda attrs: AMONG_ALL
     # The rest is for traced functions.
     is_bucket: bool = False  # Whether it treats each input by itself, so that calls can be joined.
     may_not_end: bool = False  # Whether the caller must stay, so that it can cancel it.

@@ -46,6 +46,7 @@ class Code(NamedTuple):
     is_call: bool = True  # Whether a profile counts it, or it only serves another command.
     size: int | None = None  # For an op that may fuse, about how many elements it works on.
     huge_operands: int | None = None  # If its result is huge, how many of those are about as large.
+    reach: int = 0  # For a collective, which devices take part.
 
     def encode(self) -> bytes:
         return pickle.dumps(tuple(self))
@@ -93,7 +94,7 @@ class Warned(NamedTuple):
 
 class PlanCall(NamedTuple):
     plan: int
-    is_together: bool  # Whether the plan has collectives.
+    reach: int  # Which devices take part in the plan's collectives, or 0 if it has none.
     is_cancellable: bool
     held: Sequence[int]  # The values that it updates.
     inputs: Sequence[int]

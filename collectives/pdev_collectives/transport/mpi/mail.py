@@ -23,7 +23,7 @@ from pdev_collectives.transport.mpi.waiting import Peers, never, pieces, wait, w
 from pdev_core.runtime.counts import counts
 from pdev_core.runtime.worker import cancellation
 
-# MPI's tags. The link uses 0 and 4.
+# MPI's tags. The link uses 0, 4 and 5.
 # A message is a first piece, which starts with its length, and more.
 _FIRST, _MORE, _PROBE = 1, 2, 3
 _LENGTH = 8

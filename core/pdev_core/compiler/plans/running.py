@@ -31,7 +31,7 @@ def build(recipe: bytes) -> Plan:
 
 
 def run(member: Member, ticket: int, call: Sequence[Any]) -> None:
-    plan, is_together, is_cancellable, held, inputs, scalars, results = call
+    plan, reach, is_cancellable, held, inputs, scalars, results = call
     values, link = member.values, member.link
 
     def work() -> list[Any]:
@@ -39,7 +39,7 @@ def run(member: Member, ticket: int, call: Sequence[Any]) -> None:
         run: Callable[..., list[Any]] = values[plan].run
         return _cancellably(ticket, run, arguments) if is_cancellable else run(*arguments)
 
-    outputs = link.attend(work) if link and is_together else work()
+    outputs = link.attend(work, reach, False) if link and reach else work()
     if outputs:
         values.update(zip(results, outputs))
     for id in held if values.failed else ():

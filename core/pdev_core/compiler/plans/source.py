@@ -119,7 +119,10 @@ class Source:
                 self._line(f"{_name(x)} = holder[keys[{place}]]")
         collectives = [step for step in steps if step.kind == kinds.COLLECTIVE]
         family = defaultdict[int, list[int]](list)
+        last = collectives[-1] if collectives and not collective_follows else None
         for step, ending in zip(steps, endings):
+            if step is last:
+                self._line("link.is_last = True")
             if step.kind == kinds.FUSED:
                 dying = [x for root in ending if root not in leaving for x in family.pop(root, ())]
                 self._write_fused(step, dying)
@@ -127,9 +130,7 @@ class Source:
                 self._write_calls(step)
             else:
                 self._write(step)
-            if step.kind == kinds.COLLECTIVE and (
-                collective_follows or step is not collectives[-1]
-            ):
+            if step.kind == kinds.COLLECTIVE and step is not last:
                 self._line("link.begin()")
             for x in [] if step.in_place else step.outs:
                 if draft.root(x) not in draft.buffers:

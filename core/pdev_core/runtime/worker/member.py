@@ -13,7 +13,7 @@ from pdev_core.base.errors import DeviceLostError
 from pdev_core.base.errstate import errstate
 from pdev_core.base.ownership import make_writable
 from pdev_core.model.attributes import localize
-from pdev_core.model.link import Link
+from pdev_core.model.link import AMONG_ALL, Link
 from pdev_core.model.op import COLLECTIVE, COMPUTE, LARGE, REPLACE, WRITE, WRITES
 from pdev_core.model.values import is_replicated
 from pdev_core.runtime import spans
@@ -144,7 +144,7 @@ class Member:
         if role == PLAN:
             call = PlanCall(*operands)
             made, written = list(call.results), list(call.held)
-            if not call.is_together and any(map(is_replicated, made)):
+            if not call.reach & AMONG_ALL and any(map(is_replicated, made)):
                 # Here a per-device input alone can spoil a replicated result.
                 is_news |= any(
                     id in self.values.failed and not is_replicated(id) for id in call.inputs
@@ -167,7 +167,7 @@ class Member:
         if code.modes is not None:
             kernel = errstate(code.modes)(kernel)
         is_op = code.role not in (KEEP, REQUEST) and code.activity != spans.TRANSFER
-        prepared = self._runner(code.role, kernel), is_op, (code.size or 0) >= LARGE
+        prepared = self._runner(code, kernel), is_op, (code.size or 0) >= LARGE
         if len(encoded) < 4096:  # Larger ones carry data, and rarely come again.
             if len(self._runners) > 4096:
                 self._runners.clear()
@@ -177,7 +177,7 @@ class Member:
     def _bind(self, code: Code, kernel: Any, attrs: dict[str, Any]) -> Any:
         return functools.partial(kernel, **attrs) if attrs else kernel
 
-    def _runner(self, role: str, kernel: Callable[..., Any]) -> Runner:
+    def _runner(self, code: Code, kernel: Callable[..., Any]) -> Runner:
         values, ndarray, as_array = self.values, self.array_type, self.as_array
 
         def inputs(operands: Any) -> list[Any]:
@@ -200,7 +200,7 @@ class Member:
         def collective(out: Any, operands: Any) -> None:
             link = self.link
             assert link is not None
-            store(out, link.attend(lambda: kernel(link, *inputs(operands))))
+            store(out, link.attend(lambda: kernel(link, *inputs(operands)), code.reach))
 
         def write(out: Any, operands: Any) -> None:
             rest = inputs(operands[1:])
@@ -226,4 +226,4 @@ class Member:
             PLAN: functools.partial(kernel, self),
             REQUEST: request,
         }
-        return runners[role]
+        return runners[code.role]
