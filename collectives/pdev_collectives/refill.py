@@ -48,7 +48,7 @@ def _gather(make_message: Callable[[], Any]) -> list[Any]:
         call = link.call("refill", [], None)
         return link.exchange(call, letters, lambda got: [pickle.loads(x[0].data) for x in got])
 
-    return reserve.with_reserve(link.attend, exchange)
+    return reserve.with_reserve(link.attend, exchange, AMONG_ALL)
 
 
 def _is_plain(value: Any) -> bool:
