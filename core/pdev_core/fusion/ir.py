@@ -12,6 +12,7 @@ The *careful* form has a phase for each term, and so finds out whose flags they 
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -23,7 +24,8 @@ from pdev_core.fusion.loops import FIXED, OUTER_LOOPS, PACKED, Body, Term
 # The table has the loops' lengths, these four, the accesses, and then NumPy's loop for each term.
 STRIP, PITCH, MASK, READER = range(OUTER_LOOPS + 1, OUTER_LOOPS + 5)
 _ACCESSES, _ACCESS = READER + 1, OUTER_LOOPS + 3  # Each has its array, its offset and its strides.
-_LANES, _BLOCK = 8, 128  # NumPy sums up to a block of floats in lanes, which it joins in pairs.
+_LANES = 8  # NumPy sums a short row of floats in so many lanes, which it joins in pairs.
+_MOST_UNROLLED = 4  # In vectors of a short row.
 _CALLS = (loops.CALL, loops.ROW)
 _COMMITS = (loops.OVERWRITE, loops.ACCUMULATE, loops.FEED)
 
@@ -152,27 +154,32 @@ class _Function(Text):
         self.do("ret i64 -1")
 
     def _write_loops(self, starts: list[str], depth: int) -> None:
-        length, strip = self._field(depth), self._field(STRIP)
-        # The last strip takes in what is left over, so that none is shorter than a vector.
-        stop = length if depth < OUTER_LOOPS else self.let(f"sub i64 {length}, {strip}")
-        stop = stop if depth < OUTER_LOOPS else self.let(f"add i64 {stop}, 1")
-        with self._loop(stop, 1 if depth < OUTER_LOOPS else strip) as i:
-            rows = [self._moved(x, i, self._stride(a, depth)) for a, x in enumerate(starts)]
-            if depth < OUTER_LOOPS:
-                self._write_loops(rows, depth + 1)
-                return
-            is_last = self.let(f"icmp sge i64 {self.let(f'add i64 {i}, {strip}')}, {stop}")
-            left = self.let(f"sub i64 {length}, {i}")
-            self._rows, self._count = (
-                rows,
-                self.let(f"select i1 {is_last}, i64 {left}, i64 {strip}"),
-            )
-            done = self.let("load i64, ptr %done")
-            self.do(f"store i64 {self.let(f'add i64 {done}, 1')}, ptr %done")
-            with self._if(self.let(f"icmp sge i64 {done}, %skip") if self._is_careful else "true"):
-                self._write_strip(done)
+        if depth < OUTER_LOOPS:
+            with self._loop(self._field(depth)) as i:
+                self._write_loops(self._advanced(starts, i, depth), depth + 1)
+        elif self._body.row:
+            self._write_strip(starts, str(self._body.row))
+        else:
+            # The last strip takes in what is left over, so that none is shorter than a vector.
+            length, strip = self._field(depth), self._field(STRIP)
+            stop = self.let(f"add i64 {self.let(f'sub i64 {length}, {strip}')}, 1")
+            with self._loop(stop, strip) as i:
+                is_last = self.let(f"icmp sge i64 {self.let(f'add i64 {i}, {strip}')}, {stop}")
+                left = self.let(f"sub i64 {length}, {i}")
+                count = self.let(f"select i1 {is_last}, i64 {left}, i64 {strip}")
+                self._write_strip(self._advanced(starts, i, depth), count)
 
-    def _write_strip(self, done: str) -> None:
+    def _advanced(self, starts: list[str], count: str, depth: int) -> list[str]:
+        return [self._moved(x, count, self._stride(a, depth)) for a, x in enumerate(starts)]
+
+    def _write_strip(self, rows: list[str], count: str) -> None:
+        self._rows, self._count = rows, count
+        done = self.let("load i64, ptr %done")
+        self.do(f"store i64 {self.let(f'add i64 {done}, 1')}, ptr %done")
+        with self._if(self.let(f"icmp sge i64 {done}, %skip") if self._is_careful else "true"):
+            self._write_terms(done)
+
+    def _write_terms(self, done: str) -> None:
         terms, phases = self._terms, self._phases
         for phase in range(max(phases) + 1):
             own = [place for place in range(len(terms)) if phases[place] == phase]
@@ -231,27 +238,37 @@ class _Function(Text):
         for place in [x for x in own if terms[x].kind in _CALLS]:
             self._write_call(place, terms[place])
 
+    def _vectors(self) -> Iterator[str]:
+        """Where each vector of the strip starts, inside any loop that is needed.
+
+        The last overlaps the one before, which is harmless, since no input changes in a phase.
+        """
+        row, width = self._body.row, self._body.width
+        if 0 < row <= _MOST_UNROLLED * width:
+            yield from (str(min(at, row - width)) for at in range(0, row, width))
+            return
+        last = self.let(f"sub i64 {self._count}, {width}")
+        with self._loop(self._count, width) as counter:
+            is_inside = self.let(f"icmp slt i64 {counter}, {last}")
+            yield self.let(f"select i1 {is_inside}, i64 {counter}, i64 {last}")
+
     def _write_vectors(self, computed: list[int], saved: list[int]) -> None:
         terms, width = self._terms, self._body.width
         needed = sorted({*saved, *(x for place in computed for x in terms[place].operands)})
-        values = {
+        fixed = {
             x: self.splat(self._scalars[x], terms[x].dtype, width)
             for x in needed
             if not self._varies[x]
         }
-        last = self.let(f"sub i64 {self._count}, {width}")
-        with self._loop(self._count, width) as counter:
-            # The last vector overlaps the one before, which is harmless: no input changes here.
-            is_inside = self.let(f"icmp slt i64 {counter}, {last}")
-            at = self.let(f"select i1 {is_inside}, i64 {counter}, i64 {last}")
-            for place in sorted({*needed, *computed} - values.keys()):
+        for at in self._vectors():
+            values = dict(fixed)
+            for place in sorted({*needed, *computed} - fixed.keys()):
                 dtype = terms[place].dtype
                 if place in computed or terms[place].kind == loops.LOAD:
                     values[place] = self._compute(place, at, width, values)
                 else:
-                    values[place] = self.load(
-                        self._in_slot(self._slot(place), at, dtype), dtype, width
-                    )
+                    slot = self._in_slot(self._slot(place), at, dtype)
+                    values[place] = self.load(slot, dtype, width)
             for x in saved:
                 slot = self._in_slot(self._slot(x), at, terms[x].dtype)
                 self.store(values[x], slot, terms[x].dtype, width)
@@ -290,6 +307,9 @@ class _Function(Text):
             self._note_flags(self._own_flags(place))
 
     def _write_call(self, place: int, term: Term) -> None:
+        if term.kind == loops.ROW and self._body.row and (term.name, term.dtype[0]) == ("add", "f"):
+            self._scalars[place] = self._short_sum(self._pointer(term.operands[0]), term.dtype)
+            return
         result, size = self._slot(place), int(term.dtype[1:])
         if term.kind == loops.ROW:
             row, count = self._pointer(term.operands[0]), self._count
@@ -298,14 +318,7 @@ class _Function(Text):
                 first, count = self.load(row, term.dtype, 1), self.let(f"sub i64 {count}, 1")
                 row = self._moved(row, "1", size)
             self.store(first, result, term.dtype, 1)
-            is_short = "false"
-            if term.name == "add" and term.dtype[0] == "f":
-                beyond = self.let(f"sub i64 {count}, {_LANES}")
-                is_short = self.let(f"icmp ule i64 {beyond}, {_BLOCK - _LANES}")
-                with self._if(is_short):
-                    self._write_short_sum(row, result, term.dtype)
-            with self._if(self.let(f"xor i1 {is_short}, true")):
-                self._call_loop(place, count, (result, 0), (row, size), (result, 0))
+            self._call_loop(place, count, (result, 0), (row, size), (result, 0))
         else:
             arguments: list[tuple[str, object]] = []
             for x, is_scalar in zip(term.operands, term.scalars):
@@ -317,30 +330,25 @@ class _Function(Text):
         if not self._varies[place]:
             self._scalars[place] = self.load(result, term.dtype, 1)
 
-    def _write_short_sum(self, row: str, result: str, dtype: str) -> None:
+    def _short_sum(self, row: str, dtype: str) -> str:
         """It adds in NumPy's order, for a row so short that the call would cost more."""
 
-        def add_to(total: str, value: str, width: int) -> None:
-            operands = [self.load(total, dtype, width), value]
-            self.store(arithmetic.apply(self, "add", operands, dtype, width), total, dtype, width)
-
-        kind, whole = vector(dtype, _LANES), self.let(f"and i64 {self._count}, {-_LANES}")
-        total = f"%total{len(self._head)}"
-        self._head += [f"{total}.lanes = alloca {kind}", f"{total} = alloca {vector(dtype, 1)}"]
-        self.store(self.load(row, dtype, _LANES), f"{total}.lanes", dtype, _LANES)
-        with self._loop(whole, _LANES, str(_LANES)) as at:
-            add_to(
-                f"{total}.lanes", self.load(self._in_slot(row, at, dtype), dtype, _LANES), _LANES
+        def total(values: list[str], width: int = 1) -> str:
+            return functools.reduce(
+                lambda *x: arithmetic.apply(self, "add", x, dtype, width), values
             )
-        lanes = self.load(f"{total}.lanes", dtype, _LANES)
-        sums = [self.let(f"extractelement {kind} {lanes}, i32 {i}") for i in range(_LANES)]
+
+        def loaded(start: int, stop: int, width: int) -> list[str]:
+            places = [self._in_slot(row, str(at), dtype) for at in range(start, stop, width)]
+            return [self.load(place, dtype, width) for place in places]
+
+        length, sums = self._body.row, []
+        if whole := length - length % _LANES:
+            lanes, kind = total(loaded(0, whole, _LANES), _LANES), vector(dtype, _LANES)
+            sums = [self.let(f"extractelement {kind} {lanes}, i32 {i}") for i in range(_LANES)]
         while len(sums) > 1:
-            pairs = zip(sums[::2], sums[1::2])
-            sums = [arithmetic.apply(self, "add", pair, dtype, 1) for pair in pairs]
-        self.store(sums[0], total, dtype, 1)
-        with self._loop(self._count, 1, whole) as at:
-            add_to(total, self.load(self._in_slot(row, at, dtype), dtype, 1), 1)
-        add_to(result, self.load(total, dtype, 1), 1)
+            sums = [total(sums[i : i + 2]) for i in range(0, len(sums), 2)]
+        return total([*sums, *loaded(whole, length, 1), arithmetic.IDENTITIES["add"]])
 
     # Commits, which must happen once for each element
 

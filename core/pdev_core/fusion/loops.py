@@ -25,6 +25,7 @@ from pdev_core.fusion.nodes import (
 )
 
 OUTER_LOOPS = 3
+SHORT_ROW = 128  # NumPy sums up to so many floats in one block.
 _MOST_BOXES = 64
 _VECTOR_BYTES = 64
 # What a term is. Each of the first five gives a value for each element.
@@ -50,6 +51,7 @@ class Body(NamedTuple):
     terms: tuple[Term, ...]
     moves: tuple[str, ...]  # One for each access.
     width: int  # That of a vector, in elements. No row is shorter.
+    row: int  # The length of a short row that is reduced, where loops would cost most. Or else 0.
 
 
 class Access(NamedTuple):
@@ -199,7 +201,8 @@ def _nest(lowering: _Lowering) -> Nest:
         dtypes = [read.node.dtype for read in node.operands] * (1 if term.kind == CALL else 2)
         is_call = term.kind in (CALL, ROW, FEED)
         loops.append(native.inner_loop(node.function, (*dtypes, node.dtype)) if is_call else (0, 0))
-    body = Body(tuple(terms), tuple(moves), width)
+    is_short = lengths[-1] <= SHORT_ROW and any(term.kind == ROW for term in terms)
+    body = Body(tuple(terms), tuple(moves), width, lengths[-1] if is_short else 0)
     return Nest(body, tuple(lengths), accesses, lowering.origins, loops)
 
 

@@ -54,7 +54,7 @@ class Connections:
                 frame = frame_of(number, list(batch))
                 if route is not number:
                     self.send_to(group.workers[route[1]], frame)
-                elif isinstance(first := group.workers[0], RemoteWorker):
+                elif type(first := group.workers[0]) is RemoteWorker:
                     self._send_through(first.hub, group.audience, frame)
                 else:
                     self.send(group.workers, frame)

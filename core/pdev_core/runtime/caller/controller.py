@@ -159,7 +159,7 @@ class Controller(Connections):
         ticket, workers = next(ids), group.workers
         try:
             replies = self.replies[ticket] = {}
-            self.enqueue(Command(group.number, code, ticket, operands, user_site(2)))
+            self.queue.append((group.number, code, ticket, operands, user_site(2)))
             self.wait(workers, replies, lambda: len(replies) == len(workers), timeout)
         finally:
             self.replies.pop(ticket, None)
