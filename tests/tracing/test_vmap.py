@@ -457,3 +457,8 @@ def test_complex_jacobians():
     close(pdev.jacobian(np.fft.fft)(np.arange(4.0)), np.fft.fft(np.eye(4)))
     with pytest.raises(pdev.GradientError, match="must be real"):
         pdev.jacobian(np.square)(1 + 2j)
+
+
+def test_a_jacobian_for_one_argument_twice():
+    x = np.array([1.0, 2.0])
+    close(pdev.jacobian(np.square, (0, -1))(x), (np.diag(2 * x), np.diag(2 * x)))

@@ -13,7 +13,7 @@ from typing import Any, NoReturn, cast
 
 import numpy as np
 
-from pdev_core.autodiff.log import Node, Outline, Repeat
+from pdev_core.autodiff.log import Node, Outline, Repeat, derived_from
 from pdev_core.base.arrays import as_array
 from pdev_core.base.errors import GradientError
 from pdev_core.base.sites import blamed, site_text
@@ -48,7 +48,7 @@ class _Dropped:
 
 
 class _Hollow(Tensor):
-    """A trace must not try to capture it."""
+    """A tensor for a value whose data the tape did not keep. A trace must not capture it."""
 
     __slots__ = ()
     _finds_own_value = True
@@ -123,16 +123,8 @@ def gradient_on(g: Any, like: Any) -> Value:
         return value
     if like.spec.replicated and not value.spec.replicated:
         dtype, (shape, *_) = resolve(like)
-        (value,) = _summed(
-            [
-                execute(
-                    primitives.fit,
-                    value.device,
-                    [value],
-                    {"shape": shape, "dtype": _SINGLE if dtype == _HALF else dtype},
-                )
-            ]
-        )
+        attrs = {"shape": shape, "dtype": _SINGLE if dtype == _HALF else dtype}
+        (value,) = _summed([execute(primitives.fit, value.device, [value], attrs)])
     return move(value, like.device)
 
 
@@ -154,16 +146,11 @@ class Backward:
     def __init__(self, nodes: list[Node], sources: Iterable[int]) -> None:
         """Takes `nodes` apart as it goes, so that each kept value is freed when it has served."""
         self._nodes, self._sources = nodes, set(sources)
-        self._varies = varies = set(self._sources)
-        self._made: set[int] = set()  # those of them that come from others
-        for node in nodes:
-            if not varies.isdisjoint(node.tracked):
-                for result in node.results:
-                    varies.add(result.id)
-                    self._made.add(result.id)
+        self._made = derived_from(nodes, self._sources)
+        self._varies = self._made | self._sources
         self._wholes: Term = {}
         self._parts: Term = {}
-        self._owed: set[int] = set()  # replicated values that have had parts
+        self._owed: set[int] = set()  # These are the replicated values that have had parts.
 
     def seed(self, target: Value, g: Value) -> None:
         self._add(target, g, self._wholes)
@@ -175,7 +162,7 @@ class Backward:
         """
         nodes, outer, outer_blame = self._nodes, scope.get(), blamed.get()
         summed = self._sources.difference(unsummed)
-        last: list[Node] = []  # those whose sums can join the final bucket
+        last: list[Node] = []  # These wait, since their sums can join the final bucket.
         try:
             while nodes:
                 node = nodes.pop()
@@ -297,10 +284,7 @@ class Backward:
         is_small = 4 * g.spec.size < x._value.spec.size and g.spec.shapes is not None
         if not is_small or id not in term or active_logs():
             return False
-        if (
-            not all(getattr(index, "replicated", True) for index in indices)
-            and term is self._wholes
-        ):
+        if term is self._wholes and not all(getattr(i, "replicated", True) for i in indices):
             return False
         total = identity(wrap(term.pop(id)))  # A trace must not take it for an outer tensor.
         assert node.op.add_gradient is not None

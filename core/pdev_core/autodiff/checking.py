@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from pdev_core.autodiff.supplied import as_tensor
 from pdev_core.autodiff.tape import GradientTape
 from pdev_core.base.arrays import Array, is_array_like
-from pdev_core.base.trees import leaf_paths, tensors
-from pdev_core.eager.conversion import asarray
+from pdev_core.base.trees import leaf_paths, path_text, tensors
 from pdev_core.eager.tensor import Tensor, wrap
 from pdev_core.eager.transfer.download import fetch
 from pdev_core.eager.transfer.upload import upload
@@ -39,7 +39,7 @@ def _widened(leaf: Any) -> Any:
     """Floating-point arguments in double precision, where differences mean something."""
     if isinstance(leaf, (int, str)) or not is_array_like(leaf):
         return leaf
-    tensor = leaf if isinstance(leaf, Tensor) else asarray(leaf)
+    tensor = as_tensor(leaf)
     if tensor.dtype.kind not in "fc":
         return leaf
     return _like(tensor, [x.astype(np.result_type(x, float)) for x in fetch(tensor._value)])
@@ -92,9 +92,8 @@ def check_gradients(fn: Callable[..., Any], *args: Any, rtol: float = 1e-4) -> N
                 if abs(claimed - measured) <= tolerance * abs(measured) + rounding:
                     break
             else:
-                first, *rest = leaf_paths(args)[place]
-                within = "".join(f"[{key!r}]" for key in rest)
+                path = leaf_paths(args)[place]
                 raise AssertionError(
-                    f"the gradient for argument {first}{within} is wrong: "
+                    f"the gradient for argument {path[0]}{path_text(path[1:])} is wrong: "
                     f"along one direction it gives {claimed:.8g}, and differences {measured:.8g}"
                 )

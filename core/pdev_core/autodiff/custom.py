@@ -10,19 +10,13 @@ from typing import Any
 import numpy as np
 
 from pdev_core.autodiff.log import Log
-from pdev_core.autodiff.supplied import for_user, from_user, one_for_each
+from pdev_core.autodiff.supplied import as_tensor, for_user, from_user, one_for_each
 from pdev_core.base import trees
 from pdev_core.base.errors import GradientError
 from pdev_core.base.sites import blaming
-from pdev_core.base.trees import (
-    Slot,
-    StructureError,
-    items_at_leaves,
-    leaves_of,
-)
+from pdev_core.base.trees import Slot, StructureError, items_at_leaves, leaves_of
 from pdev_core.eager.aliasing.views import snapshot
 from pdev_core.eager.aliasing.writes import overwrite
-from pdev_core.eager.conversion import asarray
 from pdev_core.eager.global_array import GlobalArray, joined
 from pdev_core.eager.moves import identity
 from pdev_core.eager.placement import apply_where_it_lies
@@ -55,9 +49,7 @@ def stop_gradient(t: Any) -> Any:
 
 def identity_n(tensors: Any) -> Any:
     """The same values as new tensors, through each of which only its own gradient passes."""
-    return trees.tensors.map(
-        lambda x: identity(x if isinstance(x, Tensor) else asarray(x)), tensors
-    )
+    return trees.tensors.map(lambda x: identity(as_tensor(x)), tensors)
 
 
 def _captured(log: Log, start: int, inputs: Sequence[Value], results: Sequence[Value]) -> list[Any]:
@@ -110,7 +102,7 @@ def custom_gradient(fn: Function) -> Function:
             if own[i] is not leaves[i] and own[i]._value is not value:  # `fn` wrote to it
                 overwrite(leaves[i], own[i])
         outs, skeleton = trees.tensors.flatten(result)
-        outs = [x if isinstance(x, Tensor) else asarray(x) for x in outs]
+        outs = list(map(as_tensor, outs))
         made = list(map(read, outs))
         captured = {log: _captured(log, start, inputs, made) for log, start in starts.items()}
         outs = stop_gradient(outs)
@@ -119,10 +111,8 @@ def custom_gradient(fn: Function) -> Function:
         op = Op(name, fn, gradient=Joint(rule, exact=True))
         active.note_custom(op, inputs, results)
         # After the op, so that the backward pass meets these first.
-        what, fix = (
-            f"{name}, for a tensor that it captures,",
-            "Pass that tensor as a positional argument.",
-        )
+        what = f"{name}, for a tensor that it captures,"
+        fix = "Pass that tensor as a positional argument."
         for log, values in captured.items():
             log.forbid(what, values, results, fix)
         if active.trace is not None:  # For the tapes that will see it replayed.
@@ -134,9 +124,8 @@ def custom_gradient(fn: Function) -> Function:
 
 def _by_leaf(name: str, layout: tuple[Any, ...], found: Any) -> list[Any]:
     """What `backward` returned, with one item for each leaf of the arguments."""
-    if len(layout) == 1 and not isinstance(
-        layout[0], (Slot, GlobalArray)
-    ):  # a lone structure needs no tuple
+    # A lone structure needs no tuple around it.
+    if len(layout) == 1 and not isinstance(layout[0], (Slot, GlobalArray)):
         with contextlib.suppress(StructureError):
             items = items_at_leaves(layout[0], found)
             if not any(isinstance(item, (tuple, dict)) for item in items):

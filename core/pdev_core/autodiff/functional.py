@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from pdev_core.autodiff.custom import stop_gradient
+from pdev_core.autodiff.supplied import as_tensor
 from pdev_core.autodiff.tape import GradientTape
 from pdev_core.base import trees
 from pdev_core.base.errors import GradientError, TraceError
@@ -23,28 +24,27 @@ from pdev_core.eager.tensor import Tensor
 Function = Callable[..., Any]
 
 
-def _source(leaf: Any) -> Tensor:
-    # A value of its own, so that other ways to the same tensor do not count.
-    return identity(leaf) if isinstance(leaf, Tensor) else asarray(leaf)
-
-
-def _sources(tree: Any) -> Any:
-    if name := trees.stray_of_kind(tree, (np.ndarray, *ON_DEVICES)):
-        warn(
-            f"{name} is no field of its dataclass, so it is a constant to this gradient, even if "
-            "it was computed from a field. Make it a field or a property."
-        )
-    return trees.tensors.map(_source, tree)
-
-
-def _check_no_setting(tree: Any) -> None:
-    for place, leaf in enumerate(trees.leaves_of(tree)):
-        if isinstance(leaf, (int, str)) and (path := trees.leaf_paths(tree)[place]):
+def _as_sources(tree: Any, path: trees.Path = ()) -> Any:
+    """An argument with a new tensor at each leaf, so that other uses of the old do not count."""
+    if isinstance(tree, Tensor):
+        return identity(tree)
+    if (children := trees.tensors.children(tree)) is None:
+        if path and isinstance(tree, (int, str)):
             raise GradientError(
-                f"the argument's {trees.path_text(path)} is {leaf!r}, and only floating-point "
+                f"the argument's {trees.path_text(path)} is {tree!r}, and only floating-point "
                 "values have gradients. If it is a setting, make it a dataclass field with "
                 "metadata={'static': True}."
             )
+        return asarray(tree)
+    for name, stray in trees.strays(tree).items():
+        if trees.find(stray, (np.ndarray, *ON_DEVICES)):
+            warn(
+                f"{type(tree).__name__}.{name} is no field of its dataclass, so it is a constant "
+                "to this gradient, even if it was computed from a field. Make it a field or a "
+                "property."
+            )
+    sources = {key: _as_sources(child, (*path, key)) for key, child in children.items()}
+    return trees.tensors.rebuild(tree, sources)
 
 
 def _target(result: Any, has_aux: bool) -> Any:
@@ -64,7 +64,7 @@ def positions_of(argnums: int | Sequence[int], count: int) -> list[int]:
     positions = list(argnums) if isinstance(argnums, Sequence) else [argnums]
     if not all(-count <= position < count for position in positions):
         raise TypeError(f"argnums is {argnums}, but there are {count} arguments")
-    return positions
+    return [position % count for position in positions]
 
 
 def value_and_grad(
@@ -79,15 +79,14 @@ def value_and_grad(
     def evaluate(*given: Any, **kwargs: Any) -> Any:
         args, positions = list(given), positions_of(argnums, len(given))
         for position in positions:
-            _check_no_setting(args[position])
-            args[position] = _sources(args[position])
-        # A structure of its own, since `fn` may rebind the items of the one that it gets.
-        sources = tree_map(lambda x: x, tuple(args[i] for i in positions))
+            args[position] = _as_sources(args[position])
+        # This comes first, since `fn` may rebind the items of the structures that it gets.
+        sources, skeleton = trees.tensors.flatten(tuple(args[i] for i in positions))
         with GradientTape._without_variables() as tape:
             tape.watch(sources)
             result = fn(*args, **kwargs)
             target = _target(result, has_aux)
-        found = tape.gradient(target, sources, unconnected="zero")
+        found = trees.tensors.unflatten(skeleton, tape.gradient(target, sources, None, "zero"))
         return result, found if isinstance(argnums, Sequence) else found[0]
 
     return evaluate
@@ -110,11 +109,11 @@ def vjp(fn: Function, *primals: Any) -> tuple[Any, Function]:
     gives a tuple with one for each primal. It can be called any number of times."""
     if abstract_trace():
         raise TraceError("vjp, jvp and jacobian need real tensors, and cannot be traced from specs")
-    args = _sources(primals)
+    args = tuple(map(_as_sources, primals))
     sources = tree_map(lambda x: x, args)
     with GradientTape._without_variables() as tape:
         tape.watch(sources)
-        result = trees.tensors.map(lambda x: x if isinstance(x, Tensor) else asarray(x), fn(*args))
+        result = trees.tensors.map(as_tensor, fn(*args))
     return result, tape._linear_map(tree_map(lambda x: x, result), sources)
 
 

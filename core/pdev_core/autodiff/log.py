@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from pdev_core.base.sites import NO_SITE, Site, frames, is_library, user_site
+import numpy as np
+
+from pdev_core.base.sites import NO_SITE, Site, frames, is_library, user_site, warn_at
+from pdev_core.base.trees import find
 from pdev_core.eager.tensor import Tensor
 from pdev_core.model.attributes import frozen_attrs
 from pdev_core.model.devices import Device
@@ -15,6 +18,12 @@ from pdev_core.model.values import Spec, Value, frozen, is_bulky
 from pdev_core.model.values import ids as value_ids
 
 _new = tuple.__new__  # a named tuple's own constructor takes twice as long
+_CONVERTED = (
+    "a tensor that a gradient passes through is converted to a NumPy array or a number here, and "
+    "the target may be computed from that copy, which the tape cannot follow. Make work arrays "
+    "with pdev.zeros or np.zeros_like(t), and use NumPy's functions in place of math's. If you "
+    "mean a constant, use t.numpy(), t.item() or pdev.stop_gradient(t)."
+)
 
 
 class Outline(NamedTuple):
@@ -63,6 +72,26 @@ def _without_data(x: Any) -> Any:
 
 def _never_run() -> None:
     """The kernel of an op that is only a mark on a tape."""
+
+
+def derived_from(nodes: Sequence[Node], sources: Iterable[int]) -> set[int]:
+    """The ids of the results that depend on these values."""
+    varying, derived = set(sources), set()
+    for node in nodes:
+        if not varying.isdisjoint(node.tracked):
+            for result in node.results:
+                varying.add(result.id)
+                derived.add(result.id)
+    return derived
+
+
+def needed_for(nodes: Sequence[Node], targets: Sequence[Value]) -> set[int]:
+    """The ids of the targets, and of the values that their gradients can reach."""
+    needed = {x.id for x in targets}
+    for node in reversed(nodes):
+        if not needed.isdisjoint(x.id for x in node.results):
+            needed.update(node.tracked)
+    return needed
 
 
 class Log:
@@ -140,6 +169,27 @@ class Log:
             code = next(frame for frame in frames() if not is_library(frame)).f_code
             is_float = value.spec.size == 1 and {"float", "math"} & {*code.co_names} == {"float"}
             self.conversions.append(Conversion(value.id, next(value_ids), user_site(2), is_float))
+
+    def warn_of_conversions(self, targets: Sequence[Value], sources: Sequence[int]) -> None:
+        """Warn where a conversion may have cut a gradient, as in `work[:] = u * u`.
+
+        What was converted can only come back as a float or a new tensor that no recorded op made.
+        """
+        varying = derived_from(self.nodes, sources).union(sources)
+        needed = needed_for(self.nodes, targets)
+        returns = [x.id for x in targets if x.id not in varying]  # These say when constants came.
+        for node in self.nodes:
+            if not needed.isdisjoint(x.id for x in node.results):
+                for x in [*node.inputs, *find(node.attrs, (float, np.inexact, np.ndarray))]:
+                    if isinstance(x, (float, complex, np.inexact, np.ndarray)):
+                        returns.append(node.results[0].id)
+                    elif hasattr(x, "spec") and x.id not in varying:
+                        returns.append(x.id)
+        latest, cuttable = max(returns, default=0), varying - {x.id for x in targets}
+        cuts = [x for x in self.conversions if x.id in cuttable and x.before < latest]
+        cuts = [x for x in cuts if not (x.is_spelled_out and x.id in needed)]
+        for site in dict.fromkeys(cut.site for cut in cuts):
+            warn_at(UserWarning(_CONVERTED), site)
 
     def has_missed(self, value: Value, first_id: int) -> bool:
         """Whether a view's value was derived unseen, other than under `stop_recording`."""

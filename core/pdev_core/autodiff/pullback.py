@@ -12,20 +12,24 @@ from pdev_core.eager.recording import active_logs, read, set_logs
 from pdev_core.eager.tensor import Tensor, wrap
 from pdev_core.model.values import Value
 
+Seeds = list[tuple[Value, Value]]  # Each result, with its gradient.
 
-def _logged(fn: Callable[..., Any], sources: Sequence[Tensor]) -> tuple[Any, Log]:
+
+def _logged(fn: Callable[..., Any], sources: Sequence[Tensor], upstream: Any) -> tuple[Log, Seeds]:
     log, outer = Log(watches_variables=False), active_logs()
     for source in sources:
         log.watch(source, read(source))
     set_logs((*outer, log))
     try:
-        return fn(*sources), log
+        results = fn(*sources)
     finally:
         set_logs(outer)
+    ys, gs = [x if isinstance(x, (tuple, list)) else [x] for x in (results, upstream)]
+    return log, [(read(y), read(g)) for y, g in zip(ys, gs, strict=True) if g is not None]
 
 
 def _differentiated(
-    log: Log, sources: Sequence[Tensor], pairs: Sequence[tuple[Value, Value]], unsummed: Any = ()
+    sources: Sequence[Tensor], log: Log, pairs: Seeds, unsummed: Iterable[int] = ()
 ) -> list[Any]:
     ids = [x._value.id for x in sources]
     backward = Backward(log.nodes, ids)
@@ -35,23 +39,17 @@ def _differentiated(
     return [wrap(found[id]) if id in found else None for id in ids]
 
 
-def _seeds(results: Any, upstream: Any) -> list[tuple[Value, Value]]:
-    results, upstream = [x if isinstance(x, (tuple, list)) else [x] for x in (results, upstream)]
-    return [(read(x), read(g)) for x, g in zip(results, upstream, strict=True) if g is not None]
-
-
 def pullback(fn: Callable[..., Any], inputs: Sequence[Tensor], upstream: Any) -> list[Any]:
     """The inputs' gradients through `fn`, an equivalent of its op made of other ops.
 
     As a rule must, it gives each device its own part where any value is per-device.
     """
     sources = [identity(x) for x in inputs]
-    results, log = _logged(fn, sources)
-    pairs = _seeds(results, upstream)
+    log, pairs = _logged(fn, sources, upstream)
     local = not all(x.spec.replicated for pair in pairs for x in pair)
     if local and any(x.replicated and x.device._group.parallel for x in sources):
         return pullback(fn, per_device(list(inputs)), upstream)
-    return _differentiated(log, sources, pairs)
+    return _differentiated(sources, log, pairs)
 
 
 def exact_pullback(
@@ -60,5 +58,4 @@ def exact_pullback(
     """The same for an exact rule, whose `fn` may have collectives. A replicated input gets a whole
     gradient, or at the places `unsummed` perhaps its parts."""
     sources = [identity(x) for x in inputs]
-    results, log = _logged(fn, sources)
-    return _differentiated(log, sources, _seeds(results, upstream), unsummed)
+    return _differentiated(sources, *_logged(fn, sources, upstream), unsummed)

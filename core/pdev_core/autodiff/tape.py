@@ -13,18 +13,12 @@ from typing import Any, Literal, Self
 import numpy as np
 
 from pdev_core.autodiff.backward import Backward, is_exact, narrowed
-from pdev_core.autodiff.boundary import conjugated, seed_for, zeros_for
-from pdev_core.autodiff.conversions import warn_of_cuts
 from pdev_core.autodiff.log import Log, Node
+from pdev_core.autodiff.supplied import conjugated, seed_for, zeros_for
 from pdev_core.base import trees
 from pdev_core.base.errors import GradientError, TraceError
 from pdev_core.base.sites import warn
-from pdev_core.base.trees import (
-    StructureError,
-    items_at_leaves,
-    leaves_of,
-    tree_map,
-)
+from pdev_core.base.trees import StructureError, items_at_leaves, leaves_of, tree_map
 from pdev_core.eager.aliasing.views import View, snapshot
 from pdev_core.eager.devices import on_device
 from pdev_core.eager.dispatch import execute
@@ -92,7 +86,7 @@ class GradientTape:
     def _without_variables(cls) -> Self:
         """A tape that keeps nothing for variables that it is not told to watch."""
         tape = cls()
-        tape._log = Log(watches_variables=False)
+        tape._log.watches_variables = False
         return tape
 
     def __enter__(self) -> Self:
@@ -172,17 +166,15 @@ class GradientTape:
         nodes = self._use_nodes()
 
         def backward(output_gradients: Any) -> Any:
-            weights = itertools.compress(_weights_for(target, output_gradients), is_float)
-            given = zip(
-                targets,
-                weights,
-                itertools.compress(items_at_leaves(target, output_gradients), is_float),
-            )
-            pairs = [(x, weight) for x, weight, own in given if own is not None]
-            seeded, seeds = [x for x, _ in pairs], list(itertools.starmap(seed_for, pairs))
-            return rebuild(
-                _as_results(_gradients(nodes[:], seeded, seeds, versions), tensors, "zero")
-            )
+            weights = _weights_for(target, output_gradients)
+            given = zip(weights, items_at_leaves(target, output_gradients))
+            seeded, seeds = [], []
+            for x, (weight, own) in zip(targets, itertools.compress(given, is_float)):
+                if own is not None:
+                    seeded.append(x)
+                    seeds.append(seed_for(x, weight))
+            found = _gradients(nodes[:], seeded, seeds, versions)
+            return rebuild(_as_results(found, tensors, "zero"))
 
         return backward
 
@@ -205,18 +197,16 @@ class GradientTape:
         nodes, size = self._use_nodes(), math.prod(target.shape)
         # If the devices depend on each other, seeding them all at once would add up their rows.
         apart = not value.spec.replicated and any(map(is_exact, nodes))
-        ranks = list(range(value.spec.group.size))
+        ranks = range(value.spec.group.size)
         rows = []
         for position in range(max(size, 1)):
             attrs = {"N": 1, "M": size, "k": position, "dtype": target.dtype}
             with on_device(value.device):
-                one_hot = wrap(execute(primitives.eye, value.device, [], attrs)).reshape(
-                    target.shape
-                )
+                row = wrap(execute(primitives.eye, value.device, [], attrs))
+                one_hot = row.reshape(target.shape)
+            seeds = [only_on(one_hot, [i], target.shapes) for i in ranks] if apart else [one_hot]
             blocks = []
-            for seed in (
-                [only_on(one_hot, [rank], target.shapes) for rank in ranks] if apart else [one_hot]
-            ):
+            for seed in seeds:
                 found = _gradients(nodes[:], [value], [seed._value], versions)
                 blocks.append(_as_results(found, tensors, unconnected))
             rows.append(list(map(_own_blocks, *blocks)) if apart else blocks[0])
@@ -276,7 +266,7 @@ class GradientTape:
                 if value.id not in log.tracked and not source._fixed_kind:
                     warn("a source is not on the tape: call tape.watch on it before it is used")
         if log.conversions:
-            warn_of_cuts(log, targets, [id for some in versions for id in some])
+            log.warn_of_conversions(targets, [id for some in versions for id in some])
         return versions
 
     def _use_nodes(self) -> list[Node]:

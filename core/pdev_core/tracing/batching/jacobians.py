@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from pdev_core.autodiff.functional import forward_map, positions_of, vjp
+from pdev_core.autodiff.supplied import as_tensor
 from pdev_core.base import trees
 from pdev_core.base.errors import GradientError
-from pdev_core.eager.conversion import asarray
 from pdev_core.eager.global_array import GlobalArray, joined, local_of
 from pdev_core.eager.tensor import Tensor
 from pdev_core.model.attributes import per_rank
@@ -33,15 +33,19 @@ def jacobian(fn: Function, argnums: int | Sequence[int] = 0) -> Function:
 
     @functools.wraps(fn)
     def derivative(*args: Any, **kwargs: Any) -> Any:
-        places = [place % len(args) for place in positions_of(argnums, len(args))]
-        given = [args[place] for place in places]
-        primal = tuple(given) if isinstance(argnums, Sequence) else given[0]
+        places = positions_of(argnums, len(args))
 
-        def of_primal(x: Any) -> Any:
-            chosen = x if isinstance(argnums, Sequence) else [x]
-            return trees.tree_map(_one_value, fn(*replaced(args, places, chosen), **kwargs))
+        def of_primal(chosen: dict[int, Any]) -> Any:
+            given = [chosen.get(place, x) for place, x in enumerate(args)]
+            return trees.tree_map(_one_value, fn(*given, **kwargs))
 
-        return _jacobian(of_primal, trees.tensors.map(_as_tensor, primal))
+        def as_asked(block: dict[int, Any]) -> Any:
+            blocks = tuple(block[place] for place in places)
+            return blocks if isinstance(argnums, Sequence) else blocks[0]
+
+        primal = trees.tensors.map(as_tensor, {place: args[place] for place in places})
+        skeleton, blocks = _jacobian(of_primal, primal)
+        return trees.unflatten(skeleton, map(as_asked, blocks))
 
     return derivative
 
@@ -49,10 +53,6 @@ def jacobian(fn: Function, argnums: int | Sequence[int] = 0) -> Function:
 def hessian(fn: Function, argnums: int | Sequence[int] = 0) -> Function:
     """The Jacobian of the Jacobian: for a scalar function, its matrix of second derivatives."""
     return jacobian(jacobian(fn, argnums), argnums)
-
-
-def _as_tensor(x: Any) -> Tensor:
-    return x if isinstance(x, Tensor) else asarray(x)
 
 
 def _one_value(x: Any) -> Any:
@@ -69,9 +69,8 @@ def _columns(linear: Function, leaves: Sequence[Tensor], skeleton: Any) -> list[
 
     def images(place: int, leaf: Tensor) -> Any:
         def one(vector: Tensor) -> Any:
-            return linear(
-                trees.unflatten(skeleton, replaced([None] * len(leaves), [place], [vector]))
-            )
+            vectors = replaced([None] * len(leaves), [place], [vector])
+            return linear(trees.unflatten(skeleton, vectors))
 
         size = math.prod(leaf.shape)
         if leaf.dtype.kind not in "fc":
@@ -79,9 +78,8 @@ def _columns(linear: Function, leaves: Sequence[Tensor], skeleton: Any) -> list[
         units = eye(size, dtype=leaf.dtype, device=leaf.device)
         if not leaf.shape:
             return one(units[0, 0])
-        return trees.tree_map(
-            functools.partial(_unfolded, leaf.shape), vmap(one)(units.reshape(size, *leaf.shape))
-        )
+        stacked = vmap(one)(units.reshape(size, *leaf.shape))
+        return trees.tree_map(functools.partial(_unfolded, leaf.shape), stacked)
 
     return [images(place, leaf) for place, leaf in enumerate(leaves)]
 
@@ -91,7 +89,8 @@ def _unfolded(shape: tuple[int, ...], x: Any) -> Any:
     return joined(local, x.split - 1 + len(shape)) if isinstance(x, GlobalArray) else local
 
 
-def _jacobian(fn: Function, primal: Any) -> Any:
+def _jacobian(fn: Function, primal: Any) -> tuple[Any, list[Any]]:
+    """The result's skeleton, and for each of its leaves the derivative in `primal`'s structure."""
     result, backward = vjp(fn, primal)
     (outputs, out_tree), (inputs, in_tree) = trees.flatten(result), trees.flatten(primal)
     is_plain = all(isinstance(x, Tensor) and x.replicated for x in inputs)
@@ -102,11 +101,11 @@ def _jacobian(fn: Function, primal: Any) -> Any:
             "or return the real and imaginary parts apart."
         )
     if not (is_complex or (is_plain and _FORWARD_COST * _size(inputs) < _size(outputs))):
-        return trees.unflatten(out_tree, _columns(lambda g: backward(g)[0], outputs, out_tree))
+        return out_tree, _columns(lambda g: backward(g)[0], outputs, out_tree)
     forward = forward_map(result, backward)
     columns = [trees.leaves_of(x) for x in _columns(lambda v: forward((v,)), inputs, in_tree)]
     rows = [[_as_block(block, x) for x, block in zip(inputs, blocks)] for blocks in zip(*columns)]
-    return trees.unflatten(out_tree, [trees.unflatten(in_tree, row) for row in rows])
+    return out_tree, [trees.unflatten(in_tree, row) for row in rows]
 
 
 def _as_block(columns: Any, x: Tensor) -> Any:

@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from pdev_core.autodiff.backward import fit
-from pdev_core.autodiff.boundary import zeros_for
+from pdev_core.autodiff.supplied import zeros_for
 from pdev_core.eager.recording import read
 from pdev_core.eager.tensor import Tensor, wrap
 from pdev_core.model.devices import Device

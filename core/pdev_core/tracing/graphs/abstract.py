@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from pdev_core.autodiff.log import needed_for
 from pdev_core.autodiff.tape import GradientTape
 from pdev_core.base.errors import TraceError
 from pdev_core.base.sites import warn
@@ -133,10 +134,7 @@ class AbstractTrace(ShapeTrace):
         """`recorded` are a tape's nodes. The macro runs them again, under a tape of its own."""
         made = {x.id for node in recorded for x in node.results}
         nodes = [node for node in self.nodes if not made.isdisjoint(x.id for x in node.outputs)]
-        needed = {x.id for x in targets}
-        for node in reversed(recorded):
-            if not needed.isdisjoint(x.id for x in node.results):
-                needed.update(node.tracked)
+        needed = needed_for(recorded, targets)
         names = {
             x.id: x for n in nodes if n.op.role != NOTE for x in n.inputs if isinstance(x, Value)
         }
