@@ -6,6 +6,7 @@ axis whose indices the op treats apart, and the other axes must have the labels 
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -63,14 +64,12 @@ def _with_leading_axis(call: Call, one: Axes) -> Iterator[Any]:
         flags = [x.is_batched or bool(spreads and isinstance(x.x, Tensor)) for x in call.operands]
         given = tuple(1 + max(rank, top) if flag else rank for rank, flag in zip(ranks, flags))
         if _is_batch_of(call.op.form.axes(given, tuple(n + 1 for n in results), attrs), one, flags):
-            yield lambda attrs=attrs, flags=flags, top=top: applied(
-                call,
-                [
-                    (x.spread(call.batch) if f else x).with_rank(top)
-                    for x, f in zip(call.operands, flags)
-                ],
-                attrs,
-            )
+            yield functools.partial(_applied_evenly, call, attrs, flags, top)
+
+
+def _applied_evenly(call: Call, attrs: Attrs, batched: Sequence[bool], rank: int) -> list[Tensor]:
+    operands = [x.spread(call.batch) if flag else x for x, flag in zip(call.operands, batched)]
+    return applied(call, [x.with_rank(rank) for x in operands], attrs)
 
 
 def _flattened(call: Call) -> list[Tensor]:
@@ -111,11 +110,8 @@ def proposals(call: Call) -> Iterator[Any]:
     is_alone = x.is_batched and not any(
         y.is_batched or (y.rank and kind is Kind.REDUCTION) for y in others
     )
-    if (
-        flattens
-        and is_alone
-        and call.attrs.get("axis", (call.op.form.axis or (0, None))[1]) is None
-    ):
+    _, default_axis = call.op.form.axis or ("axis", None)
+    if flattens and is_alone and call.attrs.get("axis", default_axis) is None:
         yield lambda: _flattened(call)
     terms, made = "".join(one.inputs + one.results), one.results[0]
     if kind is Kind.VIEW and WHOLE not in terms and sorted(made) == sorted(one.inputs[0]):

@@ -52,9 +52,8 @@ def _reshape(call: Call) -> Any:
 def _to_shape(call: Call) -> Any:
     (x,), batch = call.operands, call.batch
     padded = [(1,) * (x.rank - len(shape)) + shape for shape in call.shapes]
-    (result,) = applied(
-        call, [x.with_rank(len(padded[0]))], {**call.attrs, "shape": batch.shape(padded)}
-    )
+    attrs = {**call.attrs, "shape": batch.shape(padded)}
+    (result,) = applied(call, [x.with_rank(len(padded[0]))], attrs)
     return [batch.reshaped(result, call.shapes) if padded[0] != call.shapes[0] else result]
 
 
@@ -112,11 +111,10 @@ class _Index(NamedTuple):
             raise ValueError("it has leading axes of length 1")
         if self.order == sorted(self.order) or not np.ndim(value.x):
             return value.with_rank(rank)
-        full = (
-            value.with_rank(rank)
-            if value.is_batched
-            else value.x[(None,) * (rank + 1 - value.rank)]
-        )
+        if value.is_batched:
+            full = value.with_rank(rank)
+        else:
+            full = value.x[(None,) * (rank + 1 - value.rank)]
         return np.transpose(full, np.argsort(self.order).tolist())
 
 

@@ -28,7 +28,14 @@ from pdev_core.ops.random.streams import WORDS
 from pdev_core.tracing.batching.by_form import applied, proposals
 from pdev_core.tracing.batching.by_op import rule_for
 from pdev_core.tracing.batching.calls import Batch, Call, Operand
-from pdev_core.tracing.capture.replay import PLAIN, Interpreter, custom_rule, note_gradient, replay
+from pdev_core.tracing.capture.replay import (
+    PLAIN,
+    Interpreter,
+    as_operands,
+    custom_rule,
+    note_gradient,
+    replay,
+)
 from pdev_core.tracing.capture.trace import current_trace
 from pdev_core.tracing.control.branch import Branch
 from pdev_core.tracing.control.carrying import row_of
@@ -46,9 +53,9 @@ class _Batched(NamedTuple):
 
 
 def _operand(x: Any) -> Operand:
-    return (
-        Operand(wrap(x.value), True) if type(x) is _Batched else Operand(as_inputs([x])[0], False)
-    )
+    if type(x) is _Batched:
+        return Operand(wrap(x.value), True)
+    return Operand(wrap(x) if isinstance(x, Value) else x, False)
 
 
 def _stored(x: Operand) -> Any:
@@ -84,9 +91,8 @@ class Batcher(Interpreter):
         self._batch, self._draws = batch, draws
 
     def replay(self, program: Program, inputs: Sequence[Operand]) -> list[Operand]:
-        return list(
-            map(_operand, replay(program, list(map(_stored, inputs)), self._batch.device, self))
-        )
+        outputs = replay(program, list(map(_stored, inputs)), self._batch.device, self)
+        return list(map(_operand, outputs))
 
     def run(
         self, node: Node, operands: list[Any], attrs: Attrs, device: Device | None
@@ -147,9 +153,8 @@ class Batcher(Interpreter):
                 )
                 break
             except _WidenError as error:
-                starts = replaced(
-                    starts, error.args, [starts[i].spread(call.batch) for i in error.args]
-                )
+                for i in error.args:
+                    starts[i] = starts[i].spread(call.batch)
         results = [Operand(y.swapaxes(0, 1) if flag else y, flag) for y, flag in zip(stacks, flags)]
         return results + [Operand(x, start.is_batched) for x, start in zip(lasts, starts)]
 
@@ -201,9 +206,8 @@ class Element(Branch):
         def as_one(x: Value) -> Value:
             if x.spec.replicated or not (batch.is_split and is_generator_state(x)):
                 return x
-            seen = self.trace.new_value(
-                x.device, spec_of(x.spec.group, True, x.spec.dtype, x.spec.shapes)
-            )
+            spec = spec_of(x.spec.group, True, x.spec.dtype, x.spec.shapes)
+            seen = self.trace.new_value(x.device, spec)
             self.states[seen.id] = x
             return seen
 
@@ -272,8 +276,7 @@ def _one_by_one(node: Node, call: Call, carried: int = 0) -> tuple[list[Tensor],
 
     def step(state: Sequence[Tensor], rows: Sequence[Tensor]) -> tuple[Any, Any]:
         operands = [*state, *replaced(given, places, rows)[carried:]]
-        values = [read(x) if isinstance(x, Tensor) else x for x in operands]
-        results = as_inputs(PLAIN.run(node, values, call.attrs, call.batch.device))
+        results = as_inputs(PLAIN.run(node, as_operands(operands), call.attrs, call.batch.device))
         return results[:carried], results[carried:]
 
     rows = [given[i] for i in places]
@@ -290,9 +293,8 @@ def _draw(node: Node, call: Call) -> list[Operand]:
             Operand(joined(x.x, 0)._rules.gathered(joined(x.x, 0), ""), True) if x.is_batched else x
             for x in parameters
         ]
-        state, sample = _draw(
-            node, call._replace(batch=Batch(batch.device, sum(lengths)), operands=[state, *whole])
-        )
+        everywhere = Batch(batch.device, sum(lengths))
+        state, sample = _draw(node, call._replace(batch=everywhere, operands=[state, *whole]))
         return [state, Operand(own_rows(sample.x, lengths, 0), True)]
     if node.op in ELEMENTWISE_DRAWS:
         shapes = call.results[1].shapes or ()

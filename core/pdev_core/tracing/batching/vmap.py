@@ -99,11 +99,8 @@ def _call(fn: Callable[..., Any], in_axes: Any, out_axes: Any, args: Any, kwargs
         return containers.map(lambda x: with_fixed_shape(x, "vmap's result"), fn(*args, **kwargs))
 
     results, like = _on_own_rows(element, arrays) or _on_all_rows(element, arrays, size)
-    paths = trees.leaf_paths(like)
-    return trees.unflatten(
-        like,
-        map(_placed, results, _leaf_axes("out_axes", out_axes, like), paths),
-    )
+    axes = list(_leaf_axes("out_axes", out_axes, like))
+    return trees.unflatten(like, map(_placed, results, axes, trees.leaf_paths(like)))
 
 
 class _Result(NamedTuple):
@@ -123,11 +120,11 @@ def _placed(result: _Result, axis: int | None, path: Path) -> Any:
 def _traced(fn: Callable[..., Any], arrays: Sequence[Any], size: Any, is_split: bool) -> Element:
     parts, skeleton = containers.flatten(with_split_moved(list(arrays), -1))
 
-    def trace_on(device: Device) -> Element:
+    def trace_on(device: Device) -> list[Element]:
         batch, values = Batch(device, size, is_split), [as_value(x, device) for x in parts]
-        return Element(batch, lambda *rows: fn(containers.unflatten(skeleton, rows)), values)
+        return [Element(batch, lambda *rows: fn(containers.unflatten(skeleton, rows)), values)]
 
-    element = traced_where_used(parts, trace_on)
+    (element,) = traced_where_used(parts, trace_on)
     if not all(is_generator_state(write.before) for write in element.writes.values()):
         raise TraceError(
             "the function of vmap writes to a tensor from outside it, which all elements would do "
@@ -153,13 +150,10 @@ def _needs_loop(element: Element) -> bool:
 
 def _needs_peers(element: Element) -> bool:
     nodes = element.trace.nodes
-    names = [
-        *free_names(nodes, element.results),
-        *[x for one in all_nodes(nodes) for x in one.outputs],
-    ]
-    return has_collectives(nodes) or not all(
-        x.spec.replicated for x in names if isinstance(x, Value)
-    )
+    names = free_names(nodes, element.results)
+    names += [x for node in all_nodes(nodes) for x in node.outputs]
+    is_per_device = any(isinstance(x, Value) and not x.spec.replicated for x in names)
+    return is_per_device or has_collectives(nodes)
 
 
 def _finished(element: Element) -> tuple[list[_Result], Any]:
@@ -210,7 +204,6 @@ def _on_all_rows(fn: Callable[..., Any], arrays: Sequence[Any], size: Any) -> An
     element = _traced(fn, arrays, size, False)
     if not _needs_loop(element):
         return _finished(element)
-    stacks, like = trees.flatten(
-        loop_over(lambda _, x: (None, fn(x)), None, arrays, size, False)[1]
-    )
+    _, stacked = loop_over(lambda _, x: (None, fn(x)), None, arrays, size, False)
+    stacks, like = trees.flatten(stacked)
     return list(map(_Result, stacks)), like

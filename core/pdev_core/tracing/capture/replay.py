@@ -14,12 +14,13 @@ from pdev_core.base.errors import TraceError
 from pdev_core.base.errstate import errstate
 from pdev_core.base.sites import blaming
 from pdev_core.base.trees import substitute
+from pdev_core.eager.aliasing.views import as_inputs
 from pdev_core.eager.aliasing.writes import write_to_root
 from pdev_core.eager.dispatch import execute
 from pdev_core.eager.moves import identity
 from pdev_core.eager.placement import MOVE, bring
 from pdev_core.eager.recording import Recording, active_logs, active_trace, read, recording
-from pdev_core.eager.tensor import wrap
+from pdev_core.eager.tensor import Tensor, wrap
 from pdev_core.eager.transfer.download import resolve
 from pdev_core.model.attributes import Dimension, per_rank
 from pdev_core.model.devices import Device
@@ -36,7 +37,6 @@ from pdev_core.model.program import (
     names_in,
 )
 from pdev_core.model.scalars import pinned
-from pdev_core.model.values import Value
 from pdev_core.tracing.capture.trace import Trace
 
 
@@ -44,24 +44,50 @@ class Interpreter:
     """What a replay does with each node. A transform has its own."""
 
     def run(
-        self, node: Node, operands: list[Any], attrs: Attrs, device: Device | None
+        self, node: Node, operands: list[Any], attrs: Attrs, override: Device | None
     ) -> Sequence[Any]:
-        return _run(node, operands, attrs, device)
+        op, device = node.op, override or node.device
+        if op.role == SCALAR:
+            return _run_scalar(op, operands)
+        if op.role == MACRO:
+            return list(map(read, op.kernel(device, *as_inputs(operands), **attrs)))
+        if op.role == TRANSFER:
+            if override is not None and op is not MOVE:
+                raise TraceError(
+                    "a graph from specs runs on one device: it cannot pack or split one"
+                )
+            return operands if override else [execute(op, device, operands, attrs)]
+        if op.role in WRITES:
+            target = wrap(operands.pop(0))
+            if op.role == REPLACE:
+                attrs = {**attrs, "shape": per_rank(target.shapes)}
+            if (trace := active_trace()) is not None and target._value.id < trace.first_id:
+                target = identity(target)  # The trace must not capture it, even as a constant.
+            write_to_root(op, target, operands, attrs)
+            return [target._value]
+        if op.expand is not None:
+            results: Sequence[Any] = op.expand(node, operands, override)
+            return results
+        result = execute(op, device, operands, attrs)
+        return result if op.results else [result]
 
     def note(self, node: Node, names: Names) -> None:
         inputs, outputs = look_up(names, node.inputs), look_up(names, node.outputs)
         if node.op.gradient is not None:
-            return note_gradient(
-                node, inputs, outputs, functools.partial(custom_rule, node, (names,))
-            )
+            note_gradient(node, inputs, outputs, functools.partial(custom_rule, node, (names,)))
+            return
         for log in active_logs():
             log.forbid(node.op.name, inputs, outputs, node.attrs["advice"])
         if isinstance(trace := active_trace(), Trace):
             trace.add(node.op, node.device, inputs, outputs, node.attrs)
-        return None
 
 
 PLAIN = Interpreter()
+
+
+def as_operands(inputs: Sequence[Any]) -> list[Any]:
+    """The values of these tensors, with any scalars as they are. `as_inputs` goes the other way."""
+    return [read(x) if isinstance(x, Tensor) else x for x in inputs]
 
 
 def replay(
@@ -110,32 +136,6 @@ def _run_scalar(op: Op, operands: list[Any]) -> list[Any]:
     return []
 
 
-def _run(node: Node, operands: list[Any], attrs: Attrs, override: Device | None) -> Sequence[Any]:
-    op, device = node.op, override or node.device
-    if op.role == SCALAR:
-        return _run_scalar(op, operands)
-    if op.role == MACRO:
-        tensors = [wrap(x) if isinstance(x, Value) else x for x in operands]
-        return list(map(read, op.kernel(device, *tensors, **attrs)))
-    if op.role == TRANSFER:
-        if override is not None and op is not MOVE:
-            raise TraceError("a graph from specs runs on one device: it cannot pack or split one")
-        return operands if override else [execute(op, device, operands, attrs)]
-    if op.role in WRITES:
-        target = wrap(operands.pop(0))
-        if op.role == REPLACE:
-            attrs = {**attrs, "shape": per_rank(target.shapes)}
-        if (trace := active_trace()) is not None:  # this tensor is no capture, even of a constant
-            target = identity(target) if target._value.id < trace.first_id else target
-        write_to_root(op, target, operands, attrs)
-        return [target._value]
-    if op.expand is not None:
-        results: Sequence[Any] = op.expand(node, operands, override)
-        return results
-    result = execute(op, device, operands, attrs)
-    return result if op.results else [result]
-
-
 def custom_rule(node: Node, names: tuple[Names, ...], *arguments: Any) -> Any:
     """A user's `backward` holds tensors from the trace. They mean this call's values."""
     assert isinstance(node.op.gradient, Joint)
@@ -149,5 +149,6 @@ def custom_rule(node: Node, names: tuple[Names, ...], *arguments: Any) -> Any:
 
 def note_gradient(node: Node, inputs: Sequence[Any], outputs: Sequence[Any], rule: Rule) -> None:
     if (active := recording.get()) is not None:
+        # A tape keeps the data that a rule's own parameters name, so `rule` needs this wrapper.
         joint = Joint(lambda gs, results, inputs, wanted: rule(gs, results, inputs, wanted), True)
         active.note_custom(Op(node.op.name, node.op.kernel, gradient=joint), inputs, outputs)

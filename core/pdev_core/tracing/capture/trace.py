@@ -57,20 +57,20 @@ class Trace(ABC):
 
     def __init__(self, name: str, parent: Trace | None = None) -> None:
         self.name, self.parent = name, parent
-        self.first_id = next(ids)  # values with a later one were made inside
+        self.first_id = next(ids)  # Values with a later id were made inside.
         self._filters: int = filters.current() if parent is None else parent._filters
         self.is_open = True
         self.may_run_eagerly = False
-        self.outer_logs: tuple[Tape, ...] = ()  # of the tapes around a branch
-        self.conditions: list[Callable[[Any], bool]] = []  # on the calls that it may serve
-        self.on_gradient: Callable[[Sequence[Tensor]], None] | None = None  # takes its sources
-        self.on_capture: Callable[[Value], Value] = lambda x: (
-            x
-        )  # what a branch sees of an outer value
+        self.outer_logs: tuple[Tape, ...] = ()  # They belong to the tapes around a branch.
+        self.conditions: list[Callable[[Any], bool]] = []  # A later call's inputs must meet them.
+        self.on_gradient: Callable[[Sequence[Tensor]], None] | None = None  # It gets the sources.
+        # It gives what a branch sees of an outer value.
+        self.on_capture: Callable[[Value], Value] = lambda x: x
         self.nodes: list[Node] = []
         self.makers: dict[int, Node] = {}
-        self.captures: dict[int, Capture] = {}  # by the tensor's identity
-        self.arguments: dict[int, Capture] = {}  # the same, for those that the caller passed
+        # These have the ids of tensors as keys. The arguments are those that the caller passed.
+        self.captures: dict[int, Capture] = {}
+        self.arguments: dict[int, Capture] = {}
         self.steps: dict[tuple[object, ...], Inferred] = {} if parent is None else parent.steps
 
     @contextmanager
@@ -302,6 +302,19 @@ class Trace(ABC):
     def maker_of(self, value: Value) -> Node | None:
         found = self.makers.get(value.id)
         return found if found or self.parent is None else self.parent.maker_of(value)
+
+    def nodes_behind(self, value: Value, follows: Callable[[Any], bool]) -> list[Node]:
+        """The nodes that lead to a value, in order, through the inputs that `follows` picks."""
+        found: dict[int, Node] = {}
+        pending = [value]
+        while pending:
+            node = self.maker_of(pending.pop())
+            if node is None:
+                raise self.no_data_error()
+            if node.outputs[0].id not in found:
+                found[node.outputs[0].id] = node
+                pending += filter(follows, node.inputs)
+        return [found[id] for id in sorted(found)]
 
     def creating_variable(self) -> None:
         if self.root.may_run_eagerly:

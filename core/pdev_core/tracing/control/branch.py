@@ -104,10 +104,11 @@ def device_used_by(branches: Iterable[Branch]) -> Device:
 B = TypeVar("B", bound=Branch)
 
 
-def traced_where_used(leaves: Iterable[Any], trace_on: Callable[[Device], B]) -> B:
-    branch = trace_on(device_of(leaves))
-    device = device_used_by([branch]) if branch.device is HOST else branch.device
-    return branch if device is branch.device else trace_on(device)
+def traced_where_used(leaves: Iterable[Any], trace_on: Callable[[Device], list[B]]) -> list[B]:
+    branches = trace_on(device := device_of(leaves))
+    if device is HOST and (device := device_used_by(branches)) is not HOST:
+        return trace_on(device)
+    return branches
 
 
 def as_value(x: Any, device: Device) -> Value:

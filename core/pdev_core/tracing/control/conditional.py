@@ -13,21 +13,14 @@ from pdev_core.eager.aliasing.views import as_inputs
 from pdev_core.eager.aliasing.writes import overwrite
 from pdev_core.eager.moves import PER_DEVICE, only_on
 from pdev_core.eager.placement import apply_where_it_lies
-from pdev_core.eager.recording import read
 from pdev_core.eager.tensor import Tensor, wrap
-from pdev_core.model.devices import HOST, Device
+from pdev_core.model.devices import Device
 from pdev_core.model.gradients import Joint
 from pdev_core.model.op import Operands
 from pdev_core.model.program import Node, Program, subprograms
 from pdev_core.model.values import Value
 from pdev_core.tracing.capture.trace import current_trace
-from pdev_core.tracing.control.branch import (
-    Branch,
-    as_predicate,
-    check_callable,
-    device_of,
-    device_used_by,
-)
+from pdev_core.tracing.control.branch import Branch, as_predicate, check_callable, traced_where_used
 from pdev_core.tracing.control.matching import (
     check_alike,
     either,
@@ -65,11 +58,8 @@ def cond(
         )
         return [yes, no]
 
-    device = device_of([pred, *containers.leaves(operands)])
-    branches = traced_on(device)
-    if device is HOST and (device := device_used_by(branches)) is not HOST:
-        branches = traced_on(device)
-    return _add_cond(as_predicate(pred, device, "cond's predicate"), *branches)
+    yes, no = traced_where_used([pred, *containers.leaves(operands)], traced_on)
+    return _add_cond(as_predicate(pred, yes.device, "cond's predicate"), yes, no)
 
 
 def _add_cond(test: Value, yes: Branch, no: Branch) -> Any:
@@ -95,11 +85,10 @@ def _add_cond(test: Value, yes: Branch, no: Branch) -> Any:
     return containers.unflatten(yes.skeleton, results)
 
 
-def _retrace(node: Node, operands: Operands, device: Device | None) -> list[Any]:
+def _retrace(node: Node, operands: Operands, device: Device | None) -> Any:
     test, *inputs = operands
-
     calls = [functools.partial(call, program, inputs, device) for program in subprograms(node)]
-    return [read(x) for x in cond(wrap(test), *calls)]
+    return cond(wrap(test), *calls)
 
 
 def _gradient(

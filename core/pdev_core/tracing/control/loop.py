@@ -6,11 +6,9 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from pdev_core.autodiff.pullback import exact_pullback
 from pdev_core.base.errors import TraceError
 from pdev_core.compiler.plans import running
 from pdev_core.eager.aliasing.views import as_inputs
-from pdev_core.eager.recording import read
 from pdev_core.eager.tensor import Tensor
 from pdev_core.model.devices import Device
 from pdev_core.model.gradients import Joint
@@ -21,7 +19,12 @@ from pdev_core.tracing.control.branch import check_callable
 from pdev_core.tracing.control.carrying import Statement, settled
 from pdev_core.tracing.control.conditional import cond
 from pdev_core.tracing.control.nodes import always_traced, as_programs, declare
-from pdev_core.tracing.control.recomputing import call, replaced, varying_places, without_effects
+from pdev_core.tracing.control.recomputing import (
+    call,
+    gradients_through,
+    varying_places,
+    without_effects,
+)
 from pdev_core.tracing.control.scan import count_of, scan
 
 
@@ -52,16 +55,15 @@ def while_loop(
     return loop.finish(current_trace().add_node(op, loop.device, starts + outer, specs, attrs))
 
 
-def _retrace(node: Node, operands: Operands, device: Device | None) -> list[Any]:
+def _retrace(node: Node, operands: Operands, device: Device | None) -> Any:
     test, body = subprograms(node)
     carried, outer = operands[: len(body.outputs)], operands[len(body.outputs) :]
-    last = while_loop(
+    return while_loop(
         lambda state: call(test, [*state, *outer], device)[0],
         lambda state: call(body, [*state, *outer], device),
         as_inputs(carried),
         node.attrs.get("max_steps"),
     )
-    return [read(x) for x in last]
 
 
 def _gradient(
@@ -77,9 +79,7 @@ def _gradient(
     """It is that of a scan whose last passes leave the state alone."""
     (test, body), places = map(without_effects, programs), varying_places(inputs, wanted)
 
-    def forward(*varying: Tensor) -> Any:
-        given = replaced(inputs, places, varying)
-
+    def forward(given: list[Any]) -> Any:
         def step(state: list[Tensor], _: None) -> Any:
             both = [*state, *given[len(carried) :]]
             return cond(call(test, both)[0], lambda: call(body, both), lambda: state), None
@@ -87,8 +87,7 @@ def _gradient(
         every = math.isqrt(max_steps) or None
         return scan(step, given[: len(carried)], length=max_steps, checkpoint=every)[0]
 
-    found = exact_pullback(forward, [inputs[i] for i in places], gs, range(len(places)))
-    return replaced([None] * len(inputs), places, found)
+    return gradients_through(forward, inputs, places, gs)
 
 
 WHILE = declare("while_loop", running.while_loop, _retrace, may_not_end=True)

@@ -8,8 +8,9 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
 from pdev_core.compiler.stages import Executable
-from pdev_core.eager.recording import active_trace, recorded_by, recording
-from pdev_core.eager.tensor import wrap
+from pdev_core.eager.aliasing.views import as_inputs
+from pdev_core.eager.recording import active_trace, read, recorded_by, recording
+from pdev_core.eager.tensor import Tensor
 from pdev_core.model import forms
 from pdev_core.model.devices import Device
 from pdev_core.model.op import CONTROL, Op, Operands, as_recorded, define
@@ -20,9 +21,7 @@ from pdev_core.tracing.calls.cache import TraceCache
 from pdev_core.tracing.control.branch import Branch
 
 # Takes a node, the operands of a replay, and the device that replaces the node's, if any.
-Retrace = Callable[[Node, Sequence[Any], Device | None], list[Any]]
-
-
+Retrace = Callable[[Node, Sequence[Any], Device | None], Sequence[Tensor]]
 F = TypeVar("F", bound=Callable[..., Any])
 
 
@@ -68,7 +67,7 @@ def _run_alone(node: Node, operands: Operands) -> list[Any]:
     if node.alone is None:
         program = Program([x for x, _ in names.values()], [dataclasses.replace(node)], node.outputs)
         node.alone = Executable(program, (), ())
-    arguments = [wrap(x) if isinstance(x, Value) else x for _, x in names.values()]
+    arguments = as_inputs([x for _, x in names.values()])
     active = recording.get()
     with recorded_by((), None):
         results: list[Any] = node.alone.run(node.alone.admit(arguments), arguments)
@@ -83,7 +82,7 @@ def declare(name: str, kernel: Callable[..., Any], retrace: Retrace, **propertie
     def expand(node: Node, operands: Operands, device: Device | None) -> list[Any]:
         if active_trace() is None:
             return _run_alone(node, operands)
-        return retrace(node, operands, device)
+        return list(map(read, retrace(node, operands, device)))
 
     return define(
         name, kernel, forms.OPAQUE, role=CONTROL, results=as_recorded, expand=expand, **properties

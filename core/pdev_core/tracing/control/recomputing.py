@@ -3,22 +3,22 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from pdev_core.autodiff.backward import fit
+from pdev_core.autodiff.pullback import exact_pullback
 from pdev_core.autodiff.supplied import zeros_for
 from pdev_core.eager.recording import read
 from pdev_core.eager.tensor import Tensor, wrap
 from pdev_core.model.devices import Device
 from pdev_core.model.program import Program, subprograms
-from pdev_core.tracing.capture.replay import replay
+from pdev_core.tracing.capture.replay import as_operands, replay
 
 
 def call(program: Program, inputs: Sequence[Any], device: Device | None = None) -> list[Tensor]:
     """A replay on tensors, of which some may be values or numbers."""
-    values = [read(x) if isinstance(x, Tensor) else x for x in inputs]
-    return list(map(wrap, replay(program, values, device)))
+    return list(map(wrap, replay(program, as_operands(inputs), device)))
 
 
 def without_effects(program: Program) -> Program:
@@ -38,6 +38,19 @@ def varying_places(inputs: Sequence[Any], wanted: Sequence[bool]) -> list[int]:
 def replaced(items: Sequence[Any], places: Collection[int], others: Sequence[Any]) -> list[Any]:
     new = dict(zip(places, others))
     return [new.get(place, x) for place, x in enumerate(items)]
+
+
+def gradients_through(
+    fn: Callable[[list[Any]], Any], inputs: Any, places: list[int], gs: Any, summed: int = 0
+) -> list[Any]:
+    """The gradients of `fn`'s inputs at these places, and None for the others. Only the first
+    `summed` of them are sure to be summed over the devices, and the rest may be in parts."""
+
+    def forward(*sources: Tensor) -> Any:
+        return fn(replaced(inputs, places, sources))
+
+    found = exact_pullback(forward, [inputs[i] for i in places], gs, range(summed, len(places)))
+    return replaced([None] * len(inputs), places, found)
 
 
 def or_zeros(g: Tensor | None, x: Tensor) -> Tensor:

@@ -6,12 +6,11 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from pdev_core.autodiff.pullback import exact_pullback
 from pdev_core.base.trees import containers
 from pdev_core.compiler import passes
 from pdev_core.eager.aliasing.views import as_inputs
 from pdev_core.eager.aliasing.writes import overwrite
-from pdev_core.eager.recording import read, recording
+from pdev_core.eager.recording import recording
 from pdev_core.model.devices import Device
 from pdev_core.model.gradients import Joint
 from pdev_core.model.op import Operands
@@ -21,7 +20,12 @@ from pdev_core.tracing.capture.trace import current_trace
 from pdev_core.tracing.control.branch import Branch, check_callable, traced_where_used
 from pdev_core.tracing.control.carrying import with_fixed_shape
 from pdev_core.tracing.control.nodes import always_traced, as_programs, declare
-from pdev_core.tracing.control.recomputing import call, replaced, varying_places, without_effects
+from pdev_core.tracing.control.recomputing import (
+    call,
+    gradients_through,
+    varying_places,
+    without_effects,
+)
 
 
 def remat(fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -43,8 +47,8 @@ def as_one_op(fn: Callable[[], Any], arguments: Any) -> Any:
     def body() -> Any:
         return containers.map(lambda x: with_fixed_shape(x, "remat's result"), fn())
 
-    branch = traced_where_used(
-        containers.leaves(arguments), lambda device: Branch("remat's function", device, body)
+    (branch,) = traced_where_used(
+        containers.leaves(arguments), lambda device: [Branch("remat's function", device, body)]
     )
     branch.check(True)
     writes = branch.writes.values()
@@ -58,26 +62,16 @@ def as_one_op(fn: Callable[[], Any], arguments: Any) -> Any:
     return containers.unflatten(branch.skeleton, results)
 
 
-def _retrace(node: Node, operands: Operands, device: Device | None) -> list[Any]:
+def _retrace(node: Node, operands: Operands, device: Device | None) -> Any:
     (program,) = subprograms(node)
-    return list(
-        map(
-            read, as_one_op(functools.partial(call, program, operands, device), as_inputs(operands))
-        )
-    )
+    return as_one_op(functools.partial(call, program, operands, device), as_inputs(operands))
 
 
 def _gradient(
     gs: Sequence[Any], _results: Any, inputs: Any, wanted: Sequence[bool], *, programs: Any
 ) -> list[Any]:
     program, places = without_effects(*programs), varying_places(inputs, wanted)
-    found = exact_pullback(
-        lambda *sources: call(program, replaced(inputs, places, sources)),
-        [inputs[i] for i in places],
-        gs,
-        range(len(places)),
-    )
-    return replaced([None] * len(inputs), places, found)
+    return gradients_through(functools.partial(call, program), inputs, places, gs)
 
 
 REMAT = declare("remat", passes.inlined, _retrace, gradient=Joint(_gradient, exact=True))

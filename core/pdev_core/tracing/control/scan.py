@@ -4,13 +4,12 @@ only reads. It gives the *stacks* of its passes' results, and then what it has c
 from __future__ import annotations
 
 import dataclasses
-import operator
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from pdev_core.autodiff.pullback import exact_pullback
 from pdev_core.base import trees
 from pdev_core.base.arguments import integer
 from pdev_core.base.trees import containers
@@ -20,7 +19,7 @@ from pdev_core.eager.aliasing.views import as_inputs
 from pdev_core.eager.global_array import ON_DEVICES, GlobalArray
 from pdev_core.eager.moves import PER_DEVICE
 from pdev_core.eager.placement import apply_where_it_lies
-from pdev_core.eager.recording import active_logs, read
+from pdev_core.eager.recording import active_logs
 from pdev_core.eager.tensor import Tensor
 from pdev_core.model.attributes import PerDevice, localize, per_rank
 from pdev_core.model.devices import Device
@@ -42,6 +41,7 @@ from pdev_core.tracing.control.matching import common_length, with_split_moved
 from pdev_core.tracing.control.nodes import always_traced, as_programs, declare
 from pdev_core.tracing.control.recomputing import (
     call,
+    gradients_through,
     or_zeros,
     replaced,
     varying_places,
@@ -171,22 +171,25 @@ def _in_chunks(
     def chunk(state: Any, rows: Any) -> tuple[Any, Any]:
         return loop_over(step, state, rows, size, reverse)
 
-    chunks, whole, rest = map(
-        by_device, [lambda n: n // size, lambda n: n - n % size, lambda n: n % size]
-    )
-    stacks: list[Any] = []
-    for is_rest in [False, True][: 1 + (rest != 0)][:: -1 if reverse else 1]:
-        rows = containers.map(
-            operator.itemgetter(slice(whole, None) if is_rest else slice(whole)), xs
-        )
-        if is_rest:
-            state, ys = loop_over(step, state, rows, rest, reverse)
-        else:
-            state, ys = loop_over(chunk, state, regrouped(rows, 1, chunks, size), chunks, reverse)
-        stacks.insert(is_rest, ys if is_rest else regrouped(ys, 2, whole))
-    if len(stacks) == 1:
-        return state, stacks[0]
-    return state, containers.map(lambda *parts: np.concatenate(parts), *stacks)
+    def over_chunks(state: Any) -> tuple[Any, Any]:
+        rows = regrouped(containers.map(lambda x: x[:whole], xs), 1, chunks, size)
+        state, ys = loop_over(chunk, state, rows, chunks, reverse)
+        return state, regrouped(ys, 2, whole)
+
+    def over_rest(state: Any) -> tuple[Any, Any]:
+        return loop_over(step, state, containers.map(lambda x: x[whole:], xs), rest, reverse)
+
+    chunks, rest = by_device(lambda n: n // size), by_device(lambda n: n % size)
+    whole = by_device(lambda n: n - n % size)
+    if rest == 0:
+        return over_chunks(state)
+    if reverse:
+        state, tail = over_rest(state)
+        state, head = over_chunks(state)
+    else:
+        state, head = over_chunks(state)
+        state, tail = over_rest(state)
+    return state, containers.map(lambda *parts: np.concatenate(parts), head, tail)
 
 
 def in_thirds(items: Sequence[Any], carried: Sequence[int], scanned: int) -> tuple[Any, Any, Any]:
@@ -195,7 +198,7 @@ def in_thirds(items: Sequence[Any], carried: Sequence[int], scanned: int) -> tup
     return list(items[:count]), list(items[count:][:scanned]), list(items[count + scanned :])
 
 
-def _retrace(node: Node, operands: Operands, device: Device | None) -> list[Any]:
+def _retrace(node: Node, operands: Operands, device: Device | None) -> Any:
     (body,), attrs = subprograms(node), node.attrs
     starts, xs, outer = in_thirds(as_inputs(operands), attrs["carried"], attrs["scanned"])
     count = len(body.outputs) - len(starts)
@@ -208,7 +211,7 @@ def _retrace(node: Node, operands: Operands, device: Device | None) -> list[Any]
     lengths |= {} if attrs["length"] is None else {"its trace": attrs["length"]}
     length = common_length("scan's lengths", lengths)
     lasts, stacks = loop_over(step, starts, xs, length, attrs["reverse"])
-    return list(map(read, stacks + lasts))
+    return stacks + lasts
 
 
 def _trim(node: Node, live: set[int]) -> Node:
@@ -280,9 +283,8 @@ def _gradient(
         )
     starts, xs, outer = in_thirds(inputs, carried, scanned)
     carries = [i for i in places if i < count]
-    rows, others = (
-        [i for i in places if i >= count and (i < count + scanned) is x] for x in (True, False)
-    )
+    rows = [i for i in places if count <= i < count + scanned]
+    others = [i for i in places if i >= count + scanned]
 
     def again(state: Sequence[Tensor], x: Sequence[Tensor]) -> tuple[Any, Any]:
         return call(body, [*state, *x, *outer])[stacks:], state
@@ -291,13 +293,7 @@ def _gradient(
         (g_ends, totals), (carry, x, g_ys) = state, given
         every = [*carry, *x, *outer]
         seeds = [*g_ys, *replaced([None] * count, carries, g_ends)]
-        found = exact_pullback(
-            lambda *sources: call(body, replaced(every, places, sources)),
-            [every[i] for i in places],
-            seeds,
-            range(len(carries), len(places)),
-        )
-        g = dict(zip(places, found))
+        g = gradients_through(functools.partial(call, body), every, places, seeds, len(carries))
         totals = [total if g[i] is None else total + g[i] for i, total in zip(others, totals)]
         g_starts, g_rows = ([or_zeros(g[i], every[i]) for i in some] for some in (carries, rows))
         return (g_starts, totals), g_rows

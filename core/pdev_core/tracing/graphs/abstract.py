@@ -35,7 +35,7 @@ from pdev_core.model.values import Spec, Traced, Value, spec_of
 from pdev_core.numpy_api.functions import handled_names
 from pdev_core.ops import fallback
 from pdev_core.ops.declaring import name_of
-from pdev_core.tracing.capture.replay import replay
+from pdev_core.tracing.capture.replay import as_operands, replay
 from pdev_core.tracing.capture.trace import Trace
 from pdev_core.tracing.shapes.guesses import USUAL_LENGTH, Outline, guesses, outlines, shape_of
 from pdev_core.tracing.shapes.trace import ShapeTrace
@@ -144,7 +144,7 @@ class AbstractTrace(ShapeTrace):
             return [None] * len(versions)
         outputs = [*targets, *sources]
         program = Program(free_names(nodes, outputs), nodes, outputs)
-        given = [read(x) if isinstance(x, Tensor) else x for x in weights]
+        given = as_operands(weights)
         inputs, specs = [*program.inputs, *given], [x.spec for x in sources]
         found = iter(
             self.add_node(GRADIENT, sources[0].device, inputs, specs, {"programs": [program]})
@@ -191,8 +191,7 @@ def _gradient(device: Device, *operands: Any, programs: Sequence[Program]) -> li
     weights = list(operands[count:])
     with GradientTape._without_variables() as tape:
         tape.watch([x for x in inputs if isinstance(x, Tensor)])
-        values = [read(x) if isinstance(x, Tensor) else x for x in inputs]
-        outputs = list(map(wrap, replay(program, values, device)))
+        outputs = list(map(wrap, replay(program, as_operands(inputs), device)))
     found: list[Tensor] = tape.gradient(
         outputs[: len(weights)], outputs[len(weights) :], weights, "zero"
     )

@@ -18,15 +18,8 @@ _OPERATORS = "add sub mul truediv floordiv mod pow lt gt le ge eq ne neg pos abs
 
 
 def _ops_named(name: str) -> Iterator[Op]:
-    yield from (
-        GUARD,
-        CHECK_SHAPE,
-        GRADIENT,
-        NUMPY,
-        scalar_op(int),
-        scalar_op(round),
-        *MACROS.values(),
-    )
+    yield from (GUARD, CHECK_SHAPE, GRADIENT, NUMPY, scalar_op(int), scalar_op(round))
+    yield from MACROS.values()
     if name in _OPERATORS.split():
         yield scalar_op(getattr(operator, name))
     if name in OPS:

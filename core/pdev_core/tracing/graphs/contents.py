@@ -14,14 +14,14 @@ from pdev_core.eager.aliasing.views import root_of
 from pdev_core.eager.conversion import asarray
 from pdev_core.eager.global_array import GlobalArray, layout_of
 from pdev_core.eager.placement import bring, choose_device
-from pdev_core.eager.recording import active_trace, read
+from pdev_core.eager.recording import active_trace
 from pdev_core.eager.tensor import Tensor
 from pdev_core.model.devices import HOST, Device
 from pdev_core.model.op import Attrs
 from pdev_core.model.program import Program
 from pdev_core.model.scalars import Scalar
 from pdev_core.tracing.calls.concrete import finish_call
-from pdev_core.tracing.capture.replay import replay
+from pdev_core.tracing.capture.replay import as_operands, replay
 
 
 def _fits(shape: Any, given: tuple[int, ...]) -> bool:
@@ -146,7 +146,7 @@ def _overlapping(contents: Contents, inputs: list[Any]) -> set[int]:
 def callable_for(contents: Contents, path: str | None = None) -> Callable[..., Any]:
     def run(*args: Any, **kwargs: Any) -> Any:
         inputs, device = _inputs(contents, args, kwargs), None
-        values = [read(x) if isinstance(x, Tensor) else x for x in inputs]
+        values = as_operands(inputs)
         if (trace := active_trace()) and trace.root.on_gradient and contents.differentiated:
             # If these overlap others, the trace starts again and lets this function see it.
             trace.root.on_gradient([inputs[place] for place in contents.differentiated])

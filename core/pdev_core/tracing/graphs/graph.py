@@ -21,13 +21,12 @@ from pdev_core.model.attributes import PerDevice
 from pdev_core.model.devices import HOST
 from pdev_core.model.op import COLLECTIVE, Attrs
 from pdev_core.model.program import Program, all_nodes
-from pdev_core.model.values import Spec, Value
+from pdev_core.model.values import Value
 from pdev_core.tracing.calls.cache import Call, TraceCache
 from pdev_core.tracing.calls.concrete import Concrete, tensor_like
 from pdev_core.tracing.graphs.abstract import AbstractTrace, abstract_spec
 from pdev_core.tracing.graphs.contents import Contents, Expected, callable_for
-from pdev_core.tracing.graphs.listing import listing
-from pdev_core.tracing.graphs.picture import graph_html
+from pdev_core.tracing.graphs.listing import graph_html, listing
 from pdev_core.tracing.python_state.signature import with_inputs
 
 
@@ -80,12 +79,9 @@ class Graph:
         device = max(used, key=lambda x: (x is not HOST, x._group.size), default=HOST)
         return peak_bytes(contents.program, contents.written, device)
 
-    def __str__(self) -> str:
+    def __repr__(self) -> str:
         contents = self._contents
         return listing(contents.name, contents.program, len(contents.expected), contents.written)
-
-    def __repr__(self) -> str:
-        return str(self)
 
     def _repr_html_(self) -> str:
         return graph_html(self._contents.name, self._contents.program, str(self))
@@ -94,13 +90,9 @@ class Graph:
 def _expected(x: Any, is_abstract: bool) -> Expected | None:
     if not isinstance(x, Value):
         return None
-    spec: Spec = x.spec
-    shapes = spec.shapes or (None,)
-    return Expected(
-        spec.dtype,
-        shapes[:1] if spec.replicated else shapes,
-        None if is_abstract else spec.replicated,
-    )
+    spec = x.spec
+    shapes, kind = spec.shapes or (None,), None if is_abstract else spec.replicated
+    return Expected(spec.dtype, shapes[:1] if spec.replicated else shapes, kind)
 
 
 def _fixed_size(program: Program, is_abstract: bool) -> int | None:
@@ -110,11 +102,8 @@ def _fixed_size(program: Program, is_abstract: bool) -> int | None:
     ]
     for node in all_nodes(program.nodes):
         constants = [x for x in node.inputs if type(x) is Value and not x.spec.replicated]
-        if (
-            constants
-            or find(node.attrs, PerDevice)
-            or (node.op.role == COLLECTIVE and not is_abstract)
-        ):
+        is_collective = node.op.role == COLLECTIVE and not is_abstract
+        if constants or is_collective or find(node.attrs, PerDevice):
             sizes.append(node.device._group.size)
     return max(sizes, default=None)
 

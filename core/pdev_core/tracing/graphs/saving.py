@@ -54,11 +54,8 @@ class _Writer:
 
     def op(self, op: Op) -> list[str]:
         name = op.name if find_op(op.name, op.role) is op else f"numpy.{op.name}"
-        if (
-            op.role == NOTE
-            or find_op(name, op.role) is not op
-            or (op.role == TRANSFER and op is not MOVE)
-        ):
+        changes_devices = op.role == TRANSFER and op is not MOVE
+        if op.role == NOTE or changes_devices or find_op(name, op.role) is not op:
             raise CheckpointError(
                 f"a saved graph holds only built-in ops on one device, and {op.name} is not one. "
                 "Write it in NumPy's functions, or do it outside the saved function."

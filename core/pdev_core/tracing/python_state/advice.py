@@ -32,10 +32,6 @@ def _in_words(x: Any) -> str:
     return repr(x)[:60] if isinstance(x, (int, str, np.generic)) else f"another {type(x).__name__}"
 
 
-def _scan_one(x: Any, key: list[Any], inputs: list[Any]) -> None:
-    scan_named([x], key, inputs)
-
-
 def describe(
     fn: Callable[..., Any], args: Any, kwargs: Attrs, named: dict[str, Any]
 ) -> Description:
@@ -43,14 +39,14 @@ def describe(
         arguments = inspect.signature(fn, follow_wrapped=False).bind(*args, **kwargs).arguments
     except ValueError:  # it has no signature
         arguments = {"*args": args, **kwargs}
-    parts = [(f"argument {name!r}", x, scan) for name, x in arguments.items()]
-    parts += [(repr(name), x, _scan_one) for name, x in named.items()]
-    described = {}
-    for label, x, scanner in parts:
+
+    def described(scanner: Callable[..., None], x: Any) -> tuple[Any, str]:
         key: list[Any] = []
-        scanner(x, key, [])
-        described[label] = key, _in_words(x)
-    return described
+        scanner([x], key, [])
+        return key, _in_words(x)
+
+    found = {f"argument {name!r}": described(scan, x) for name, x in arguments.items()}
+    return found | {repr(name): described(scan_named, x) for name, x in named.items()}
 
 
 class Retracing:

@@ -62,16 +62,13 @@ def apply_edits(arguments: Any, edits: Sequence[Edit]) -> None:
 
 def known_by_identity(arguments: Any, places: dict[Path, Found]) -> set[int]:
     """The ids of the variables that a function might compare, or look up as `slots[id(v)]`."""
-    keys = [key for _, x, _ in containers_in(arguments) if isinstance(x, dict) for key in x]
+    nodes = [x for _, x, _ in containers_in(arguments)]
+    keys = [key for x in nodes if isinstance(x, dict) for key in x]
     keys += [path[-1][1] for path in places if path[-1][0] is item]
     numbers = {key for key in keys if type(key) is int}
-    held = [
-        x for x in (*keys, *[found.value for found in places.values()]) if isinstance(x, Variable)
-    ]
-    held += [
-        x for _, x, _ in containers_in(arguments) if id(x) in numbers and isinstance(x, Variable)
-    ]
-    return {*[id(local_of(x)) for x in held], *numbers}
+    held = [*keys, *[found.value for found in places.values()]]
+    held += [x for x in nodes if id(x) in numbers]
+    return numbers | {id(local_of(x)) for x in held if isinstance(x, Variable)}
 
 
 @contextmanager

@@ -19,15 +19,9 @@ class ShapeTrace(Trace):
         return trials.resolve(self, value)
 
     def evaluate(self, value: Traced) -> Value:
-        found, pending = {}, [value]
-        while pending:
-            node = self.maker_of(pending.pop())
-            if node is None or node.op.role not in (COMPUTE, TRANSFER, *WRITES):
-                raise self.no_data_error()
-            if node.outputs[0].id not in found:
-                found[node.outputs[0].id] = node
-                pending += [x for x in node.inputs if type(x) is Traced]
-        nodes = [found[id] for id in sorted(found)]
+        nodes = self.nodes_behind(value, lambda x: type(x) is Traced)
+        if any(node.op.role not in (COMPUTE, TRANSFER, *WRITES) for node in nodes):
+            raise self.no_data_error()
         floats = [x for x in free_names(nodes, ()) if type(x) is Scalar]
         if not floats:  # Only a float makes a tensor out of code that the user wrote for NumPy.
             raise self.no_data_error()

@@ -9,18 +9,19 @@ from __future__ import annotations
 import functools
 import warnings
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from pdev_core.base.arrays import Array, DType, Shape
 from pdev_core.base.errors import TraceError
+from pdev_core.base.sites import NO_SITE
 from pdev_core.base.trees import flatten, leaves_of, unflatten
 from pdev_core.eager.placement import MOVE
 from pdev_core.eager.results import as_result_array
 from pdev_core.eager.transfer.download import resolve as resolve_any
 from pdev_core.model.attributes import localize
-from pdev_core.model.devices import Device
+from pdev_core.model.devices import HOST, Device
 from pdev_core.model.op import COLLECTIVE, COMPUTE, REPLACE, TRANSFER, WRITE, Attrs, Op, Operands
 from pdev_core.model.program import Node, subprograms
 from pdev_core.model.scalars import Scalar
@@ -28,15 +29,6 @@ from pdev_core.model.values import Traced, Value, spec_of
 from pdev_core.tracing.capture.trace import Trace, depends_on_data
 
 _TRIALS = 3
-
-
-class _Call(NamedTuple):
-    """As much of a node as a trial needs."""
-
-    op: Op
-    inputs: Sequence[Any]
-    outputs: Sequence[Any]
-    attrs: Attrs
 
 
 def _shape_on(value: Value, rank: int) -> Shape:
@@ -67,7 +59,7 @@ def _run(op: Op, arrays: list[Any], attrs: Attrs) -> list[Any]:
     return list(result) if op.results else [result]
 
 
-def _tried(calls: Sequence[_Call | Node], rank: int) -> list[list[Any]]:
+def _tried(calls: Sequence[Node], rank: int) -> list[list[Any]]:
     """The last call's results in each trial. A kernel may refuse zeros, or noise."""
     rng, found, problem = np.random.default_rng(0), [], None
     for trial in range(_TRIALS):
@@ -92,7 +84,7 @@ def _tried(calls: Sequence[_Call | Node], rank: int) -> list[list[Any]]:
 
 
 def results(op: Op, operands: Operands, attrs: Attrs, rank: int) -> list[list[Any]]:
-    return _tried([_Call(op, operands, (), attrs)], rank)
+    return _tried([Node(op, HOST, list(operands), [], attrs, NO_SITE)], rank)
 
 
 def merged(shapes: Sequence[Any]) -> Any:
@@ -121,16 +113,7 @@ def _infer_again(trace: Trace, node: Node) -> None:
 
 def _open_makers(trace: Trace, value: Traced) -> list[Node]:
     """The nodes that lead to `value` from values with known shapes, and that no rule settles."""
-    found: dict[int, Node] = {}
-    pending = [value]
-    while pending:
-        node = trace.maker_of(pending.pop())
-        if node is None:
-            raise trace.no_data_error()
-        if node.outputs[0].id not in found:
-            found[node.outputs[0].id] = node
-            pending += filter(_is_open, node.inputs)
-    nodes = [found[id] for id in sorted(found)]
+    nodes = trace.nodes_behind(value, _is_open)
     for node in nodes:
         _infer_again(trace, node)
     needed, kept = {value.id}, []
