@@ -39,9 +39,9 @@ from pdev_core.tracing.python_state.rebinding import (
 )
 from pdev_core.tracing.python_state.signature import (
     FLOATS,
-    as_tensor,
     is_input,
     objects_in,
+    on_host,
     scan,
     scan_named,
     with_inputs,
@@ -64,8 +64,7 @@ class Call:
         if function._takes_objects:
             self.roots += objects_in((args, kwargs))
         current = scope.get()
-        modes = error_modes()
-        key: list[Any] = [current and current.device._serial, modes, len(args)]
+        key: list[Any] = [current and current.device._serial, error_modes(), len(args)]
         inputs: list[Any] = []
         for x in args:
             scan(x, key, inputs)
@@ -85,7 +84,7 @@ class Call:
                     key.append((same, place))
                     inputs[place] = inputs[same]
                 elif not isinstance(x, Tensor):
-                    self.arrays[place], inputs[place] = x, as_tensor(x)
+                    self.arrays[place], inputs[place] = x, on_host(x)
         self.key, self.inputs = tuple(key), inputs
 
 
@@ -96,7 +95,7 @@ class TraceCache:
         self._name = getattr(fn, "__name__", type(fn).__name__)
         self._outer = OuterNames(fn)
         self._traces: dict[tuple[Any, ...], list[Concrete]] = {}
-        self._order: list[tuple[tuple[Any, ...], Concrete]] = []
+        self._order: list[tuple[Any, ...]] = []  # It has each trace's key, the oldest first.
         self._lock = threading.RLock()
         self._is_new = True
         self._has_left_tensors = False
@@ -156,16 +155,15 @@ class TraceCache:
     def _find(self, call: Call, may_run_eagerly: bool) -> tuple[Call, Concrete, Names]:
         """A trace that serves the call. A new one may take more inputs, and so another `Call`."""
         for concrete in self._traces.get(call.key, ()):
-            if (
-                concrete.guard.holds(call.roots)
-                and (names := concrete.admit(call.inputs)) is not None
-            ):
-                return call, concrete, names
+            if not concrete.guard.changes(call.roots, only_first=True):
+                names = concrete.admit(call.inputs)
+                if names is not None:
+                    return call, concrete, names
         with self._lock, handlers_outside(), recorded_by((), None), watchers.tracing(self._name):
             may_create_variables = may_run_eagerly and self._is_new
             self._is_new = self._is_new and not may_run_eagerly
             earlier = self._traces.get(call.key)
-            changed = list(earlier[0].guard.changes(call.roots)) if earlier else []
+            changed = earlier[0].guard.changes(call.roots) if earlier else []
             self._promoted.add(changed, call.roots)
 
             def new_trace() -> Trace:
@@ -273,10 +271,10 @@ class TraceCache:
 
     def _store(self, key: tuple[Any, ...], concrete: Concrete) -> None:
         self._traces.setdefault(key, []).insert(0, concrete)
-        self._order.append((key, concrete))
+        self._order.append(key)
         if len(self._order) > _MOST_TRACES:
-            key, oldest = self._order.pop(0)
-            self._traces[key] = [other for other in self._traces[key] if other is not oldest]
+            key = self._order.pop(0)
+            self._traces[key] = self._traces[key][:-1]  # Another thread may be reading the list.
             if not self._traces[key]:
                 del self._traces[key]
 

@@ -11,14 +11,14 @@ from pdev_core.compiler.stages import Executable
 from pdev_core.eager.aliasing.views import View, root_of
 from pdev_core.eager.aliasing.writes import overwrite
 from pdev_core.eager.global_array import ON_DEVICES, GlobalArray
-from pdev_core.eager.recording import read, recorded_by
+from pdev_core.eager.recording import recorded_by
 from pdev_core.eager.tensor import Tensor, wrap
 from pdev_core.eager.variable import Variable
 from pdev_core.model.program import Names, Program
 from pdev_core.model.scalars import Scalar
 from pdev_core.model.values import Value
 from pdev_core.tracing.calls.overlap import Aliased, aliased_places, shows_same_memory
-from pdev_core.tracing.capture.replay import replay
+from pdev_core.tracing.capture.replay import as_operands, replay
 from pdev_core.tracing.capture.templates import build_result, make_template
 from pdev_core.tracing.capture.trace import Capture, Trace, stored_value
 from pdev_core.tracing.python_state.surroundings import Guard
@@ -95,10 +95,12 @@ class Concrete:
         ]
         self._conditions += [shows_same_memory(place, given[place].tensor) for place in aliased]
         self._in_place = [place for place in finals if type(inputs[place].tensor) is not View]
+        # The signature says which inputs are views, so this holds for every call.
+        self._takes_views = any(type(x) is Capture and type(x.tensor) is View for x in given)
         self._captured_ids = set(map(id, self.captured))
         self.reached = set(trace.captures)  # The ids of those, and of the arguments among them.
-        self.keeps: Any = None  # whatever its signature knows by id
-        self.rebinds = False  # whether its result comes with the names and items to rebind
+        self.keeps: Any = None  # It keeps alive the objects that its signature knows by id.
+        self.rebinds = False  # If so, its result comes with the names and items to rebind.
         self.may_keep_state = False
         self.guard = Guard({})
         trace.release()
@@ -121,9 +123,7 @@ class Concrete:
         for device in self._devices:
             if device._closed:
                 return None
-        may_overlap = View in map(type, inputs) or not self._captured_ids.isdisjoint(
-            map(id, inputs)
-        )
+        may_overlap = self._takes_views or not self._captured_ids.isdisjoint(map(id, inputs))
         if may_overlap and self._newly_aliased(inputs, self.captured):
             return None
         return self.executable.admit(inputs)
@@ -151,7 +151,7 @@ class Concrete:
 
     def replay(self, inputs: list[Any]) -> Any:
         inputs = inputs + self.captured
-        outputs = replay(self.program, [read(x) if isinstance(x, Tensor) else x for x in inputs])
+        outputs = replay(self.program, as_operands(inputs))
         return finish_call(self.template, self.written, outputs, inputs)
 
 

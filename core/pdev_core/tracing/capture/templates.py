@@ -55,8 +55,6 @@ def _filled(made: Sequence[Any], inputs: Sequence[Any], part: Any) -> Any:
 
 
 def build_result(template: Any, outputs: Sequence[Any], inputs: Sequence[Any]) -> Any:
-    if template is None:
-        return None
     made = [wrap(x) if hasattr(x, "spec") else x for x in outputs]
     if type(template) is Slot:
         return made[template.index]

@@ -11,6 +11,7 @@ import collections
 import dataclasses
 import enum
 import functools
+import operator
 import sys
 import sysconfig
 import threading
@@ -53,6 +54,11 @@ _MAPPINGS = (dict, collections.UserDict, collections.ChainMap, types.MappingProx
 _HIDDEN_DICTS: Any = (threading.local, *weakref.ProxyTypes)
 
 
+# The readers. A step's reader also tells what sort of place it leads to.
+
+element: Reader = operator.getitem
+
+
 def attribute(holder: Any, name: str) -> Any:
     return holder.__dict__.get(name, MISSING)
 
@@ -63,10 +69,6 @@ def slot(holder: Any, name: str) -> Any:
 
 def item(holder: Any, key: Any) -> Any:
     return holder.get(key, MISSING)
-
-
-def element(holder: Any, position: int) -> Any:
-    return holder[position]
 
 
 def global_name(function: Any, name: str) -> Any:

@@ -105,14 +105,11 @@ def with_inputs(x: Any, inputs: Iterator[Any]) -> Any:
     if children is None:
         return next(inputs) if _is_array(x) else x
     changed = {name: with_inputs(child, inputs) for name, child in children.items()}
-    return (
-        x
-        if all(changed[name] is children[name] for name in changed)
-        else containers.rebuild(x, changed)
-    )
+    is_same = all(changed[name] is children[name] for name in changed)
+    return x if is_same else containers.rebuild(x, changed)
 
 
-def as_tensor(array: Any) -> Tensor:
+def on_host(array: Any) -> Tensor:
     """A host array as an input. It is read now."""
     array = as_array(array)
     return wrap(host_value(np.array(array, array.dtype.newbyteorder("="))))
@@ -124,25 +121,24 @@ def is_plain(x: Any) -> bool:
 
 @functools.lru_cache(1024)
 def _is_known_by_identity(kind: Any) -> bool:
-    return not (
-        kind in _SIMPLE
-        or kind is tuple
-        or issubclass(kind, (*ON_DEVICES, float, complex, np.generic))
-    )
+    is_a_value = issubclass(kind, (*ON_DEVICES, float, complex, np.generic))
+    return not is_a_value and kind not in (int, str, bytes, tuple)
 
 
 def scan_named(named: Sequence[Any], key: list[Any], inputs: list[Any]) -> None:
     """The same for what global and closure names hold. A guard checks what lies deeper."""
     for x in named:
         kind: Any = type(x)
-        if _is_known_by_identity(kind):
+        if kind is Tensor or kind is float:  # The commonest inputs skip the tests below.
+            scan(x, key, inputs)
+        elif _is_known_by_identity(kind):
             key.append(id(x))
-        elif type(x) is tuple:
+        elif kind is tuple:
             key.append(repr(x) if all(map(is_plain, x)) else id(x))
         elif is_input(x):
             scan(x, key, inputs)
         else:
-            key += type(x), repr(x)
+            key += kind, repr(x)
 
 
 def holds_traced(x: Any) -> bool:

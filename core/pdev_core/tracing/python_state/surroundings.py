@@ -29,6 +29,9 @@ from pdev_core.tracing.python_state.places import (
 from pdev_core.tracing.python_state.rebinding import containers_in, edits_since
 from pdev_core.tracing.python_state.signature import holds_traced, is_input, is_plain
 
+_LOST = object()  # It stands for a place that has changed, or that cannot be read.
+_UNREADABLE = (LookupError, TypeError, AttributeError, ValueError)
+
 
 def _is_same(now: Any, then: Any) -> bool:
     if now is then or type(now) is not type(then):
@@ -67,40 +70,37 @@ class Guard:
         self._paths, self._constant_roots = list(places), constant_roots
         self._dead: list[Any] = []  # An object that has died may have left its id to another.
         self._watched = []
-        self._steps: list[tuple[bool, Any, Reader, Any, int, Any]] = []
+        self._steps: list[tuple[int, Reader, Any, int, Any]] = []
         numbers = {path: number for number, path in enumerate(places)}
         parents = {path[:-1] for path in places}
-        for path, (_, x) in places.items():
+        for number, (path, (_, x)) in enumerate(places.items()):
             then = MISSING if path in parents and not _is_plain_tuple(x) else x
             if not isinstance(x, (*ON_DEVICES, type)):
                 with suppress(TypeError):
                     self._watched.append(weakref.ref(x, self._dead.append))
                     then = MISSING
-            (read, key), parent = path[-1], numbers.get(path[:-1], path[0])
-            self._steps.append((path[:-1] not in numbers, parent, read, key, id(x), then))
+            # `changes` appends what it reads to the roots, and counts back to a holder it has read.
+            holder = numbers[path[:-1]] - number if path[:-1] in numbers else path[0]
+            read, key = path[-1]
+            self._steps.append((holder, read, key, id(x), then))
 
-    def changes(self, roots: Sequence[Any]) -> Iterator[Path]:
+    def changes(self, roots: Sequence[Any], only_first: bool = False) -> list[Path]:
         """The places that differ, but not those below them."""
-        roots, found = [*roots, *self._constant_roots], list[Any]()
-        for is_first, parent, read, key, identity, then in self._steps:
-            holder = roots[parent] if is_first else found[parent]
+        found, changed = [*roots, *self._constant_roots], []
+        first = len(found)
+        for holder, read, key, identity, then in self._steps:
             try:
-                x = read(holder, key)
-            except (LookupError, TypeError, AttributeError, ValueError):
+                x = read(found[holder], key)
+            except _UNREADABLE:
                 x = _LOST
             if id(x) != identity and (then is MISSING or not _is_same(x, then)):
-                if holder is not _LOST:
-                    yield self._paths[len(found)]
+                if found[holder] is not _LOST:
+                    changed.append(self._paths[len(found) - first])
+                if only_first:
+                    break
                 x = _LOST
             found.append(x)
-        if self._dead:
-            yield (0,)
-
-    def holds(self, roots: Sequence[Any]) -> bool:
-        return not self._steps or next(self.changes(roots), None) is None
-
-
-_LOST = object()
+        return [*changed, (0,)] if self._dead else changed
 
 
 def _is_plain_tuple(x: Any) -> bool:
@@ -111,7 +111,7 @@ def _follow(roots: Sequence[Any], path: Path) -> Found:
     try:
         holder = functools.reduce(lambda x, step: step[0](x, step[1]), path[1:-1], roots[path[0]])
         return Found(holder, path[-1][0](holder, path[-1][1]))
-    except (LookupError, TypeError, AttributeError, ValueError):
+    except _UNREADABLE:
         return Found(None, MISSING)
 
 
@@ -140,11 +140,10 @@ class Promoted:
         places = {path: _follow(roots, path) for path in self.paths}
         return {path: found for path, found in places.items() if _can_be_input(path, found)}
 
-    def add(self, paths: Sequence[Path], roots: Sequence[Any]) -> bool:
+    def add(self, paths: Sequence[Path], roots: Sequence[Any]) -> None:
         known = {*self.paths, *self._demoted}
         new = [x for x in paths if x[1:] and x not in known and _can_be_input(x, _follow(roots, x))]
         self.paths = [x for x in self.paths if not any(x[: len(y)] == y for y in new)] + new
-        return bool(new)
 
     def demote(self, paths: Collection[Path]) -> None:
         self._demoted.update(paths)
