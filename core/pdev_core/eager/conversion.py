@@ -70,11 +70,8 @@ def asarray(
 
 
 def _as_global(x: GlobalArray, dtype: Any, device: Where, copy: bool | None) -> Any:
-    moved = (
-        x
-        if device is None or default_device(device) == x.device
-        else x.to_device(default_device(device))
-    )
+    target = x.device if device is None else default_device(device)
+    moved = x if target == x.device else x.to_device(target)
     result = moved.astype(x.dtype if dtype is None else dtype, copy=bool(copy) and moved is x)
     if copy is False and result is not x:
         raise ValueError(f"a global array of {x.dtype} on {x.device} must be copied for that")

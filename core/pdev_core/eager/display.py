@@ -6,6 +6,7 @@ import math
 import pickle
 import textwrap
 import traceback
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -71,12 +72,12 @@ def _summary(array: Array, shipped_options: bytes) -> _Part:
 _SUMMARY = plain_code("repr", REQUEST, _summary, spans.TRANSFER)
 
 
-def _error_text(error: Exception) -> str:
+def error_text(error: Exception) -> str:
     return "".join(traceback.format_exception_only(error)).rstrip()
 
 
-def _look(value: Value, options: Attrs, is_a_wait: bool) -> str | list[_Part | Failure]:
-    """Each device's part, or why there are none. A wait raises a failure that is still news."""
+def _summaries(value: Value, options: Attrs, is_a_wait: bool) -> str | list[_Part | Failure]:
+    """Each device's part, or why there are none. A wait raises any failure not yet raised."""
     shipped = ship(options)  # a formatter may be a lambda
     if isinstance(value, HostValue):
         return [_summary(value.box[0], shipped)]
@@ -86,7 +87,7 @@ def _look(value: Value, options: Attrs, is_a_wait: bool) -> str | list[_Part | F
         timeout = value.device._options.timeout
         parts = controller.ask(group, _SUMMARY, [value.id, (shipped,)], timeout)
     except (DeviceLostError, ClusterError) as error:
-        return _error_text(error)
+        return error_text(error)
     if is_a_wait:
         _has_raised[:] = [value.id] if ipython_shell() else []
         controller.check(group.workers)
@@ -117,14 +118,15 @@ def _dtype(value: Value, parts: str | list[_Part | Failure]) -> str:
     return str(value.spec.dtype or (known[0] if known else "of unknown dtype"))
 
 
-def _span(names: tuple[str, ...]) -> str:
-    return ", ".join(names if len(names) <= _MOST_CARDS else (*names[:2], "...", names[-1]))
+def abridged(texts: Sequence[str]) -> Sequence[str]:
+    """One text for each device, or only the ends if there are many."""
+    return texts if len(texts) <= _MOST_CARDS else [*texts[:2], "...", texts[-1]]
 
 
 def _labelled(value: Value, parts: list[_Part | Failure]) -> list[tuple[str, _Part | Failure]]:
     names = value.spec.group.names
     if value.spec.replicated and len(set(map(type, parts))) == 1:
-        return [(_span(names), parts[0])]
+        return [(", ".join(abridged(names)), parts[0])]
     return list(zip(names, parts))
 
 
@@ -137,13 +139,13 @@ def _is_partial(value: Value, parts: list[_Part | Failure]) -> bool:
 def describe(value: Value, title: str) -> str:
     if text := _without_data(value, title):
         return f"<{text}>"
-    parts = _look(value, _print_options(), True)
+    parts = _summaries(value, _print_options(), True)
     lines = [f"<{title} {_kind(value)} {_dtype(value, parts)}"]
     if isinstance(parts, str):
         return f"{lines[0]}, which cannot be read. {parts}>"
     for name, part in _labelled(value, parts):
         if isinstance(part, Failure):
-            label, text = "failed", _error_text(part.exception())
+            label, text = "failed", error_text(part.exception())
         else:
             label, text = str(part.shape), part.text
         text = "\n" + textwrap.indent(text, "    ") if "\n" in text else " " + text
@@ -164,7 +166,7 @@ def _card(name: str, part: _Part | Failure) -> markup.Html:
     title = element("b", "", name)
     if isinstance(part, Failure):
         failed = markup.badge("failed", markup.RED)
-        return markup.card([title, " ", failed], _message(_error_text(part.exception())))
+        return markup.card([title, " ", failed], _message(error_text(part.exception())))
     size = markup.muted(size_text(part.nbytes))
     return markup.card([title, f" {part.shape} ", size], markup.preformatted(part.text))
 
@@ -176,7 +178,7 @@ def as_html(value: Value, title: str) -> str | None:
         return markup.page(_message(text))
     options = _print_options()
     options.update({key: min(options[key], most) for key, most in _CARD_OPTIONS.items()})
-    parts, group = _look(value, options, False), value.spec.group
+    parts, group = _summaries(value, options, False), value.spec.group
     kind = markup.badge(_kind(value), markup.GREEN if value.spec.replicated else markup.BLUE)
     details: list[object] = [kind, _dtype(value, parts)]
     if isinstance(parts, str):

@@ -19,7 +19,7 @@ import numpy as np
 from pdev_core.base import trees
 from pdev_core.base.arrays import Array, DType, Shape, stand_in
 from pdev_core.base.errors import TraceError
-from pdev_core.eager.methods import ArrayMethods
+from pdev_core.eager.methods import ArrayMethods, VariableMethods
 from pdev_core.eager.recording import active_logs
 from pdev_core.eager.tensor import Tensor
 from pdev_core.eager.transfer.download import fetch
@@ -77,7 +77,7 @@ class GlobalRules:
     distribute: Callable[[Any, Device, Any, Any], Any]
     part_of: Callable[[Any, Layout, Device], Tensor]  # Any array, cut in that way.
     in_layout: Callable[[GlobalArray, Layout], GlobalArray]  # A live view.
-    gathered: Callable[[Any, str], Any]  # A live, replicated view. It takes who needs it.
+    gathered: Callable[[Any, str], Any]  # A live, replicated view. The name is for a warning.
     as_text: Callable[[GlobalArray], str]
     as_html: Callable[[GlobalArray], str]
 
@@ -92,10 +92,9 @@ class GlobalArray(ArrayMethods):
     _origin: Any  # For a slice, what it was cut from, so that it can be cut anew from a halo.
     _halos: weakref.WeakValueDictionary[Any, Tensor] | None
     _kept: Tensor  # The halo that a slice was last cut from, for its siblings to share.
-    _cut: Hashable  # Arrays whose lengths are not known have equal ones if this is equal.
+    _cut: Hashable  # In a trace, arrays with equal keys have equal lengths, even unknown ones.
     _rules: ClassVar[GlobalRules]
     _stays_on_devices = True
-    __pandas_priority__ = 5000
     __hash__ = None  # type: ignore[assignment]
 
     def __init__(self) -> None:
@@ -174,10 +173,6 @@ class GlobalArray(ArrayMethods):
         return math.prod(self._known_shape())
 
     @property
-    def itemsize(self) -> int:
-        return self.dtype.itemsize
-
-    @property
     def nbytes(self) -> int:
         return self.size * self.itemsize
 
@@ -201,10 +196,6 @@ class GlobalArray(ArrayMethods):
         """The whole array, on the host."""
         whole: Array = fetch(self._value, functools.partial(np.concatenate, axis=self._split))
         return whole
-
-    def to_numpy(self) -> Array:
-        """`numpy()`, under the name by which matplotlib and pandas look for it."""
-        return self._converted()
 
     def _converted(self) -> Array:
         array = self.numpy()
@@ -234,19 +225,6 @@ class GlobalArray(ArrayMethods):
     def _repr_html_(self) -> str:
         return self._rules.as_html(self)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Tensor._api.unpickle, (self.numpy(),)
-
-    def __copy__(self) -> Self:
-        return self.copy("K")
-
-    def __deepcopy__(self, memo: Any) -> Self:
-        return self.__copy__()
-
-    @property
-    def _data(self) -> None:
-        return self._local._data
-
     def __array_namespace__(self, /, *, api_version: str | None = None) -> ModuleType:
         return self._local.__array_namespace__(api_version=api_version)
 
@@ -255,11 +233,8 @@ class GlobalArray(ArrayMethods):
             raise BufferError("a global array lies on its devices, so sharing it takes a copy")
         return self.numpy().__dlpack__(**options)
 
-    def __dlpack_device__(self, /) -> tuple[int, int]:
-        return self._local.__dlpack_device__()
 
-
-class GlobalVariable(GlobalArray):
+class GlobalVariable(GlobalArray, VariableMethods):
     """What `pdev.Variable` makes of a global array. Its parts are a per-device variable."""
 
     __slots__ = ()
@@ -281,14 +256,6 @@ class GlobalVariable(GlobalArray):
                 f"a variable of shape {self.shape} cannot take a value of shape {np.shape(value)}"
             )
         np.copyto(self, value)  # type: ignore[arg-type]
-        return self
-
-    def assign_add(self, value: Any) -> Self:
-        self.__iadd__(value)
-        return self
-
-    def assign_sub(self, value: Any) -> Self:
-        self.__isub__(value)
         return self
 
     def __copy__(self) -> Self:

@@ -1,4 +1,4 @@
-"""The operators and methods of `ndarray`, for a class whose work is done by the layers above."""
+"""The operators and methods that tensors and global arrays share. Higher layers do the work."""
 
 from __future__ import annotations
 
@@ -30,6 +30,7 @@ class ArrayApi:
     astype: Callable[[Any, DType, str, str], Any]
     view: Callable[[Any, DType], Any]
     byteswap: Callable[[Any, bool], Any]
+    unpickle: Callable[[Array], Any]
 
 
 def _declines(other: Any) -> bool:
@@ -39,16 +40,23 @@ def _declines(other: Any) -> bool:
     return not (is_array_like(other) or isinstance(other, (list, tuple)))
 
 
-def _operators(ufunc: np.ufunc) -> tuple[Binary, Binary, Binary]:
-    """An operator's plain, reflected and in-place methods."""
-
-    def plain(self: ArrayMethods, other: Any) -> Any:
+def _binary(ufunc: np.ufunc) -> Binary:
+    def method(self: ArrayMethods, other: Any) -> Any:
         try:
             return self._api.operators[ufunc](self, other)
         except TypeError:
             if _declines(other):
                 return NotImplemented
-            raise
+            if ufunc not in (np.equal, np.not_equal):
+                raise
+        # Unlike their ufuncs, `==` and `!=` also compare what has nothing in common.
+        return self._api.compare(ufunc, self, other)
+
+    return method
+
+
+def _operators(ufunc: np.ufunc) -> tuple[Binary, Binary, Binary]:
+    """An operator's plain, reflected and in-place methods."""
 
     def reflected(self: ArrayMethods, other: Any) -> Any:
         return self._api.operators[ufunc](other, self)
@@ -56,21 +64,7 @@ def _operators(ufunc: np.ufunc) -> tuple[Binary, Binary, Binary]:
     def in_place(self: ArrayMethods, other: Any) -> Any:
         return self._api.in_place(ufunc, self, other)
 
-    return plain, reflected, in_place
-
-
-def _equality(ufunc: np.ufunc) -> Binary:
-    """`==` or `!=`. Unlike their ufuncs, they also compare what has nothing in common."""
-
-    def method(self: ArrayMethods, other: Any) -> Any:
-        try:
-            return self._api.operators[ufunc](self, other)
-        except TypeError:
-            if _declines(other):
-                return NotImplemented
-        return self._api.compare(ufunc, self, other)
-
-    return method
+    return _binary(ufunc), reflected, in_place
 
 
 def _unary(ufunc: np.ufunc) -> Callable[[Any], Any]:
@@ -118,8 +112,9 @@ def _absent(advice: str) -> Any:
 class ArrayMethods:
     __slots__ = ()
     _api: ClassVar[ArrayApi]
+    __pandas_priority__ = 5000  # so that `frame + t` comes here, and does not read `t`
 
-    # A class provides these.
+    # A subclass provides these.
 
     @property
     def dtype(self) -> DType:
@@ -133,10 +128,21 @@ class ArrayMethods:
         raise NotImplementedError
 
     def _converted(self) -> Array:
+        """`numpy()`, for a conversion that the user may not know of. Tapes are told of it."""
         raise NotImplementedError
 
     def __len__(self) -> int:
         raise NotImplementedError
+
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
+
+    # Reading and copying
+
+    def to_numpy(self) -> Array:
+        """`numpy()`, under the name by which matplotlib and pandas look for it."""
+        return self._converted()
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if copy is False:
@@ -152,6 +158,27 @@ class ArrayMethods:
 
     def tolist(self) -> Any:
         return self._converted().tolist()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._api.unpickle, (self.numpy(),)
+
+    def __copy__(self) -> Self:
+        return self.copy("K")
+
+    def __deepcopy__(self, memo: Any) -> Self:
+        return self.__copy__()
+
+    @property
+    def _data(self) -> None:
+        """`numpy.ma` does not dispatch. It looks here before it would read a tensor to the host."""
+        raise TypeError(
+            "tensors do not mix with masked arrays. Use a.filled(value), or np.where with a mask."
+        )
+
+    def __dlpack_device__(self, /) -> tuple[int, int]:
+        return 1, 0  # DLPack's device type for a CPU, and its number.
+
+    # NumPy's functions
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
         return self._api.call_ufunc(ufunc, method, inputs, kwargs)
@@ -201,12 +228,12 @@ class ArrayMethods:
     __lshift__, __rlshift__, __ilshift__ = _operators(np.left_shift)
     __rshift__, __rrshift__, __irshift__ = _operators(np.right_shift)
     __divmod__, __rdivmod__ = _operators(np.divmod)[:2]
-    __lt__ = _operators(np.less)[0]
-    __le__ = _operators(np.less_equal)[0]
-    __gt__ = _operators(np.greater)[0]
-    __ge__ = _operators(np.greater_equal)[0]
-    __eq__ = _equality(np.equal)
-    __ne__ = _equality(np.not_equal)
+    __lt__ = _binary(np.less)
+    __le__ = _binary(np.less_equal)
+    __gt__ = _binary(np.greater)
+    __ge__ = _binary(np.greater_equal)
+    __eq__ = _binary(np.equal)
+    __ne__ = _binary(np.not_equal)
     __neg__ = _unary(np.negative)
     __pos__ = _unary(np.positive)
     __abs__ = _unary(np.absolute)
@@ -323,3 +350,17 @@ class ArrayMethods:
         if dtype is None:
             return self[...]
         return self._api.view(self, check_dtype(np.dtype(dtype)))
+
+
+class VariableMethods(ArrayMethods):
+    """What a variable has besides, whether it is a tensor or a global array."""
+
+    __slots__ = ()
+
+    def assign_add(self, value: Any) -> Self:
+        self.__iadd__(value)
+        return self
+
+    def assign_sub(self, value: Any) -> Self:
+        self.__isub__(value)
+        return self

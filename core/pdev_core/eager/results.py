@@ -43,7 +43,8 @@ class Handle:
 
     __slots__ = ("_value",)
 
-    _value: Value
+    def __init__(self, value: Value) -> None:
+        self._value = value
 
     @property
     def device(self) -> Device:
@@ -53,16 +54,10 @@ class Handle:
         self.device._check_open()
         value = new_value(self.device, self._value.spec)
         submit(self.device, _COPY, value.id, [self._value.id], _SECONDS)
-        return _handle(value)
+        return Handle(value)
 
     def __repr__(self) -> str:
         return f"<Handle to an object on each device of {self.device}>"
-
-
-def _handle(value: Value) -> Handle:
-    handle = Handle()
-    handle._value = value
-    return handle
 
 
 def _object_spec(device: Device, replicated: bool) -> Spec:
@@ -90,7 +85,7 @@ def upload_objects(device: Device, objects: Sequence[Any], replicated: bool) -> 
     shipped = upload(device, pickles, pickles[0].dtype, replicated)
     value = new_value(device, _object_spec(device, replicated))
     submit(device, _LOAD, value.id, [(callers_imports()[:],), shipped.id], _SECONDS)
-    return _handle(value)
+    return Handle(value)
 
 
 def fetch_objects(handle: Handle) -> list[Any]:
@@ -184,12 +179,12 @@ def open_box(box: Value, replies: Sequence[bytes | None], replicated: bool) -> A
             shapes = tuple(shape for _, shape, _ in leaves)
             spec = spec_of(device._group, replicated, dtype, shapes, leaves[0][2])
         value = queue(_TAKE, spec, tuple(slot.index for slot in slots), dtype)
-        return _handle(value) if dtype is None else wrap(value)
+        return Handle(value) if dtype is None else wrap(value)
 
     try:
         tree_map(lambda *slots: None, *skeletons)
     except StructureError:
-        return _handle(queue(_WHOLE, _object_spec(device, replicated)))
+        return Handle(queue(_WHOLE, _object_spec(device, replicated)))
     return tree_map(take, *skeletons)
 
 

@@ -137,11 +137,8 @@ def infer(op: Op, group: Group, operands: Operands, attrs: Attrs) -> Inferred:
             if op.shares == "never":
                 nbytes = max(map(math.prod, shapes)) * dtype.itemsize
                 memory = pool.memory_of(group) or machine.total_memory()
-                may_fuse = (
-                    op.form.kind is Kind.ELEMENTWISE
-                    and fuses_on(group)
-                    and _are_fusible(specs[-1:])
-                )
+                is_elementwise = op.form.kind is Kind.ELEMENTWISE
+                may_fuse = is_elementwise and _are_fusible(specs[-1:], group)
                 if not may_fuse or nbytes > _MOST_UNSTORED * memory:
                     machine.check_allocation(nbytes, f"{op.name} of shape {max(shapes)}", memory)
         elements = 0 if op.shares == "always" else elements + sum(spec.size for spec in specs)
@@ -153,8 +150,8 @@ def fuses_on(group: Group) -> bool:
     return is_on_cpus and os.environ.get("PDEV_COMPILE") != "0"
 
 
-def _are_fusible(specs: Sequence[Spec]) -> bool:
-    return all(
+def _are_fusible(specs: Sequence[Spec], group: Group) -> bool:
+    return fuses_on(group) and all(
         x.dtype is not None
         and x.dtype.char in FUSED_DTYPES
         and x.shapes
@@ -168,9 +165,7 @@ def fused_size(op: Op, group: Group, operands: Operands, result: Spec) -> int | 
     by_form = op.is_fusible or op.form.kind in (Kind.ELEMENTWISE, Kind.REDUCTION, Kind.VIEW)
     is_one = op.role == COMPUTE and by_form and not op.results
     specs = [result, *[x.spec for x in operands if isinstance(x, Value)]]
-    if not (
-        (is_one or (op.role == WRITE and op.store)) and _are_fusible(specs) and fuses_on(group)
-    ):
+    if not (is_one or (op.role == WRITE and op.store)) or not _are_fusible(specs, group):
         return None
     if op.role == WRITE and op.form.kind is not Kind.ELEMENTWISE:
         specs = specs[2:]  # It may write only a small part of its target.
@@ -179,11 +174,15 @@ def fused_size(op: Op, group: Group, operands: Operands, result: Spec) -> int | 
 
 def has_large_halves(op: Op, group: Group, operands: Operands) -> bool:
     specs = [x.spec for x in operands] if op.halves else []
-    return any(x.size >= LARGE for x in specs) and _are_fusible(specs) and fuses_on(group)
+    return any(x.size >= LARGE for x in specs) and _are_fusible(specs, group)
 
 
 def _huge_operands(op: Op, operands: Operands, result: Spec, modes: Any) -> int | None:
-    """With none, the result is a broadcast that had better wait. An error cannot wait with it."""
+    """How many operands are nearly as large as a huge result, or None if it cannot be put off.
+
+    With none, the result is a broadcast that is best computed by what reads it. An op that may
+    raise is never put off.
+    """
     may_fail = op.kernel is np.power and result.dtype is not None and result.dtype.kind in "iu"
     if result.size < _HUGE or may_fail or any(mode == "raise" for _, mode in modes or ()):
         return None
@@ -192,6 +191,7 @@ def _huge_operands(op: Op, operands: Operands, result: Spec, modes: Any) -> int 
 
 def make_step(op: Op, group: Group, operands: Operands, attrs: Attrs, key: tuple[Any, ...]) -> Step:
     """`key` is the op, its pickled attributes, the error modes, and each operand's spec or type."""
+    pickled, modes = key[1:3]
     for x in operands:
         need_data(x)
     step = Step()
@@ -202,21 +202,13 @@ def make_step(op: Op, group: Group, operands: Operands, attrs: Attrs, key: tuple
     # As a power of two, so that ops of other shapes share codes.
     rough = size and 1 << size.bit_length() - 1
     huge = (
-        None if size is None or not step.spec else _huge_operands(op, operands, step.spec, key[2])
+        _huge_operands(op, operands, step.spec, modes) if step.spec and size is not None else None
     )
     quicker = step.spec and quicker_kernel(op, attrs, step.spec)
-    step.code = Code(
-        op.name,
-        op.role,
-        ship(quicker) if quicker else op.shipped,
-        key[1],
-        key[2],
-        activity,
-        True,
-        rough,
-        huge,
-        op.reach(attrs) if op.role == COLLECTIVE else 0,
-    ).encode()
+    kernel = ship(quicker) if quicker else op.shipped
+    reach = op.reach(attrs) if op.role == COLLECTIVE else 0
+    code = Code(op.name, op.role, kernel, pickled, modes, activity, True, rough, huge, reach)
+    step.code = code.encode()
     step.is_halved = has_large_halves(op, group, operands)
     pool.open(group)
     if op.prepare is not None:

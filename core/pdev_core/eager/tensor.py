@@ -21,7 +21,7 @@ ARRAY_API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class TensorApi(ArrayApi):
-    """With what a tensor asks of its devices."""
+    """What a tensor needs besides, to ask its devices for its shapes and data."""
 
     read: Callable[[Tensor], Value]
     resolve: Callable[[Value], tuple[DType, tuple[Shape, ...]]]
@@ -32,7 +32,6 @@ class TensorApi(ArrayApi):
     components: Callable[[Tensor], tuple[Tensor, ...]]
     to_device: Callable[[Tensor, str | Device], Tensor]
     to_dlpack: Callable[..., Any]
-    unpickle: Callable[[Array], Tensor]
 
 
 class Tensor(ArrayMethods):
@@ -43,10 +42,9 @@ class Tensor(ArrayMethods):
     _value: Value
     _views: list[weakref.ref[Tensor]] | None  # These hold a value derived from this one.
     _api: ClassVar[TensorApi]
-    _fixed_kind: ClassVar[bool] = False
-    _finds_own_value: Any = False  # in a trace, without a stand-in
-    _namespace: ClassVar[ModuleType]  # the public package, which says so as it loads
-    __pandas_priority__ = 5000  # so that `frame + t` comes here, and does not read `t`
+    _fixed_kind: ClassVar[bool] = False  # Whether it is a variable.
+    _finds_own_value: Any = False  # Whether `_value` consults the trace itself.
+    _namespace: ClassVar[ModuleType]  # The public package sets this to itself as it loads.
 
     def __init__(self) -> None:
         raise TypeError("make tensors with pdev.asarray, device.shard, device.pack and the like")
@@ -102,10 +100,6 @@ class Tensor(ArrayMethods):
         return sizes.pop() if len(sizes) == 1 else None
 
     @property
-    def itemsize(self) -> int:
-        return self.dtype.itemsize
-
-    @property
     def nbytes(self) -> int | None:
         size = self.size
         return None if size is None else size * self.itemsize
@@ -159,10 +153,6 @@ class Tensor(ArrayMethods):
         """The value of a replicated tensor, or of a per-device scalar on which all agree."""
         return self._api.single_value(self._value)
 
-    def to_numpy(self) -> Array:
-        """`numpy()`, under the name by which matplotlib and pandas look for it."""
-        return self._converted()
-
     def _converted(self) -> Array:
         return self._api.converted(self._value)
 
@@ -212,22 +202,6 @@ class Tensor(ArrayMethods):
     def _repr_html_(self) -> str | None:
         return self._api.as_html(self._value, "Variable" if self._fixed_kind else "Tensor")
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return self._api.unpickle, (self.numpy(),)
-
-    def __copy__(self) -> Tensor:
-        return self.copy()
-
-    def __deepcopy__(self, memo: Any) -> Tensor:
-        return self.__copy__()
-
-    @property
-    def _data(self) -> None:
-        """`numpy.ma` does not dispatch. It looks here before it would read a tensor to the host."""
-        raise TypeError(
-            "tensors do not mix with masked arrays. Use a.filled(value), or np.where with a mask."
-        )
-
     # The Array API's protocols
 
     def __array_namespace__(self, /, *, api_version: str | None = None) -> ModuleType:
@@ -249,9 +223,6 @@ class Tensor(ArrayMethods):
         return self._api.to_dlpack(
             self, copy, stream=stream, max_version=max_version, dl_device=dl_device
         )
-
-    def __dlpack_device__(self, /) -> tuple[int, int]:
-        return 1, 0  # DLPack's device type for a CPU, and its number.
 
 
 def wrap(value: Value) -> Tensor:

@@ -11,6 +11,7 @@ from pdev_core.eager.aliasing.writes import overwrite
 from pdev_core.eager.conversion import asarray
 from pdev_core.eager.devices import default_device
 from pdev_core.eager.global_array import GlobalArray, GlobalVariable, joined
+from pdev_core.eager.methods import VariableMethods
 from pdev_core.eager.moves import per_device
 from pdev_core.eager.placement import as_operand
 from pdev_core.eager.recording import active_trace, recording
@@ -27,7 +28,7 @@ class _AnyVariable(type):
         return issubclass(type(x), cls) or (cls is Variable and type(x) is GlobalVariable)
 
 
-class Variable(Tensor, metaclass=_AnyVariable):
+class Variable(Tensor, VariableMethods, metaclass=_AnyVariable):
     """A tensor with a fixed shape, dtype and kind, which tapes watch if it is trainable.
 
     It has the kind of `initial`, unless `replicated=False` makes one independent variable on each
@@ -98,14 +99,6 @@ class Variable(Tensor, metaclass=_AnyVariable):
                 f"a variable with shapes {own} cannot take a value with shapes {given}"
             )
         overwrite(self, value)
-        return self
-
-    def assign_add(self, value: Any) -> Self:
-        self.__iadd__(value)
-        return self
-
-    def assign_sub(self, value: Any) -> Self:
-        self.__isub__(value)
         return self
 
     def __copy__(self) -> Variable:
