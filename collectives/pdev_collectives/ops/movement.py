@@ -34,6 +34,7 @@ from pdev_core.eager.transfer.upload import upload
 from pdev_core.model import forms, primitives
 from pdev_core.model.attributes import per_rank
 from pdev_core.model.gradients import Joint
+from pdev_core.model.op import Op
 from pdev_core.model.values import Spec, is_bulky
 from pdev_core.ops.creation import zeros
 from pdev_core.runtime.worker import here
@@ -262,7 +263,7 @@ def all_to_all(t: Any, split_axis: int = 0, concat_axis: int = 0, sizes: Any = N
     return unflatten(skeleton, on_leaves(ALL_TO_ALL_SIZED, as_inputs([sizes, *leaves]), **axes))
 
 
-def sources_of(size: int, pairs: Pairs | None = None, offset: int = 0, wrap: bool = True) -> Any:
+def _sources_of(size: int, pairs: Pairs | None = None, offset: int = 0, wrap: bool = True) -> Any:
     """For each device, the one that sends to it, or None."""
     if pairs is None:
         pairs = tuple((i, (i + offset) % size if wrap else i + offset) for i in range(size))
@@ -275,8 +276,10 @@ def sources_of(size: int, pairs: Pairs | None = None, offset: int = 0, wrap: boo
     return sources
 
 
-def _send_to_targets(link: Transport, name: str, arrays: Sequence[Array], how: Any) -> list[Array]:
-    sources = sources_of(link.size, **how)
+def _permute(link: Transport, *arrays: Array, **how: Any) -> list[Array]:
+    """The kernel of `permute_devices`, which has `pairs`, and of `shift`."""
+    name = "permute_devices" if "pairs" in how else "shift"
+    sources = _sources_of(link.size, **how)
 
     def read(letters: list[Letter]) -> list[Array]:
         if sources[link.rank] is None:
@@ -287,23 +290,15 @@ def _send_to_targets(link: Transport, name: str, arrays: Sequence[Array], how: A
     return link.exchange(link.call(name, arrays, "shape", **how), letters, read)
 
 
-def _permute(link: Transport, *arrays: Array, pairs: Pairs) -> list[Array]:
-    return _send_to_targets(link, "permute_devices", arrays, {"pairs": pairs})
-
-
-def _shift(link: Transport, *arrays: Array, offset: int, wrap: bool) -> list[Array]:
-    return _send_to_targets(link, "shift", arrays, {"offset": offset, "wrap": wrap})
-
-
 def _permute_rule(spec: Spec, **how: Any) -> Outline:
     shapes, dtype = agreed("permute_devices", spec, "shape")
-    sources = enumerate(sources_of(len(shapes), **how))
+    sources = enumerate(_sources_of(len(shapes), **how))
     return tuple(shapes[rank if source is None else source] for rank, source in sources), dtype
 
 
 def _permute_gradient(g: Any, _x: Any, **how: Any) -> Any:
     targets: dict[int, list[int]] = {}
-    for target, source in enumerate(sources_of(count_of(g), **how)):
+    for target, source in enumerate(_sources_of(count_of(g), **how)):
         if source is not None:
             targets.setdefault(source, []).append(target)
     total = None
@@ -314,24 +309,15 @@ def _permute_gradient(g: Any, _x: Any, **how: Any) -> Any:
     return zeros(per_rank(_x.shapes), g.dtype) if total is None else total
 
 
-PERMUTE = declare(
-    "permute_devices",
-    _permute,
-    forms.OPAQUE,
-    _permute_rule,
-    False,
-    scalar=False,
-    gradient=each(_permute_gradient),
-)
-SHIFT = declare(
-    "shift",
-    _shift,
-    forms.OPAQUE,
-    _permute_rule,
-    False,
-    scalar=False,
-    gradient=each(_permute_gradient),
-)
+def _permutation(name: str) -> Op:
+    gradient = each(_permute_gradient)
+    return declare(
+        name, _permute, forms.OPAQUE, _permute_rule, False, scalar=False, gradient=gradient
+    )
+
+
+PERMUTE = _permutation("permute_devices")
+SHIFT = _permutation("shift")
 
 
 def permute_devices(t: Any, pairs: Iterable[Sequence[int]]) -> Any:

@@ -121,10 +121,8 @@ def _take_rows(
     link: Any, x: Array, *indices: Array, lengths: Lengths, axes: Sequence[int]
 ) -> list[Array]:
     owners, flat = _located(x, indices, lengths, axes)
-    result, start = (
-        np.empty((len(owners), *x.shape[len(flat) :]), x.dtype),
-        sum(lengths[: link.rank]),
-    )
+    result = np.empty((len(owners), *x.shape[len(flat) :]), x.dtype)
+    start = sum(lengths[: link.rank])
     ask_owners(link, owners, flat, lambda first, *rest: x[(first - start, *rest)], result)
     return [result.reshape(indices[0].shape + result.shape[1:])]
 
@@ -183,13 +181,18 @@ def _put_rows_gradient(
     return [rest, np.where(stayed, taken, 0), *nothing]
 
 
-def _indexing(name: str, kernel: Any, rule: Any, gradient: Any) -> Op:
-    op = declare(name, kernel, forms.OPAQUE, None, False, results=lambda _: 1, is_bucket=False)
-    op.rule, op.gradient = rule, Joint(gradient, exact=True)
+def declare_unbucketed(
+    name: str, kernel: Any, rule: Any, gradient: Any, results: int = 1, replicated: bool = False
+) -> Op:
+    """A collective whose inputs play different parts, so that its rule takes all of their specs."""
+    op = declare(
+        name, kernel, forms.OPAQUE, None, replicated, results=lambda _: results, is_bucket=False
+    )
+    op.rule, op.gradient = rule, Joint(gradient, exact=True) if gradient else (None,)
     return op
 
 
-TAKE_ROWS = _indexing("take_rows", _take_rows, _take_rows_rule, _take_rows_gradient)
-PUT_ROWS = _indexing(
+TAKE_ROWS = declare_unbucketed("take_rows", _take_rows, _take_rows_rule, _take_rows_gradient)
+PUT_ROWS = declare_unbucketed(
     "put_rows", _put_rows, lambda x, *_, **attrs: [(x.shapes, x.dtype)], _put_rows_gradient
 )

@@ -14,18 +14,16 @@ from typing import Any
 
 import numpy as np
 
-from pdev_collectives.ops.declaring import Outline, declare
-from pdev_collectives.ops.routing import PUT_ROWS, TAKE_ROWS, ask_owners
+from pdev_collectives.ops.declaring import Outline
+from pdev_collectives.ops.routing import PUT_ROWS, TAKE_ROWS, ask_owners, declare_unbucketed
 from pdev_collectives.transport.link import Letter
 from pdev_core.base.arrays import Array, split_lengths
 from pdev_core.eager.moves import own_rows
 from pdev_core.eager.placement import apply
-from pdev_core.model import forms
-from pdev_core.model.gradients import Joint
 from pdev_core.model.op import Op
 from pdev_core.model.values import Spec
 
-_CANDIDATES = 64  # From each device in a round, which narrows a search so many times.
+_CANDIDATES = 64  # Each device offers so many in a round, which narrows a search as many times.
 _SAMPLE = 1 << 15
 _ROUND_BYTES = 4 << 20
 _FEW_RANKS = 4  # For more, sorting is quicker than partitioning around each.
@@ -105,16 +103,13 @@ def _select(link: Any, x: Array, ranks: Array, windows: Sequence[Window]) -> tup
         offers = _from_all(link, *[x[some] for some in places])
         counts, values = [], []
         for column, (start, stop) in enumerate(searches.values()):
-            each = [
-                start
-                + x[start:stop].searchsorted(
-                    theirs[column], "left" if rank < link.rank else "right"
-                )
-                for rank, theirs in enumerate(offers)
-            ]
+            # Of equal elements, those of an earlier device come first.
+            sides: Any = ["left" if rank < link.rank else "right" for rank in range(link.size)]
+            offered = [theirs[column] for theirs in offers]
+            each = [start + x[start:stop].searchsorted(*pair) for pair in zip(offered, sides)]
             each[link.rank] = places[column]
             counts.append(np.concatenate(each))
-            values.append(np.concatenate([theirs[column] for theirs in offers]))
+            values.append(np.concatenate(offered))
         totals = np.split(_summed(link, np.concatenate(counts)), np.cumsum(list(map(len, counts))))
         for (i, (start, stop)), own, total, value in zip(
             list(searches.items()), counts, totals, values
@@ -191,7 +186,7 @@ def _argsort(link: Any, x: Array, *, lengths: tuple[int, ...]) -> list[Array]:
     return [order[x.argsort(stable=True)]]  # That sort merges the runs that it finds.
 
 
-def _evenly(x: Spec, dtype: Any, lengths: tuple[int, ...]) -> Outline:
+def _evenly(dtype: Any, lengths: tuple[int, ...]) -> Outline:
     return tuple((length,) for length in split_lengths(sum(lengths), len(lengths))), dtype
 
 
@@ -205,21 +200,15 @@ def _sort_gradient(gs: Any, _results: Any, inputs: Any, wanted: Any, *, lengths:
     return [_sent_back(gs[0], inputs[0], order, lengths)]
 
 
-def _collective(name: str, kernel: Any, rule: Any, count: int = 1, **properties: Any) -> Op:
-    is_one = properties.pop("replicated", False)
+def _collective(name: str, kernel: Any, rule: Any, gradient: Any = None, **options: Any) -> Op:
     kernel.runs_on_host = True  # It sorts in place, which the Array API cannot.
-    op = declare(name, kernel, forms.OPAQUE, None, is_one, results=lambda _: count, is_bucket=False)
-    op.rule, op.gradient = rule, properties.get("gradient", (None,))
-    return op
+    return declare_unbucketed(name, kernel, rule, gradient, **options)
 
 
 SORT = _collective(
-    "global_sort",
-    _sort,
-    lambda x, lengths: [_evenly(x, x.dtype, lengths)],
-    gradient=Joint(_sort_gradient, exact=True),
+    "global_sort", _sort, lambda x, lengths: [_evenly(x.dtype, lengths)], _sort_gradient
 )
-ARGSORT = _collective("global_argsort", _argsort, lambda x, lengths: [_evenly(x, np.intp, lengths)])
+ARGSORT = _collective("global_argsort", _argsort, lambda x, lengths: [_evenly(np.intp, lengths)])
 
 
 # Quantiles
@@ -287,19 +276,17 @@ def _neighbours_gradient(gs: Any, results: Any, inputs: Any, wanted: Any, **attr
     on_first = [2] + [0] * (len(lengths) - 1)
     ranks, g = (own_rows(one, on_first, 0) for one in (results[1], gs[0]))
     cut = tuple(shape[0] for shape in order.shapes)
-    return [
-        _sent_back(g, x, apply(TAKE_ROWS, order, ranks, lengths=cut, axes=(0,))[0], lengths),
-        None,
-    ]
+    (places,) = apply(TAKE_ROWS, order, ranks, lengths=cut, axes=(0,))
+    return [_sent_back(g, x, places, lengths), None]
 
 
 NEIGHBOURS = _collective(
     "global_quantile",
     _neighbours,
     _neighbours_rule,
-    3,
+    _neighbours_gradient,
+    results=3,
     replicated=True,
-    gradient=Joint(_neighbours_gradient, exact=True),
 )
 
 

@@ -74,9 +74,8 @@ def _over_shards(
         macro = MACROS[f"global_{plain.__name__}"]
         results = [trace.add_reduction(macro, x, plain, options) for x in as_inputs(leaves)]
         return unflatten(skeleton, results)
-    if (
-        type(tree) is Tensor and not tree.replicated and not here.is_among_peers()
-    ):  # the usual case, quickly
+    # This is the usual case, and it need not walk a structure.
+    if type(tree) is Tensor and not tree.replicated and not here.is_among_peers():
         return reduce({"": tree}, **options)[""]
     if here.plugin and here.plugin.holds_native(tree):
         return here.plugin.with_values(lambda t: _over_shards(plain, reduce, t, **options), tree)
@@ -84,13 +83,11 @@ def _over_shards(
     leaves, paths = as_inputs(leaves), list(map(repr, leaf_paths(skeleton)))
     shards = {p: x for p, x in zip(paths, leaves) if not _is_one_array(x)}
     reduced = reduce(shards, **options) if shards else {}
-    return unflatten(
-        skeleton,
-        [
-            reduced[p] if p in shards else _of_one_array(plain, x, **options)
-            for p, x in zip(paths, leaves)
-        ],
-    )
+    results = [
+        reduced[p] if p in shards else _of_one_array(plain, x, **options)
+        for p, x in zip(paths, leaves)
+    ]
+    return unflatten(skeleton, results)
 
 
 # Sums, and what is made of them
@@ -119,11 +116,8 @@ def accumulator(dtype: DType, axis: Axis, ndim: int) -> DType:
 
 def _of_one_array(plain: Callable[..., Any], x: Any, axis: Axis, **options: Any) -> Any:
     """The reduction of a replicated tensor, which is as accurate as that of shards."""
-    if (
-        plain in (np.sum, np.mean, np.var, np.std)
-        and x.dtype.kind in "fc"
-        and isinstance(x, Tensor)
-    ):
+    adds_up = plain in (np.sum, np.mean, np.var, np.std)
+    if adds_up and x.dtype.kind in "fc" and isinstance(x, Tensor):
         wide = accumulator(x.dtype, axis, x.ndim)
         if wide != x.dtype:
             dtype = x.dtype if plain in (np.sum, np.mean) else np.finfo(x.dtype).dtype
@@ -201,12 +195,11 @@ def _var(shards: Shards, axis: Axis, keepdims: bool, ddof: float, is_std: bool =
         narrow = accumulator(_mean_dtype(x), None, 0)
         deviation = x - means[key].astype(narrow, copy=False)
         squares[key] = np.square(abs(deviation) if x.dtype.kind == "c" else deviation)
-    return {
-        key: (root(variance) if is_std else variance).astype(
-            np.finfo(_mean_dtype(shards[key])).dtype, copy=False
-        )
-        for key, variance in _wide_mean(squares, axis, keepdims, ddof).items()
-    }
+    results = {}
+    for key, variance in _wide_mean(squares, axis, keepdims, ddof).items():
+        dtype = np.finfo(_mean_dtype(shards[key])).dtype
+        results[key] = (root(variance) if is_std else variance).astype(dtype, copy=False)
+    return results
 
 
 _std = functools.partial(_var, is_std=True)
