@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from pdev_collectives.whole import moving
 from pdev_collectives.whole.table import rule
@@ -27,8 +28,8 @@ from pdev_core.ops.composing import along, operand
 # Reshaping
 
 
-def _meeting(old: Shape, split: int, new: Shape) -> tuple[int, int]:
-    """An axis of each shape before which both have as many elements, as near `split` as can be."""
+def _matching_axes(old: Shape, split: int, new: Shape) -> tuple[int, int]:
+    """An axis of each shape that has as many elements before it, as near `split` as can be."""
     starts = {math.prod(new[:axis]): axis for axis in range(len(new)) if new[axis] > 1} or {1: 0}
     at = max(axis for axis in range(split + 1) if math.prod(old[:axis]) in starts)
     return at, starts[math.prod(old[:at])]
@@ -36,7 +37,7 @@ def _meeting(old: Shape, split: int, new: Shape) -> tuple[int, int]:
 
 def _reshaped(local: Tensor, *, split: int, shape: Shape) -> Tensor:
     x = joined(local, split)
-    axis, new_axis = _meeting(x.shape, split, shape)
+    axis, new_axis = _matching_axes(x.shape, split, shape)
     if x.shape[axis] == 1 < x.size:
         axis += next(i for i, length in enumerate(x.shape[axis:]) if length > 1)
     x = moving.split_along(x, axis)
@@ -55,7 +56,7 @@ def _reshaped(local: Tensor, *, split: int, shape: Shape) -> Tensor:
 
 def _reshaped_back(local: Tensor, changed: Tensor, *, split: int, shape: Shape) -> None:
     x = joined(local, split)
-    overwrite(x, joined(changed, _meeting(x.shape, split, shape)[1]).reshape(x.shape))
+    overwrite(x, joined(changed, _matching_axes(x.shape, split, shape)[1]).reshape(x.shape))
 
 
 RESHAPED = live_view("reshape_view", _reshaped, _reshaped_back)
@@ -79,7 +80,7 @@ def _reshape(x: GlobalArray, *, shape: Any, order: Any = "C", copy: bool | None 
         local = _reshaped(snapshot(x._local), **attrs)
     else:
         local = derive(RESHAPED, x._local, **attrs)
-    result = joined(local, _meeting(x.shape, x._split, shape)[1], memory)
+    result = joined(local, _matching_axes(x.shape, x._split, shape)[1], memory)
     if shape[result._split] < len(x.lengths) <= max(shape):  # Else some devices would hold it all.
         result = moving.split_along(result, shape.index(max(shape)))
         return joined(result._local, result._split, memory)
@@ -125,17 +126,12 @@ def _broadcast_to(x: GlobalArray, *, shape: Any, subok: bool = False) -> Any:
     shape = np.broadcast_shapes(shape)
     axis = x._split + len(shape) - x.ndim
     if shape[axis] != x.shape[x._split]:
-        return spread_over(moving.gathered(x), moving.balanced(shape, axis, x.device))
+        stretched: Any = np.broadcast_to(moving.gathered(x), shape)
+        bounds = moving.balanced(shape, axis, x.device).bounds
+        return joined(moving.rows_of(stretched, axis, bounds[:-1], bounds[1:]), axis)
     shapes = PerDevice(Layout(shape, axis, x.lengths).shapes)
     memory = viewed(x, lambda view: np.broadcast_to(view, shape))
     return joined(derive(OPS["broadcast_to"], x._local, shape=shapes), axis, memory)
-
-
-def spread_over(tensor: Tensor, layout: Layout) -> GlobalArray:
-    """A read-only view of a replicated tensor, broadcast and cut."""
-    bounds = layout.bounds
-    stretched: Any = np.broadcast_to(tensor, layout.shape)
-    return joined(moving.rows_of(stretched, layout.axis, bounds[:-1], bounds[1:]), layout.axis)
 
 
 @rule("view")
@@ -146,18 +142,6 @@ def _view(x: GlobalArray, *, dtype: Any) -> Any:
     return joined(x._local.view(dtype), x._split, memory)
 
 
-def with_following_rows(x: GlobalArray, reach: int) -> tuple[Tensor, tuple[int, ...]]:
-    """The rows for the windows that start in each part, and how many those are.
-
-    A device that has none still gets the rows for one, since NumPy needs that many.
-    """
-    count = x.shape[x._split] - reach
-    lengths = moving.lengths_between([min(bound, count) for bound in x._layout.bounds])
-    starts = [max(reach, 1) if length else 0 for length in lengths]
-    stops = [start + reach + max(length, 1) for start, length in zip(starts, lengths)]
-    return moving.rows_of(moving.halo_of(x, max(reach, 1)), x._split, starts, stops), lengths
-
-
 @rule("lib.stride_tricks.sliding_window_view")
 def _windows(x: GlobalArray, *, window_shape: Any, axis: Any = None, **options: Any) -> Any:
     widths = np.atleast_1d(window_shape).tolist()
@@ -165,11 +149,10 @@ def _windows(x: GlobalArray, *, window_shape: Any, axis: Any = None, **options: 
     reach = sum(width - 1 for width, i in zip(widths, axes) if i == x._split)
     if options.get("writeable") or not all(widths) or x.dtype.kind not in "biufc":
         return NotImplemented
-    if not reach and x._split not in axes:
-        return joined(np.lib.stride_tricks.sliding_window_view(x._local, widths, axes), x._split)  # type: ignore[call-overload]
-    local, lengths = with_following_rows(x, reach)
-    windows = np.lib.stride_tricks.sliding_window_view(local, widths, axes)  # type: ignore[call-overload]
-    return joined(moving.rows_of(windows, x._split, [0] * len(lengths), lengths), x._split)
+    slide: Any = functools.partial(sliding_window_view, window_shape=widths, axis=tuple(axes))
+    if x._split not in axes:
+        return joined(slide(x.local), x._split)
+    return moving.over_windows(x, reach, slide)
 
 
 # Joining
@@ -269,13 +252,8 @@ def _tile(x: Any, *, reps: Any) -> Any:
     return np.concatenate([joined(np.tile(x._local, counts), x._split)] * copies, x._split)
 
 
-@rule("repeat")
-def _repeat(x: GlobalArray, *, repeats: Any, axis: Any = None) -> Any:
-    return _repeat_each(x, repeats, axis=axis)
-
-
-@rule("repeat_each")
-def _repeat_each(x: Any, repeats: Any, *, axis: Any = None) -> Any:
+@rule("repeat", "repeat_each")
+def _repeat(x: Any, repeats: Any, *, axis: Any = None) -> Any:
     if not isinstance(x, GlobalArray) or not x.size:
         return NotImplemented
     x, axis = (x.ravel(), 0) if axis is None else (x, axis % x.ndim)
@@ -304,15 +282,13 @@ def _multi_dot(*arrays: Any) -> Any:
     return functools.reduce(np.dot, [x.astype(dtype, copy=False) for x in arrays])
 
 
-def _kept_rows(x: GlobalArray, obj: Any, axis: int) -> Any:
-    keep = np.ones_like(x[(0,) * axis + (slice(None),) + (0,) * (x.ndim - 1 - axis)], bool)
-    keep[obj] = False
-    return keep
-
-
 @rule("delete")
 def _delete(x: GlobalArray, *, obj: Any, axis: Any = None) -> Any:
     if not x.size or (isinstance(obj, list) and not obj):
         return NotImplemented
     x, axis = (x.ravel(), 0) if axis is None else (x, axis % x.ndim)
-    return x[along(axis, _kept_rows(x, obj, axis))] if axis == x._split else NotImplemented
+    if axis != x._split:
+        return NotImplemented
+    keep = np.ones_like(x[(0,) * axis + (slice(None),) + (0,) * (x.ndim - 1 - axis)], bool)
+    keep[obj] = False
+    return x[along(axis, keep)]

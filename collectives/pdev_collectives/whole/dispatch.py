@@ -7,7 +7,6 @@ are gathered on the devices and the ordinary op runs, so nothing is refused for 
 from __future__ import annotations
 
 import dataclasses
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -22,8 +21,8 @@ from pdev_collectives.whole import (  # noqa: F401 (some only declare rules)
     making,
     moving,
     ordering,
-    picking,
     reductions,
+    slicing,
 )
 from pdev_collectives.whole.table import RULES, WRITE_RULES, try_rule
 from pdev_collectives.whole.views import probe
@@ -75,7 +74,7 @@ def _operands(inputs: Sequence[Any], attrs: Attrs) -> tuple[list[Any], Device]:
     return operands, choose_device(operands)
 
 
-def _is_open(x: Any) -> bool:
+def _has_unknown_length(x: Any) -> bool:
     """Whether its shape depends on data that a trace does not have."""
     return isinstance(x, (Tensor, GlobalArray)) and None in x.shape
 
@@ -86,8 +85,8 @@ def apply(op: Op, inputs: Sequence[Any], attrs: Attrs) -> Any:
     if op.role == COLLECTIVE:
         raise moving.per_device_error()
     inputs, device = _operands(inputs, attrs)
-    if any(map(_is_open, inputs)):
-        result = _on_open(op, inputs, attrs)
+    if any(map(_has_unknown_length, inputs)):
+        result = _on_unknown_lengths(op, inputs, attrs)
     else:
         result = _by_rule(op, inputs, attrs, device)
     if result is not NotImplemented:
@@ -108,8 +107,8 @@ def _by_rule(op: Op, inputs: Sequence[Any], attrs: Attrs, device: Device) -> Any
     return result
 
 
-def _open_parts(inputs: Sequence[Any]) -> list[Any] | None:
-    """For an elementwise op. Lengths that are not known agree only if they have one cause."""
+def _parts_of_unknown_length(inputs: Sequence[Any]) -> list[Any] | None:
+    """An elementwise op's operands. Unknown lengths agree only if they have the same cause."""
     spread = [x for x in inputs if isinstance(x, GlobalArray)]
     cuts = {(x._cut, x._split - x.ndim, x._layout.is_known) for x in spread}
     (cut, from_end, is_known), *others = cuts
@@ -120,9 +119,9 @@ def _open_parts(inputs: Sequence[Any]) -> list[Any] | None:
     return list(map(local_of, inputs)) if fits else None
 
 
-def _on_open(op: Op, inputs: Sequence[Any], attrs: Attrs) -> Any:
+def _on_unknown_lengths(op: Op, inputs: Sequence[Any], attrs: Attrs) -> Any:
     x = next(x for x in inputs if isinstance(x, GlobalArray))
-    if op.form.kind is Kind.ELEMENTWISE and (parts := _open_parts(inputs)) is not None:
+    if op.form.kind is Kind.ELEMENTWISE and (parts := _parts_of_unknown_length(inputs)) is not None:
         made = views.derive(op, *parts, **attrs)
         return tree_map(lambda t: joined(t, x._split - x.ndim + t.ndim, cut=x._cut), made)
     is_reduction = op.form.kind is Kind.REDUCTION and len(inputs) == 1
@@ -149,61 +148,48 @@ def _split_again(result: Any, inputs: Sequence[Any]) -> Any:
     return tree_map(split, result)
 
 
-def write(op: Op, target: Any, inputs: Sequence[Any], attrs: Attrs) -> None:
+def write(op: Op, target: Any, inputs: Sequence[Any], attrs: Attrs) -> Any:
     if op.form is ELEMENTWISE and not attrs and (found := _aligned([target, *inputs])):
         return writes.write(op, *found[1])
     (_, *inputs), device = _operands([target, *inputs], attrs)
-    is_open = any(map(_is_open, [target, *inputs]))
-    if not is_open:
+    if not any(map(_has_unknown_length, [target, *inputs])):
         labels.check(op, tuple(map(labels.outline_of, [target, *inputs])), attrs)
-    own = None if _is_open(target) else WRITE_RULES.get(op.name)
+    own = None if _has_unknown_length(target) else WRITE_RULES.get(op.name)
     if try_rule(own, [target, *inputs], attrs) is not NotImplemented:
         return None
     is_elementwise = op.form is ELEMENTWISE or op.name in ("overwrite", "copyto")
-    if is_elementwise and isinstance(target, GlobalArray):
-        if is_open:
-            parts = (_open_parts([target, *inputs]) or [None])[1:]
-        else:
-            _check_broadcast(target, inputs)
-            parts = [moving.broadcast_part(x, target._layout, device) for x in inputs]
-        if len(parts) == len(inputs) and (parts or not is_open):
-            if op is writes.OVERWRITE:
-                writes.overwrite(target._local, parts[0], attrs["casting"])
-                return None
-            return writes.write(op, target._local, *parts, **attrs)
+    if is_elementwise and (parts := _parts_to_write(target, inputs, device)):
+        if op is writes.OVERWRITE:
+            return writes.overwrite(parts[0], parts[1], attrs["casting"])
+        return writes.write(op, *parts, **attrs)
     # A target that is one value needs all that is written to it, whatever the rule.
     name = op.name if isinstance(target, GlobalArray) else ""
     operands = [moving.gathered(x, name) for x in (target, *inputs)]
     if isinstance(target, np.ndarray):
-        return op.kernel(*substitute(operands, Tensor, np.asarray), **attrs)  # type: ignore[no-any-return]
+        return op.kernel(*substitute(operands, Tensor, np.asarray), **attrs)
     return writes.write(op, *operands, **attrs)
 
 
-def _check_broadcast(target: GlobalArray, inputs: Sequence[Any]) -> None:
-    for x in inputs:
+def _parts_to_write(target: Any, inputs: Sequence[Any], device: Device) -> list[Any] | None:
+    """For an elementwise write: the target's parts, and the inputs cut in the same way."""
+    if not isinstance(target, GlobalArray):
+        return None
+    if any(map(_has_unknown_length, [target, *inputs])):
+        return _parts_of_unknown_length([target, *inputs])
+    for x in inputs:  # This raises NumPy's error if an input does not fit.
         np.broadcast_to(probe(np.shape(x)[-target.ndim :], None), target.shape)
+    return [target._local, *[moving.broadcast_part(x, target._layout, device) for x in inputs]]
 
 
 def call(function: Callable[..., Any], name: str, args: Any, kwargs: Attrs) -> Any:
-    """`function` takes the arguments once they are gathered."""
+    """Call a NumPy function that has no op. Without a rule, `function` gets gathered arguments."""
     arrays = find((args, kwargs), (Tensor, GlobalArray))
     _operands(arrays, {})
-    own = None if any(map(_is_open, arrays)) else RULES.get(f"numpy.{name}")
+    own = None if any(map(_has_unknown_length, arrays)) else RULES.get(f"numpy.{name}")
     if (result := try_rule(own, args, kwargs)) is not NotImplemented:
         return result
     gathered = substitute((args, kwargs), GlobalArray, lambda x: moving.gathered(x, name))
     return _split_again(function(*gathered), arrays)
-
-
-def _shares_memory(function: Any, a: Any, b: Any, *args: Any, **kwargs: Any) -> bool:
-    """For two views of one array. Of a row, which is a tensor, it is not known where it lies."""
-    if isinstance(a, GlobalArray) and isinstance(b, GlobalArray):
-        return bool(function(probe(a.shape, a._memory), probe(b.shape, b._memory), *args, **kwargs))
-    return True
-
-
-for _question in (np.shares_memory, np.may_share_memory):
-    RULES[f"numpy.{_question.__name__}"] = functools.partial(_shares_memory, _question)
 
 
 def _operator(op: Op) -> Callable[..., Any]:

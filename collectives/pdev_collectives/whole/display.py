@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import textwrap
-import traceback
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,7 @@ import numpy as np
 from pdev_core.base import markup
 from pdev_core.base.markup import element
 from pdev_core.base.texts import counted, size_text
+from pdev_core.eager.display import abridged, error_text
 from pdev_core.eager.global_array import GlobalArray, GlobalVariable
 from pdev_core.eager.recording import recorded_by
 from pdev_core.model.values import Traced
@@ -40,7 +40,7 @@ def _content(x: GlobalArray, threshold: int) -> str:
     try:
         return _values(x, threshold)
     except Exception as error:
-        return "".join(traceback.format_exception_only(error)).rstrip()
+        return error_text(error)
 
 
 def _title(x: GlobalArray) -> str:
@@ -48,10 +48,8 @@ def _title(x: GlobalArray) -> str:
 
 
 def as_text(x: GlobalArray) -> str:
-    lengths = [*map(str, x.lengths)]
-    if len(lengths) > _MOST_NAMED:
-        lengths = [*lengths[:2], "...", lengths[-1]]
-    head = f"{_title(x)} {x.dtype} {x.shape}, split along axis {x.split} as {' | '.join(lengths)}"
+    lengths = " | ".join(abridged([*map(str, x.lengths)]))
+    head = f"{_title(x)} {x.dtype} {x.shape}, split along axis {x.split} as {lengths}"
     return f"<{head}\n{textwrap.indent(_content(x, np.get_printoptions()['threshold']), '  ')}>"
 
 

@@ -75,15 +75,16 @@ def check(op: Op, outlines: tuple[Outline, ...], attrs: Attrs) -> Call:
     return found
 
 
+def _example(x: Outline) -> Any:
+    if isinstance(x.dtype, np.dtype):
+        return stand_in(x.shape, x.dtype)
+    return None if x.dtype is type(None) else x.dtype(1)
+
+
 def _checked(op: Op, outlines: tuple[Outline, ...], attrs: Attrs) -> Call:
     if op.rule is None:
         return Call(None, None)
-    examples = [
-        stand_in(shape, dtype)
-        if isinstance(dtype, np.dtype)
-        else dtype(*[1] * (dtype is not _NONE))
-        for shape, dtype, _, _ in outlines
-    ]
+    examples = list(map(_example, outlines))
     try:
         with np.errstate(all="ignore"):
             found = op.rule(*examples, **attrs)
@@ -99,9 +100,6 @@ def _checked(op: Op, outlines: tuple[Outline, ...], attrs: Attrs) -> Call:
     return Call(results, op.form.axes(*ranks, attrs))
 
 
-_NONE = type(None)
-
-
 class Choice(NamedTuple):
     label: str
     lengths: tuple[int, ...]
@@ -115,6 +113,8 @@ def choose(kind: Kind, axes: Axes, outlines: tuple[Outline, ...], count: int) ->
     for term, x in zip(axes.inputs, outlines):
         for label, length in zip(term, x.shape):
             extents[label] = length if extents.get(label, 1) == 1 else extents[label]
+    result_size = math.prod(extents.values()) if kind is Kind.ELEMENTWISE else 0
+    work = max(result_size, *[x.size for x in outlines])
     options = []
     for label, extent in extents.items():
         is_kept = all(label in term for term in axes.results)
@@ -136,18 +136,13 @@ def choose(kind: Kind, axes: Axes, outlines: tuple[Outline, ...], count: int) ->
         if is_summed:
             cost += count * math.prod(extents.get(one, 1) for one in axes.results[0])
         # A cut that leaves most devices idle is no bargain.
-        work = max(math.prod(extents.values()) * (kind is Kind.ELEMENTWISE), *map(_size, outlines))
         cost += work * count // max(extent, 1) if extent < count else 0
         options.append(((cost, not staying, -extent), Choice(label, lengths, cut)))
     return min(options)[1] if options else None
 
 
-def _size(x: Outline) -> int:
-    return x.size
-
-
 def _lengths(kind: Kind, staying: Sequence[Outline]) -> tuple[int, ...] | None:
-    """Those of the largest operand. A stencil's slices give way, since a halo recuts them."""
+    """The largest operand's lengths. Slices in a stencil count last, since a halo recuts them."""
     is_elementwise = kind is Kind.ELEMENTWISE
     best = max(staying, key=lambda x: (x.size, not (is_elementwise and x.centred)), default=None)
     if best is None or best.layout is None:
@@ -168,7 +163,8 @@ def by_labels(op: Op, inputs: Sequence[Any], attrs: Attrs, call: Call, device: D
         return NotImplemented
     if is_view and choice.label in call.axes.results[0]:
         return _view(op, inputs[0], attrs, call.axes, choice.label)
-    if kind is Kind.CONTRACTION and (place := _too_large_to_gather(inputs, call.axes, choice)) >= 0:
+    place = _too_large_to_gather(inputs, call.axes, choice) if kind is Kind.CONTRACTION else None
+    if place is not None:
         return _block_by_block(op, inputs, attrs, call.axes, place)
     parts = [
         moving.whole(x, op.name if WHOLE in term else "")
@@ -226,14 +222,14 @@ def as_result(x: Any, dtype: DType) -> Any:
 # Products of two large arrays
 
 
-def _too_large_to_gather(inputs: Sequence[Any], axes: Axes, choice: Choice) -> int:
+def _too_large_to_gather(inputs: Sequence[Any], axes: Axes, choice: Choice) -> int | None:
     for place, (x, term, axis) in enumerate(zip(inputs, axes.inputs, choice.cut)):
         if axis is None and isinstance(x, GlobalArray) and x.nbytes >= 4 * moving.LARGE_BYTES:
             label = term[x._split]
             is_plain = label != WHOLE and all(one.count(label) < 2 for one in axes.inputs)
             if is_plain and max(x.lengths) < x.shape[x._split]:
                 return place
-    return -1
+    return None
 
 
 def _block_by_block(op: Op, inputs: Sequence[Any], attrs: Attrs, axes: Axes, place: int) -> Any:

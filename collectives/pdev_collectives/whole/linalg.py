@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 
 from pdev_collectives.whole import moving
-from pdev_collectives.whole.arranging import with_following_rows
 from pdev_collectives.whole.table import rule
 from pdev_core.autodiff.custom import stop_gradient
 from pdev_core.eager.global_array import GlobalArray, joined
@@ -95,7 +94,7 @@ def _tall_qr(x: Any, keeps_basis: bool = True) -> tuple[Any, Any]:
 
 
 def _with_top(x: GlobalArray, top: Any, rest: GlobalArray) -> GlobalArray:
-    """It is cut as `x` is, so no row moves."""
+    """The rows of `top` and then of `rest`. They are cut as `x` is, so no row moves."""
     lengths = [whole - part for whole, part in zip(x.lengths, rest.lengths)]
     return joined(np.concatenate([own_rows(top, lengths, 0), rest._local]), 0)
 
@@ -205,9 +204,7 @@ def _convolve(a: Any, v: Any, *, mode: Any = "full") -> Any:
     v = moving.whole(v)
     reach = np.size(v) - 1
     widths = {"full": (reach, reach), "same": (reach - reach // 2, reach // 2)}
-    local, lengths = with_following_rows(a, reach)
-    sums: Any = np.convolve(local, v, "valid")
-    middle = joined(moving.rows_of(sums, 0, [0] * len(lengths), lengths), 0)
+    middle = moving.over_windows(a, reach, lambda rows: np.convolve(rows, v, "valid"))
     if mode == "valid" or not reach:
         return middle
     # Padding with zeros would make NaN of an infinite weight.

@@ -1,11 +1,15 @@
-"""Bringing any array to a layout. No other module of the rules moves data between layouts."""
+"""Bringing any array to a layout. No other module of the rules moves data between layouts.
+
+`part_of` gives parts to read, in the cheapest way that it can. `gathered` and `recut` give live
+views, through which a write goes back to the array.
+"""
 
 from __future__ import annotations
 
 import itertools
 import math
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -72,7 +76,7 @@ GATHERED = live_view(
 def whole(x: Any, name: str = "") -> Any:
     """A global array as a replicated tensor of its own. Anything else stays as it is.
 
-    `name` is what needs it for want of a rule, which is warned of.
+    If the caller gathers because it has no rule, it passes its `name` for a warning.
     """
     if not isinstance(x, GlobalArray):
         return x
@@ -81,7 +85,7 @@ def whole(x: Any, name: str = "") -> Any:
 
 
 def gathered(x: Any, name: str = "") -> Any:
-    """The same as a live view."""
+    """Like `whole`, but the result is a live view."""
     if not isinstance(x, GlobalArray):
         return x
     _warn_if_large(x, name)
@@ -151,7 +155,7 @@ HALO_VIEW = live_view("halo_view", halo_of_parts)
 
 
 def halo_of(x: GlobalArray, width: int, mode: str = "constant") -> Tensor:
-    """It is shared for as long as something holds it, and let go of by a write to `x`."""
+    """The padded parts of `x`. Callers share them while one holds them, until `x` is written."""
     if x._halos is None:
         x._halos = weakref.WeakValueDictionary()
     padded = x._halos.get((width, mode))
@@ -161,35 +165,50 @@ def halo_of(x: GlobalArray, width: int, mode: str = "constant") -> Tensor:
     return padded
 
 
-def _from_halo(x: GlobalArray, layout: Layout) -> Tensor | None:
-    base, pattern, place, start = x._origin
+def _from_halo(x: GlobalArray, origin: Origin, layout: Layout) -> Tensor | None:
+    """`x` in a layout that is a few rows off, sliced from a halo. None if it is further off.
+
+    The base of `origin` is the array that `x` is a slice of, as in a stencil, or `x` itself, as on
+    a staggered grid. What reads the slice can be fused with the halo, and then needs no copy.
+    """
+    base, pattern, place, start = origin
     bounds, wanted = base._layout.bounds, [start + bound for bound in layout.bounds]
     rows = zip(itertools.pairwise(bounds), itertools.pairwise(wanted))
     reach = max(
         max(low - first, last - high) for (low, high), (first, last) in rows if first < last
     )
+    # All slices of one length ask for the same width, so that they can share a halo.
     width = max(reach, math.ceil((bounds[-1] - layout.bounds[-1]) / 2))
     if width > WIDEST_HALO or base.dtype.kind not in "biufc":
         return None
+    if base is not x:
+        x._kept = padded = halo_of(base, width)
+    elif width <= min(layout.lengths) // 64:
+        padded = _halo(x._local, width=width, axis=layout.axis, mode="constant")
+    else:
+        return None
     starts = [max(first - low + width, 0) for first, low in zip(wanted, bounds[:-1])]
     rows_now = slice(PerDevice(starts), PerDevice(map(sum, zip(starts, layout.lengths))))
-    x._kept = padded = halo_of(base, width)
     index = (*pattern[:place], rows_now, *pattern[place + 1 :])
     part: Tensor = apply(ELLIPSIS_SLICE, padded, pattern=index)
     return part
 
 
-def _shifted(x: GlobalArray, layout: Layout) -> Tensor | None:
-    """For a cut that is a few rows off, as on a staggered grid. Its reader needs no copy."""
-    bounds, axis = x._layout.bounds, layout.axis
-    width = max(abs(old - new) for old, new in zip(bounds, layout.bounds))
-    if not 0 < width <= min(WIDEST_HALO, min(layout.lengths) // 64) or x.dtype.kind not in "biufc":
-        return None
-    starts = [new - old + width for old, new in zip(bounds, layout.bounds[:-1])]
-    rows = slice(PerDevice(starts), PerDevice(map(sum, zip(starts, layout.lengths))))
-    padded = halo_of_parts(x._local, width, axis, "constant")
-    part: Tensor = apply(ELLIPSIS_SLICE, padded, pattern=(*along(axis, rows), ...))
-    return part
+def over_windows(x: GlobalArray, reach: int, function: Callable[[Any], Any]) -> GlobalArray:
+    """Apply a function whose result has a row for each window of `reach + 1` rows of `x`.
+
+    Each device takes the windows that start in its part. One that has none still gets the rows
+    for one, since NumPy needs that many, and its result is dropped.
+    """
+    axis, width = x._split, max(reach, 1)
+    lengths = lengths_between([min(bound, x.shape[axis] - reach) for bound in x._layout.bounds])
+    starts = [width if length else 0 for length in lengths]
+    stops = [start + reach + max(length, 1) for start, length in zip(starts, lengths)]
+    made = function(rows_of(halo_of(x, width), axis, starts, stops))
+    return joined(rows_of(made, axis, [0] * len(lengths), lengths), axis)
+
+
+# Any array in any layout
 
 
 def part_of(x: Any, layout: Layout, device: Device) -> Tensor:
@@ -199,11 +218,11 @@ def part_of(x: Any, layout: Layout, device: Device) -> Tensor:
         own = x._layout
         if (own.axis, own.lengths) == (axis, lengths):
             return x._local
-        is_shifted = x._origin is not None and own.axis == axis and any(lengths)
-        if is_shifted and (part := _from_halo(x, layout)) is not None:
-            return part
-        if own.axis == axis and (part := _shifted(x, layout)) is not None:
-            return part
+        if own.axis == axis and any(lengths):
+            itself = Origin(x, (*along(axis, slice(None)), ...), axis, 0)
+            for origin in filter(None, [x._origin, itself]):
+                if (part := _from_halo(x, origin, layout)) is not None:
+                    return part
         return _recut(x._local, old=own[1:], new=(axis, lengths), flip=False)
     if isinstance(x, Tensor):
         if not x.replicated:

@@ -16,7 +16,7 @@ from pdev_core.eager.global_array import GlobalArray, holds_global, joined
 from pdev_core.eager.placement import apply
 from pdev_core.eager.recording import active_trace
 from pdev_core.model.forms import normal_axes
-from pdev_core.model.op import OPS
+from pdev_core.model.op import OPS, Op
 from pdev_core.ops.composing import operand
 
 _SORTABLE = "biufcmMSU"
@@ -36,23 +36,22 @@ def _each_lane(function: Callable[[Any], Any], x: Any) -> Any:
     return np.stack([_each_lane(function, x[..., i, :]) for i in range(x.shape[-2])], -1)
 
 
-def _along(function: Callable[[Any], Any], x: Any, axis: int | None) -> Any:
+def _sort(op: Op, x: Any, *, axis: Any = -1, **_: Any) -> Any:
+    """The collectives are stable and sort fully, which suits any `kind` and any `kth`."""
     if not x.size:
         return NotImplemented
     x, axis = (x.ravel(), 0) if axis is None else (x, axis % x.ndim)
     if not _is_by_lanes(x, (axis,)):
         return NotImplemented
-    return np.moveaxis(_each_lane(function, np.moveaxis(x, axis, -1)), 0, axis)
+
+    def of_vector(v: GlobalArray) -> GlobalArray:
+        return joined(apply(op, v._local, lengths=v.lengths)[0], 0)
+
+    return np.moveaxis(_each_lane(of_vector, np.moveaxis(x, axis, -1)), 0, axis)
 
 
-@rule("sort", "partition")
-def _sort(x: GlobalArray, *, axis: Any = -1, order: None = None, **how: Any) -> Any:
-    return _along(lambda v: joined(apply(SORT, v._local, lengths=v.lengths)[0], 0), x, axis)
-
-
-@rule("argsort", "argpartition")
-def _argsort(x: GlobalArray, *, axis: Any = -1, **how: Any) -> Any:
-    return _along(lambda v: joined(apply(ARGSORT, v._local, lengths=v.lengths)[0], 0), x, axis)
+rule("sort", "partition")(functools.partial(_sort, SORT))
+rule("argsort", "argpartition")(functools.partial(_sort, ARGSORT))
 
 
 @rule("lexsort")
@@ -127,10 +126,8 @@ def _searchsorted(a: Any, keys: Any, sorter: Any, *, side: str) -> Any:
 def _isin(x: Any, among: Any, *, invert: bool = False, **_: Any) -> Any:
     if not isinstance(among, GlobalArray) or among.nbytes < moving.LARGE_BYTES or not among.size:
         return NotImplemented
-    if np.result_type(operand(x), among).kind == "f" and {
-        operand(x).dtype.kind,
-        among.dtype.kind,
-    } == {*"iu"}:
+    dtypes = operand(x).dtype, among.dtype
+    if {dtype.kind for dtype in dtypes} == {"i", "u"} and np.result_type(*dtypes).kind == "f":
         return NotImplemented  # A search would compare them as floats.
     among = np.sort(among, None)
     found = among[np.minimum(np.searchsorted(among, x), len(among) - 1)]
@@ -151,11 +148,8 @@ def _unique(
     equal_nan: bool = True,
     sorted: bool = True,
 ) -> Any:
-    if (
-        (axis is not None and (x.ndim > 1 or axis not in (0, -1)))
-        or not x.size
-        or x.dtype.kind not in "biufmMSU"
-    ):
+    is_flat = axis is None or (x.ndim == 1 and axis in (0, -1))
+    if not (is_flat and x.size and x.dtype.kind in "biufmMSU"):
         return NotImplemented
     flat: Any = x.ravel()
     if not (return_index or return_inverse or return_counts or active_trace()):

@@ -11,7 +11,7 @@ import numpy as np
 
 from pdev_collectives.ops.reductions import all_reduce
 from pdev_collectives.ops.routing import PUT_ROWS, TAKE_ROWS
-from pdev_collectives.whole import moving, slicing
+from pdev_collectives.whole import moving
 from pdev_collectives.whole.making import along_axis, counting
 from pdev_collectives.whole.table import rule
 from pdev_collectives.whole.views import live_view
@@ -28,7 +28,26 @@ from pdev_core.model.attributes import PerDevice
 from pdev_core.model.devices import Device
 from pdev_core.ops.composing import along, operand
 from pdev_core.ops.creation import full
-from pdev_core.ops.indexing import ARRAY, INTEGER, SET, TAKE, Pattern, at_op
+from pdev_core.ops.indexing import ARRAY, SET, TAKE, Pattern, at_op
+
+
+def spelled_out(pattern: Pattern, rank: int, widths: Sequence[int] = ()) -> list[Any]:
+    """A pattern with an item for every axis. `widths` are the axes that its arrays cover."""
+    named = sum(item is not None and item is not ... for item in pattern)
+    rest = [slice(None)] * (rank - named - sum(widths) + len(widths))
+    if ... not in pattern:
+        return [*pattern, *rest]
+    at = pattern.index(...)
+    return [*pattern[:at], *rest, *pattern[at + 1 :]]
+
+
+def is_basic(pattern: Pattern) -> bool:
+    return not any(item == ARRAY or isinstance(item, (bool, np.bool_)) for item in pattern)
+
+
+def without_leading_ones(value: Any, rank: int) -> Any:
+    extra = np.ndim(value) - rank
+    return value[(0,) * extra + (...,)] if extra > 0 else value
 
 
 class Picks(NamedTuple):
@@ -57,7 +76,7 @@ def _picks(x: Any, arrays: Sequence[Any], pattern: Pattern) -> Picks | None:
     places = [i for i, item in enumerate(pattern) if type(item) in (int, str)]
     widths = [array.ndim for array in arrays if _is_mask(array)]
     rest, basic, axes, given = iter(arrays), list[Any](), list[int](), []
-    for item in slicing.spelled_out(pattern, x.ndim, widths):
+    for item in spelled_out(pattern, x.ndim, widths):
         if type(item) in (int, str):
             given.append(item if type(item) is int else next(rest))
             width = np.ndim(given[-1]) if _is_mask(given[-1]) else 1
@@ -69,15 +88,14 @@ def _picks(x: Any, arrays: Sequence[Any], pattern: Pattern) -> Picks | None:
     return Picks(view, axes, given, axes[0] if places[-1] - places[0] < len(places) else 0)
 
 
-def _device_of(*arrays: Any) -> Device:
-    return choose_device([x for x in arrays if isinstance(x, ON_DEVICES)])
-
-
 # Masks
 
 
 def _mask_layout(picks: Picks) -> Layout | None:
-    """Along the mask's first axis, so that what it picks stays in order. None if that is free."""
+    """A cut along the mask's first axis, so that what it picks stays in order.
+
+    None if the mask does not cover the split axis, so that the array can stay as it is.
+    """
     view, mask, first = picks.view, picks.mask, picks.axes[0]
     if isinstance(view, GlobalArray) and view._split not in picks.axes:
         return None
@@ -85,11 +103,11 @@ def _mask_layout(picks: Picks) -> Layout | None:
         return view._layout
     if isinstance(mask, GlobalArray) and mask._split == 0:
         return Layout(view.shape, first, mask.lengths)
-    return moving.balanced(view.shape, first, _device_of(view, mask))
+    return moving.balanced(view.shape, first, choose_device([view, mask]))
 
 
-def _token(mask: Any, layout: Layout) -> Any:
-    """Equal for two masks that pick as much on each device."""
+def _cut_key(mask: Any, layout: Layout) -> Any:
+    """A value for `GlobalArray._cut`. Masks with equal keys pick as many rows on each device."""
     return (read(mask.local if isinstance(mask, GlobalArray) else mask).id, layout.lengths)
 
 
@@ -99,19 +117,19 @@ def _mask_part(mask: Any, layout: Layout, device: Device) -> Tensor:
 
 def _read_masked(picks: Picks) -> Any:
     view, mask, first = picks.view, picks.mask, picks.axes[0]
-    layout, pattern, device = _mask_layout(picks), along(first, ARRAY), _device_of(view, mask)
+    layout, pattern, device = _mask_layout(picks), along(first, ARRAY), choose_device([view, mask])
     if layout is None:
         local = apply(TAKE, view._local, moving.whole(mask), pattern=pattern)
         return joined(local, view._split - (view._split > first) * (mask.ndim - 1))
     parts = moving.part_of(view, layout, device), _mask_part(mask, layout, device)
-    cut = _token(mask, layout) if isinstance(mask, ON_DEVICES) else object()
+    cut = _cut_key(mask, layout) if isinstance(mask, ON_DEVICES) else object()
     return joined(apply(TAKE, *parts, pattern=pattern), first, cut=cut)
 
 
 def _write_masked(picks: Picks, value: Any) -> Any:
     view, mask, first = picks.view, picks.mask, picks.axes[0]
     rank, pattern = view.ndim - mask.ndim + 1, along(first, ARRAY)
-    value = slicing.without_leading_ones(value, rank)
+    value = without_leading_ones(value, rank)
     own = first - rank + np.ndim(value)  # The value's axis that runs along what is picked.
     if view._split not in picks.axes:
         axis = view._split - (view._split > first) * (mask.ndim - 1)
@@ -126,7 +144,7 @@ def _write_masked(picks: Picks, value: Any) -> Any:
     assert layout is not None
     chosen = _mask_part(mask, layout, view.device)
     is_alike = isinstance(value, GlobalArray) and isinstance(mask, ON_DEVICES)
-    if is_alike and (value._cut, value._split) == (_token(mask, layout), own):
+    if is_alike and (value._cut, value._split) == (_cut_key(mask, layout), own):
         part = value._local
     else:
         counts = tuple(shape[0] for shape in chosen[chosen].shapes)
@@ -146,7 +164,7 @@ def _flatnonzero(a: GlobalArray) -> GlobalArray:
     rows = moving.split_along(a, 0)
     starts = PerDevice(start * math.prod(a.shape[1:]) for start in rows._layout.bounds[:-1])
     found = np.flatnonzero(rows._local) + full((), starts, np.intp, device=a.device)
-    return joined(found, 0, cut=_token(a, rows._layout))
+    return joined(found, 0, cut=_cut_key(a, rows._layout))
 
 
 @rule("numpy.nonzero", "numpy.where")
@@ -169,7 +187,7 @@ def _argwhere(a: GlobalArray) -> GlobalArray:
 
 
 class Indexing(NamedTuple):
-    """`view` has the indexed axes first, and the result the indices' `shape`."""
+    """An index of integer arrays, which broadcast to `shape` and index `view`'s first axes."""
 
     view: Any
     indices: list[Any]
@@ -186,7 +204,7 @@ class Indexing(NamedTuple):
         return (ARRAY,) * len(self.indices)
 
     def layout(self, axis: int | None = None) -> Layout:
-        """For the indices. That of one which is cut already, if that is along `axis`."""
+        """How to cut the indices: as one of them is cut already, if that is along `axis`."""
         for index in self.indices:
             if isinstance(index, GlobalArray):
                 own = index._split + len(self.shape) - index.ndim
@@ -216,7 +234,7 @@ def _indexing(picks: Picks, *others: Any) -> Indexing | None:
     order = sorted(range(len(axes)), key=lambda i: axes[i] != getattr(view, "_split", None))
     axes, indices = [axes[i] for i in order], [indices[i] for i in order]
     view = np.moveaxis(view, axes, range(len(axes))) if axes != sorted(range(len(axes))) else view
-    return Indexing(view, indices, shape, tuple(axes), _device_of(view, *indices, *others))
+    return Indexing(view, indices, shape, tuple(axes), choose_device([view, *indices, *others]))
 
 
 def _read_indexed(how: Indexing) -> Any:
@@ -244,7 +262,7 @@ def _whole_index(index: Any) -> Any:
 def _write_indexed(how: Indexing, value: Any, at: int, ufunc: np.ufunc | None) -> Any:
     view, indices, shape, axes, device = how
     result = (*shape, *view.shape[len(indices) :])
-    value = slicing.without_leading_ones(value, len(result))
+    value = without_leading_ones(value, len(result))
     if np.ndim(value):
         value = value[(None,) * (len(result) - value.ndim)]
         value = np.moveaxis(value, range(at, at + len(shape)), range(len(shape)))
@@ -286,31 +304,8 @@ _COMBINED: dict[Any, Any] = {
 # The ops
 
 
-def _row(local: Tensor, index: Tensor, *, axis: int) -> Tensor:
-    row: Tensor = _take(joined(local, axis), index, pattern=along(axis, ARRAY))[None]
-    return row
-
-
-def _row_back(local: Tensor, row: Tensor, index: Tensor, *, axis: int) -> None:
-    _put(None, joined(local, axis), row[0], index, pattern=along(axis, ARRAY))
-
-
-ROW = live_view("row_view", _row, _row_back)
-
-
-@rule("slice", "slice_with_ellipsis")
-def _slice(x: GlobalArray, *integers: Any, pattern: Pattern) -> Any:
-    if not slicing.is_by_tensor(x, pattern):
-        return slicing.read(x, *integers, pattern=pattern)
-    items, rest = slicing.spelled_out(pattern, x.ndim), iter(integers)
-    place = slicing.place_of(x._split, items)
-    index = [next(rest) if item == INTEGER else item for item in items]
-    row = derive(ROW, x._local, index.pop(place), axis=x._split)
-    return row[(0, *index, *[...] * (... in pattern))]
-
-
 @rule("getitem")
-def _take(x: Any, *arrays: Any, pattern: Pattern) -> Any:
+def take(x: Any, *arrays: Any, pattern: Pattern) -> Any:
     if (picks := _picks(x, arrays, pattern)) is None:
         return NotImplemented
     if picks.mask is not None:
@@ -324,14 +319,9 @@ def _take(x: Any, *arrays: Any, pattern: Pattern) -> Any:
     return joined(snapshot(moved._local), moved._split)
 
 
-def _put(ufunc: np.ufunc | None, x: Any, value: Any, *arrays: Any, pattern: Pattern) -> Any:
-    is_global = isinstance(x, GlobalArray)
-    if ufunc is None and is_global and slicing.is_basic(pattern):
-        if not slicing.is_by_tensor(x, pattern):
-            return slicing.assign(x, value, *arrays, pattern=pattern)
-        return np.copyto(_slice(x, *arrays, pattern=_with_ellipsis(pattern)), value, "unsafe")
-    picks = None if slicing.is_basic(pattern) else _picks(x, arrays, pattern)
-    if picks is None or (ufunc is None and not is_global):
+def put(ufunc: np.ufunc | None, x: Any, value: Any, *arrays: Any, pattern: Pattern) -> Any:
+    """`ufunc.at`, or with no ufunc an assignment to a global array."""
+    if is_basic(pattern) or (picks := _picks(x, arrays, pattern)) is None:
         return NotImplemented
     if picks.mask is not None and ufunc is None:
         return _write_masked(picks, value)
@@ -339,11 +329,6 @@ def _put(ufunc: np.ufunc | None, x: Any, value: Any, *arrays: Any, pattern: Patt
     return NotImplemented if how is None else _write_indexed(how, value, picks.at, ufunc)
 
 
-def _with_ellipsis(pattern: Pattern) -> Pattern:
-    return pattern if ... in pattern else (*pattern, ...)
-
-
-rule("setitem", writes=True)(functools.partial(_put, None))
 for _ufunc in (
     np.add,
     np.subtract,
@@ -359,7 +344,7 @@ for _ufunc in (
     np.bitwise_and,
     np.bitwise_xor,
 ):
-    rule(f"{_ufunc.__name__}.at", writes=True)(functools.partial(_put, _ufunc))
+    rule(f"{_ufunc.__name__}.at", writes=True)(functools.partial(put, _ufunc))
 
 
 @rule("take")
@@ -370,7 +355,7 @@ def _take_on_axis(x: Any, indices: Any, *, axis: Any = None, mode: str = "raise"
     indices = operand(indices).astype(np.intp, copy=False)
     if mode != "raise":
         indices = indices % x.shape[axis] if mode == "wrap" else indices.clip(0, x.shape[axis] - 1)
-    return _take(x, indices, pattern=along(axis, ARRAY))
+    return take(x, indices, pattern=along(axis, ARRAY))
 
 
 def _places_along(x: GlobalArray, indices: Any, axis: int) -> tuple[Any, ...]:

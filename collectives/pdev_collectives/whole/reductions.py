@@ -233,10 +233,9 @@ def _average(a: Any, weights: Any, *, axis: Any, keepdims: bool) -> Any:
     dtype = np.result_type(a.dtype, weights.dtype, *[float] * (a.dtype.kind in "biu"))
     scale = np.sum(weights, axes, dtype, keepdims=keepdims)
     mean = np.sum(np.multiply(a, weights, dtype=dtype), axes, keepdims=keepdims)
+    # NumPy's own average of zeros raises its error if the weights sum to 0.
     if isinstance(scale, (np.ndarray, np.generic)):
-        np.average(
-            np.zeros((1, *scale.shape)), 0, np.expand_dims(scale, 0)
-        )  # It raises if a sum is 0.
+        np.average(np.zeros((1, *scale.shape)), 0, np.expand_dims(scale, 0))
     else:
         scale = scale + np.average(np.zeros_like(scale)[None], 0, scale[None])
     return mean / scale, as_result(np.zeros_like(mean) + scale, dtype)

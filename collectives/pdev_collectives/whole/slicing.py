@@ -1,4 +1,9 @@
-"""Basic indexing. A slice is each device's slice of its own part, and so a live view."""
+"""Basic indexing, to read and to write.
+
+A slice is each device's slice of its own part, and so a live view. An assignment brings the value
+to the slice's layout, and each device writes to its own part. Tapes see only those ordinary ops and
+the collectives of `moving`, so there are no gradient rules here.
+"""
 
 from __future__ import annotations
 
@@ -10,26 +15,19 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pdev_collectives.whole import moving
-from pdev_collectives.whole.views import memory_of, probe
+from pdev_collectives.whole.picking import is_basic, put, spelled_out, take, without_leading_ones
+from pdev_collectives.whole.table import rule
+from pdev_collectives.whole.views import live_view, memory_of, probe
 from pdev_core.eager.aliasing.views import derive
 from pdev_core.eager.aliasing.writes import write
 from pdev_core.eager.global_array import GlobalArray, Layout, Memory, joined
+from pdev_core.eager.tensor import Tensor
 from pdev_core.model.attributes import PerDevice
 from pdev_core.ops.composing import along
 from pdev_core.ops.indexing import ARRAY, ELLIPSIS_SLICE, INTEGER, SET, SLICE, Pattern
 
 
-def spelled_out(pattern: Pattern, rank: int, widths: Sequence[int] = ()) -> list[Any]:
-    """A pattern with an item for every axis. `widths` are the axes that its arrays cover."""
-    named = sum(item is not None and item is not ... for item in pattern)
-    rest = [slice(None)] * (rank - named - sum(widths) + len(widths))
-    if ... not in pattern:
-        return [*pattern, *rest]
-    at = pattern.index(...)
-    return [*pattern[:at], *rest, *pattern[at + 1 :]]
-
-
-def place_of(axis: int, items: Sequence[Any]) -> int:
+def _place_of(axis: int, items: Sequence[Any]) -> int:
     return [place for place, item in enumerate(items) if item is not None][axis]
 
 
@@ -37,7 +35,7 @@ class Slicing(NamedTuple):
     """How each device slices its part. It keeps the split axis, and goes forward along it."""
 
     pattern: Pattern
-    place: int  # That of the split axis in the pattern.
+    place: int  # Where the split axis comes in the pattern.
     rows: range
     layout: Layout
     memory: Memory
@@ -56,7 +54,7 @@ def _hashable(pattern: Pattern) -> tuple[Any, ...]:
 @functools.lru_cache(4096)
 def _plan(layout: Layout, memory: Memory | None, key: tuple[Any, ...]) -> Slicing:
     items = spelled_out(tuple(slice(*x) if type(x) is tuple else x for x in key), len(layout.shape))
-    place, everything = place_of(layout.axis, items), range(layout.shape[layout.axis])
+    place, everything = _place_of(layout.axis, items), range(layout.shape[layout.axis])
     view = probe(layout.shape, memory)[(*[0 if x == INTEGER else x for x in items], ...)]
     is_one_row = type(items[place]) is int
     rows = everything[items[place] :][:1] if is_one_row else everything[items[place]]
@@ -75,20 +73,38 @@ def _plan(layout: Layout, memory: Memory | None, key: tuple[Any, ...]) -> Slicin
     return Slicing((*items, ...), place, rows, result, memory_of(view), is_one_row)
 
 
-def plan(x: GlobalArray, pattern: Pattern) -> Slicing:
-    return _plan(x._layout, x._memory, _hashable(pattern))
-
-
-def is_by_tensor(x: GlobalArray, pattern: Pattern) -> bool:
+def _is_by_tensor(x: GlobalArray, pattern: Pattern) -> bool:
     """Whether a scalar tensor picks the row, so that only the devices know whose it is."""
     if INTEGER not in pattern:
         return False
     items = spelled_out(pattern, x.ndim)
-    return bool(items[place_of(x._split, items)] == INTEGER)
+    return bool(items[_place_of(x._split, items)] == INTEGER)
 
 
-def read(x: GlobalArray, *integers: Any, pattern: Pattern) -> Any:
-    how = plan(x, pattern)
+def _row(local: Tensor, index: Tensor, *, axis: int) -> Tensor:
+    row: Tensor = take(joined(local, axis), index, pattern=along(axis, ARRAY))[None]
+    return row
+
+
+def _row_back(local: Tensor, row: Tensor, index: Tensor, *, axis: int) -> None:
+    put(None, joined(local, axis), row[0], index, pattern=along(axis, ARRAY))
+
+
+ROW = live_view("row_view", _row, _row_back)
+
+
+def _row_by_tensor(x: GlobalArray, integers: Sequence[Any], pattern: Pattern) -> Any:
+    items, rest = spelled_out(pattern, x.ndim), iter(integers)
+    index = [next(rest) if item == INTEGER else item for item in items]
+    row = derive(ROW, x._local, index.pop(_place_of(x._split, items)), axis=x._split)
+    return row[(0, *index, *[...] * (... in pattern))]
+
+
+@rule("slice", "slice_with_ellipsis")
+def _read(x: GlobalArray, *integers: Any, pattern: Pattern) -> Any:
+    if _is_by_tensor(x, pattern):
+        return _row_by_tensor(x, integers, pattern)
+    how = _plan(x._layout, x._memory, _hashable(pattern))
     axis, local = how.layout.axis, derive(ELLIPSIS_SLICE, x._local, *integers, pattern=how.pattern)
     view = joined(local, axis, how.memory)
     if how.is_one_row:
@@ -103,20 +119,19 @@ def read(x: GlobalArray, *integers: Any, pattern: Pattern) -> Any:
     return view
 
 
-def is_basic(pattern: Pattern) -> bool:
-    return not any(item == ARRAY or isinstance(item, (bool, np.bool_)) for item in pattern)
-
-
-def without_leading_ones(value: Any, rank: int) -> Any:
-    extra = np.ndim(value) - rank
-    return value[(0,) * extra + (...,)] if extra > 0 else value
-
-
-def assign(x: GlobalArray, value: Any, *integers: Any, pattern: Pattern) -> None:
-    how = plan(x, pattern)
+@rule("setitem", writes=True)
+def _assign(x: Any, value: Any, *arrays: Any, pattern: Pattern) -> Any:
+    if not isinstance(x, GlobalArray):
+        return NotImplemented
+    if not is_basic(pattern):
+        return put(None, x, value, *arrays, pattern=pattern)
+    if _is_by_tensor(x, pattern):
+        row = _row_by_tensor(x, arrays, pattern if ... in pattern else (*pattern, ...))
+        return np.copyto(row, value, "unsafe")
+    how = _plan(x._layout, x._memory, _hashable(pattern))
     origin = value._origin if isinstance(value, GlobalArray) else None
     if origin is not None and origin.base is x and origin.pattern is how.pattern:
-        return  # `x[1:] += d` ends by assigning the view to itself.
+        return None  # `x[1:] += d` ends by assigning the view to itself.
     shape, axis, _ = how.layout
     value = without_leading_ones(value, len(shape) - how.is_one_row)
     from_end = axis - len(shape)
@@ -125,4 +140,4 @@ def assign(x: GlobalArray, value: Any, *integers: Any, pattern: Pattern) -> None
     elif how.rows.step < 0 and np.ndim(value) >= -from_end:
         value = np.flip(value, from_end)
     part = moving.broadcast_part(value, how.layout, x.device)
-    write(SET, x._local, part, *integers, pattern=how.pattern)
+    return write(SET, x._local, part, *arrays, pattern=how.pattern)

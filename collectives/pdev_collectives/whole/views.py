@@ -13,30 +13,22 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from pdev_core.autodiff.pullback import pullback
+from pdev_collectives.whole.table import rule
 from pdev_core.base.arrays import Shape
 from pdev_core.eager.global_array import GlobalArray, Memory
 from pdev_core.eager.tensor import Tensor
-from pdev_core.model.gradients import Joint
 from pdev_core.model.op import MACRO, Op
 from pdev_core.model.program import MACROS
+from pdev_core.ops.composing import through
 
 
 def live_view(name: str, forward: Callable[..., Tensor], write_back: Any = None) -> Op:
     """`forward(base, *operands, **attrs)` gives the view, and `write_back(base, changed, ...)`
     takes the same and undoes it. Without that, the view is read-only."""
-
-    def gradient(
-        gs: Sequence[Any], _results: Any, inputs: Any, wanted: Sequence[bool], **attrs: Any
-    ) -> list[Any]:
-        base, *operands = inputs
-        found = pullback(lambda x: forward(x, *operands, **attrs), [base], gs)
-        return [*found, *[None] * len(operands)]
-
     MACROS[name] = Op(
         name,
         lambda _, *inputs, **attrs: [forward(*inputs, **attrs)],
-        gradient=Joint(gradient, exact=True),
+        gradient=through(forward)._replace(exact=True),
         role=MACRO,
         shares="always" if write_back else "read-only",
         write_back=write_back,
@@ -58,7 +50,7 @@ _BYTE = np.zeros(1, bool)
 
 
 def in_order(shape: Shape, order: Sequence[int]) -> Memory:
-    """That of a new array whose axes lie in this order, the slowest first."""
+    """The memory of a new array whose axes lie in this order, the slowest first."""
     strides, step = [0] * len(shape), 1
     for axis in reversed(order):
         strides[axis], step = step, step * max(shape[axis], 1)
@@ -83,3 +75,14 @@ def axis_order(shape: Shape, memory: Memory | None) -> tuple[int, ...] | None:
     by_stride = iter(sorted(moving, key=lambda axis: -abs(memory.strides[axis])))
     order = tuple(next(by_stride) if axis in moving else axis for axis in range(len(shape)))
     return None if order == tuple(range(len(shape))) else order
+
+
+def _shares_memory(function: Any, a: Any, b: Any, *args: Any, **kwargs: Any) -> bool:
+    """For two views of one array. A row is a tensor, whose place in the array is not known."""
+    if isinstance(a, GlobalArray) and isinstance(b, GlobalArray):
+        return bool(function(probe(a.shape, a._memory), probe(b.shape, b._memory), *args, **kwargs))
+    return True
+
+
+for _question in (np.shares_memory, np.may_share_memory):
+    rule(f"numpy.{_question.__name__}")(functools.partial(_shares_memory, _question))
