@@ -2,6 +2,8 @@
 
 # ruff: noqa: E501
 
+import inspect
+
 import numpy as np
 import pytest
 from whole_tools import compare, cut, layouts, quietly
@@ -15,6 +17,8 @@ np.repeat(e, 2), np.delete(e, []), np.sort(e, None), np.argsort(e, None), np.dia
 np.concatenate([e, e], None), np.cumsum(e), np.roll(e, 1), np.unique(e), np.tile(e, 2), np.append(e, e)
 np.isin(big, big.astype("u8") + 1), np.isin(big.astype("u8"), big), np.gcd.accumulate(-big), np.hypot.accumulate(-abs(v))
 np.histogram(v > 0), np.linalg.cond(x), np.intersect1d(big, big[2:], return_indices=True)
+np.delete(v, ()), np.delete(x, (1, 2), 0), np.signbit(np.cumsum(-0.0 * abs(v))), np.signbit(np.cumsum(0.0 * abs(v)))
+np.maximum.reduce(big, dtype="i1"), np.fmin.reduce(x, 0, dtype="f4"), np.minimum.reduce(x, None, dtype=None)
 """
 
 
@@ -38,6 +42,20 @@ def test_corners(snippet, monkeypatch):
 def test_bad_arguments(device, call):
     with pytest.raises(ValueError, match=r"axis 3|deg >= 0"):
         device.gather(call(device.distribute(distinct((7,)))))
+
+
+@pytest.mark.skipif(
+    "descending" not in inspect.signature(np.sort).parameters, reason="an older NumPy"
+)
+@pytest.mark.parametrize("dtype", ["f8", "i1", "u8", "?", "U3"])
+def test_a_descending_sort(dtype):
+    a = np.array([0, 127, 3, 0, 128, 3, 1]).astype(dtype)
+    a = np.where(a == 1, np.nan, a) if dtype == "f8" else a
+    for device, rng in layouts(dtype, 3):
+        x = cut(device, a, rng)
+        for f in (np.sort, np.argsort):
+            compare(f(x, stable=True, descending=True), f(a, stable=True, descending=True))
+        compare(np.partition(x, 1, descending=True)[1], np.sort(a, descending=True)[1])
 
 
 @pytest.mark.parametrize("count", [2, 3])

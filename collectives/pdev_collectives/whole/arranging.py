@@ -284,6 +284,7 @@ def _multi_dot(*arrays: Any) -> Any:
 
 @rule("delete")
 def _delete(x: GlobalArray, *, obj: Any, axis: Any = None) -> Any:
+    obj = list(obj) if isinstance(obj, tuple) else obj  # As an index, a tuple would name axes.
     if not x.size or (isinstance(obj, list) and not obj):
         return NotImplemented
     x, axis = (x.ravel(), 0) if axis is None else (x, axis % x.ndim)

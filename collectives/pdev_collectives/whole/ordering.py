@@ -36,16 +36,22 @@ def _each_lane(function: Callable[[Any], Any], x: Any) -> Any:
     return np.stack([_each_lane(function, x[..., i, :]) for i in range(x.shape[-2])], -1)
 
 
-def _sort(op: Op, x: Any, *, axis: Any = -1, **_: Any) -> Any:
+def _reversed_key(x: Any) -> Any:
+    """Values in the opposite order, but for NaN, which stays last. It is its own inverse."""
+    return -x if x.dtype.kind == "f" else ~x
+
+
+def _sort(op: Op, x: Any, *, axis: Any = -1, descending: Any = False, **_: Any) -> Any:
     """The collectives are stable and sort fully, which suits any `kind` and any `kth`."""
-    if not x.size:
+    if not x.size or (descending and x.dtype.kind not in "biuf"):
         return NotImplemented
     x, axis = (x.ravel(), 0) if axis is None else (x, axis % x.ndim)
     if not _is_by_lanes(x, (axis,)):
         return NotImplemented
 
     def of_vector(v: GlobalArray) -> GlobalArray:
-        return joined(apply(op, v._local, lengths=v.lengths)[0], 0)
+        (local,) = apply(op, _reversed_key(v._local) if descending else v._local, lengths=v.lengths)
+        return joined(_reversed_key(local) if descending and op is SORT else local, 0)
 
     return np.moveaxis(_each_lane(of_vector, np.moveaxis(x, axis, -1)), 0, axis)
 

@@ -71,6 +71,8 @@ def reduce(op: Op, inputs: Sequence[Any], attrs: Attrs, call: Call) -> Any:
         recipe = _RECIPES.get(name.removeprefix("nan"))
         if recipe is None:
             return NotImplemented
+        if recipe is _extreme and options.pop("dtype", None) is not None:
+            x = joined(x._local.astype(dtype, copy=False), x._split, cut=x._cut)
         if name.startswith("nan") and x.dtype.kind in "fcmM":
             mask = [functools.reduce(np.logical_and, mask, x == x)]
         result = recipe(name, x, mask[0] if mask else None, axes, **options)
@@ -191,7 +193,10 @@ def scan(op: Op, inputs: Sequence[Any], attrs: Attrs) -> Any:
     if combiner.identity is None:  # Then it is an extreme, which the first element leaves alone.
         first = moving.whole(joined(scanned, axis)[along(axis, slice(1))])
     else:
-        first = np.full_like(lasts[along(axis, slice(1))], np.array(combiner.identity))
+        # A sum starts from -0.0, since adding 0.0 would change that to 0.0.
+        is_float_sum = combiner is np.add and scanned.dtype.kind in "fc"
+        identity = -np.zeros((), scanned.dtype) if is_float_sum else combiner.identity
+        first = np.full_like(lasts[along(axis, slice(1))], np.array(identity))
     carries = combiner.accumulate(np.concatenate([first, lasts], axis), axis, scanned.dtype)
     before = [sum(map(bool, x.lengths[:rank])) for rank in range(len(x.lengths))]
     carry = moving.rows_of(carries, axis, before, [count + 1 for count in before])
