@@ -219,10 +219,11 @@ def part_of(x: Any, layout: Layout, device: Device) -> Tensor:
         if (own.axis, own.lengths) == (axis, lengths):
             return x._local
         if own.axis == axis and any(lengths):
+            if x._origin is not None and (part := _from_halo(x, x._origin, layout)) is not None:
+                return part
             itself = Origin(x, (*along(axis, slice(None)), ...), axis, 0)
-            for origin in filter(None, [x._origin, itself]):
-                if (part := _from_halo(x, origin, layout)) is not None:
-                    return part
+            if (part := _from_halo(x, itself, layout)) is not None:
+                return part
         return _recut(x._local, old=own[1:], new=(axis, lengths), flip=False)
     if isinstance(x, Tensor):
         if not x.replicated:
