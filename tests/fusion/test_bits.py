@@ -178,10 +178,10 @@ def test_generated_programs(keen, batch, mode):
 @pytest.mark.parametrize("dtype", "fd")
 def test_sums_of_short_rows(keen, dtype):
     rng = np.random.default_rng(0)
-    for length in (5, 7, 8, 9, 15, 16, 23, 32, 127, 128, 129):
+    for length in (5, 7, 8, 9, 15, 16, 23, 32, 33, 64, 65, 127, 128, 129):
         x = values(rng, large(length), np.dtype(dtype), 0.002)
         x[0] = -0.0
-        assert check(keen, lambda x: [(x * 1).sum(-1)], x), length
+        assert check(keen, lambda x: [(x * 1).sum(-1), x - x.max(-1, keepdims=True)], x), length
 
 
 @pytest.mark.parametrize(

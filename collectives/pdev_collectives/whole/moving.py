@@ -184,7 +184,7 @@ def _from_halo(x: GlobalArray, origin: Origin, layout: Layout) -> Tensor | None:
     if base is not x:
         x._kept = padded = halo_of(base, width)
     elif width <= min(layout.lengths) // 64:
-        padded = _halo(x._local, width=width, axis=layout.axis, mode="constant")
+        padded = halo_of_parts(x._local, width, layout.axis, "constant")
     else:
         return None
     starts = [max(first - low + width, 0) for first, low in zip(wanted, bounds[:-1])]

@@ -24,9 +24,9 @@ from pdev_core.fusion.nodes import FLAGS, Kind, UnfusibleError
 from pdev_core.fusion.schedule import Layout, Schedule
 
 # Code is compiled once NumPy has had, or is about to have, as much work as compiling would be.
-# These are in elements of one op, each of which takes NumPy about a nanosecond.
-LOADING_WORK = 600_000_000
-COMPILING_WORK = 60_000_000  # For each function.
+# These are in elements of one op, each of which takes NumPy one or two nanoseconds.
+LOADING_WORK = 50_000_000
+COMPILING_WORK = 15_000_000  # For each function.
 PLANNING_WORK = 1_000_000  # For each op.
 _MOST_LAYOUTS = 16
 
