@@ -11,7 +11,7 @@ from pdev_core.model.groups import Worker
 from pdev_core.runtime.caller import watching
 from pdev_core.runtime.caller.controller import controller
 from pdev_core.runtime.caller.pool import pool
-from pdev_core.runtime.system import machine
+from pdev_core.runtime.system import linux
 from pdev_core.runtime.system.interrupts import shield
 from pdev_core.runtime.worker.observing import MEMORY
 
@@ -33,7 +33,7 @@ def _from_outside(worker: Worker) -> list[str]:
     """What Linux tells of the memory of a worker that does not answer."""
     if worker.hub is None and worker.fate is None:
         with suppress(OSError, ValueError):  # it has just ended
-            return ["", *map(size_text, machine.resident_bytes(worker.pid))]
+            return ["", *map(size_text, linux.resident_bytes(worker.pid))]
     return [""] * 3
 
 

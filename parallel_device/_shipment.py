@@ -37,7 +37,7 @@ from pdev_core.eager.variable import Variable
 from pdev_core.model.devices import Device
 from pdev_core.model.values import Value
 from pdev_core.numpy_api.random import Generator
-from pdev_core.runtime.system import machine
+from pdev_core.runtime.system import linux
 from pdev_core.runtime.worker.imports import callers_imports
 
 _LARGE_CAPTURE = 10 << 20
@@ -133,7 +133,7 @@ class Shipment:
     def _reduce_mapped(self, array: Array) -> Any:
         """A device maps the same file, so that its writes reach it."""
         low, high = np.lib.array_utils.byte_bounds(array)
-        place = machine.file_mapped_at(low)
+        place = linux.file_mapped_at(low)
         if place is None:  # It is a private copy already.
             return NotImplemented
         if self._device._group.remote or not os.path.isfile(place[0]):

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import json
 import os
-import resource
 import select
 import signal
 import socket
@@ -27,6 +26,7 @@ from parallel_device._cluster.handshake import keep_alive
 from parallel_device._cluster.printing import Printing
 from pdev_core.runtime.caller import remote
 from pdev_core.runtime.caller.remote import envelope, open_envelope
+from pdev_core.runtime.system import linux
 from pdev_core.runtime.system.channel import Channel, framed
 from pdev_core.runtime.worker.cancellation import TICKET_BYTES
 
@@ -264,8 +264,8 @@ class _Hub:
 
 def main() -> None:
     plan = Plan(*json.load(sys.stdin))
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    # Besides each rank's streams, it holds the connections that are still in the handshake.
+    linux.allow_descriptors(1024 + len(plan.welcome["ranks"]) * (len(STREAMS) + 1))
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
     try:
         _Hub(plan).run()

@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import json
 import os
-import re
 import signal
 import socket
 import subprocess
@@ -19,7 +18,7 @@ from parallel_device._cluster.launcher import START_SECONDS
 from parallel_device._cluster.slate import Slate
 from pdev_core.base.errors import ClusterError
 from pdev_core.runtime.caller.remote import RankFacts
-from pdev_core.runtime.system import machine
+from pdev_core.runtime.system import linux, machine
 from pdev_core.runtime.worker import here, startup
 
 _LOOPBACK, _EVERYWHERE = "127.0.0.1", "0.0.0.0"
@@ -51,17 +50,16 @@ class _Rank(NamedTuple):
     pid: int
     versions: str
     machine: str
-    network: int
+    network: str
     cores: frozenset[int]
     memory: int
     pid_space: str
 
 
 def _this_rank() -> _Rank:
-    boot, memory = machine.boot_id(), machine.total_memory()
-    network = os.stat("/proc/self/ns/net").st_ino
+    boot, network, memory = linux.boot_id(), linux.network_space(), linux.total_memory()
     cores = frozenset(os.sched_getaffinity(0))
-    return _Rank(os.getpid(), versions(), boot, network, cores, memory, machine.pid_space())
+    return _Rank(os.getpid(), versions(), boot, network, cores, memory, linux.pid_space())
 
 
 def _start_mpi() -> Any:
@@ -101,9 +99,9 @@ def _start_mpi() -> Any:
 
 
 def _unlink_segments() -> None:
-    """Once all ranks have mapped MPICH's shared files. A killed job would leave them behind."""
-    with open("/proc/self/maps") as maps:
-        for path in set(re.findall(r"/dev/shm/mpich_shm_\w+", maps.read())):
+    """Unlink MPICH's shared files once all ranks have them, or a killed job would leave them."""
+    for _, path, _ in linux.shared_mappings():
+        if path.startswith("/dev/shm/mpich_shm_"):
             with suppress(FileNotFoundError):
                 os.unlink(path)
 
@@ -144,7 +142,7 @@ def _start_hub(
                 "environment on every machine."
             )
     # The ranks' door is open only until they have all come through it.
-    together = len({(rank.machine, rank.network) for rank in ranks}) == 1
+    together = len({rank.network for rank in ranks}) == 1
     ranks_door = _listen(_LOOPBACK if together else _EVERYWHERE, 0)
     ranks_key = handshake.new_secret()
     door = _listen(arguments.host, arguments.port)

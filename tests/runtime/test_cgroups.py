@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from pdev_core.runtime.system import machine
+from pdev_core.runtime.system import linux
 
 V1 = "5:cpuset:/pinned\n4:cpu,cpuacct:/docker/abc\n3:memory:/docker/abc\n"
 
@@ -40,13 +40,13 @@ def test_the_quota(tmp_path, membership, files, cores):
         path = tmp_path / "cgroup" / name
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(f"{text}\n")
-    assert machine.cpu_quota(str(tmp_path / "cgroup"), str(tmp_path / "membership")) == cores
+    assert linux.cpu_quota(str(tmp_path / "cgroup"), str(tmp_path / "membership")) == cores
 
 
 @pytest.mark.parametrize(("quota", "count"), [(0.25, 1), (2.5, 2), (3, 3), (64, 4), (math.inf, 4)])
 def test_the_default_count_is_the_lesser_of_quota_and_affinity(devices, monkeypatch, quota, count):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1, 2, 3})
-    monkeypatch.setattr(machine, "cpu_quota", lambda: quota)
+    monkeypatch.setattr(linux, "cpu_quota", lambda: quota)
     assert len(devices(None)) == count
 
 
@@ -63,7 +63,7 @@ def test_the_memory_limit(tmp_path, entry, files, limit):
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    assert machine.memory_limit(str(tmp_path), str(tmp_path / "membership")) == limit
+    assert linux.memory_limit(str(tmp_path), str(tmp_path / "membership")) == limit
 
 
 @pytest.mark.parametrize(
@@ -80,4 +80,4 @@ def test_the_swap_limit(tmp_path, entry, files, limit):
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    assert machine.memory_limit(str(tmp_path), str(tmp_path / "membership"), 8000, 4000) == limit
+    assert linux.memory_limit(str(tmp_path), str(tmp_path / "membership"), 8000, 4000) == limit

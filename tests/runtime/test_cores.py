@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from pdev_core.runtime.system import cores, machine
+from pdev_core.runtime.system import cores, linux
 
 ALLOWED = os.sched_getaffinity(0)
 pytestmark = pytest.mark.skipif(len(ALLOWED) < 2, reason="needs two cores")
@@ -23,7 +23,7 @@ pytestmark = pytest.mark.skipif(len(ALLOWED) < 2, reason="needs two cores")
 )
 def test_one_of_two_on_a_core_goes_to_a_free_one(monkeypatch, places, moves):
     masks = []
-    monkeypatch.setattr(machine, "running_on", places.__getitem__)
+    monkeypatch.setattr(linux, "running_on", places.__getitem__)
     monkeypatch.setattr(cores, "current_core", lambda: 0)
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: {0, 1, 2})
     monkeypatch.setattr(os, "sched_setaffinity", lambda pid, mask: masks.append(mask))
@@ -35,7 +35,7 @@ def test_the_kernel_says_where_a_process_runs():
     try:
         for core in sorted(ALLOWED)[:2]:
             os.sched_setaffinity(0, {core})
-            assert machine.running_on(os.getpid()) == cores.current_core() == core
+            assert linux.running_on(os.getpid()) == cores.current_core() == core
     finally:
         os.sched_setaffinity(0, ALLOWED)
 

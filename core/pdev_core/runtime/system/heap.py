@@ -50,10 +50,10 @@ class _Arena:
 def _mapped(key: int, offset: int = 0, length: int = 0) -> _Arena:
     pid, fd = divmod(key, 1 << _FD_BITS)
     try:
-        with open(f"/proc/{pid}/fd/{fd}", "r+b", buffering=0) as file:
+        with open(linux.descriptor_path(pid, fd), "r+b", buffering=0) as file:
             return _Arena(key, file.fileno(), offset, length)
     except (FileNotFoundError, ProcessLookupError, PermissionError) as error:
-        if isinstance(error, PermissionError) and machine.is_alive(pid):
+        if isinstance(error, PermissionError) and linux.is_alive(pid):
             raise
         raise OwnerGoneError(pid) from None
     except OSError as error:
@@ -190,7 +190,7 @@ class Heap:
             spans = [span for used in self._used.values() for span in used]
             pids = {key >> _FD_BITS for key in tuple(self._arenas)}
             pids.update(*[span.holders for span in spans])
-            ended = {pid for pid in pids if not machine.is_alive(pid)}
+            ended = {pid for pid in pids if not linux.is_alive(pid)}
             for key in [key for key in tuple(self._arenas) if key >> _FD_BITS in ended]:
                 del self._arenas[key]
             self._used.clear()
@@ -217,7 +217,7 @@ class Heap:
         if self._newest is None or self._top + size > len(self._newest.memory):
             # Arenas double, since each one costs a descriptor in every process that maps it.
             length = max(size, 2 * len(self._newest.memory) if self._newest else _FIRST_ARENA)
-            fd = machine.anonymous_file()
+            fd = linux.anonymous_file()
             try:
                 os.ftruncate(fd, length)
                 arena = _Arena(os.getpid() << _FD_BITS | fd, fd)
