@@ -51,6 +51,8 @@ class Place(NamedTuple):
         suffix = ".zarr" if ".zarr" in suffixes and suffixes[-1] not in _FORMATS else suffixes[-1]
         if suffix not in _FORMATS:
             raise ValueError(f"the name {name!r} must end in one of {', '.join(_FORMATS)}")
+        if suffix == ".zarr" and files.async_impl:  # Through a cache, zarr mixes two event loops.
+            files = storage.uncached(files)
         return cls(name, files, inner, _FORMATS[suffix])
 
     @property

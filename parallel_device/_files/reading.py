@@ -14,6 +14,7 @@ from parallel_device._files.formats import Place, arrays_under, is_encoded, open
 from parallel_device._files.raw import RawArray
 from parallel_device._running import run
 from pdev_collectives.whole.making import checked_layout, slabs, streamed
+from pdev_core.base import storage
 from pdev_core.base.arrays import DType, check_dtype
 from pdev_core.eager.conversion import asarray
 from pdev_core.eager.global_array import Layout, joined
@@ -106,6 +107,8 @@ def read(
     place, device = Place.of(path), parallel_device(device)
     if not place.files.exists(place.path):
         raise FileNotFoundError(f"there is no {place.name}")
+    member = f"{place.path}/{key.strip('/')}" if key and place.format == "zarr" else place.path
+    place = place._replace(files=storage.with_fresh_cache(place.files, member))
     with ExitStack() as stack:
         with _naming(place):
             root = stack.enter_context(opened(place))

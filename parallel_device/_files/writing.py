@@ -252,6 +252,7 @@ def write(path: str | os.PathLike[str], x: Any, key: str | None = None) -> None:
         raise ValueError(f"cannot write {place.name}: use .npy, .zarr or .h5")
     if place.format == "npy" and list(given) != [None]:
         raise ValueError(f"{place.name} holds one array, and has no keys. Use .zarr or .h5.")
+    place = place._replace(files=storage.uncached(place.files))
     if place.is_local:  # A link stays, and leads to the new file.
         place = place._replace(path=os.path.realpath(place.path))
     if place.format == "zarr":

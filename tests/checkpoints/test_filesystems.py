@@ -201,6 +201,10 @@ S3_PROGRAM = """
         rows = np.random.rand(count)
         pdev.save("blockcache::s3://bucket/cached", device.shard(rows))
         assert_parts(device, pdev.load("blockcache::s3://bucket/cached", device), np.split(rows, 2))
+        for name in ("x.npy", "x.zarr"):
+            pdev.write(f"s3://bucket/{name}", rows)
+            found = pdev.read(f"simplecache::s3://bucket/{name}", device=device)
+            assert np.array_equal(found, rows)
     server.stop()
 """
 

@@ -176,3 +176,33 @@ def test_a_file_keeps_its_attributes_its_mode_and_its_links(device, tmp_path):
     assert (tmp_path / "a.h5").stat().st_mode & 0o777 == 0o640
     with h5py.File(tmp_path / "a.h5") as file:
         assert dict(file["u"].attrs) == {"units": "m"} and np.array_equal(file["u"], A + 1)
+
+
+@pytest.mark.filterwarnings("ignore:unclosed file:ResourceWarning")  # fsspec leaks its block files.
+@pytest.mark.parametrize("name", ["a.npy", "a.h5", "a.zarr"])
+@pytest.mark.parametrize(
+    "cache", ["blockcache", "filecache", "simplecache", "simplecache::filecache"]
+)
+def test_a_cache_never_hides_a_later_write(device, tmp_path, cache, name):
+    cached, key = f"{cache}::file://{tmp_path / name}", None if name == "a.npy" else "u"
+    for number, path in enumerate([cached, cached, tmp_path / name, cached]):
+        a = A[: 20 + number // 2] + number
+        pdev.write(path, device.distribute(a), key)
+        compare([pdev.read(cached, one, device=device) for one in (key, None)], [a, a])
+
+
+@pytest.mark.parametrize("is_lasting", [False, True])
+def test_a_cache_still_serves_a_file_that_has_not_changed(
+    device, tmp_path, monkeypatch, is_lasting
+):
+    if is_lasting:
+        options = {"cache_storage": str(tmp_path)}
+        monkeypatch.setitem(fsspec.config.conf, "simplecache", options)
+    source, fetched = type(fsspec.filesystem("memory")), []
+    get_file, path = source.get_file, f"memory://{uuid.uuid4()}/a.npy"
+    monkeypatch.setattr(source, "get_file", lambda *args: fetched.append(get_file(*args)))
+    for number in (1, 2):
+        pdev.write(path, A * number)
+        for _ in range(2):
+            compare(pdev.read(f"simplecache::{path}", device=device), A * number)
+        assert len(fetched) == number

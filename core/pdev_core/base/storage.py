@@ -16,6 +16,9 @@ import fsspec
 from fsspec import AbstractFileSystem
 from fsspec.implementations.cached import CachingFileSystem
 from fsspec.implementations.local import LocalFileSystem
+from fsspec.utils import tokenize
+
+_HTTP = ("http://", "https://")
 
 
 def locate(path: str | os.PathLike[str]) -> tuple[AbstractFileSystem, str]:
@@ -58,8 +61,32 @@ def _require_bucket(files: AbstractFileSystem, bucket: str) -> None:
 
 
 def uncached(files: AbstractFileSystem) -> AbstractFileSystem:
-    """For a file that a save replaces, since fsspec's caches would go on giving the old one."""
+    """The filesystem behind any caches, which would go on giving a file that has been replaced."""
     return uncached(files.fs) if isinstance(files, CachingFileSystem) else files
+
+
+def with_fresh_cache(files: AbstractFileSystem, path: str) -> AbstractFileSystem:
+    """The same filesystem, with a cache that holds only the present version of a file or folder.
+
+    fsspec's caches know a file by its name alone, so each version gets a cache of its own.
+    """
+    source = uncached(files)
+    if source is files or path.startswith(_HTTP):  # HTTP cannot list a folder, or be written to.
+        return files
+    if files.fs is not source:  # A cache inside this one would still be stale.
+        return source
+    source.invalidate_cache()
+    try:
+        details = source.info(path)
+        if details["type"] == "directory":
+            details = source.find(path, detail=True)
+    except OSError:  # It is missing, or may not be listed.
+        return source
+    # fsspec reuses a filesystem, and so its temporary folder, only if all options are equal.
+    options = {**files.storage_options, "version": tokenize(details)}
+    if options.get("cache_storage", "TMP") != "TMP":
+        options["cache_storage"] = os.path.join(files.storage[-1], options["version"])
+    return type(files)(**options)
 
 
 def make_folder(files: AbstractFileSystem, path: str) -> None:
@@ -69,9 +96,8 @@ def make_folder(files: AbstractFileSystem, path: str) -> None:
 
 def move(files: AbstractFileSystem, old: str, new: str) -> None:
     files = uncached(files)
-    if (
-        type(files).mv is not AbstractFileSystem.mv
-    ):  # It can rename. The generic `mv` expands globs.
+    # A filesystem with its own `mv` can rename. The generic one would expand globs.
+    if type(files).mv is not AbstractFileSystem.mv:
         files.mv(old, new, **{"recursive": True} if files.isdir(old) else {})
         return
     for name in files.find(old):
@@ -90,7 +116,7 @@ def remove(files: AbstractFileSystem, path: str) -> None:
 def download_if_unseekable(files: AbstractFileSystem, path: str) -> IO[bytes] | None:
     """A temporary copy, if the file is on an HTTP server that answers a range with all of it."""
     is_cached_whole = getattr(files, "local_file", False)
-    if is_cached_whole or not path.startswith(("http://", "https://")):
+    if is_cached_whole or not path.startswith(_HTTP):
         return None
     source = uncached(files)
     with suppress(ValueError), source.open(path, "rb", cache_type="none") as file:
