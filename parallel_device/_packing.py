@@ -20,6 +20,7 @@ from pdev_core.base.arrays import (
     as_array,
     common_dtype,
     is_array_like,
+    is_incomplete,
 )
 from pdev_core.base.errors import PlacementError
 from pdev_core.base.trees import find, flatten, unflatten
@@ -65,7 +66,7 @@ def pack(device: Device, dtype: DType | None, *values: Any) -> Any:
         arrays = [
             as_array(v, dtype) if type(v) in PYTHON_NUMBERS else a for v, a in zip(values, arrays)
         ]
-    elif not dtype.itemsize:  # strings, of a length that the longest decides
+    elif is_incomplete(dtype):
         dtype = common_dtype([array.dtype for array in arrays])
     if not any(isinstance(array, Tensor) for array in arrays):
         return from_arrays(device, _for_each_worker(device, arrays), dtype)

@@ -15,7 +15,7 @@ from parallel_device._files.raw import RawArray
 from parallel_device._running import run
 from pdev_collectives.whole.making import checked_layout, slabs, streamed
 from pdev_core.base import storage
-from pdev_core.base.arrays import DType, check_dtype
+from pdev_core.base.arrays import DType, check_dtype, is_incomplete
 from pdev_core.eager.conversion import asarray
 from pdev_core.eager.global_array import Layout, joined
 from pdev_core.eager.transfer.download import fetch
@@ -89,7 +89,8 @@ def _dtype_for(place: Place, key: str, source: Any, dtype: Any) -> DType:
         check_dtype(source.dtype)
     except TypeError as error:
         raise TypeError(f"cannot read {what}: {error}") from None
-    return check_dtype(np.dtype(source.dtype if dtype is None else dtype))
+    wanted = check_dtype(np.dtype(source.dtype if dtype is None else dtype))
+    return np.empty(0, source.dtype).astype(wanted).dtype if is_incomplete(wanted) else wanted
 
 
 def read(

@@ -216,7 +216,7 @@ def _replacing(place: Place) -> Iterator[Place]:
 def _by_key(x: Any, key: str | None) -> Iterator[tuple[str | None, Any]]:
     if isinstance(x, dict):
         for name, array in x.items():
-            yield from _by_key(array, f"{key}/{name}" if key else name)
+            yield from _by_key(array, f"{key}/{name}" if key else str(name))
     else:
         yield key, x
 

@@ -123,3 +123,9 @@ def test_collectives_keep_the_structure(device, collective, serial):
     result = collective(device.pack([build(*FIRST), build(*SECOND)]))
     for t, first, second in zip(leaves(result), FIRST, SECOND):
         check(device, t, serial(first, second))
+
+
+def test_times_that_are_packed_with_no_unit_get_the_finest(device):
+    packed = device.pack([np.timedelta64(1, "D"), np.timedelta64(1, "h")], dtype="m8")
+    assert packed.dtype == "m8[h]"
+    assert device.gather(packed.astype(int)).tolist() == [24, 1]

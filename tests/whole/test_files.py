@@ -206,3 +206,21 @@ def test_a_cache_still_serves_a_file_that_has_not_changed(
         for _ in range(2):
             compare(pdev.read(f"simplecache::{path}", device=device), A * number)
         assert len(fetched) == number
+
+
+@pytest.mark.parametrize(
+    ("a", "dtype"),
+    [(["a", "bcd", "ef"], str), ([100, 22222, 3], "S"), (np.arange(3).astype("M8[D]"), "M8")],
+)
+def test_a_dtype_with_no_length_or_unit_takes_the_files(device, tmp_path, a, dtype):
+    np.save(tmp_path / "a.npy", a)
+    found = np.asarray(pdev.read(tmp_path / "a.npy", dtype=dtype, device=device))
+    np.testing.assert_array_equal(found, np.asarray(a).astype(dtype), strict=True)
+
+
+@pytest.mark.parametrize("name", ["a.zarr", "a.h5"])
+def test_numbers_as_keys(device, tmp_path, name):
+    pdev.write(tmp_path / name, {0: {"w": A}, 1: -A})
+    found = pdev.read(tmp_path / name, device=device)
+    assert list(found) == ["0/w", "1"]
+    compare(list(found.values()), [A, -A])

@@ -89,6 +89,11 @@ def common_dtype(dtypes: Sequence[Any]) -> DType:
     return check_dtype(dtype)
 
 
+def is_incomplete(dtype: DType) -> bool:
+    """Whether this dtype leaves a string's length or a time's unit for the data to decide."""
+    return not dtype.itemsize or (dtype.kind in "mM" and np.datetime_data(dtype)[0] == "generic")
+
+
 def suit_blas(*arrays: Array) -> bool:
     """Whether these all have one dtype, and BLAS has it too."""
     return arrays[0].dtype.char in "fdFD" and all(x.dtype == arrays[0].dtype for x in arrays)
