@@ -108,7 +108,7 @@ def _check_caller() -> None:
 
 
 def _dial(contact: Contact, patience: float) -> tuple[socket.socket, Any]:
-    """A connection, and the server's welcome. Raises OSError or Refused if it does not answer."""
+    """A connection, and the server's welcome. Raises OSError if it does not answer."""
     connection = handshake.dial(contact.host, contact.port, contact.key, b"", patience)
     try:
         connection.settimeout(_WELCOME_SECONDS)
@@ -167,7 +167,7 @@ def _launch(count: int, hosts: tuple[str, ...], options: tuple[str, ...]) -> _At
     launcher = Launcher(count, hosts, options)
     try:
         return _Attachment(*_dial(launcher.contact(), _LAUNCHED_DIAL_SECONDS), launcher)
-    except (OSError, handshake.Refused) as error:
+    except OSError as error:
         raise launcher.failure(f"started a server that cannot be reached ({error!r})") from None
     except BaseException:
         launcher.end(0)

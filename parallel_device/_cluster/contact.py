@@ -89,7 +89,7 @@ class Contact:
 
 
 def _check_replaceable(path: str) -> None:
-    """Only an empty file and a dead server's may be."""
+    """Only an empty file, or that of a server that has ended, may be replaced."""
     if not os.path.exists(path) or (os.path.isfile(path) and not os.path.getsize(path)):
         return
     try:

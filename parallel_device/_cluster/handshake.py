@@ -13,8 +13,8 @@ _BYTES = 32
 ANSWER_BYTES = 2 * _BYTES
 
 
-class Refused(Exception):
-    """The other end is not a server that holds the key."""
+class Refused(ConnectionError):
+    """The other end has hung up, or does not hold the key."""
 
 
 def new_secret() -> bytes:
@@ -25,11 +25,12 @@ def _proof(key: bytes, role: bytes, challenges: bytes) -> bytes:
     return hmac.digest(key, role + challenges, "sha256")
 
 
-def countersign(key: bytes, challenge: bytes, answer: bytes) -> bytes | None:
+def countersign(key: bytes, challenge: bytes, answer: bytes) -> bytes:
     """The listener's proof, if the answer to its challenge is right."""
     challenges = challenge + answer[:_BYTES]
-    right = hmac.compare_digest(answer[_BYTES:], _proof(key, b"visitor", challenges))
-    return _proof(key, b"listener", challenges) if right else None
+    if not hmac.compare_digest(answer[_BYTES:], _proof(key, b"visitor", challenges)):
+        raise Refused
+    return _proof(key, b"listener", challenges)
 
 
 def read_exactly(connection: socket.socket, count: int) -> bytes:

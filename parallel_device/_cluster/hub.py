@@ -17,12 +17,12 @@ import sys
 import time
 from contextlib import suppress
 from functools import lru_cache, partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from parallel_device._cluster.contact import Contact
-from parallel_device._cluster.door import Door
 from parallel_device._cluster.events import Events
 from parallel_device._cluster.handshake import keep_alive
+from parallel_device._cluster.listener import Listener
 from parallel_device._cluster.printing import Printing
 from pdev_core.runtime.caller import remote
 from pdev_core.runtime.caller.remote import envelope, open_envelope
@@ -34,15 +34,11 @@ STREAMS = COMMANDS, _CANCELS, LIFELINE, _STDOUT, _STDERR = range(5)
 LABEL = struct.Struct("<IB")  # a rank, and one of its streams
 
 _TICK_SECONDS = 0.1
-_START_SECONDS = 120.0  # for the ranks to come, and then the caller that launched them
+_START_SECONDS = 120.0  # The ranks have this long to connect, and then so has their launcher.
 _END_SECONDS = 2.0
-_MOST_UNSENT = 256  # messages; beyond that, a rank that prints waits for the caller to read
+_MOST_UNSENT = 256  # Beyond this many messages, a rank that prints waits for the caller to read.
 
 _ranks_in = lru_cache(4096)(remote.ranks_in)
-
-
-class _RankLost(Exception):
-    pass
 
 
 class Plan(NamedTuple):
@@ -50,8 +46,8 @@ class Plan(NamedTuple):
 
     contact: str
     file: str | None  # None for a server that `launch` started
-    door: int  # the descriptors of two listening sockets
-    ranks_door: int
+    callers_socket: int  # This and the next are descriptors of listening sockets.
+    ranks_socket: int
     ranks_key: str
     parent: int  # rank 0's process
     welcome: dict[str, Any]  # what each caller is told
@@ -68,25 +64,26 @@ class _Hub:
         self._streams: dict[tuple[int, int], socket.socket] = {}
         self._ranks: list[Channel] = []
         self._caller: Channel | None = None
-        self._newcomers: dict[socket.socket, float] = {}  # who hold the key, and when they came
+        self._waiting: dict[socket.socket, float] = {}  # When each waiting caller connected.
         self._callers = 0
-        self._forgetting: set[int] = set()  # ranks that are not yet done with the last caller
-        self._started = time.monotonic()  # of the wait for the ranks, and then for a caller
-        self._heard = self._told = self._started  # when the caller last was
+        self._resetting: set[int] = set()  # These ranks are not yet done with the last caller.
+        self._started = time.monotonic()  # When the wait for the ranks, or a caller, began.
+        self._heard = self._told = self._started  # When the caller last sent and got a message.
         self._muted = False
 
     def run(self) -> None:
         self._gather_ranks()
         key = Contact.from_json(self._plan.contact).key
-        door = Door(self._events, socket.socket(fileno=self._plan.door), key, self._queue)
+        listening = socket.socket(fileno=self._plan.callers_socket)
+        listener = Listener(self._events, listening, key, self._queue)
         tick = 0.0
         while not self._has_served_its_launcher():
             self._events.serve(_TICK_SECONDS)
             self._choose_caller()
-            self._pace_printing()
+            self._throttle_printing()
             if time.monotonic() > tick:
                 tick = time.monotonic() + _TICK_SECONDS
-                door.drop_the_slow()
+                listener.drop_expired()
                 self._tick()
         self._end_ranks()
 
@@ -103,7 +100,7 @@ class _Hub:
             self._tell(envelope(remote.HEARTBEAT))
         if not self._muted:
             self._printing.show_overdue()
-        for rank in self._forgetting:
+        for rank in self._resetting:
             self._cancel(rank, (-self._callers).to_bytes(TICKET_BYTES, sys.byteorder, signed=True))
 
     def _write(self, channel: Channel, frame: Any) -> None:
@@ -127,14 +124,15 @@ class _Hub:
         def admit(connection: socket.socket, label: bytes) -> None:
             self._streams[LABEL.unpack(label)] = connection
 
-        listener, key = socket.socket(fileno=self._plan.ranks_door), self._plan.ranks_key
-        door = Door(self._events, listener, bytes.fromhex(key), admit, LABEL.size, self._size + 256)
+        listening = socket.socket(fileno=self._plan.ranks_socket)
+        key = bytes.fromhex(self._plan.ranks_key)
+        listener = Listener(self._events, listening, key, admit, LABEL.size, self._size + 256)
         while len(self._streams) < self._size * len(STREAMS):
             if os.getppid() != self._plan.parent or self._is_late():
                 sys.exit(1)
             self._events.serve(_TICK_SECONDS)
-            door.drop_the_slow()
-        door.close()
+            listener.drop_expired()
+        listener.close()
         self._started = time.monotonic()
         for rank in range(self._size):
             self._ranks.append(Channel(self._streams[rank, COMMANDS]))
@@ -157,7 +155,7 @@ class _Hub:
             if message:
                 self._tell(envelope(remote.MESSAGE, rank, message))
             else:
-                self._forgetting.discard(rank)
+                self._resetting.discard(rank)
 
     def _show(self, rank: int, kind: int, data: bytes) -> None:
         if self._caller is not None:
@@ -170,7 +168,7 @@ class _Hub:
         with suppress(OSError):
             self._streams[rank, _CANCELS].send(ticket)
 
-    def _lose(self, rank: int) -> None:
+    def _lose(self, rank: int) -> NoReturn:
         """MPI cannot go on without a rank. Tell the caller which one went first, and end."""
         self._plan.remove_file()  # at once, since the next server may be starting
         self._printing.drain(rank)
@@ -181,12 +179,12 @@ class _Hub:
                 connection.settimeout(_END_SECONDS)
                 for frame in caller.unsent:
                     connection.sendall(frame)
-                # Closing with input unread would reset the connection, and lose our last words.
+                # Closing with input unread would reset the connection, and lose the last message.
                 connection.shutdown(socket.SHUT_WR)
                 deadline = time.monotonic() + _END_SECONDS
                 while connection.recv(1 << 20) and time.monotonic() < deadline:
                     pass
-        raise _RankLost
+        sys.exit(1)
 
     def _end_ranks(self) -> None:
         """A rank whose commands end leaves MPI in good order. Give each a moment for that."""
@@ -202,33 +200,33 @@ class _Hub:
     # Callers
 
     def _queue(self, connection: socket.socket, label: bytes) -> None:
-        self._newcomers[connection] = time.monotonic()
+        self._waiting[connection] = time.monotonic()
 
     def _choose_caller(self) -> None:
-        """A newcomer waits until the present caller is seen to live, or has gone."""
-        for connection, came in list(self._newcomers.items()):
+        """A new caller waits until the present one is seen to live, or has gone."""
+        for connection, came in list(self._waiting.items()):
             if self._caller is not None and time.monotonic() > self._heard + remote.SILENCE_SECONDS:
                 self._drop_caller()
             if self._caller is not None and self._heard > came + remote.HEARTBEAT_SECONDS:
-                self._turn_away(connection, "another caller is attached to it")
-            elif self._forgetting and time.monotonic() > came + 2 * remote.SILENCE_SECONDS:
-                late = min(self._forgetting)
-                self._turn_away(connection, f"rank {late} is still busy for the last caller")
-            elif self._caller is None and not self._forgetting:
-                del self._newcomers[connection]
+                self._refuse(connection, "another caller is attached to it")
+            elif self._resetting and time.monotonic() > came + 2 * remote.SILENCE_SECONDS:
+                late = min(self._resetting)
+                self._refuse(connection, f"rank {late} is still busy for the last caller")
+            elif self._caller is None and not self._resetting:
+                del self._waiting[connection]
                 self._caller, self._heard = Channel(connection), time.monotonic()
                 self._callers += 1
                 self._events.watch(self._caller.fd, self._hear_caller)
                 self._tell(framed(json.dumps(self._plan.welcome).encode()))
 
-    def _pace_printing(self) -> None:
+    def _throttle_printing(self) -> None:
         muted = self._caller is not None and len(self._caller.unsent) > _MOST_UNSENT
         if muted != self._muted:
             self._muted = muted
             self._events.poller.modify(self._printing.events.poller, 0 if muted else select.EPOLLIN)
 
-    def _turn_away(self, connection: socket.socket, reason: str) -> None:
-        del self._newcomers[connection]
+    def _refuse(self, connection: socket.socket, reason: str) -> None:
+        del self._waiting[connection]
         with connection, suppress(OSError):
             connection.send(framed(json.dumps({"busy": reason}).encode()))
 
@@ -257,7 +255,7 @@ class _Hub:
         self._events.unwatch(self._caller.fd)
         self._caller.connection.close()
         self._caller = None
-        self._forgetting.update(range(self._size))
+        self._resetting.update(range(self._size))
         for channel in self._ranks:
             self._write(channel, framed(b""))
 
@@ -269,8 +267,6 @@ def main() -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
     try:
         _Hub(plan).run()
-    except _RankLost:
-        sys.exit(1)
     finally:
         plan.remove_file()
 

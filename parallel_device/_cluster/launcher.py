@@ -49,7 +49,7 @@ def _is_elsewhere(host: str) -> bool:
 
 
 def _open_mpi_options(given: tuple[str, ...]) -> list[str]:
-    """They make it start ranks as MPICH does. It refuses an option that is given twice."""
+    """Options that make Open MPI start ranks as MPICH does. It refuses any given twice."""
     options = [["--oversubscribe"], ["--bind-to", "none"], ["--allow-run-as-root"]]
     named = {word.lstrip("-").partition("=")[0] for word in given}
     options = [option for option in options if option[0].lstrip("-") not in named]

@@ -21,7 +21,8 @@ class Printing:
 
     def __init__(self, show: Callable[[int, int, bytes], None]) -> None:
         self.events, self._show = Events(), show
-        self._open_lines: dict[tuple[int, int], tuple[bytes, float]] = {}  # and when each is due
+        # Each stream's unfinished line, and the time by which it must be shown.
+        self._open_lines: dict[tuple[int, int], tuple[bytes, float]] = {}
 
     def watch(self, rank: int, kind: int, fd: int) -> None:
         self.events.watch(fd, partial(self._read, rank, kind, fd))

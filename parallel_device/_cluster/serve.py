@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import argparse
+import functools
+import gc
 import json
 import os
 import signal
 import socket
 import subprocess
 import sys
+import sysconfig
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 from parallel_device._cluster import handshake, hub
 from parallel_device._cluster.contact import ANNOUNCEMENT, Contact, versions
 from parallel_device._cluster.launcher import START_SECONDS
-from parallel_device._cluster.slate import Slate
 from pdev_core.base.errors import ClusterError
 from pdev_core.runtime.caller.remote import RankFacts
 from pdev_core.runtime.system import linux, machine
@@ -141,16 +143,16 @@ def _start_hub(
                 f"rank 0 runs {versions()}, and rank {number} {rank.versions}. Use the same "
                 "environment on every machine."
             )
-    # The ranks' door is open only until they have all come through it.
+    # The hub listens for the ranks only until they have all connected.
     together = len({rank.network for rank in ranks}) == 1
-    ranks_door = _listen(_LOOPBACK if together else _EVERYWHERE, 0)
+    ranks_socket = _listen(_LOOPBACK if together else _EVERYWHERE, 0)
     ranks_key = handshake.new_secret()
-    door = _listen(arguments.host, arguments.port)
+    callers_socket = _listen(arguments.host, arguments.port)
     name = arguments.first_host or socket.gethostname()
-    address, port = door.getsockname()[:2]
+    address, port = callers_socket.getsockname()[:2]
     host = name if address in (_EVERYWHERE, "::") else address
     contact, path = Contact(host, port, handshake.new_secret()), None
-    handed_over: list[Any] = [door, ranks_door]
+    handed_over: list[Any] = [callers_socket, ranks_socket]
     if arguments.launched:
         print(f"\n{ANNOUNCEMENT}{contact.to_json()}", flush=True)
     else:
@@ -158,21 +160,21 @@ def _start_hub(
         handed_over.append(contact.publish(path))
         print(f"Serving {len(ranks)} ranks from {name}, at {contact.address}.")
         print(f"Attach with pdev.connect({path!r}).", flush=True)
-    outlines = [
+    facts = [
         RankFacts(rank.pid, rank.pid_space, count, rank.memory)
         for rank, count in zip(ranks, threads)
     ]
     plan = hub.Plan(
         contact=contact.to_json(),
         file=path,
-        door=door.fileno(),
-        ranks_door=ranks_door.fileno(),
+        callers_socket=callers_socket.fileno(),
+        ranks_socket=ranks_socket.fileno(),
         ranks_key=ranks_key.hex(),
         parent=os.getpid(),
-        welcome={"versions": versions(), "ranks": outlines},
+        welcome={"versions": versions(), "ranks": facts},
     )
     _spawn_hub(plan, [one.fileno() for one in handed_over])
-    ranks_port = ranks_door.getsockname()[1]
+    ranks_port = ranks_socket.getsockname()[1]
     for one in handed_over:
         one.close()
     return _LOOPBACK if together else name, ranks_port, ranks_key
@@ -184,7 +186,7 @@ def _dial_hub(rank: int, host: str, port: int, key: bytes) -> list[socket.socket
             handshake.dial(host, port, key, hub.LABEL.pack(rank, stream), _DIAL_SECONDS)
             for stream in hub.STREAMS
         ]
-    except (OSError, handshake.Refused) as error:
+    except OSError as error:
         raise ClusterError(
             f"rank {rank} cannot reach rank 0's machine as {host}, port {port}: {error!r}. Give "
             "its name or address on the cluster's network with --first-host."
@@ -195,6 +197,29 @@ def _dial_hub(rank: int, host: str, port: int, key: bytes) -> list[socket.socket
     return streams
 
 
+def _is_installed(module: object) -> bool:
+    """A compiled module counts as installed, since it cannot be loaded twice."""
+    path = getattr(module, "__dict__", {}).get("__file__")
+    if not isinstance(path, str):
+        return False
+    in_python = path.startswith(os.path.join(sysconfig.get_path("stdlib"), ""))
+    return in_python or "-packages/" in path or not path.endswith(".py")
+
+
+def _reset(directory: str, packages: set[str], threads: int) -> None:
+    """A server's ranks outlive their callers, so put this one back as it was before the first."""
+    # The user may edit their own modules before they connect again.
+    installed = [name for name, module in list(sys.modules.items()) if _is_installed(module)]
+    kept = packages | {name.partition(".")[0] for name in installed}
+    for name in [name for name in sys.modules if name.partition(".")[0] not in kept]:
+        del sys.modules[name]
+    sys.path[:] = here.own_path
+    if os.access(directory, os.X_OK):
+        os.chdir(directory)
+    startup.set_threads(threads)
+    gc.collect()
+
+
 def main(arguments: argparse.Namespace) -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # the launcher passes Ctrl-C on, to end the job
     if arguments.launched:  # until there is a lifeline: MPI may hang, and the caller may be gone
@@ -203,8 +228,8 @@ def main(arguments: argparse.Namespace) -> None:
     world, own = mpi.COMM_WORLD, _this_rank()
     ranks = world.allgather(own)
     _unlink_segments()
-    rivals = sum(rank.machine == own.machine and bool(rank.cores & own.cores) for rank in ranks)
-    threads = max(1, machine.usable_cores() // rivals)
+    sharers = sum(rank.machine == own.machine and bool(rank.cores & own.cores) for rank in ranks)
+    threads = max(1, machine.usable_cores() // sharers)
     all_threads, place = world.gather(threads), None
     try:
         if world.rank == 0:
@@ -226,6 +251,7 @@ def main(arguments: argparse.Namespace) -> None:
     os.register_at_fork(after_in_child=streams[hub.COMMANDS].close)
     here.own_path = sys.path[:]
     startup.set_threads(threads)
-    startup.serve(streams, world.rank, Slate(threads).wipe)
+    packages = {name.partition(".")[0] for name in sys.modules}
+    startup.serve(streams, world.rank, functools.partial(_reset, os.getcwd(), packages, threads))
     mpi.Finalize()
     os._exit(0)
