@@ -62,29 +62,25 @@ def _plain_arrays(number: int, array: Array) -> dict[str, Array]:
     return {str(number): array}
 
 
-class Archive:
+def npz_pieces(
+    arrays: dict[int, Array], members: dict[int, list[Member]], may_change: bool
+) -> Iterator[Bytes]:
     """`arrays` go by their numbers in the manifest. `members` is filled as the pieces are made.
 
     If another thread `may_change` them, each piece is copied, so that its checksums are of the
     bytes that are written.
     """
-
-    def __init__(self, arrays: dict[int, Array], may_change: bool) -> None:
-        self.arrays, self._may_change = arrays, may_change
-        self.members: dict[int, list[Member]] = {}
-
-    def pieces(self) -> Iterator[Bytes]:
-        sink: Any = _Sink()
-        with zipfile.ZipFile(sink, "w") as archive:
-            for number, array in self.arrays.items():
-                members = self.members[number] = []
-                for name, plain in _plain_arrays(number, array).items():
-                    header = {"descr": plain.dtype.str, "fortran_order": False}
-                    with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
-                        np.lib.format.write_array_header_1_0(file, {**header, "shape": plain.shape})
-                        members.append(Member(name, sink.position, plain.nbytes))
-                        for piece in _in_c_order(plain):
-                            file.write(bytes(piece) if self._may_change else piece)
-                            yield from sink.take()
-        sink.flush()
-        yield from sink.take()
+    sink: Any = _Sink()
+    with zipfile.ZipFile(sink, "w") as archive:
+        for number, array in arrays.items():
+            members[number] = []
+            for name, plain in _plain_arrays(number, array).items():
+                header = {"descr": plain.dtype.str, "fortran_order": False, "shape": plain.shape}
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
+                    np.lib.format.write_array_header_1_0(file, header)
+                    members[number].append(Member(name, sink.position, plain.nbytes))
+                    for piece in _in_c_order(plain):
+                        file.write(bytes(piece) if may_change else piece)
+                        yield from sink.take()
+    sink.flush()
+    yield from sink.take()

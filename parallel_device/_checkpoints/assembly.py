@@ -17,7 +17,7 @@ from pdev_core.base.arrays import Array, DType, Shape
 
 
 class Copy(NamedTuple):
-    """`rows` runs of `width` bytes, from a file into a buffer. A pitch is from one to the next."""
+    """`rows` runs of `width` bytes, from a file into a buffer. A pitch is the rows' stride."""
 
     file: str
     start: int
@@ -103,7 +103,7 @@ class Assembly:
                 piece.fill(self._target(piece), reader, self.files[piece.file])
 
     def reaches(self, packed_folder: bytes) -> bool:
-        """If not, it gets ready to `receive`."""
+        """Whether this device sees the files. If it does not, it gets ready to `receive`."""
         folder = Folder.reach(packed_folder, {name: f.size for name, f in self.files.items()})
         if folder:
             self.reader = CheckedReader(folder)

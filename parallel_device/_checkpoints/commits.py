@@ -7,16 +7,46 @@ draft becomes the manifest, and only then are the earlier files removed.
 
 from __future__ import annotations
 
+import os
+import threading
+import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from parallel_device._checkpoints import manifest
 from parallel_device._checkpoints.folder import Folder
-from parallel_device._checkpoints.locking import locked
 from parallel_device._checkpoints.manifest import MANIFEST, draft_name, is_draft, save_id_of
 from pdev_core.base.errors import CheckpointError
 from pdev_core.base.sites import warn
+from pdev_core.runtime.system import linux
+
+_thread_locks: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
+_thread_locks_guard = threading.RLock()
+_held: set[str] = set()
+
+
+@contextmanager
+def locked(folder: Folder) -> Iterator[None]:
+    """Keep out other threads, and on a local disk other processes. A crash frees the lock."""
+    key = os.path.realpath(folder.url()) if folder.is_local else folder.url()
+    with _thread_locks_guard:
+        lock = _thread_locks.setdefault(key, threading.RLock())
+    with lock, ExitStack() as stack:
+        if key in _held:
+            raise CheckpointError(
+                f"cannot save to {folder.url()} inside another save to it, as from a signal "
+                "handler. Set a flag there, and save when the running save has returned."
+            )
+        stack.callback(_held.discard, key)
+        _held.add(key)
+        if folder.is_local:
+            with suppress(OSError):  # some network filesystems have no locks
+                descriptor = stack.enter_context(folder.descriptor())
+                linux.flock(descriptor, "EX")
+                # Closing is not enough if a forked child has the descriptor too.
+                stack.callback(linux.flock, descriptor, "UN")
+        yield
 
 
 def replace(folder: Folder, save_id: str, write_data: Callable[[Folder], dict[str, Any]]) -> None:
@@ -25,18 +55,22 @@ def replace(folder: Folder, save_id: str, write_data: Callable[[Folder], dict[st
     with locked(folder):
         with tidying():
             _clear_leftovers(folder)  # first, since they may be what fills the disk
-        before = folder.names()
+        replaced = _own_files(folder)  # Files that come later may be another saver's.
         try:
             text = _write_draft(folder, write_data(folder))
         except BaseException:
             with suppress(CheckpointError):
-                _discard(folder, save_id)
+                _remove_files(folder, [x for x in folder.names() if save_id_of(x) == save_id])
             raise
         try:
-            _commit(folder, save_id, text)
+            if folder.is_local:
+                folder.rename(draft_name(save_id), MANIFEST)
+            else:
+                folder.write(MANIFEST, [text])
+                replaced.append(draft_name(save_id))
             with tidying():
-                _clear_replaced(folder, save_id, before)
-        except BaseException:
+                _remove_files(folder, replaced)
+        except BaseException:  # Either the old manifest or the new one may now be in place.
             if folder.is_local:  # elsewhere, a write that seemed to fail may yet take effect
                 with suppress(CheckpointError):
                     _clear_leftovers(folder)
@@ -44,7 +78,7 @@ def replace(folder: Folder, save_id: str, write_data: Callable[[Folder], dict[st
 
 
 def _write_draft(folder: Folder, content: dict[str, Any]) -> bytes:
-    """For a save whose data files are written. Only one that can be read may replace another."""
+    """Check that the save can be read, since it is to replace another, and write its draft."""
     text, draft = manifest.to_text(content), draft_name(content["id"])
     url = folder.url(draft)
     for file in manifest.parse(text, url).files.values():
@@ -58,17 +92,9 @@ def _write_draft(folder: Folder, content: dict[str, Any]) -> bytes:
     return text
 
 
-def _commit(folder: Folder, save_id: str, text: bytes) -> None:
-    """Make a draft the manifest. If this raises, either may be the folder's checkpoint."""
-    if folder.is_local:
-        folder.rename(draft_name(save_id), MANIFEST)
-    else:
-        folder.write(MANIFEST, [text])
-
-
 @contextmanager
 def tidying() -> Iterator[None]:
-    """Around the removal of what no checkpoint needs, which is no reason for a save to fail."""
+    """Turn a failure to remove files that no checkpoint needs into a warning."""
     try:
         yield
     except CheckpointError as error:
@@ -90,17 +116,6 @@ def _clear_leftovers(folder: Folder) -> None:
         _remove_files(folder, others)
 
 
-def _clear_replaced(folder: Folder, save_id: str, before: Sequence[str]) -> None:
-    """After a commit. Files that have come since `before` was listed are another saver's."""
-    draft = [] if folder.is_local else [draft_name(save_id)]
-    _remove_files(folder, [*draft, *filter(save_id_of, before)])
-
-
-def _discard(folder: Folder, save_id: str) -> None:
-    """Remove a save that was never committed."""
-    _remove_files(folder, [name for name in folder.names() if save_id_of(name) == save_id])
-
-
 def remove(folder: Folder) -> None:
     folder.remove(MANIFEST)  # first, so that what a crash leaves is not taken for a checkpoint
     folder.sync()
@@ -112,7 +127,7 @@ def _own_files(folder: Folder) -> list[str]:
 
 
 def _remove_files(folder: Folder, names: Sequence[str]) -> None:
-    """As many as can be. Drafts go first, so that a crash leaves none whose data is gone."""
+    """Go on after an error. Drafts go first, so that a crash leaves none whose data is gone."""
     errors = []
     for name in sorted(names, key=is_draft, reverse=True):
         try:

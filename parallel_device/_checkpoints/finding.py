@@ -56,7 +56,7 @@ def find_tensorflows(path: Folder) -> tuple[Folder, str] | None:
 
 
 def _latest_prefix(folder: Folder) -> str:
-    """By TensorFlow's own note. It may hold a path from before the folder was moved."""
+    """The prefix in TensorFlow's `checkpoint` file, whose path may be from before a move."""
     match = _LATEST.search(folder.read_whole("checkpoint"))
     try:
         path = codecs.decode(match[1] if match else b"", "unicode_escape").encode("latin-1")

@@ -42,7 +42,7 @@ class Wanted:
         self._split = None if self._split is None else axis
         self.stored, self.device, self._into = stored, device, into
         self._count = device._group.size
-        self._one_shape: Shape | None = None  # if the result is replicated
+        self._one_shape: Shape | None = None  # It is set if the result is replicated.
         self._gather_axis: int | None = None
         self.is_read_once = False
         if into is not None and into.dtype != stored.dtype:
@@ -51,8 +51,8 @@ class Wanted:
                 "variable with that dtype, or use pdev.load and convert it"
             )
         self.shares = self._plan(axis)
-        shapes = (self._one_shape,) if self._one_shape is not None else None
-        shapes = shapes or tuple(share.shape for share in self.shares)
+        one_shape = self._one_shape
+        shapes = tuple(x.shape for x in self.shares) if one_shape is None else (one_shape,)
         if into is not None and into.shapes[: len(shapes)] != shapes:
             raise Mismatch(
                 f"it was saved with shape {_text(stored.shapes)}, and the variable has shape "
@@ -133,7 +133,7 @@ class Wanted:
 
 
 def read_all(device: Device, reader: CheckedReader, wanted: list[Wanted]) -> None:
-    """Give each its `result`."""
+    """Read these leaves, and set the `result` of each."""
     apart = [leaf for leaf in wanted if not leaf.is_read_once]
     once = [leaf for leaf in wanted if leaf.is_read_once]
     tensors = reading.read_on(device, reader, [leaf.shares for leaf in apart])

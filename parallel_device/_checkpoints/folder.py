@@ -143,7 +143,7 @@ class Folder:
             return
         with self._trying("read", name), self._fs.open(self._join(name), "rb") as file:
             file.seek(start)
-            count = file.readinto(target)  # which saves a copy
+            count = file.readinto(target)  # This saves a copy.
         if count != len(target):
             raise damaged(self.url(name), "is cut short")
 
@@ -188,7 +188,7 @@ class Folder:
                 try:
                     os.fsync(descriptor)
                 except OSError as error:
-                    if error.errno != errno.EINVAL:  # which says that this filesystem has no way to
+                    if error.errno != errno.EINVAL:  # That means that it cannot sync a folder.
                         raise
 
     def rename(self, old: str, new: str) -> None:
@@ -207,7 +207,7 @@ class Folder:
 
     @contextmanager
     def descriptor(self) -> Iterator[int]:
-        """Of a local folder."""
+        """Open a local folder as a file."""
         descriptor = os.open(self._path, os.O_RDONLY)
         try:
             yield descriptor

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import Any
 
 from parallel_device._running import run
@@ -21,19 +22,13 @@ def refuse_while_tracing(verb: str) -> None:
         )
 
 
-class _Answer:
-    """Keeps `run` from making tensors of a result."""
-
-    def __init__(self, value: Any) -> None:
-        self.value = value
-
-
 def _call(job: Any, method: str, *args: Any) -> Any:
     return getattr(job, method)(*(here.plugin.natives_to_host(args) if here.plugin else args))
 
 
-def _answer(job: Any, method: str, *args: Any) -> _Answer:
-    return _Answer(_call(job, method, *args))
+def _answer(job: Any, method: str, *args: Any) -> SimpleNamespace:
+    """The wrapper keeps `run` from making tensors of the result."""
+    return SimpleNamespace(value=_call(job, method, *args))
 
 
 class Jobs:

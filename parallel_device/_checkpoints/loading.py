@@ -15,9 +15,10 @@ from parallel_device._checkpoints.fitting import Mismatch, Wanted, read_all
 from parallel_device._checkpoints.folder import Folder, PathLike
 from parallel_device._checkpoints.jobs import refuse_while_tracing
 from parallel_device._checkpoints.manifest import Stored
-from parallel_device._checkpoints.trees import Path, children, describe, leaves
+from parallel_device._checkpoints.trees import children, describe, leaves
 from pdev_core.base.errors import CheckpointError
-from pdev_core.base.trees import containers, is_array_list
+from pdev_core.base.texts import listed
+from pdev_core.base.trees import Path, containers, is_array_list
 from pdev_core.eager.devices import default_device, on_device
 from pdev_core.eager.dispatch import synchronize
 from pdev_core.eager.global_array import ON_DEVICES
@@ -28,10 +29,6 @@ from pdev_core.model.devices import Device
 from pdev_core.numpy_api.random import Generator
 from pdev_core.ops.random import streams
 from pdev_core.runtime.system.interrupts import shield
-
-
-def _keys(keys: list[Any]) -> str:
-    return ", ".join(map(repr, keys[:8])) + (f" and {len(keys) - 8} more" * (len(keys) > 8))
 
 
 def _as_axis(reshard: Any) -> int | None:
@@ -48,7 +45,7 @@ def _axes_for(saved: dict[Any, Any], reshard: Any) -> dict[Any, Any]:
     if isinstance(reshard, tuple) and len(axes) == len(saved) and not axes.keys() & saved.keys():
         return dict(zip(saved, reshard))  # for a named tuple, which was saved by its fields
     if unknown := [key for key in axes if key not in saved]:
-        raise Mismatch(f"reshard names {_keys(unknown)}, and the keys are {_keys(list(saved))}")
+        raise Mismatch(f"reshard names {listed(unknown)}, and the keys are {listed(list(saved))}")
     return {key: axes.get(key) for key in saved}
 
 
@@ -64,6 +61,13 @@ def _has_grown(saved: Any, template: Any) -> bool:
     """A list with nothing to assign into, such as a log, need not have the length that it had."""
     are_lists = isinstance(saved, list) and isinstance(template, list)
     return are_lists and len(saved) != len(template) and not _holds_state(template)
+
+
+def _other_kind(saved: str, template: Any) -> Mismatch:
+    return Mismatch(
+        f"{saved} was saved here, and the tree has a {type(template).__name__}. Put None there to "
+        "get what was saved"
+    )
 
 
 Later = Callable[[], Any]
@@ -96,14 +100,14 @@ class _Load:
         return tree
 
     def _plan(self, saved: Any, template: Any, reshard: Any, path: Path) -> Later:
-        """What gives this part of the result, once all is read. None as a template takes any."""
+        """A function that gives this subtree once all is read. A template of None fits any."""
         try:
             items = children(saved)
             if is_array_list(template) or _has_grown(saved, template):
                 template = None
             if items is None:
                 return self._plan_leaf(saved, template, reshard)
-            # Those who saved it may have known nothing of static fields.
+            # The version that saved it may have stored static fields too.
             items = {key: x for key, x in items.items() if key not in containers.settings(template)}
             like = saved if template is None else template
             templates = dict.fromkeys(items) if template is None else _matching(items, template)
@@ -126,7 +130,9 @@ class _Load:
         if isinstance(template, np.random.Generator):
             return self._plan_numpy_generator(saved, template)
         if not isinstance(saved, Stored):
-            return self._plan_value(saved, template)
+            if _is_stateful(template):
+                raise _other_kind(f"{saved!r:.60}", template)
+            return lambda: saved
         axis = _as_axis(reshard)
         target = template if _is_stateful(template) else None
         if target is not None and self._sources.setdefault(id(target), saved) is not saved:
@@ -152,23 +158,12 @@ class _Load:
         self._assignments.append(lambda: bits.__setstate__(state))
         return lambda: template
 
-    def _plan_value(self, saved: Any, template: Any) -> Later:
-        if _is_stateful(template):
-            raise Mismatch(
-                f"{saved!r:.60} was saved here, and the tree has a {type(template).__name__}. Put "
-                "None there to get what was saved"
-            )
-        return lambda: saved
-
     def _plan_stored(self, saved: Stored, target: Any, device: Device, axis: int | None) -> Later:
         if target is None and saved.type == "array":
             self._arrays[saved] = None
             return lambda: self._arrays[saved]
         if target is not None and (saved.type == "generator") != isinstance(target, Generator):
-            raise Mismatch(
-                f"a{'n' * (saved.type == 'array')} {saved.type} was saved here, and the tree has "
-                f"a {type(target).__name__}. Put None there to get what was saved"
-            )
+            raise _other_kind("an array" if saved.type == "array" else f"a {saved.type}", target)
         if saved.type == "generator":
             return self._plan_generator(saved, target, axis is not None)
         device._check_open()
@@ -203,7 +198,7 @@ class _Load:
 
 def _outline(node: Any) -> str:
     items = children(node)
-    return f"a {type(node).__name__}" + (f" with keys {_keys(list(items))}" if items else "")
+    return f"a {type(node).__name__}" + (f" with keys {listed(list(items))}" if items else "")
 
 
 def _matching(saved: dict[Any, Any], template: Any) -> dict[Any, Any]:
@@ -215,9 +210,9 @@ def _matching(saved: dict[Any, Any], template: Any) -> dict[Any, Any]:
         )
     faults = []
     if absent := [key for key in items if key not in saved]:
-        faults.append(f"the checkpoint has no {_keys(absent)}")
+        faults.append(f"the checkpoint has no {listed(absent)}")
     if extra := [key for key in saved if key not in items]:
-        faults.append(f"the tree has no {_keys(extra)}")
+        faults.append(f"the tree has no {listed(extra)}")
     if faults:
         raise Mismatch(
             f"{', and '.join(faults)}. Give the tree the keys that were saved, or use pdev.load "

@@ -9,7 +9,6 @@ from parallel_device._checkpoints.finding import step_folder, step_numbers
 from parallel_device._checkpoints.folder import Folder, PathLike
 from parallel_device._checkpoints.jobs import refuse_while_tracing
 from parallel_device._checkpoints.loading import restore_from
-from parallel_device._checkpoints.locking import locked
 from parallel_device._checkpoints.saving import save_in
 from pdev_core.base.arguments import integer
 from pdev_core.base.errors import CheckpointError
@@ -50,7 +49,7 @@ class CheckpointManager:
         step = _whole_number("step", step, 0)
         refuse_while_tracing("saved")
         self._folder.create()
-        with locked(self._folder):
+        with commits.locked(self._folder):
             steps = self.steps
             self._remove(set(step_numbers(self._folder)) - set(steps), whole=False)
             save_in(step_folder(self._folder, step), tree)
@@ -70,7 +69,7 @@ class CheckpointManager:
             with commits.tidying():
                 if folder.is_link() or folder.size("") is not None:
                     continue  # a checkpoint that lies elsewhere, or someone's file of that name
-                with locked(folder):
+                with commits.locked(folder):
                     if whole or not manifest.exists(folder):
                         commits.remove(folder)
                         folder.remove_if_empty()

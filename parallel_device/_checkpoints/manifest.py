@@ -163,33 +163,8 @@ def _from_text(text: bytes, url: str) -> Any:
     return content
 
 
-def _current(folder: Folder) -> Any:
-    text = folder.read_whole(MANIFEST)
-    try:
-        return _from_text(text, folder.url(MANIFEST))
-    except CheckpointError:
-        # Where a file is not replaced in one step, a crash can cut the manifest short. Its draft
-        # is whole until then.
-        for name in filter(is_draft, folder.names()):
-            if (whole := folder.read_whole(name)).startswith(text):
-                with suppress(CheckpointError):
-                    return _from_text(whole, folder.url(name))
-        raise
-
-
-def exists(folder: Folder) -> bool:
-    return folder.size(MANIFEST) is not None
-
-
-def read(folder: Folder) -> Manifest:
-    return _checked(_current(folder), folder.url(MANIFEST))
-
-
 def parse(text: bytes, url: str) -> Manifest:
-    return _checked(_from_text(text, url), url)
-
-
-def _checked(content: Any, url: str) -> Manifest:
+    content = _from_text(text, url)
     try:
         return Manifest(content)
     except (
@@ -200,5 +175,22 @@ def _checked(content: Any, url: str) -> Manifest:
         TypeError,
         ValueError,
     ) as error:
-        how = f"is not a valid manifest ({type(error).__name__}: {error})"
-        raise damaged(url, how) from None
+        raise damaged(url, f"is not a valid manifest ({type(error).__name__}: {error})") from None
+
+
+def exists(folder: Folder) -> bool:
+    return folder.size(MANIFEST) is not None
+
+
+def read(folder: Folder) -> Manifest:
+    text = folder.read_whole(MANIFEST)
+    try:
+        return parse(text, folder.url(MANIFEST))
+    except CheckpointError:
+        # Where a file is not replaced in one step, a crash can cut the manifest short. Its draft
+        # is whole until then.
+        for name in filter(is_draft, folder.names()):
+            if (whole := folder.read_whole(name)).startswith(text):
+                with suppress(CheckpointError):
+                    return parse(whole, folder.url(name))
+        raise

@@ -14,9 +14,9 @@ from parallel_device._checkpoints import finding, manifest, reading
 from parallel_device._checkpoints.checksums import CheckedReader, check_sizes
 from parallel_device._checkpoints.folder import Folder, PathLike
 from parallel_device._checkpoints.manifest import Stored
-from parallel_device._checkpoints.trees import Path
 from pdev_core.base.arrays import DType, Shape
 from pdev_core.base.errors import CheckpointError
+from pdev_core.base.trees import Path
 
 
 class Entry(Protocol):
@@ -28,7 +28,7 @@ class Entry(Protocol):
 
     @property
     def dtype_name(self) -> str:
-        """Also for what NumPy has no dtype for."""
+        """There is a name even where NumPy has no such dtype."""
 
     def read(self) -> Any: ...
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import secrets
 from collections.abc import Iterator
@@ -10,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from parallel_device._checkpoints import commits, manifest, trees
-from parallel_device._checkpoints.archives import Archive
+from parallel_device._checkpoints.archives import npz_pieces
 from parallel_device._checkpoints.checksums import DataFile, write_file
 from parallel_device._checkpoints.dtypes import dtype_to_json
 from parallel_device._checkpoints.finding import folder_of
@@ -30,23 +31,25 @@ from pdev_core.numpy_api.random import Generator
 
 
 class _Writer:
-    """One data file: the host's, or a worker's. There the caller calls the methods."""
+    """Writes one data file. The caller drives a worker's writer through `Jobs`."""
 
     def __init__(self, name: str) -> None:
         self.name = name
         self.shapes: dict[int, Shape] = {}
         self.about_bytes = 0
+        self._members: dict[int, list[Member]] = {}
 
     def add(self, number: int, shape: Shape, nbytes: int) -> None:
         self.shapes[number] = shape
         self.about_bytes += nbytes
 
     def take(self, arrays: dict[int, Array], may_change: bool = False) -> None:
-        self._archive = Archive({number: arrays[number] for number in self.shapes}, may_change)
-        self._pieces = self._archive.pieces()
+        own = {number: arrays[number] for number in self.shapes}
+        self._new_pieces = functools.partial(npz_pieces, own, self._members, may_change)
+        self._pieces = self._new_pieces()  # The caller fetches these if it has to write the file.
 
     def write(self, folder: Folder) -> DataFile:
-        return write_file(folder, self.name, self._archive.pieces(), self.about_bytes)
+        return write_file(folder, self.name, self._new_pieces(), self.about_bytes)
 
     def write_if_reached(self, packed_folder: bytes, draft: str) -> DataFile | None:
         folder = Folder.reach(packed_folder, {draft: 0}) if self.shapes else None
@@ -57,7 +60,7 @@ class _Writer:
         return np.frombuffer(piece, np.uint8).copy()
 
     def members(self) -> dict[int, list[Member]]:
-        return self._archive.members
+        return self._members
 
 
 def _as_array(leaf: Any) -> Array:

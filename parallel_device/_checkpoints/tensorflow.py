@@ -50,23 +50,20 @@ _OTHER_NAMES = {_STRING: "string", 20: "resource", 21: "variant"}
 
 class _Bundle:
     def __init__(self, folder: Folder, prefix: str) -> None:
-        self.folder, self._prefix, self.index = folder, prefix, f"{prefix}.index"
-        self.table = read_table(folder.read_whole(self.index))
+        self.folder, self._prefix, self.url = folder, prefix, folder.url(f"{prefix}.index")
+        self.table = read_table(folder.read_whole(f"{prefix}.index"))
         require(b"" in self.table, "it has no header")
         header = Message(self.table[b""])
         self._shards = header.number(_SHARDS)
         if header.number(_ENDIANNESS) or header.message(_VERSION).number(_MIN_CONSUMER) > 1:
             raise CheckpointError(
-                f"{folder.url(self.index)} is big-endian, or of a newer format than this "
-                "parallel-device reads. Read it with TensorFlow."
+                f"{self.url} is big-endian, or of a newer format than this parallel-device reads. "
+                "Read it with TensorFlow."
             )
 
     def data_file(self, entry: Message) -> str:
         require(entry.number(_SHARD) < self._shards, "a tensor is in a shard that does not exist")
         return f"{self._prefix}.data-{entry.number(_SHARD):05d}-of-{self._shards:05d}"
-
-    def invalid(self, error: ValueError, key: str) -> CheckpointError:
-        return damaged(self.folder.url(self.index), f"has a corrupted entry for {key!r} ({error})")
 
 
 def _shape_of(entry: Message) -> Shape:
@@ -80,9 +77,9 @@ class _Entry:
         self._message = Message(bundle.table[name])
         self._code, self._slices = self._message.number(_DTYPE), self._message.messages(_SLICES)
         self.shapes: tuple[Shape, ...] = (_shape_of(self._message),)
-        self.kind = f"TensorFlow tensor in {len(self._slices)} slices"
-        if len(self._slices) < 2:
-            self.kind = "TensorFlow tensor"
+        self.kind = "TensorFlow tensor"
+        if len(self._slices) > 1:
+            self.kind += f" in {len(self._slices)} slices"
 
     @property
     def dtype_name(self) -> str:
@@ -96,8 +93,8 @@ class _Entry:
             is_known = self._code in _OTHER_NAMES
             why = "is not an array" if is_known else "this parallel-device does not know"
             raise CheckpointError(
-                f"{self.key!r} in {self._bundle.folder.url(self._bundle.index)} is a TensorFlow "
-                f"{self.dtype_name}, which {why}. Skip it, or read it with TensorFlow."
+                f"{self.key!r} in {self._bundle.url} is a TensorFlow {self.dtype_name}, which "
+                f"{why}. Skip it, or read it with TensorFlow."
             )
         dtype: DType = np.dtype(_DTYPES[self._code])
         return dtype
@@ -115,7 +112,8 @@ class _Entry:
                 whole[index] = self._read(entry)
             return whole
         except ValueError as error:
-            raise self._bundle.invalid(error, self.key) from None
+            how = f"has a corrupted entry for {self.key!r} ({error})"
+            raise damaged(self._bundle.url, how) from None
 
     def _pieces(self) -> list[tuple[tuple[slice, ...], Message]]:
         """Each stored piece's place in the whole, and its entry."""

@@ -10,9 +10,7 @@ import numpy as np
 
 from parallel_device._checkpoints.dtypes import dtype_from_json, dtype_to_json
 from pdev_core.base.errors import CheckpointError
-from pdev_core.base.trees import is_array_list, path_text, values
-
-Path = tuple[Any, ...]
+from pdev_core.base.trees import Path, is_array_list, path_text, values
 
 _BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
 _MOST_POOL_WORDS = 1024  # NumPy has 4 by default, and mixes each with each

@@ -69,14 +69,11 @@ class Place(NamedTuple):
                 f"pip install {module}"
             ) from error
 
-    def store(self, path: str | None = None) -> Any:
-        """For zarr."""
-        path = path or self.path
-        return (
-            Path(path)  # zarr would take a str with "::" for a URL.
-            if self.is_local
-            else self.library().storage.FsspecStore.from_mapper(self.files.get_mapper(path))
-        )
+    def store(self) -> Any:
+        """The file as zarr takes it."""
+        if self.is_local:
+            return Path(self.path)  # zarr would take a str with "::" for a URL.
+        return self.library().storage.FsspecStore.from_mapper(self.files.get_mapper(self.path))
 
 
 def _npy(file: Any) -> dict[str, Any]:
@@ -103,7 +100,7 @@ def _safetensors(file: Any, size: int) -> dict[str, Any]:
     return arrays
 
 
-class _Nested:
+class Group:
     """The arrays of a zarr or HDF5 group by their paths. Only listing them walks the whole file."""
 
     def __init__(self, group: Any) -> None:
@@ -117,35 +114,26 @@ class _Nested:
             if hasattr(member := self._group.get(key), "shape"):
                 yield prefix + key, member
             elif hasattr(member, "keys"):
-                yield from _Nested(member).items(f"{prefix}{key}/")
+                yield from Group(member).items(f"{prefix}{key}/")
 
 
 @contextmanager
 def opened(place: Place) -> Iterator[Any]:
     if place.format == "zarr":
         root = place.library().open(place.store(), mode="r")
-        yield {"": root} if hasattr(root, "shape") else _Nested(root)
+        yield {"": root} if hasattr(root, "shape") else Group(root)
         return
     library = place.library() if place.format == "hdf5" else None
     with storage.open_seekable(place.files, place.path) as file:
         if library is not None:
             with library.File(place.path if place.is_local else file, "r") as root:
-                yield _Nested(root)
+                yield Group(root)
         else:
             size = place.files.size(place.path)
             arrays = _npy(file) if place.format == "npy" else _safetensors(file, size)
-            for x in arrays.values():
-                if (
-                    not x.stored.hasobject
-                    and x.offset + math.prod(x.shape) * x.stored.itemsize > size
-                ):
-                    raise EOFError("it is cut short")
+            if any(x.end > size for x in arrays.values() if not x.stored.hasobject):
+                raise EOFError("it is cut short")
             yield arrays
-
-
-def arrays_under(root: Any, key: str) -> dict[str, Any] | None:
-    member = root.get(key)
-    return dict(_Nested(member).items(f"{key}/")) if hasattr(member, "keys") else None
 
 
 def is_encoded(array: Any) -> bool:

@@ -8,7 +8,7 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from pdev_core.base.arrays import Array, DType, Shape
+from pdev_core.base.arrays import Array, DType, Shape, stand_in
 
 _SLAB_BYTES = 16 << 20
 Index = tuple[slice, ...]
@@ -26,23 +26,24 @@ class RawArray(NamedTuple):
     def dtype(self) -> DType:
         return np.dtype(np.float32) if self.is_bfloat16 else self.stored
 
+    @property
+    def end(self) -> int:
+        return self.offset + math.prod(self.shape) * self.stored.itemsize
+
     def _slabs(self, index: Index, array: Array) -> Iterator[tuple[int, Array, Any, Array]]:
-        """Stretches of the file: where each is, a buffer for it, and which of it is which rows."""
+        """For each slab of the file: its offset, a buffer, the index in that, and the rows."""
         shape, index = self.shape or (1,), (*index, *[slice(None)] * (len(self.shape) - len(index)))
         if self.is_fortran:
             shape, index, array = shape[::-1], index[::-1], array.T
-        first, row = range(shape[0])[(index or [slice(None)])[0]].start, math.prod(shape[1:])
-        array, step = (
-            np.atleast_1d(array),
-            max(_SLAB_BYTES // max(row * self.stored.itemsize, 1), 1),
-        )
+        first = range(shape[0])[index[0]].start if index else 0
+        row_bytes = math.prod(shape[1:]) * self.stored.itemsize
+        array, step = np.atleast_1d(array), max(_SLAB_BYTES // max(row_bytes, 1), 1)
         for start in range(0, len(array) if array.size else 0, step):
             rows = array[start : start + step]
             is_same = rows.shape[1:] == shape[1:] and rows.dtype == self.stored
             is_direct = is_same and rows.flags.c_contiguous
             buffer = rows if is_direct else np.empty((len(rows), *shape[1:]), self.stored)
-            place = self.offset + (first + start) * row * self.stored.itemsize
-            yield place, buffer, (slice(None), *index[1:]), rows
+            yield self.offset + (first + start) * row_bytes, buffer, (slice(None), *index[1:]), rows
 
     def read_into(self, index: Index, array: Array) -> None:
         for place, buffer, within, rows in self._slabs(index, array):
@@ -55,10 +56,7 @@ class RawArray(NamedTuple):
                 rows[...] = buffer[within]
 
     def __getitem__(self, index: Index) -> Array:  # type: ignore[override]
-        shape = [len(range(n)[one]) for n, one in zip(self.shape, index)] + [
-            *self.shape[len(index) :]
-        ]
-        array = np.empty(shape, self.dtype)
+        array = np.empty(stand_in(self.shape, bool)[index].shape, self.dtype)
         self.read_into(index, array)
         return array
 

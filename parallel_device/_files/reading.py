@@ -10,12 +10,13 @@ from typing import Any
 import numpy as np
 
 from parallel_device._defaults import parallel_device
-from parallel_device._files.formats import Place, arrays_under, is_encoded, opened
+from parallel_device._files.formats import Group, Place, is_encoded, opened
 from parallel_device._files.raw import RawArray
 from parallel_device._running import run
 from pdev_collectives.whole.making import checked_layout, slabs, streamed
 from pdev_core.base import storage
 from pdev_core.base.arrays import DType, check_dtype, is_incomplete
+from pdev_core.base.texts import listed
 from pdev_core.eager.conversion import asarray
 from pdev_core.eager.global_array import Layout, joined
 from pdev_core.eager.transfer.download import fetch
@@ -69,11 +70,11 @@ def _chosen(place: Place, root: Any, key: str | None) -> tuple[dict[str, Any], b
         key = key if isinstance(root, dict) else key.strip("/")
         if hasattr(found := root.get(key), "shape"):
             return {key: found}, True
-        if (group := arrays_under(root, key)) is not None:
-            return group, False
+        if hasattr(found, "keys"):
+            return dict(Group(found).items(f"{key}/")), False
         names = [name for name, _ in root.items() if name]
-    listed = ", ".join(map(repr, names[:50])) + f" and {len(names) - 50} more" * (len(names) > 50)
-    raise KeyError(f"{place.name} has no {key!r}. It has {listed or 'one array, with no key'}.")
+    contents = listed(names, 50) or "one array, with no key"
+    raise KeyError(f"{place.name} has no {key!r}. It has {contents}.")
 
 
 def _dtype_for(place: Place, key: str, source: Any, dtype: Any) -> DType:
@@ -108,7 +109,8 @@ def read(
     place, device = Place.of(path), parallel_device(device)
     if not place.files.exists(place.path):
         raise FileNotFoundError(f"there is no {place.name}")
-    member = f"{place.path}/{key.strip('/')}" if key and place.format == "zarr" else place.path
+    group = (key or "").strip("/")
+    member = f"{place.path}/{group}" if group and place.format == "zarr" else place.path
     place = place._replace(files=storage.with_fresh_cache(place.files, member))
     with ExitStack() as stack:
         with _naming(place):
@@ -130,7 +132,7 @@ def read(
             else:
                 with _naming(place):
                     results[name] = streamed(sources[name], layout, device, own)
-    prefix = f"{key.strip('/')}/" if key and key.strip("/") else ""
-    return (
-        results.popitem()[1] if is_one else {x.removeprefix(prefix): y for x, y in results.items()}
-    )
+    if is_one:
+        return results.popitem()[1]
+    prefix = f"{group}/" if group else ""
+    return {name.removeprefix(prefix): x for name, x in results.items()}

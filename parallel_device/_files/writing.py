@@ -5,7 +5,6 @@ Each device writes whole rows, or whole chunks, that no other touches.
 
 from __future__ import annotations
 
-import io
 import math
 import os
 import secrets
@@ -31,15 +30,11 @@ from pdev_core.runtime.worker import here
 
 _CHUNK_BYTES = 8 << 20
 _ZARR_MARKS = ("zarr.json", ".zarray", ".zgroup")
-_ENCODING = (
-    "scale_factor",
-    "add_offset",
-    "_FillValue",
-    "missing_value",
-)  # The new values have none.
+# These attributes say how the old values were encoded, which is not true of the new ones.
+_ENCODING = ("scale_factor", "add_offset", "_FillValue", "missing_value")
 
 Arrays = dict[str | None, Any]
-Sink = Callable[[int, Array], None]  # It takes the place of some rows along axis 0, and them.
+Sink = Callable[[int, Array], None]  # It takes the number of the first row, and the rows.
 
 
 def _write_part(place: Place, sink: Sink, bounds: list[int], part: Array) -> bool:
@@ -67,10 +62,12 @@ def _send(x: Any, draft: Place, sink: Sink, multiple: int = 1) -> None:
 
 
 def _pieces(x: Any, multiple: int = 1) -> Iterator[tuple[int, Array]]:
-    for (rows, *_), _ in slabs(x, 0, 0, len(x), multiple) if x.ndim else ():
-        yield rows.start, np.asarray(x[rows])
+    """An array on the host, a few rows at a time, each with the number of its first row."""
     if not x.ndim:
         yield 0, np.asarray(x)
+        return
+    for (rows, *_), _ in slabs(x, 0, 0, len(x), multiple):
+        yield rows.start, np.asarray(x[rows])
 
 
 def _send_raw(x: Any, draft: Place, offset: int) -> None:
@@ -86,15 +83,15 @@ def _send_raw(x: Any, draft: Place, offset: int) -> None:
 def _write_npy(x: Any, draft: Place) -> None:
     if x.dtype.hasobject:
         raise TypeError(f"a .npy file cannot hold {x.dtype} without a pickle: use .zarr")
-    header = io.BytesIO()
-    layout = {"descr": np.lib.format.dtype_to_descr(x.dtype), "fortran_order": False}
-    np.lib.format.write_array_header_1_0(header, {**layout, "shape": x.shape})
+    descr = np.lib.format.dtype_to_descr(x.dtype)
+    header = {"descr": descr, "fortran_order": False, "shape": x.shape}
     with draft.files.open(draft.path, "wb") as file:
-        file.write(header.getvalue())
+        np.lib.format.write_array_header_1_0(file, header)
+        offset = file.tell()
         for _, rows in () if draft.is_local else _pieces(x):
             file.write(rows.tobytes())
     if draft.is_local:
-        _send_raw(x, draft, header.tell())
+        _send_raw(x, draft, offset)
 
 
 def _kept(attrs: Any) -> list[str]:
@@ -146,6 +143,7 @@ def _chunks(x: Any) -> tuple[int, ...]:
 
 def _write_zarr(x: Any, place: Place, draft: Place, dims: Any) -> None:
     zarr, chunks = place.library(), _chunks(x)
+    multiple = chunks[0] if chunks else 1
     version = 2 if place.files.exists(f"{place.path.rpartition('/')[0]}/.zgroup") else 3
     attrs = {}
     if any(place.files.exists(f"{place.path}/{mark}") for mark in _ZARR_MARKS):
@@ -167,12 +165,10 @@ def _write_zarr(x: Any, place: Place, draft: Place, dims: Any) -> None:
 
     def sink(start: int, rows: Array) -> None:
         array = draft.library().open_array(draft.store(), mode="r+")
-        if not rows.ndim:
-            array[()] = rows
-        for (some, *_), _ in slabs(rows, 0, 0, len(rows), chunks[0]) if rows.ndim else ():
-            array[start + some.start : start + some.stop] = rows[some]
+        for first, some in _pieces(rows, multiple):
+            array[slice(start + first, start + first + len(some)) if some.ndim else ()] = some
 
-    _send(x, draft, sink, chunks[0] if chunks else 1)
+    _send(x, draft, sink, multiple)
 
 
 def _zarr_member(place: Place, key: str | None) -> Place:
@@ -222,10 +218,10 @@ def _by_key(x: Any, key: str | None) -> Iterator[tuple[str | None, Any]]:
 
 
 def _as_written(x: Any) -> Any:
-    x = getattr(x, "data", x) if hasattr(x, "dims") else x  # That of an xarray object.
-    return (
-        x if isinstance(x, GlobalArray) else np.asarray(x if isinstance(x, Tensor) else as_array(x))
-    )
+    x = getattr(x, "data", x) if hasattr(x, "dims") else x  # This unwraps an xarray object.
+    if isinstance(x, GlobalArray):
+        return x
+    return np.asarray(x) if isinstance(x, Tensor) else as_array(x)
 
 
 def _write_into_zarr(given: dict[str | None, Any], place: Place) -> None:

@@ -21,8 +21,13 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
+def listed(items: Sequence[object], most: int = 8) -> str:
+    rest = f" and {len(items) - most} more" if len(items) > most else ""
+    return ", ".join(map(repr, items[:most])) + rest
+
+
 def table_text(rows: Sequence[Sequence[str]], right: Container[int] = ()) -> str:
-    """`right` are the columns that hold numbers."""
+    """The columns in `right` hold numbers, and are aligned to the right."""
     widths = [max(map(len, column)) for column in zip(*rows)]
     pads = [str.rjust if column in right else str.ljust for column in range(len(widths))]
     lines = [[pad(cell, width) for pad, cell, width in zip(pads, row, widths)] for row in rows]
