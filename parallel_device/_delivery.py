@@ -19,7 +19,7 @@ from pdev_core.ops.random import streams
 from pdev_core.runtime.worker import here
 from pdev_core.runtime.worker.imports import Imports
 
-_opening: Delivery  # for the functions below, which its pickle calls
+_opening: Delivery  # Its pickle calls the functions below, which look here.
 
 
 def lent_array(index: int) -> Any:
@@ -95,7 +95,6 @@ class Delivery:
         """If the function kept a variable's array, the variable goes on with a copy."""
         while self.generators:
             streams.take_back(*self.generators.pop())
+        take_back = here.plugin.take_back if here.plugin else make_writable
         for id in self.written:
-            (here.plugin.take_back if here.plugin else make_writable)(
-                here.current_member().values, id
-            )
+            take_back(here.current_member().values, id)

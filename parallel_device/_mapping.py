@@ -87,11 +87,11 @@ def map_items(
 
     def start_next(rank: int) -> None:
         for index, item in pending:
-            parcel = Shipment(device, None, ((item,), {}), on_every_device=False)
+            own = Shipment(device, None, ((item,), {}), on_every_device=False)
             with shield:
                 ticket = next(ids)
                 running[rank] = index, ticket, controller.expect(ticket)
-                operands = [box.id, *parcel.operands()]
+                operands = [box.id, *own.operands()]
                 controller.enqueue(Command((group.number, rank), _CALL, ticket, operands, site))
             controller.flush()
             return

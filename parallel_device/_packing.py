@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import functools
 import reprlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from parallel_device._labelled import data_in, dimension, is_labelled, map_variables
 from pdev_collectives.whole.making import distribute, is_stored
 from pdev_collectives.whole.moving import whole
+from pdev_core.base.arguments import integer
 from pdev_core.base.arrays import (
     PYTHON_NUMBERS,
     Array,
@@ -47,14 +47,14 @@ def _for_each_worker(device: Device, values: Sequence[Any]) -> list[Any]:
 
 def _shared_dtype(values: Sequence[Any], arrays: Sequence[Any]) -> DType:
     """Python's numbers promote weakly, and an empty list has no dtype of its own."""
-    voters = [
+    deciding = [
         value if type(value) in PYTHON_NUMBERS else array.dtype
         for value, array in zip(values, arrays)
         if not (type(value) is list and not array.size)
     ]
-    if all(type(voter) in PYTHON_NUMBERS for voter in voters):
-        voters = [array.dtype for array in arrays]
-    return common_dtype(voters)
+    if all(type(x) in PYTHON_NUMBERS for x in deciding):
+        deciding = [array.dtype for array in arrays]
+    return common_dtype(deciding)
 
 
 def pack(device: Device, dtype: DType | None, *values: Any) -> Any:
@@ -115,10 +115,26 @@ def shard(device: Device, axis: int, value: Any) -> Any:
     return from_arrays(device, np.array_split(array, device._group.size, axis))
 
 
+def _is_xarray(x: Any) -> bool:
+    return type(x).__module__.partition(".")[0] == "xarray" and hasattr(x, "dims")
+
+
+def _map_variables(function: Callable[[Any], Any], x: Any) -> Any:
+    """A `DataArray` or `Dataset` with `function(variable)` as the data of each data variable."""
+    if hasattr(x, "data_vars"):
+        return x.copy(deep=False, data={name: function(one.variable) for name, one in x.items()})
+    return x.copy(deep=False, data=function(getattr(x, "variable", x)))
+
+
 def spread(device: Device, axis: Any, lengths: Any, value: Any) -> Any:
-    if not is_labelled(value):
+    """The data of an xarray object becomes global arrays, and its labels stay."""
+    if not _is_xarray(value):
         return distribute(value, device, axis, lengths)
-    name = dimension(value, axis)
+    name, dims = axis, list(value.dims)
+    if not isinstance(axis, str):
+        name = dims[integer("axis", axis)] if dims else None
+    elif axis not in dims:
+        raise ValueError(f"there is no dimension {axis!r}: the dimensions are {dims}")
 
     def data_of(variable: Any) -> Any:
         if name not in variable.dims or variable.dtype.kind == "O":
@@ -126,7 +142,7 @@ def spread(device: Device, axis: Any, lengths: Any, value: Any) -> Any:
         source = variable if not variable._in_memory else variable.data
         return distribute(source, device, variable.dims.index(name), lengths)
 
-    return map_variables(data_of, value)
+    return _map_variables(data_of, value)
 
 
 def _check_owner(device: Device, value: Tensor | Handle) -> None:
@@ -137,8 +153,10 @@ def _check_owner(device: Device, value: Tensor | Handle) -> None:
 
 
 def gather(device: Device, axis: int | None, value: Any) -> Any:
-    if is_labelled(value) and find(data_in(value), ON_DEVICES):
-        return map_variables(lambda variable: np.asarray(variable.data), value)
+    if _is_xarray(value):
+        variables = value.values() if hasattr(value, "data_vars") else [value]
+        if find([one.data for one in variables], ON_DEVICES):
+            return _map_variables(lambda variable: np.asarray(variable.data), value)
     if isinstance(value, Handle):
         raise TypeError("gather joins arrays: use unpack for a handle's objects")
     if isinstance(value, GlobalArray):

@@ -70,9 +70,8 @@ def _wait(device: Device, replies: Replies, endings: Replies) -> None:
         nonlocal deadline
         if deadline is None and Failure in map(type, list(replies.values())):
             deadline = time.monotonic() + _GRACE_SECONDS
-        return len(endings) == len(workers) or (
-            deadline is not None and time.monotonic() > deadline
-        )
+        is_late = deadline is not None and time.monotonic() > deadline
+        return is_late or len(endings) == len(workers)
 
     controller.wait(workers, replies, done, device._options.timeout)
 

@@ -58,7 +58,7 @@ class Shipment:
         self.values: list[Value] = []
         self.read_variables: list[Outline] = []  # for tapes; a value would keep its array shared
         self._variables: dict[int, Variable] = {}  # those that arrive writable, by identity
-        self._ids_before: dict[int, int] = {}  # of their values
+        self._ids_before: dict[int, int] = {}  # The ids of their values before the call.
         self._copied_states: list[tuple[Generator, Variable]] = []
         self._warnings: set[str] = set()
         file = io.BytesIO()
@@ -109,9 +109,8 @@ class Shipment:
                     f"{generator} has one stream, and the devices drew different amounts from it. "
                     "Make the generator inside `with device:`, with replicated=False."
                 )
-            generator._state.assign(
-                wrap(upload(generator._state.device, [first], first.dtype, True))
-            )
+            state = generator._state
+            state.assign(wrap(upload(state.device, [first], first.dtype, True)))
 
     def _reduce_generator(self, generator: Generator) -> Any:
         if not self._on_every_device:

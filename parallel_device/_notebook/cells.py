@@ -18,7 +18,7 @@ from pdev_core.runtime.failures import first_failure
 _PATIENCE = 2.0  # seconds. What is queued is about one second of work.
 _PATIENCE_AFTER_INTERRUPT = 0.1
 
-_tickets: dict[int, list[Worker]] = {}  # of earlier cells, whose workers have not all answered
+_tickets: dict[int, list[Worker]] = {}  # These pings of earlier cells are still unanswered.
 
 
 def _still_behind() -> set[Worker]:
@@ -54,7 +54,7 @@ def _has_ended_or_answered(worker: Worker, replies: dict[Worker, Any]) -> bool:
 
 
 def _announce_failure() -> None:
-    """A wait would raise it, but that may be many cells away, and after the mistake is mended."""
+    """Print a failure now. The next wait may be many cells away, after the mistake is mended."""
     failures = controller.reports.take_failures(watching.living_workers())
     if failures:
         text = "".join(traceback.format_exception_only(first_failure(failures).exception()))

@@ -63,8 +63,7 @@ def _check(reloader: Any, check: Callable[..., None], *args: Any, **kwargs: Any)
 
 def follow_autoreload(shell: Any) -> None:
     """The extension has no event of its own, and may be loaded at any time."""
-    reloader: Any = getattr(
-        shell.magics_manager.registry.get("AutoreloadMagics"), "_reloader", None
-    )
+    magics = shell.magics_manager.registry.get("AutoreloadMagics")
+    reloader: Any = getattr(magics, "_reloader", None)
     if reloader is not None and "check" not in vars(reloader):
         reloader.check = functools.partial(_check, reloader, reloader.check)

@@ -18,6 +18,7 @@ def trace_of(recorded: Recorded) -> dict[str, Any]:
         for (kind, name, site), start, end, thread in recorded.timed_spans(lane):
             # Whole nanoseconds, or rounding could push a span past the one around it.
             first, last = (round(max(0.0, moment) * 1e9) for moment in (start, end))
+            where, source = recorded.places[site]
             events.append(
                 {
                     "ph": "X",
@@ -27,10 +28,7 @@ def trace_of(recorded: Recorded) -> dict[str, Any]:
                     "tid": tids.setdefault(thread, pid + len(tids) * len(recorded.lanes)),
                     "ts": first / 1000,
                     "dur": (last - first) / 1000,
-                    "args": {
-                        "line": recorded.places[site].where,
-                        "source": recorded.places[site].source,
-                    },
+                    "args": {"line": where, "source": source},
                 }
             )
     return {"traceEvents": events, "displayTimeUnit": "ms"}

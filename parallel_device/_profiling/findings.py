@@ -13,10 +13,10 @@ from pdev_core.runtime.spans import Activity
 
 Finding = tuple[float, str]
 
-_REPEATS = 5  # at one line, which is then taken to be in a loop
+_REPEATS = 5  # A line with this many calls is taken to be in a loop.
 _SLOWER = 1.5
-_NEGLIGIBLE, _NOTABLE, _DOMINANT = 0.01, 0.1, 0.3  # of the profile's time
-_LEAST_SECONDS = 0.005  # below which devices differ by chance
+_NEGLIGIBLE, _NOTABLE, _DOMINANT = 0.01, 0.1, 0.3  # These are shares of the profile's time.
+_LEAST_SECONDS = 0.005  # Below this, devices differ by chance.
 _SMALL_OP_SECONDS, _MANY_OPS = 50e-6, 200
 _MOST_OF_A_KIND = 3
 
@@ -37,7 +37,7 @@ def _gap(seconds: dict[str, float]) -> tuple[float, str, float]:
 
 
 def _slow_device(recorded: Recorded) -> Iterator[Finding]:
-    """In all, or at one line: devices that are slow in turn have equal sums."""
+    """Compare the totals, and each line too, since devices that take turns have equal totals."""
     devices = recorded.devices
     work = {what for lane in devices.values() for what in lane.totals if _is_work(what)}
     if len(devices) < 2 or not work:
@@ -95,20 +95,14 @@ def _uploads(recorded: Recorded) -> Iterator[Finding]:
 
 def _idle(recorded: Recorded) -> float:
     """How long even the most occupied device had nothing to do."""
-    occupied = [
-        lane.busy + lane.seconds(spans.WAIT, spans.SETUP) for lane in recorded.devices.values()
-    ]
+    occupied = [lane.occupied for lane in recorded.devices.values()]
     return max(0.0, recorded.seconds - max(occupied, default=0.0))
 
 
 def _reads(recorded: Recorded) -> Iterator[Finding]:
     for (kind, name, site), total in recorded.host.totals.items():
-        if (
-            kind == spans.WAIT
-            and name in READS
-            and total.calls >= _REPEATS
-            and _has_a_loop(recorded)
-        ):
+        is_read = kind == spans.WAIT and name in READS
+        if is_read and total.calls >= _REPEATS and _has_a_loop(recorded):
             what = "a shape that depends on data" if name == "shape" else "a value"
             # While the devices work, the wait costs nothing: only the gaps that it leaves do.
             yield (
@@ -190,7 +184,7 @@ def _waits(recorded: Recorded) -> Iterator[Finding]:
     """Devices that are slow in turn, or that share a core, all wait, and none stands out."""
     lanes = recorded.devices.values()
     waits = {what for lane in lanes for what in lane.totals if what[0] == spans.WAIT and what[2][1]}
-    for what in waits if not any(_slow_device(recorded)) else ():
+    for what in waits:
         seconds = statistics.mean(lane.totals.get(what, Total()).seconds for lane in lanes)
         if seconds > _least_notable(recorded):
             yield (
@@ -219,14 +213,16 @@ def _largest(recorded: Recorded) -> Iterator[Finding]:
 
 
 def findings(recorded: Recorded) -> list[str]:
-    """The costliest first."""
+    """The text of each finding, with the costliest first."""
+    slow = list(_slow_device(recorded))
+    waits = [] if slow else list(_waits(recorded))  # A slow device explains the others' waits.
+    looks = _uploads, _reads, _retracing, _slow_caller, _setup, _late_start
     found: list[Finding] = []
-    looks = _slow_device, _waits, _uploads, _reads, _retracing, _slow_caller, _setup, _late_start
-    for look in looks:
-        found += sorted(look(recorded), reverse=True)[:_MOST_OF_A_KIND]
-    if not any(_slow_device(recorded)):  # which names the largest cost itself
+    for kind in (slow, waits, *[look(recorded) for look in looks]):
+        found += sorted(kind, reverse=True)[:_MOST_OF_A_KIND]
+    if not slow:  # That finding names the largest cost itself.
         least = _NEGLIGIBLE * recorded.seconds if found else 0.0
-        least = max([least, *[seconds for seconds, _ in _waits(recorded)]])
+        least = max([least, *[seconds for seconds, _ in waits]])
         found += [finding for finding in _largest(recorded) if finding[0] >= least]
     texts = [text for _, text in sorted(found, reverse=True)]
     return texts or ["No worker did anything. Ops on the host are not recorded."]

@@ -38,15 +38,17 @@ class Lane:
         return sum(total.seconds for (kind, _, _), total in self.totals.items() if kind in kinds)
 
     @property
+    def occupied(self) -> float:
+        return sum(total.seconds for total in self.totals.values())
+
+    @property
     def busy(self) -> float:
-        return sum(total.seconds for total in self.totals.values()) - self.seconds(
-            spans.WAIT, spans.SETUP
-        )
+        return self.occupied - self.seconds(spans.WAIT, spans.SETUP)
 
 
 @dataclass
 class Traces:
-    """Those of one function."""
+    """How often one function was traced, and why."""
 
     name: str
     site: Site
@@ -93,7 +95,7 @@ class Recorded:
         return any(len(lane.spans) == spans.MOST_SPANS for lane in self.lanes.values())
 
     def timed_spans(self, lane: Lane) -> list[Span]:
-        """In seconds since the profile's start, each before those inside it."""
+        """The spans in seconds since the profile's start, each before those inside it."""
         zero = self.start + lane.offset
         moved = [(what, start - zero, end - zero, t) for what, start, end, t in lane.spans]
         return sorted(moved, key=lambda span: (span[1], -span[2]))

@@ -65,7 +65,7 @@ def as_array(value: Any, dtype: Any = None) -> Array:
 
 
 def _without_objects(array: Array) -> Array:
-    """Objects that are all of one sort, as pandas gives for text and nullable columns, or dates."""
+    """Convert objects that are all of one sort, such as dates or pandas' nullable columns."""
     items = array.ravel().tolist()
     types = set(map(type, items))
     if types and types <= {datetime.date, datetime.datetime}:
@@ -108,7 +108,7 @@ def broadcasts_to(given: Shape, shape: Shape) -> bool:
 
 
 def split_lengths(length: int, parts: int) -> list[int]:
-    """Those of `np.array_split`'s pieces."""
+    """The lengths of `np.array_split`'s pieces."""
     return [length // parts + (part < length % parts) for part in range(parts)]
 
 

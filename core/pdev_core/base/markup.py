@@ -64,7 +64,7 @@ def card(title: Iterable[object], body: Html) -> Html:
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]], right: Sequence[int]) -> Html:
-    """`right` are the columns that hold numbers."""
+    """The columns in `right` hold numbers, and are aligned to the right."""
 
     def line(tag: str, cells: Sequence[object]) -> Html:
         sides = ["right" if column in right else "left" for column in range(len(cells))]

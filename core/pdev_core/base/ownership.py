@@ -32,8 +32,8 @@ def is_sole_owner(holder: Any, key: Any, others: int = 0) -> bool:
     """Whether `holder[key]` is the only way to reach its memory, so a write shows nowhere else.
 
     A buffer that is not an array (bytes, a segment) counts as private when it is writable: memory
-    that other processes hold is always handed out read-only. So many `others`
-    refer to the array, and are known not to mind.
+    that other processes hold is always handed out read-only. `others` counts further references
+    to the array, whose holders are known not to mind the write.
     """
     if _count(operator.getitem, holder, key) > ALONE + others:
         return False

@@ -30,7 +30,7 @@ _received_classes: weakref.WeakSet[type] = weakref.WeakSet()
 
 
 def _set_class_state(kind: type, state: tuple[Any, Any]) -> None:
-    """Only a copy of a class is brought up to date. The original has the last word."""
+    """Only a copy of a class is brought up to date. The original is never overwritten."""
     if kind not in _own_classes:
         _received_classes.add(kind)
         state[0](kind, state[1])

@@ -97,7 +97,7 @@ def stray_of_kind(tree: Any, kind: Kinds) -> str | None:
 
 
 def _static_of(settings: Callable[[Any], dict[str, Any]], node: Any) -> Any:
-    """A trace is reused for equal ones, so they must not be able to change."""
+    """A trace is reused for equal static parts, so they must be immutable."""
     found = settings(node)
     try:
         hash(static := tuple(found.items()))
@@ -310,21 +310,17 @@ class Walker:
         return node and (type(x), node.static(x), set(children or ()))
 
     def _mismatch(self, tree: Any, other: Any) -> StructureError:
-        return StructureError(
-            f"structures differ: {self._outline(tree)} and {self._outline(other)}"
-        )
+        ours, theirs = self._outline(tree), self._outline(other)
+        return StructureError(f"structures differ: {ours} and {theirs}")
 
     def _outline(self, x: Any) -> str:
         node, name = self.node_type(x), type(x).__name__
         if x is None or node is None:
             return "None" if x is None else f"a single {name}"
         keys, static = list(node.keys(x)), node.settings(x) or node.static(x)
-        static = "" if isinstance(static, type) else f" for {static!r}"
-        return (
-            f"a {name} with keys {keys}"
-            if isinstance(x, dict)
-            else f"a {name} of {len(keys)}{static}"
-        )
+        if isinstance(x, dict):
+            return f"a {name} with keys {keys}"
+        return f"a {name} of {len(keys)}" + ("" if isinstance(static, type) else f" for {static!r}")
 
     def flatten(self, tree: Any) -> tuple[list[Any], Any]:
         """The leaves, and a skeleton that `unflatten` fills."""

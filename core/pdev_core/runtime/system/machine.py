@@ -34,7 +34,7 @@ def check_threads(threads: int | None) -> None:
 
 
 def working_directory() -> str | None:
-    """None if it has been deleted."""
+    """The working directory, or None if it has been deleted."""
     try:
         return os.getcwd()
     except FileNotFoundError:

@@ -1,4 +1,4 @@
-"""Address space that a worker keeps aside, so that it can still talk when it has run out."""
+"""Address space that a worker keeps aside, so that it can still reply when it has run out."""
 
 from __future__ import annotations
 
