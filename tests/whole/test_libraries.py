@@ -96,7 +96,7 @@ def test_scikit_learn_and_scipy():
 
 
 MAKERS = """
-    np.zeros((300, 300)), np.ones([2, 70_000], int), np.full(70_000, 2.5), np.empty((300, 300)) * 0 == 7
+    np.zeros((300, 300)), np.ones([2, 70_000], int), np.full(70_000, 2.5), np.empty((300, 300), int) * 0
     np.arange(70_000), np.arange(0, 7, 1e-4), np.linspace(0, 1, 70_000), np.eye(300), np.identity(300)
     np.array([[1] * 300] * 300), np.asarray(range(70_000)), np.array(np.zeros(70_000), ndmin=2)
     *np.meshgrid(np.arange(300), np.arange(400.0)), np.indices((300, 300)), np.mgrid[:300, 0:1:400j]

@@ -23,7 +23,7 @@ from pdev_core.base.errors import DeviceLostError
 from pdev_core.base.trees import find, substitute
 from pdev_core.model.names import type_of
 from pdev_core.runtime.counts import counts
-from pdev_core.runtime.system import machine
+from pdev_core.runtime.system import linux
 from pdev_core.runtime.worker import here
 
 T = TypeVar("T")
@@ -118,7 +118,7 @@ class _OverWire(_Carrier):
 
     def _check_peers(self) -> None:
         for name, pid in zip(self._link.names, here.current_member().addresses):
-            if not machine.is_alive(pid):
+            if not linux.is_alive(pid):
                 error = DeviceLostError(f"{name} ended during a collective. Call device.restart().")
                 vars(error)["_lost_pid"] = pid
                 raise error

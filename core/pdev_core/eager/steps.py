@@ -33,7 +33,7 @@ from pdev_core.model.values import Spec, Value, spec_of
 from pdev_core.runtime import spans
 from pdev_core.runtime.caller.pool import pool
 from pdev_core.runtime.protocol import Code
-from pdev_core.runtime.system import machine
+from pdev_core.runtime.system import linux, machine
 
 # Estimates that pace the queue. They err on the slow side, which only makes it shorter.
 _SECONDS_PER_OP = 20e-6
@@ -136,7 +136,7 @@ def infer(op: Op, group: Group, operands: Operands, attrs: Attrs) -> Inferred:
             specs.append(spec_of(group, replicated, dtype, shapes, op.scalar))
             if op.shares == "never":
                 nbytes = max(map(math.prod, shapes)) * dtype.itemsize
-                memory = pool.memory_of(group) or machine.total_memory()
+                memory = pool.memory_of(group) or linux.total_memory()
                 is_elementwise = op.form.kind is Kind.ELEMENTWISE
                 may_fuse = is_elementwise and _are_fusible(specs[-1:], group)
                 if not may_fuse or nbytes > _MOST_UNSTORED * memory:

@@ -22,7 +22,7 @@ from pdev_collectives.transport.shm import board as boards
 from pdev_collectives.transport.shm.board import SLOT_BYTES, Board
 from pdev_core.base.arrays import Array, DType, Shape
 from pdev_core.base.errors import DeviceLostError
-from pdev_core.runtime.system import machine
+from pdev_core.runtime.system import linux
 from pdev_core.runtime.system.heap import Block, OwnerGoneError, heap
 from pdev_core.runtime.system.semaphores import post, try_wait, wait_for
 
@@ -85,7 +85,7 @@ class Rounds(Link):
         try:
             while wait_for(semaphore, _NAP_SECONDS):
                 for rank, pid in enumerate(self.pids):
-                    if not machine.is_alive(pid):
+                    if not linux.is_alive(pid):
                         self.lost = rank
                         raise self._lost_error(rank)
                 if give_up():

@@ -147,7 +147,7 @@ class Pool:
     def _make_room(self, count: int) -> None:
         if not count:
             return
-        available = machine.memory_figure("MemAvailable")
+        available = linux.memory_figure("MemAvailable")
         if count * _WORKER_BYTES > available:
             raise ValueError(
                 f"{count} more workers need about {count * _WORKER_BYTES >> 20:,} MB, and "

@@ -20,7 +20,7 @@ from pdev_core.model import names
 from pdev_core.model.groups import Worker
 from pdev_core.model.names import is_plugin
 from pdev_core.runtime.caller.output import PipedOutput
-from pdev_core.runtime.system import machine
+from pdev_core.runtime.system import linux, machine
 from pdev_core.runtime.system.channel import Channel
 from pdev_core.runtime.worker import startup
 from pdev_core.runtime.worker.cancellation import TICKET_BYTES
@@ -97,7 +97,7 @@ class LocalWorker(Worker):
                 os.write(self._cancels.fileno(), ticket.to_bytes(TICKET_BYTES, sys.byteorder))
 
     def state(self) -> str:
-        return machine.process_state(self.pid)
+        return linux.process_state(self.pid)
 
     def has_exited(self) -> bool:
         return self.fate is not None or self._process.exitcode is not None

@@ -16,7 +16,7 @@ from pdev_core.base.errors import ClusterError, DeviceLostError, Error
 from pdev_core.model.groups import Worker
 from pdev_core.model.names import task_name
 from pdev_core.runtime.caller.output import Output
-from pdev_core.runtime.system import machine
+from pdev_core.runtime.system import linux
 from pdev_core.runtime.system.channel import Channel, framed
 from pdev_core.runtime.worker.cancellation import TICKET_BYTES
 
@@ -63,7 +63,7 @@ class RemoteWorker(Worker):
     def __init__(self, hub: Hub, name: str, rank: int, facts: RankFacts) -> None:
         super().__init__(name, facts.threads)
         self.hub, self.address, self.pid, self.usual_threads = hub, rank, facts.pid, facts.threads
-        self.is_on_this_machine = facts.pid_space == machine.pid_space()
+        self.is_on_this_machine = facts.pid_space == linux.pid_space()
         self.ready = True
         self.outputs = (Output("stdout", name), Output("stderr", name))
 

@@ -115,6 +115,11 @@ def total_memory() -> int:
     return int(memory_limit(memory=memory_figure("MemTotal"), swap=memory_figure("SwapTotal")))
 
 
+def parents_directory() -> str:
+    """A path to the parent's working directory, which works even once that has been deleted."""
+    return f"/proc/{os.getppid()}/cwd"
+
+
 def allow_descriptors(count: int) -> None:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if soft < count:

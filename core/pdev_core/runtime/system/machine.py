@@ -4,12 +4,6 @@ import os
 
 from pdev_core.base.arguments import integer
 from pdev_core.runtime.system import linux
-from pdev_core.runtime.system.linux import is_alive as is_alive
-from pdev_core.runtime.system.linux import memory_figure as memory_figure
-from pdev_core.runtime.system.linux import pid_space as pid_space
-from pdev_core.runtime.system.linux import process_state as process_state
-from pdev_core.runtime.system.linux import resident_bytes as resident_bytes
-from pdev_core.runtime.system.linux import total_memory as total_memory
 
 
 def usable_cores() -> int:

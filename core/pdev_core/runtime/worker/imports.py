@@ -12,10 +12,12 @@ from typing import Any, NamedTuple
 
 from pdev_core.base.shipping import ship
 from pdev_core.base.sites import OWN_PACKAGES
+from pdev_core.runtime.system import linux
 from pdev_core.runtime.system.machine import working_directory
 from pdev_core.runtime.worker import here
 
 _imported: set[str] = set()  # The modules that the caller has had, and so a worker may have.
+_noted_at = 0, 0  # The counts of imports and of modules when that set was last brought up to date.
 _followed: set[bytes] = set()
 _reloads: deque[tuple[str, bytes]] = deque(maxlen=64)  # Modules' names with tokens, oldest first.
 
@@ -32,7 +34,7 @@ class Imports(NamedTuple):
             sys.path[:] = path
         if not here.own_path:
             # Follow the caller into a deleted one too, or relative paths would lead elsewhere.
-            os.chdir(self.directory or f"/proc/{os.getppid()}/cwd")
+            os.chdir(self.directory or linux.parents_directory())
         elif self.directory and os.access(self.directory, os.X_OK):  # A cluster may not have it.
             os.chdir(self.directory)
         for name, token in self.reloads:
@@ -47,8 +49,11 @@ class Imports(NamedTuple):
 class _ReloadWatcher:
     """An import finder that finds nothing. Python asks it about each reload too."""
 
-    @staticmethod
-    def find_spec(name: str, path: object = None, target: object = None) -> None:
+    count = 0  # It has been asked about this many imports.
+
+    @classmethod
+    def find_spec(cls, name: str, path: object = None, target: object = None) -> None:
+        cls.count += 1
         is_again = target is not None or (name in _imported and name not in sys.modules)
         if is_again and name.partition(".")[0] not in OWN_PACKAGES:
             _reloads.append((name, os.urandom(8)))
@@ -58,7 +63,11 @@ sys.meta_path.insert(0, _ReloadWatcher)
 
 
 def callers_imports() -> Imports:
-    _imported.update(sys.modules)  # Its length would hide a new module after others have gone.
+    global _noted_at
+    # The count of modules alone would hide a new one after others have gone.
+    if (now := (_ReloadWatcher.count, len(sys.modules))) != _noted_at:
+        _imported.update(sys.modules)
+        _noted_at = now
     return Imports(sys.path[:], working_directory(), list(_reloads))
 
 

@@ -33,7 +33,7 @@ from pdev_core.runtime.protocol import (
     plain_code,
 )
 from pdev_core.runtime.spans import Recorder
-from pdev_core.runtime.system import machine
+from pdev_core.runtime.system import linux
 from pdev_core.runtime.worker import here
 from pdev_core.runtime.worker.member import Member
 
@@ -203,7 +203,7 @@ def memory() -> tuple[int, int, int]:
     report()
     live = _live_bytes()
     _most_live = max(_most_live, live)
-    resident, peak = machine.resident_bytes(os.getpid())
+    resident, peak = linux.resident_bytes(os.getpid())
     return live, resident, max(peak, _most_live)
 
 
