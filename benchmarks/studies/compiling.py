@@ -41,11 +41,13 @@ def peak(name: str, mode: str) -> list[Line]:
         team.call(trial.load, "ours", ROWS_BY_NAME[f"{mode}-{name}"])
         team.call(trial.time_calls, 10)
         team.call(trial.time_calls, 1)
+        time.sleep(3)  # Idle workers give back freed memory, which would hide a call's own.
         workers = [process for process in team.processes() if not process.children()]
         for process in workers:
             Path(f"/proc/{process.pid}/clear_refs").write_text("5")  # This resets the peak.
         before = sum(map(resident, workers))  # The last results are in it, and are dropped first.
-        team.call(trial.time_calls, 3)
+        for _ in range(3):
+            team.call(trial.time_calls, 1)
         grown = sum(map(peak_resident, workers)) - before
     return [(f"{mode}-{name}", *judged(grown, round(max(64, (given + results) / 10))))]
 

@@ -83,6 +83,13 @@ def _npy(file: Any) -> dict[str, Any]:
     return {"": RawArray(file, file.tell(), shape, dtype, is_fortran)}
 
 
+class Unreadable(NamedTuple):
+    """An array of a dtype that NumPy lacks. The file's other arrays can still be read."""
+
+    shape: tuple[int, ...]
+    dtype_name: str
+
+
 def _safetensors(file: Any, size: int) -> dict[str, Any]:
     """Its library reads only local files, and gives NumPy no bfloat16. The header is plain JSON."""
     length = int.from_bytes(file.read(8), "little")
@@ -92,6 +99,9 @@ def _safetensors(file: Any, size: int) -> dict[str, Any]:
     for key, entry in json.loads(file.read(length)).items():
         if key != "__metadata__":
             (start, stop), shape = entry["data_offsets"], tuple(entry["shape"])
+            if entry["dtype"] not in _SAFETENSORS_DTYPES:
+                arrays[key] = Unreadable(shape, entry["dtype"])
+                continue
             dtype = np.dtype(_SAFETENSORS_DTYPES[entry["dtype"]])
             if min(start, *shape, 0) < 0 or stop - start != math.prod(shape) * dtype.itemsize:
                 raise ValueError(f"the shape of {key!r} does not match its size")
@@ -131,7 +141,8 @@ def opened(place: Place) -> Iterator[Any]:
         else:
             size = place.files.size(place.path)
             arrays = _npy(file) if place.format == "npy" else _safetensors(file, size)
-            if any(x.end > size for x in arrays.values() if not x.stored.hasobject):
+            raw = [x for x in arrays.values() if isinstance(x, RawArray)]
+            if any(x.end > size for x in raw if not x.stored.hasobject):
                 raise EOFError("it is cut short")
             yield arrays
 

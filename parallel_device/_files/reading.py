@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from parallel_device._defaults import parallel_device
-from parallel_device._files.formats import Group, Place, is_encoded, opened
+from parallel_device._files.formats import Group, Place, Unreadable, is_encoded, opened
 from parallel_device._files.raw import RawArray
 from parallel_device._running import run
 from pdev_collectives.whole.making import checked_layout, slabs, streamed
@@ -79,6 +79,10 @@ def _chosen(place: Place, root: Any, key: str | None) -> tuple[dict[str, Any], b
 
 def _dtype_for(place: Place, key: str, source: Any, dtype: Any) -> DType:
     what = f"{key!r} in {place.name}" if key else place.name
+    if isinstance(source, Unreadable):
+        raise TypeError(
+            f"{what} is {source.dtype_name}, which NumPy lacks. Read the others by key."
+        )
     if is_encoded(source):
         raise ValueError(
             f"{what} is packed or has missing values, by netCDF's conventions. Open the file with "

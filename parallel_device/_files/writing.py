@@ -101,6 +101,9 @@ def _kept(attrs: Any) -> list[str]:
 
 def _write_hdf5(arrays: Arrays, place: Place, draft: Place) -> None:
     """HDF5 allows one writer. So it only sets the space aside, and the devices fill that."""
+    for x in arrays.values():
+        if x.dtype.kind in "UTOmM":
+            raise TypeError(f"cannot write {x.dtype} to {place.name}: convert it, or use .zarr")
     if not draft.is_local:
         with tempfile.TemporaryDirectory() as folder:
             local = Place.of(os.path.join(folder, "draft.h5"))

@@ -4,8 +4,6 @@ Only what makes arrays differs. Large results are global arrays, on the scope's 
 else on one that has every core. Small ones are NumPy's own, or under a tape or a trace tensors.
 """
 
-from __future__ import annotations
-
 import sys as _sys
 from typing import Any as _Any
 

@@ -1,7 +1,5 @@
 """`numpy.random`, with NumPy's own numbers for a seed. Large draws become global arrays."""
 
-from __future__ import annotations
-
 from typing import Any as _Any
 
 import numpy as _np

@@ -224,3 +224,15 @@ def test_numbers_as_keys(device, tmp_path, name):
     found = pdev.read(tmp_path / name, device=device)
     assert list(found) == ["0/w", "1"]
     compare(list(found.values()), [A, -A])
+
+
+def test_a_dtype_that_a_format_or_numpy_lacks_is_named(device, tmp_path):
+    path = tmp_path / "w.safetensors"
+    safetensors.numpy.save_file({"small": A.astype(ml_dtypes.float8_e4m3fn), "w": A}, path)
+    compare(pdev.read(path, "w", device=device), A)
+    with pytest.raises(TypeError, match=r"'small' in .* is F8_E4M3"):
+        pdev.read(path, device=device)
+    for dtype in ("U3", "T", "M8[s]"):
+        with pytest.raises(TypeError, match=r"a\.h5: convert it, or use \.zarr"):
+            pdev.write(tmp_path / "a.h5", device.distribute(np.arange(4).astype(dtype)))
+    assert not (tmp_path / "a.h5").exists()
