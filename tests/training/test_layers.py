@@ -66,6 +66,20 @@ def test_values_and_gradients(devices, name):
         pdev.check_gradients(fn, *place(arrays))
 
 
+@pytest.mark.parametrize("padding", [-np.inf, np.inf, np.nan])
+def test_an_ignored_row_has_no_gradient_whatever_its_logits(device, padding):
+    def loss(logits):
+        return nn.sparse_softmax_cross_entropy(logits, np.array([1, -100]), ignore=-100).sum()
+
+    logits = device.replicate(np.array([[0.0, 0.0], [padding, padding]]))
+    for fn in pdev.value_and_grad(loss), pdev.function(pdev.value_and_grad(loss)):
+        value, gradient = fn(logits)
+        assert np.isclose(value, np.log(2)) and gradient.tolist() == [[0.5, -0.5], [0, 0]]
+    if padding < 0:
+        second = pdev.grad(lambda x: pdev.grad(loss)(x)[:, 0].sum())(logits)
+        assert second.tolist() == [[0.25, -0.25], [0, 0]]
+
+
 def test_attention_with_nothing_to_see_and_in_float16():
     blind = pdev.value_and_grad(lambda q: nn.attention(q, K, V, mask=np.zeros(6, bool)).sum())(Q)
     assert blind[0] == 0 and not blind[1].any()

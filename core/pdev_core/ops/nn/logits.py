@@ -181,15 +181,20 @@ def _cross_entropy(logits: Array, labels: Any) -> Array:
     shape, dtype = _cross_entropy_rule(logits, labels)
     rows, places = _rows_and_places(logits, labels)
     chosen = rows[places]
-    return np.asarray(np.log(_exp(rows, 1, rows)[1][:, 0]) - chosen, dtype).reshape(shape)
+    with np.errstate(divide="ignore", invalid="ignore"):  # An ignored row may be all -inf.
+        return np.asarray(np.log(_exp(rows, 1, rows)[1][:, 0]) - chosen, dtype).reshape(shape)
 
 
 def _cross_entropy_back(g: Any, logits: Array, labels: Any) -> Array:
     """Each row's `g` times its softmax less its one-hot label."""
     rows, places = _rows_and_places(logits, labels)
-    rows /= _exp(rows, 1, rows)[1]
+    totals, g = _exp(rows, 1, rows)[1], np.reshape(g, (-1, 1))
+    if not (totals.all() and np.isfinite(totals).all()):
+        # Some row has no softmax. If it is ignored its gradient is 0, but 0 times NaN would not be.
+        rows, totals = np.where(g == 0, 0, rows), np.where(g == 0, 1, totals)
+    rows /= totals
     rows[places] -= 1
-    rows *= np.reshape(g, (-1, 1))
+    rows *= g
     return np.asarray(rows, logits.dtype, "C").reshape(logits.shape)
 
 
@@ -201,7 +206,7 @@ _CROSS_ENTROPY_BACK: Op = define(
     gradient=(
         lambda h, _r, _g, x, labels: np.sum(h * apply(_CROSS_ENTROPY_BACK, 1, x, labels), -1),
         lambda h, _r, g, x, _labels: _softmax_gradient(
-            h * (g if np.isscalar(g) else g[..., None]), softmax(x), x, axis=-1
+            h * (g if np.isscalar(g) else g[..., None]), softmax_or_zeros(x), x, axis=-1
         ),
         None,
     ),
