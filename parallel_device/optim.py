@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from parallel_device._norm import global_norm
+from parallel_device._norm import wide_norm
 from pdev_core.autodiff.custom import stop_gradient
 from pdev_core.base import trees
 from pdev_core.base.sites import warn
@@ -141,7 +141,7 @@ class _Optimizer:
             raise TypeError("rate must be a number, or a function that returns one, and gave None")
         factor = None
         if self._clip_norm is not None:
-            factor = np.minimum(1, self._clip_norm / (global_norm(gradients) + 1e-6))
+            factor = np.minimum(1, self._clip_norm / (wide_norm(gradients) + 1e-6))
         update = self._rule(rate, count + 1)
         for g, *own in zip(gradients, *map(trees.leaves_of, [self._params, *slots])):
             g = local_of(g).astype(_working(own[0]), copy=False)

@@ -132,6 +132,21 @@ def test_the_norm_counts_each_value_once(devices):
     assert pdev.global_norm(np.full(4, 3e4, "f2")) == 6e4 and pdev.global_norm({}) == 0
 
 
+@pytest.mark.parametrize("size", [1e-30, 1e30])
+def test_a_float32_norm_whose_squares_do_not_fit(device, size):
+    x = np.full(2, size, "f4")
+    norm = pdev.global_norm([device.replicate(x), device.distribute(x)])
+    assert norm.dtype == np.float32 and np.isclose(norm, 2 * size, atol=0)
+
+
+@pytest.mark.parametrize("size", [1e20, 3e38])
+@pytest.mark.parametrize("staged", [lambda fn: fn, pdev.function])
+def test_huge_float32_gradients_are_clipped(device, staged, size):
+    w = pdev.Variable(device.distribute(np.zeros(4, "f4")))
+    staged(optim.SGD(w, 1.0, clip_norm=2.0).step)(device.distribute(np.full(4, size, "f4")))
+    np.testing.assert_allclose(np.asarray(w), -1, rtol=1e-5)
+
+
 @pytest.mark.parametrize(
     ("grads", "message"),
     [
