@@ -1,8 +1,9 @@
 """Shape rules that many ops share. They work out the shape, and ask NumPy for the dtype and errors.
 
-Each takes a kernel and returns its rule.
+Each is called with a kernel, and returns the rule of that kernel.
 """
 
+import functools
 import threading
 import warnings
 from collections.abc import Callable
@@ -47,26 +48,27 @@ def dtype_of(result: Any) -> DType:
     return np.asarray(result).dtype
 
 
-def outline(result: Any) -> Outline:
+def for_kernel(rule: Rule) -> Callable[..., Rule]:
+    """Decorate `rule(kernel, *inputs, **attributes)`, so that `rule(kernel)` is a shape rule."""
+    return functools.partial(functools.partial, rule)
+
+
+@for_kernel
+def view(kernel: Kernel, /, *inputs: Any, **attrs: Any) -> Outline:
+    """For kernels that move no data, and so can run on the stand-ins themselves."""
+    result = kernel(*inputs, **attrs)
     return np.shape(result), dtype_of(result)
 
 
-def view(kernel: Kernel) -> Rule:
-    """For kernels that move no data, and so can run on the stand-ins themselves."""
-    return lambda *inputs, **attrs: outline(kernel(*inputs, **attrs))
+@for_kernel
+def same_shape(kernel: Kernel, x: Any, /, *rest: Any, **attrs: Any) -> Outline:
+    return np.shape(x), dtype_of(probe(kernel, x, *rest, **attrs))
 
 
-def same_shape(kernel: Kernel) -> Rule:
-    return lambda x, *rest, **attrs: (np.shape(x), dtype_of(probe(kernel, x, *rest, **attrs)))
-
-
-def hollow(kernel: Kernel) -> Rule:
+@for_kernel
+def hollow(kernel: Kernel, x: Any, **attrs: Any) -> Outline:
     """For kernels that only move elements, and so can move ones of no size."""
-
-    def rule(x: Any, **attrs: Any) -> Outline:
-        return np.shape(kernel(stand_in(np.shape(x), np.dtype([])), **attrs)), dtype_of(x)
-
-    return rule
+    return np.shape(kernel(stand_in(np.shape(x), np.dtype([])), **attrs)), dtype_of(x)
 
 
 def _identities(shape: Shape) -> Any:
@@ -75,47 +77,43 @@ def _identities(shape: Shape) -> Any:
     )
 
 
-def miniature(kernel: Kernel, fill: Callable[[Shape], Any] = _identities) -> Rule:
+@for_kernel
+def miniature(
+    kernel: Kernel, *inputs: Any, fill: Callable[[Shape], Any] = _identities, **attrs: Any
+) -> Any:
     """For kernels whose results' lengths are all among their inputs', or less than 4.
 
-    The kernel runs on small inputs whose lengths compare as the real ones do.
+    The kernel runs on small inputs whose lengths compare as the real ones do. `fill` makes those.
     """
-
-    def rule(*inputs: Any, **attrs: Any) -> Any:
-        real = dict(enumerate(sorted({n for x in inputs for n in np.shape(x) if n > 3}), 4))
-        small = {length: stand for stand, length in real.items()}
-        models = [
-            fill(tuple(small.get(n, n) for n in x.shape)).astype(np.uint8).astype(x.dtype)
-            if isinstance(x, np.ndarray)
-            else x
-            for x in inputs
-        ]
-        try:
-            result = quietly(kernel, *models, **attrs)
-        except ValueError:
-            result = None
-        if result is None:  # raise it again, with the real lengths in the message
-            result, real = quietly(kernel, *inputs, **attrs), {}
-        outlines = [
-            (tuple(real.get(n, n) for n in np.shape(one)), dtype_of(one))
-            for one in (result if isinstance(result, tuple) else [result])
-        ]
-        return outlines if isinstance(result, tuple) else outlines[0]
-
-    return rule
+    real = dict(enumerate(sorted({n for x in inputs for n in np.shape(x) if n > 3}), 4))
+    small = {length: stand for stand, length in real.items()}
+    models = [
+        fill(tuple(small.get(n, n) for n in x.shape)).astype(np.uint8).astype(x.dtype)
+        if isinstance(x, np.ndarray)
+        else x
+        for x in inputs
+    ]
+    try:
+        result = quietly(kernel, *models, **attrs)
+    except ValueError:
+        result = None
+    if result is None:  # raise it again, with the real lengths in the message
+        result, real = quietly(kernel, *inputs, **attrs), {}
+    outlines = [
+        (tuple(real.get(n, n) for n in np.shape(one)), dtype_of(one))
+        for one in (result if isinstance(result, tuple) else [result])
+    ]
+    return outlines if isinstance(result, tuple) else outlines[0]
 
 
-def broadcasting(kernel: Kernel) -> Rule:
+@for_kernel
+def broadcasting(kernel: Kernel, *inputs: Any, **attrs: Any) -> Any:
     """For elementwise kernels, with one result or several."""
-
-    def rule(*inputs: Any, **attrs: Any) -> Any:
-        shape = np.broadcast_shapes(*map(np.shape, inputs))
-        result = probe(kernel, *map(emptied, inputs), **attrs)
-        if isinstance(result, tuple):
-            return [(shape, dtype_of(one)) for one in result]
-        return shape, dtype_of(result)
-
-    return rule
+    shape = np.broadcast_shapes(*map(np.shape, inputs))
+    result = probe(kernel, *map(emptied, inputs), **attrs)
+    if isinstance(result, tuple):
+        return [(shape, dtype_of(one)) for one in result]
+    return shape, dtype_of(result)
 
 
 def reduced_shape(shape: Shape, axis: Any, keepdims: bool) -> Shape:
@@ -123,25 +121,20 @@ def reduced_shape(shape: Shape, axis: Any, keepdims: bool) -> Shape:
     return tuple(1 if i in axes else n for i, n in enumerate(shape) if keepdims or i not in axes)
 
 
-def reducing(kernel: Kernel) -> Rule:
-    def rule(x: Any, **attrs: Any) -> Outline | None:
-        if np.ndim(attrs.get("where", 0)) or np.ndim(attrs.get("mean", 0)):
-            return None
-        dtype = dtype_of(probe(kernel, x, **attrs))
-        axis, keepdims = attrs.get("axis"), attrs.get("keepdims", False)
-        return reduced_shape(np.shape(x), axis, keepdims), dtype
-
-    return rule
+@for_kernel
+def reducing(kernel: Kernel, x: Any, **attrs: Any) -> Outline | None:
+    if np.ndim(attrs.get("where", 0)) or np.ndim(attrs.get("mean", 0)):
+        return None
+    dtype = dtype_of(probe(kernel, x, **attrs))
+    axis, keepdims = attrs.get("axis"), attrs.get("keepdims", False)
+    return reduced_shape(np.shape(x), axis, keepdims), dtype
 
 
-def along_axis(kernel: Kernel) -> Rule:
+@for_kernel
+def along_axis(kernel: Kernel, x: Any, **attrs: Any) -> Outline:
     """For kernels that keep the shape, but flatten it when they have no axis."""
-
-    def rule(x: Any, **attrs: Any) -> Outline:
-        result = probe(kernel, x, **attrs)
-        return np.shape(x) if np.ndim(result) == np.ndim(x) else (np.size(x),), dtype_of(result)
-
-    return rule
+    result = probe(kernel, x, **attrs)
+    return np.shape(x) if np.ndim(result) == np.ndim(x) else (np.size(x),), dtype_of(result)
 
 
 # The rule of an op that declares none.

@@ -52,12 +52,10 @@ def _arranging(
     numpy_op(function, form, rule, as_lists=True, **properties)
 
 
-def _triangle_rule(kernel: rules.Kernel) -> rules.Rule:
-    def rule(x: Any, **attrs: Any) -> rules.Outline:
-        dtype = rules.probe(kernel, x, **attrs).dtype
-        return x.shape * 2 if x.ndim == 1 else x.shape, dtype
-
-    return rule
+@rules.for_kernel
+def _triangle_rule(kernel: rules.Kernel, x: Any, **attrs: Any) -> rules.Outline:
+    dtype = rules.probe(kernel, x, **attrs).dtype
+    return x.shape * 2 if x.ndim == 1 else x.shape, dtype
 
 
 _arranging(np.tile)
@@ -68,18 +66,9 @@ _arranging(np.diagflat)
 _arranging(np.diag, shares="maybe")
 _arranging(np.diagonal, forms.RESHAPING, rules.view, shares="read-only")
 _arranging(sliding_window_view, forms.RESHAPING, rules.view, shares="read-only")
-_arranging(
-    np.tril,
-    forms.subscripts("...__->...__"),
-    _triangle_rule,
-    gradient=(lambda g, *_, k=0: np.tril(g, k),),
-)
-_arranging(
-    np.triu,
-    forms.subscripts("...__->...__"),
-    _triangle_rule,
-    gradient=(lambda g, *_, k=0: np.triu(g, k),),
-)
+_MATRICES = forms.subscripts("...__->...__")
+_arranging(np.tril, _MATRICES, _triangle_rule, gradient=(lambda g, *_, k=0: np.tril(g, k),))
+_arranging(np.triu, _MATRICES, _triangle_rule, gradient=(lambda g, *_, k=0: np.triu(g, k),))
 
 
 def _roll_back(g: Any, *_: Any, shift: Any, axis: Any = None) -> Any:
@@ -106,14 +95,14 @@ def pad_widths(pad_width: Any, rank: int) -> list[list[int]]:
     return widths
 
 
-def _pad_rule(kernel: rules.Kernel) -> rules.Rule:
-    def rule(x: Any, *, pad_width: Any, mode: Any = "constant", **attrs: Any) -> rules.Outline:
-        x, widths = np.asarray(x), pad_widths(pad_width, np.ndim(x))
-        if x.ndim and not callable(mode):
-            rules.probe(kernel, x, pad_width=np.clip(widths, -1, 1), mode=mode, **attrs)
-        return tuple(n + sum(pair) for n, pair in zip(x.shape, widths)), x.dtype
-
-    return rule
+@rules.for_kernel
+def _pad_rule(
+    kernel: rules.Kernel, x: Any, *, pad_width: Any, mode: Any = "constant", **attrs: Any
+) -> rules.Outline:
+    x, widths = np.asarray(x), pad_widths(pad_width, np.ndim(x))
+    if x.ndim and not callable(mode):
+        rules.probe(kernel, x, pad_width=np.clip(widths, -1, 1), mode=mode, **attrs)
+    return tuple(n + sum(pair) for n, pair in zip(x.shape, widths)), x.dtype
 
 
 def _pad_back(
@@ -146,16 +135,16 @@ _arranging(
 # Taking by index
 
 
-def _take_rule(kernel: rules.Kernel) -> rules.Rule:
-    def rule(x: Any, indices: Any, axis: int | None = None, **attrs: Any) -> rules.Outline:
-        x, given = np.asarray(x), np.shape(indices)
-        kernel(rules.shrunk(x), np.zeros_like(rules.shrunk(indices)), axis=axis, **attrs)
-        if axis is None or not x.ndim:
-            return given, x.dtype
-        axis %= x.ndim
-        return (*x.shape[:axis], *given, *x.shape[axis + 1 :]), x.dtype
-
-    return rule
+@rules.for_kernel
+def _take_rule(
+    kernel: rules.Kernel, x: Any, indices: Any, axis: int | None = None, **attrs: Any
+) -> rules.Outline:
+    x, given = np.asarray(x), np.shape(indices)
+    kernel(rules.shrunk(x), np.zeros_like(rules.shrunk(indices)), axis=axis, **attrs)
+    if axis is None or not x.ndim:
+        return given, x.dtype
+    axis %= x.ndim
+    return (*x.shape[:axis], *given, *x.shape[axis + 1 :]), x.dtype
 
 
 def _take_subscripts(rank: int, indices: int, axis: int | None = None, **_: Any) -> str:
@@ -178,17 +167,13 @@ def _take_back(
     return apply(SCATTER, g, indices, pattern=along(axis, ARRAY), shape=static_shape(_x))
 
 
-def _take_along_axis_rule(kernel: rules.Kernel) -> rules.Rule:
-    return rules.miniature(kernel, np.zeros)
-
-
 TAKE_ON_AXIS = numpy_op(
     np.take, forms.subscripts(_take_subscripts), _take_rule, inputs=2, gradient=(_take_back, None)
 )
 numpy_op(
     np.take_along_axis,
     forms.along(-1),
-    _take_along_axis_rule,
+    lambda kernel: rules.miniature(kernel, fill=np.zeros),
     inputs=2,
     gradient=(_by_origin("take_along_axis"), None),
 )
@@ -215,10 +200,8 @@ def _insert(x: Any, values: Any, *, obj: Any, axis: Any) -> Any:
     return np.insert(x, obj, values, axis)
 
 
-def _insert_rule(x: Any, values: Any, **attrs: Any) -> rules.Outline:
-    nothing = stand_in(np.shape(values), np.dtype([]))
-    outline: rules.Outline = rules.hollow(lambda x: _insert(x, nothing, **attrs))(x)
-    return outline
+def _insert_rule(x: Any, values: Any, **attrs: Any) -> Any:
+    return rules.hollow(_insert)(x, values=stand_in(np.shape(values), np.dtype([])), **attrs)
 
 
 def _into_array(g: Any, _r: Any, _x: Any, _values: Any, **attrs: Any) -> Any:

@@ -222,14 +222,14 @@ def frequencies(n: Any, d: Any, dtype: Any, device: Where, real: bool) -> Tensor
 # Tensors like another
 
 
-def _like_rule(kernel: rules.Kernel) -> rules.Rule:
-    def rule(x: Any, *fill: Any, shape: Any = None, **attrs: Any) -> rules.Outline:
-        shape = np.shape(x) if shape is None else np.broadcast_shapes(shape)
-        for value in fill:
-            np.broadcast_to(value, shape)
-        return shape, rules.probe(kernel, x, *map(rules.emptied, fill), shape=0, **attrs).dtype
-
-    return rule
+@rules.for_kernel
+def _like_rule(
+    kernel: rules.Kernel, x: Any, *fill: Any, shape: Any = None, **attrs: Any
+) -> rules.Outline:
+    shape = np.shape(x) if shape is None else np.broadcast_shapes(shape)
+    for value in fill:
+        np.broadcast_to(value, shape)
+    return shape, rules.probe(kernel, x, *map(rules.emptied, fill), shape=0, **attrs).dtype
 
 
 def _like_axes(inputs: forms.Ranks, results: forms.Ranks, attrs: Attrs) -> Axes:

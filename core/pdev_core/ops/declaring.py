@@ -12,9 +12,8 @@ from pdev_core.model.op import Op, define
 
 Function = Callable[..., Any]
 
-_DECLARED: dict[
-    Function, list[str]
-] = {}  # older NumPy has no signatures for functions written in C
+# Older NumPy has no signatures for functions written in C, so their ops name their parameters.
+_DECLARED: dict[Function, list[str]] = {}
 
 
 def name_of(function: Function) -> str:

@@ -26,7 +26,7 @@ _WORTH_BLAS = 1 << 20  # The product of the operands' sizes.
 
 def _einsum(*operands: Any, subscripts: str, **attrs: Any) -> Any:
     if _is_matrix_product(operands, subscripts, attrs):
-        (left, right), output = _spelled_out(subscripts, operands)
+        (left, right), output = spelled_out(subscripts, operands)
         return _by_matmul(operands[0], operands[1], left, right, output)
     return np.einsum(subscripts, *operands, **attrs)
 
@@ -39,7 +39,7 @@ def _is_matrix_product(operands: Operands, subscripts: str, attrs: dict[str, Any
         return False
     if operands[0].size * operands[1].size < _WORTH_BLAS:
         return False
-    (left, right), output = _spelled_out(subscripts, operands)
+    (left, right), output = spelled_out(subscripts, operands)
     a, b = (dict(zip(term, x.shape)) for term, x in zip((left, right), operands))
     is_plain = len(a) == len(left) and len(b) == len(right) and a.keys() ^ b.keys() <= {*output}
     free = [n for label, n in (a | b).items() if label in a.keys() ^ b.keys()]
@@ -78,7 +78,8 @@ def _explicit(*ranks: int, subscripts: str, **_: Any) -> str:
     return f"{','.join(terms)}->{output}"
 
 
-def _spelled_out(subscripts: str, operands: Operands) -> tuple[list[str], str]:
+def spelled_out(subscripts: str, operands: Operands) -> tuple[list[str], str]:
+    """Each operand's labels, and the result's."""
     left, output = _explicit(*map(np.ndim, operands), subscripts=subscripts).split("->")
     return left.split(","), output
 
@@ -86,7 +87,7 @@ def _spelled_out(subscripts: str, operands: Operands) -> tuple[list[str], str]:
 def _einsum_flops(*operands: Any, subscripts: str, **attrs: Any) -> float:
     if attrs.get("optimize") and len(operands) > 2:
         return float(max(map(np.size, operands)) ** 1.5)
-    terms = _spelled_out(subscripts, operands)[0]
+    terms = spelled_out(subscripts, operands)[0]
     lengths = {
         c: n for term, x in zip(terms, operands) for c, n in zip(term, np.shape(x)) if n != 1
     }
@@ -102,7 +103,7 @@ def _einsum_back(
     subscripts: str,
     **attrs: Any,
 ) -> list[Any]:
-    terms, output = _spelled_out(subscripts, inputs)
+    terms, output = spelled_out(subscripts, inputs)
 
     def gradient(i: int) -> Any:
         x, term, others = inputs[i], terms[i], [output, *terms[:i], *terms[i + 1 :]]

@@ -28,19 +28,25 @@ from pdev_core.ops.declaring import Function, numpy_op
 from pdev_core.ops.shapes import transposed
 
 
-def cubic_flops(a: Any, *_: Any, **attrs: Any) -> float:
+def _cubic_flops(a: Any, *_: Any, **attrs: Any) -> float:
     return 10.0 * np.size(a) * min(np.shape(a)[-2:], default=1)
 
 
-def on_matrices(results: str) -> Form:
+def _on_matrices(results: str) -> Form:
     """The form of an op on a stack of matrices. `results` has each one's axes after the stack's."""
     return forms.subscripts("...__->" + ",".join(f"...{core}" for core in results.split(",")))
 
 
 def matrix_op(name: str, kernel: Function, results: str, **properties: Any) -> Op:
     count = (lambda _: results.count(",") + 1) if "," in results else None
-    form, rule = on_matrices(results), rules.miniature(kernel)
-    return define(name, kernel, form, rule, results=count, flops=cubic_flops, **properties)
+    form, rule = _on_matrices(results), rules.miniature(kernel)
+    return define(name, kernel, form, rule, results=count, flops=_cubic_flops, **properties)
+
+
+def matrix_function(function: Function, result: str | Form, **properties: Any) -> Op:
+    """A `matrix_op` that NumPy's function finds by itself. `result` may be the whole form."""
+    form = _on_matrices(result) if isinstance(result, str) else result
+    return numpy_op(function, form, rules.miniature, flops=_cubic_flops, **properties)
 
 
 def adjoint(x: Any) -> Any:
@@ -132,11 +138,8 @@ def _qr(gs: Sequence[Any], results: Any, a: Any, mode: str = "reduced") -> Any:
     (g_q, g_r), (q, r), size = _or_zeros(gs, results), results, _thin_size(a)
     g_q, q = _thin(g_q, q, size)
     # The columns beyond a square are only multiplied by the adjoint of q.
-    square, g_square, g_beyond = (
-        r[..., :size, :size],
-        g_r[..., :size, :size],
-        g_r[..., :size, size:],
-    )
+    square = r[..., :size, :size]
+    g_square, g_beyond = g_r[..., :size, :size], g_r[..., :size, size:]
     g_q = g_q + a[..., size:] @ adjoint(g_beyond)
     lower = lower_half(square @ adjoint(g_square) - adjoint(g_q) @ q)
     first = adjoint(np.linalg.solve(square, adjoint(g_q + q @ (lower + adjoint(lower)))))
@@ -240,20 +243,8 @@ SVDVALS = matrix_op(
     gradient=_conjugating(_svdvals),
 )
 EIGVALS = _factoring("linalg.eigvals", _eigvals_kernel, "_", _eigvals)
-numpy_op(
-    np.linalg.eigvalsh,
-    on_matrices("_"),
-    rules.miniature,
-    flops=cubic_flops,
-    gradient=_conjugating(_eigvalsh),
-)
-numpy_op(
-    np.linalg.cholesky,
-    on_matrices("__"),
-    rules.miniature,
-    flops=cubic_flops,
-    gradient=_conjugating(_cholesky),
-)
+matrix_function(np.linalg.eigvalsh, "_", gradient=_conjugating(_eigvalsh))
+matrix_function(np.linalg.cholesky, "__", gradient=_conjugating(_cholesky))
 
 
 def _real_if_all_are(x: Any, eigenvalues: Any) -> Any:

@@ -15,7 +15,7 @@ from pdev_core.model.op import OPS, define
 from pdev_core.ops.composing import along
 from pdev_core.ops.declaring import Function
 
-_FROM_REAL, TO_REAL = ("rfft", "ihfft"), ("irfft", "hfft")
+FROM_REAL, TO_REAL = ("rfft", "ihfft"), ("irfft", "hfft")
 # Each one's matrix, transposed, is that of this transform, but for lengths and weights.
 TRANSPOSES = {
     "fft": "fft",
@@ -41,7 +41,7 @@ def _rule(name: str, x: Any, *, n: int | None, axis: int, norm: Any) -> rules.Ou
     if n is None:
         n = 2 * (shape[axis] - 1) if name in TO_REAL else shape[axis]
     few = rules.probe(functools.partial(_kernel, name), x, n=min(n, 2), axis=axis, norm=norm)
-    shape[axis] = n // 2 + 1 if name in _FROM_REAL else n
+    shape[axis] = n // 2 + 1 if name in FROM_REAL else n
     return tuple(shape), few.dtype
 
 
@@ -57,7 +57,7 @@ def _resized(g: Any, x: Any, axis: int) -> Any:
 
 def _gradient(name: str) -> Function:
     def rule(g: Any, _r: Any, _x: Any, *, n: Any, axis: int, norm: Any) -> Any:
-        lengths = [shape[axis] for shape in (_x if name in _FROM_REAL else g).shapes]
+        lengths = [shape[axis] for shape in (_x if name in FROM_REAL else g).shapes]
         g = transform(TRANSPOSES[name], g, n=n or per_rank(lengths), axis=axis, norm=norm)
         if name in TO_REAL:  # all but the first and the middle frequency stand for two
             middle = per_rank((length + 1) // 2 for length in lengths)

@@ -234,28 +234,16 @@ def _at_rule(ufunc: np.ufunc, x: Array, *operands: Any, pattern: Pattern) -> Non
     _set_rule(x, value, *operands[ufunc.nin - 1 :], pattern=pattern)
 
 
-def _added_gradient(
-    g: Any, _result: Any, _x: Any, _value: Any, *arrays: Any, pattern: Pattern
-) -> Any:
-    return apply(TAKE, g, *arrays, pattern=pattern)
-
-
-def _subtracted_gradient(
-    g: Any, _result: Any, _x: Any, _value: Any, *arrays: Any, pattern: Pattern
-) -> Any:
-    return -apply(TAKE, g, *arrays, pattern=pattern)
+_AT_GRADIENTS: dict[np.ufunc, Any] = {
+    np.add: (unchanged, lambda g, _r, _x, _y, *arrays, **at: apply(TAKE, g, *arrays, **at)),
+    np.subtract: (unchanged, lambda g, _r, _x, _y, *arrays, **at: -apply(TAKE, g, *arrays, **at)),
+}
 
 
 @functools.cache
 def at_op(ufunc: np.ufunc) -> Op:
-    rules_by_ufunc: dict[np.ufunc, Any] = {
-        np.add: _added_gradient,
-        np.subtract: _subtracted_gradient,
-    }
-    of_value = rules_by_ufunc.get(ufunc)
-    gradient = of_value and (unchanged, of_value)
     kernel, rule = functools.partial(_at, ufunc), functools.partial(_at_rule, ufunc)
-    return Op(f"{ufunc.__name__}.at", kernel, forms.OPAQUE, rule, gradient, WRITE)
+    return Op(f"{ufunc.__name__}.at", kernel, forms.OPAQUE, rule, _AT_GRADIENTS.get(ufunc), WRITE)
 
 
 # t.flat

@@ -19,30 +19,28 @@ from pdev_core.ops.composing import along
 from pdev_core.ops.declaring import numpy_op
 
 
-def _concatenate_rule(kernel: rules.Kernel) -> rules.Rule:
-    def rule(*arrays: Any, axis: int | None = 0, **attrs: Any) -> rules.Outline:
-        if axis is None:
-            dtype = rules.probe(kernel, *arrays, axis=None, **attrs).dtype
-            return (sum(map(np.size, arrays)),), dtype
-        # Cut to no length along the axis, they still show NumPy every other mismatch.
-        cut = [x[along(axis % x.ndim, slice(0))] if np.ndim(x) else x for x in arrays]
-        joined = kernel(*cut, axis=axis, **attrs)
-        shape = list(joined.shape)
-        shape[axis] = sum(x.shape[axis] for x in arrays)
-        return tuple(shape), joined.dtype
+@rules.for_kernel
+def _concatenate_rule(
+    kernel: rules.Kernel, *arrays: Any, axis: int | None = 0, **attrs: Any
+) -> rules.Outline:
+    if axis is None:
+        dtype = rules.probe(kernel, *arrays, axis=None, **attrs).dtype
+        return (sum(map(np.size, arrays)),), dtype
+    # Cut to no length along the axis, they still show NumPy every other mismatch.
+    cut = [x[along(axis % x.ndim, slice(0))] if np.ndim(x) else x for x in arrays]
+    joined = kernel(*cut, axis=axis, **attrs)
+    shape = list(joined.shape)
+    shape[axis] = sum(x.shape[axis] for x in arrays)
+    return tuple(shape), joined.dtype
 
-    return rule
 
-
-def _stack_rule(kernel: rules.Kernel) -> rules.Rule:
-    def rule(*arrays: Any, axis: int = 0, **attrs: Any) -> rules.Outline:
-        shape = list(np.shape(arrays[0]))
-        if any(np.shape(x) != tuple(shape) for x in arrays):
-            raise ValueError("all input arrays must have the same shape")
-        shape.insert(normalize_axis_index(axis, len(shape) + 1), len(arrays))
-        return tuple(shape), rules.probe(kernel, *arrays, axis=axis, **attrs).dtype
-
-    return rule
+@rules.for_kernel
+def _stack_rule(kernel: rules.Kernel, *arrays: Any, axis: int = 0, **attrs: Any) -> rules.Outline:
+    shape = list(np.shape(arrays[0]))
+    if any(np.shape(x) != tuple(shape) for x in arrays):
+        raise ValueError("all input arrays must have the same shape")
+    shape.insert(normalize_axis_index(axis, len(shape) + 1), len(arrays))
+    return tuple(shape), rules.probe(kernel, *arrays, axis=axis, **attrs).dtype
 
 
 def _concatenate_back(

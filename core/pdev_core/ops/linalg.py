@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -20,11 +19,10 @@ from pdev_core.ops.composing import conjugate, is_complex, nonzero, through
 from pdev_core.ops.declaring import numpy_op
 from pdev_core.ops.factorizations import (
     adjoint,
-    cubic_flops,
     from_triangle,
     lower_half,
+    matrix_function,
     matrix_op,
-    on_matrices,
 )
 from pdev_core.ops.reductions import restored
 from pdev_core.ops.shapes import transposed
@@ -88,25 +86,18 @@ def _matrix_power(a: Any, n: int) -> Any:
 
 _COFACTORS: Op = matrix_op("cofactors", _cofactors, "__", gradient=(_cofactors_back,))
 SLOGDET = matrix_op("linalg.slogdet", np.linalg.slogdet, ",", gradient=Joint(_slogdet))
-_matrix_function = functools.partial(numpy_op, rule=rules.miniature, flops=cubic_flops)
-_matrix_function(
+matrix_function(
     np.linalg.solve, forms.subscripts(_solve_subscripts), inputs=2, gradient=Joint(_solve)
 )
-_matrix_function(
-    np.linalg.inv,
-    on_matrices("__"),
-    gradient=(lambda g, r, _a: -transposed(r) @ g @ transposed(r),),
+matrix_function(
+    np.linalg.inv, "__", gradient=(lambda g, r, _a: -transposed(r) @ g @ transposed(r),)
 )
-_matrix_function(np.linalg.pinv, on_matrices("__"), gradient=(_pinv,))
-_matrix_function(
-    np.linalg.det,
-    on_matrices(""),
-    gradient=(lambda g, _r, a: g[..., None, None] * apply(_COFACTORS, a),),
+matrix_function(np.linalg.pinv, "__", gradient=(_pinv,))
+matrix_function(
+    np.linalg.det, "", gradient=(lambda g, _r, a: g[..., None, None] * apply(_COFACTORS, a),)
 )
-_matrix_function(
-    np.linalg.matrix_power, on_matrices("__"), shares="maybe", gradient=through(_matrix_power)
-)
-_matrix_function(np.linalg.matrix_rank, on_matrices(""), gradient=(None,))
+matrix_function(np.linalg.matrix_power, "__", shares="maybe", gradient=through(_matrix_power))
+matrix_function(np.linalg.matrix_rank, "", gradient=(None,))
 
 
 def _lstsq(
@@ -173,4 +164,4 @@ def _cond(x: Any, p: Any = None) -> Any:
 
 numpy_op(np.linalg.norm, forms.along(), rules.miniature, gradient=(_norm,))
 numpy_op(np.linalg.vector_norm, forms.REDUCTION, rules.miniature, gradient=(_vector_norm,))
-_matrix_function(np.linalg.cond, on_matrices(""), gradient=through(_cond))
+matrix_function(np.linalg.cond, "", gradient=through(_cond))

@@ -18,6 +18,8 @@ from pdev_core.model.op import Attrs, Op, Shortcut, define
 from pdev_core.ops.composing import conjugate
 from pdev_core.ops.shapes import flattened_to_matrix, transposed
 
+_MOVE_CORE = {"axes", "axis", "keepdims"}  # With these options the core axes may not be the last.
+
 
 def core_rule(ufunc: np.ufunc) -> rules.Rule:
     """The rule of a ufunc with core dimensions, read from a signature such as `(n),(n)->()`."""
@@ -77,8 +79,8 @@ def _matmul_shortcut(
     return Shortcut(np.ndarray.dot) if a.ndim == 2 and result.nbytes < SMALL_PRODUCT else None
 
 
-def _plain_core(attrs: Attrs) -> None:
-    if attrs.keys() & {"axes", "axis", "keepdims"}:
+def _plain_core(attrs: Attrs, refused: set[str] = _MOVE_CORE) -> None:
+    if attrs.keys() & refused:
         raise GradientError(
             "a matrix product has no gradient with axes=. Move the axes with np.moveaxis first."
         )
@@ -108,7 +110,7 @@ def matmul_right(g: Any, _r: Any, x: Any, _y: Any, **attrs: Any) -> Any:
 def _along_core(g: Any, x: Any, y: Any, attrs: Attrs) -> Any:
     """The gradient of `vecdot` for the input shaped like `x`, but for conjugates."""
     axis = attrs.get("axis", -1)
-    _plain_core({key: None for key in attrs if key == "axes"})
+    _plain_core(attrs, {"axes"})
     g = np.squeeze(g, axis) if attrs.get("keepdims") else g
     product = g[..., None] * np.moveaxis(y, axis, -1)
     return np.moveaxis(product, -1, axis % x.ndim - x.ndim)
@@ -131,7 +133,7 @@ def _matmul_subscripts(left: int, right: int) -> str:
 
 def _product(ufunc: np.ufunc, text: Callable[..., str], *gradient: Rule, **properties: Any) -> Op:
     def subscripts(*ranks: int, **attrs: Any) -> str:
-        return "->" if attrs.keys() & {"axes", "axis", "keepdims"} else text(*ranks)
+        return "->" if attrs.keys() & _MOVE_CORE else text(*ranks)
 
     form = forms.subscripts(subscripts, Kind.CONTRACTION)
     return define(ufunc.__name__, ufunc, form, core_rule(ufunc), gradient=gradient, **properties)

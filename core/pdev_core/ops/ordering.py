@@ -43,15 +43,13 @@ def _reordered(g: Any, r: Any, x: Any, axis: int | None = -1, **_: Any) -> Any:
     return np.take_along_axis(in_order, apply(_RANKS, x, axis=axis), axis)
 
 
-def _partition_rule(kernel: rules.Kernel) -> rules.Rule:
-    def rule(x: Any, *, kth: Any, **attrs: Any) -> Any:
-        shape, dtype = rules.along_axis(kernel)(x, kth=np.zeros_like(kth), **attrs)
-        length = shape[attrs.get("axis", -1) or 0]
-        if math.prod(shape) and not all(-length <= k < length for k in np.ravel(kth)):
-            raise ValueError(f"kth(={kth}) out of bounds ({length})")
-        return shape, dtype
-
-    return rule
+@rules.for_kernel
+def _partition_rule(kernel: rules.Kernel, x: Any, *, kth: Any, **attrs: Any) -> Any:
+    shape, dtype = rules.along_axis(kernel)(x, kth=np.zeros_like(kth), **attrs)
+    length = shape[attrs.get("axis", -1) or 0]
+    if math.prod(shape) and not all(-length <= k < length for k in np.ravel(kth)):
+        raise ValueError(f"kth(={kth}) out of bounds ({length})")
+    return shape, dtype
 
 
 numpy_op(np.sort, forms.along(-1), rules.along_axis, gradient=(_reordered,))
@@ -67,7 +65,7 @@ numpy_op(
 numpy_op(
     np.digitize,
     forms.subscripts("...,_->..."),
-    lambda k: rules.miniature(k, np.ones),
+    lambda k: rules.miniature(k, fill=np.ones),
     inputs=2,
     gradient=(None, None),
 )
@@ -81,7 +79,7 @@ SEARCHSORTED = define(
     "searchsorted",
     _searchsorted,
     forms.subscripts(lambda a, v, sorter, **_: f"_,...,{'_' * sorter}->..."),
-    rules.miniature(_searchsorted, np.zeros),
+    rules.miniature(_searchsorted, fill=np.zeros),
     gradient=(),
 )
 
@@ -112,10 +110,9 @@ def _quantile_axes(inputs: forms.Ranks, results: forms.Ranks, attrs: Attrs) -> A
     return Axes((x, "_" * inputs[1]), ("_" * inputs[1] + result,))
 
 
-def _quantile_rule(kernel: rules.Kernel) -> rules.Rule:
-    return lambda *inputs, **attrs: (
-        None if attrs.get("weights") is not None else rules.miniature(kernel)(*inputs, **attrs)
-    )
+@rules.for_kernel
+def _quantile_rule(kernel: rules.Kernel, *inputs: Any, **attrs: Any) -> Any:
+    return None if attrs.get("weights") is not None else rules.miniature(kernel)(*inputs, **attrs)
 
 
 for _name in ("median", "quantile", "percentile", "nanmedian", "nanquantile", "nanpercentile"):

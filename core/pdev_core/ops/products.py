@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from pdev_core.base.arrays import stand_in
 from pdev_core.eager.shapes import shapes_by_device
 from pdev_core.model import forms, rules
 from pdev_core.model.attributes import per_rank
@@ -22,30 +21,29 @@ from pdev_core.ops.matmul import matmul_left, matmul_right, product_flops
 # tensordot, and what it covers
 
 
-def _split_axes(a: Any, b: Any, axes: Any) -> list[tuple[list[int], list[int]]]:
-    """Each input's summed axes, in pairs, and its free ones."""
+def _split_axes(left: int, right: int, axes: Any) -> list[tuple[list[int], list[int]]]:
+    """For inputs of these ranks, each one's summed axes, in pairs, and its free ones."""
     pair = axes if np.iterable(axes) else (range(-axes, 0), range(axes))
-    summed = [list(normalize_axis_tuple(one, np.ndim(x))) for one, x in zip(pair, (a, b))]
-    return [(s, [i for i in range(np.ndim(x)) if i not in s]) for s, x in zip(summed, (a, b))]
+    summed = [list(normalize_axis_tuple(one, rank)) for one, rank in zip(pair, (left, right))]
+    return [(s, [i for i in range(rank) if i not in s]) for s, rank in zip(summed, (left, right))]
 
 
 def _tensordot_left(g: Any, _r: Any, _a: Any, b: Any, axes: Any = 2) -> Any:
-    (mine, free), (theirs, their_free) = _split_axes(_a, b, axes)
+    (mine, free), (theirs, their_free) = _split_axes(np.ndim(_a), np.ndim(b), axes)
     product = np.tensordot(g, b, (tuple(range(len(free), g.ndim)), tuple(their_free)))
     order = free + [mine[i] for i in np.argsort(theirs)]
     return np.transpose(product, np.argsort(order).tolist())
 
 
 def _tensordot_right(g: Any, _r: Any, a: Any, _b: Any, axes: Any = 2) -> Any:
-    (theirs, their_free), (mine, free) = _split_axes(a, _b, axes)
+    (theirs, their_free), (mine, free) = _split_axes(np.ndim(a), np.ndim(_b), axes)
     product = np.tensordot(a, g, (tuple(their_free), tuple(range(len(their_free)))))
     order = [mine[i] for i in np.argsort(theirs)] + free
     return np.transpose(product, np.argsort(order).tolist())
 
 
 def _tensordot_subscripts(left: int, right: int, axes: Any = 2) -> str:
-    x, y = stand_in((1,) * left, bool), stand_in((1,) * right, bool)
-    (mine, free), (theirs, their_free) = _split_axes(x, y, axes)
+    (mine, free), (theirs, their_free) = _split_axes(left, right, axes)
     a, b = forms.LABELS[:left], list(forms.LABELS[left : left + right])
     for ours, other in zip(mine, theirs):
         b[other] = a[ours]
@@ -57,7 +55,9 @@ def _dot_subscripts(left: int, right: int) -> str:
 
 
 def _tensordot_flops(a: Any, b: Any, axes: Any = 2) -> float:
-    summed = math.prod(np.shape(a)[axis] for axis in _split_axes(a, b, axes)[0][0])
+    summed = math.prod(
+        np.shape(a)[axis] for axis in _split_axes(np.ndim(a), np.ndim(b), axes)[0][0]
+    )
     return 2 * np.size(a) * np.size(b) / max(summed, 1)
 
 
@@ -99,11 +99,7 @@ numpy_op(
     gradient=(_dot_left, _dot_right),
 )
 numpy_op(
-    np.linalg.multi_dot,
-    forms.OPAQUE,
-    rules.miniature,
-    inputs=None,
-    gradient=through(_multi_dot),
+    np.linalg.multi_dot, forms.OPAQUE, rules.miniature, inputs=None, gradient=through(_multi_dot)
 )
 
 
@@ -124,23 +120,15 @@ def _cross(
 
 _CROSS = forms.subscripts(lambda *_, **axes: "->" if axes else "..._,..._->..._")
 numpy_op(np.cross, _CROSS, rules.miniature, inputs=2, gradient=through(_cross))
-numpy_op(
-    np.linalg.cross,
-    _CROSS,
-    rules.miniature,
-    inputs=2,
-    gradient=through(lambda a, b, axis=-1: _cross(a, b, axis=axis)),
-)
+numpy_op(np.linalg.cross, _CROSS, rules.miniature, inputs=2, gradient=through(_cross))
 
 
-def _sliding_rule(kernel: rules.Kernel) -> rules.Rule:
-    def rule(a: Any, v: Any, **attrs: Any) -> rules.Outline:
-        dtype = rules.probe(kernel, a, v, **attrs).dtype
-        short, long = sorted([np.size(a), np.size(v)])
-        overhangs = len(kernel([0, 0], [0, 0], **attrs)) - 2  # -1, 0 or 1: valid, same or full
-        return (long + overhangs * (short - 1),), dtype
-
-    return rule
+@rules.for_kernel
+def _sliding_rule(kernel: rules.Kernel, a: Any, v: Any, **attrs: Any) -> rules.Outline:
+    dtype = rules.probe(kernel, a, v, **attrs).dtype
+    short, long = sorted([np.size(a), np.size(v)])
+    overhangs = len(kernel([0, 0], [0, 0], **attrs)) - 2  # -1, 0 or 1: valid, same or full
+    return (long + overhangs * (short - 1),), dtype
 
 
 def _as_full(g: Any, a: Any, v: Any, correlates: bool) -> Any:
@@ -182,12 +170,10 @@ numpy_op(
 )
 
 
-def _vander_rule(kernel: rules.Kernel) -> rules.Rule:
-    def rule(x: Any, N: int | None = None, **attrs: Any) -> rules.Outline:
-        dtype = rules.probe(kernel, x, N=N and min(N, 1), **attrs).dtype
-        return (len(x), len(x) if N is None else N), dtype
-
-    return rule
+@rules.for_kernel
+def _vander_rule(kernel: rules.Kernel, x: Any, N: int | None = None, **attrs: Any) -> rules.Outline:
+    dtype = rules.probe(kernel, x, N=N and min(N, 1), **attrs).dtype
+    return (len(x), len(x) if N is None else N), dtype
 
 
 def _vander_back(g: Any, r: Any, _x: Any, N: Any = None, increasing: bool = False) -> Any:

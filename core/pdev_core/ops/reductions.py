@@ -226,7 +226,7 @@ AVERAGE = define(
     "average",
     _average_kernel,
     forms.OPAQUE,
-    rules.miniature(_average_kernel, np.ones),
+    rules.miniature(_average_kernel, fill=np.ones),
     gradient=Joint(_average_gradient),
     results=lambda _: 2,
 )

@@ -23,12 +23,14 @@ from pdev_core.model.op import Op, Shortcut, define
 from pdev_core.ops.declaring import Function, numpy_op
 
 
-def _ravel_rule(kernel: rules.Kernel) -> rules.Rule:
-    return lambda x, **attrs: ((np.size(x),), rules.dtype_of(rules.probe(kernel, x, **attrs)))
+@rules.for_kernel
+def _ravel_rule(kernel: rules.Kernel, x: Any, **attrs: Any) -> rules.Outline:
+    return (np.size(x),), rules.dtype_of(rules.probe(kernel, x, **attrs))
 
 
-def _reshape_rule(kernel: rules.Kernel) -> rules.Rule:
-    return lambda x, copy=None, **attrs: rules.outline(kernel(x, **attrs))
+@rules.for_kernel
+def _reshape_rule(kernel: rules.Kernel, x: Any, copy: Any = None, **attrs: Any) -> Any:
+    return rules.view(kernel)(x, **attrs)
 
 
 def _reshape_back(g: Any, _r: Any, _x: Any, order: Any = "C", **_: Any) -> Any:

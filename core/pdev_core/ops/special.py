@@ -22,22 +22,14 @@ def gradient_of(ufunc: np.ufunc) -> Any:
     return _gradients(special).get(name)
 
 
-def _of_one(slope: Any) -> Any:
-    return (lambda g, r, x, **_: g * slope(r, x),)
+def _rule(slope: Any) -> Any:
+    """The rule of an input, from `slope(result, *inputs)`."""
+    return lambda g, r, *inputs, **_: g * slope(r, *[promoted(x, g) for x in inputs])
 
 
 def _of_last(name: str, parameters: int, slope: Any) -> Any:
     """For a function whose slope is known only in its last argument."""
-    return (
-        *[missing(f"a parameter of scipy.special.{name}")] * parameters,
-        lambda g, r, *inputs, **_: g * slope(r, *[promoted(x, g) for x in inputs]),
-    )
-
-
-def _of_two(left: Any, right: Any) -> Any:
-    return tuple(
-        lambda g, r, x, y, f=f, **_: g * f(r, promoted(x, g), promoted(y, g)) for f in (left, right)
-    )
+    return (*[missing(f"a parameter of scipy.special.{name}")] * parameters, _rule(slope))
 
 
 def _gradients(s: Any) -> dict[str, Any]:
@@ -112,9 +104,9 @@ def _gradients(s: Any) -> dict[str, Any]:
         "kl_div": (lambda r, x, y: np.log(x / y), lambda r, x, y: 1 - _ratio(x, y)),
     }
     return {
-        **{name: _of_one(slope) for name, slope in of_one.items()},
+        **{name: (_rule(slope),) for name, slope in of_one.items()},
         **{name: _of_last(name, 1, slope) for name, slope in of_second.items()},
-        **{name: _of_two(*slopes) for name, slopes in of_two.items()},
+        **{name: tuple(map(_rule, slopes)) for name, slopes in of_two.items()},
         "betainc": _of_last("betainc", 2, beta_density),
         "gammasgn": (None,),
     }

@@ -25,17 +25,15 @@ def _update(ufunc: np.ufunc, target: Array, *others: Any) -> None:
     ufunc(target, *others, out=target)
 
 
-def _writing_rule(kernel: rules.Kernel) -> rules.Rule:
-    def rule(target: Array, *others: Any, **attrs: Any) -> None:
-        shape = np.broadcast_shapes(target.shape, *map(np.shape, others))
-        if shape != target.shape:
-            raise ValueError(
-                f"non-broadcastable output operand with shape {target.shape} doesn't match the "
-                f"broadcast shape {shape}"
-            )
-        rules.probe(kernel, *map(rules.emptied, (target, *others)), **attrs)
-
-    return rule
+@rules.for_kernel
+def _writing_rule(kernel: rules.Kernel, target: Array, *others: Any, **attrs: Any) -> None:
+    shape = np.broadcast_shapes(target.shape, *map(np.shape, others))
+    if shape != target.shape:
+        raise ValueError(
+            f"non-broadcastable output operand with shape {target.shape} doesn't match the "
+            f"broadcast shape {shape}"
+        )
+    rules.probe(kernel, *map(rules.emptied, (target, *others)), **attrs)
 
 
 @functools.cache
@@ -60,15 +58,9 @@ def _chosen(ufunc: np.ufunc, others: Any, where: Any, *inputs: Any, **kwargs: An
 @functools.cache
 def masked_op(ufunc: np.ufunc) -> Op:
     kernel = functools.partial(_update_where, ufunc)
+    name = f"{ufunc.__name__} with where="
     gradient = through(functools.partial(_chosen, ufunc))
-    return Op(
-        f"{ufunc.__name__} with where=",
-        kernel,
-        forms.ELEMENTWISE,
-        _writing_rule(kernel),
-        gradient,
-        WRITE,
-    )
+    return Op(name, kernel, forms.ELEMENTWISE, _writing_rule(kernel), gradient, WRITE)
 
 
 def _where(ufunc: np.ufunc, where: Any, *inputs: Any, **kwargs: Any) -> Any:
@@ -84,14 +76,8 @@ def where_op(ufunc: np.ufunc) -> Op:
     kernel = functools.partial(_where, ufunc)
     name = f"{ufunc.__name__} with where="
     gradient = through(functools.partial(_chosen, ufunc, 0)) if ufunc.nout == 1 else None
-    return Op(
-        name,
-        kernel,
-        forms.ELEMENTWISE,
-        rules.broadcasting(kernel),
-        gradient,
-        results=UFUNC_OPS[ufunc].results,
-    )
+    rule, results = rules.broadcasting(kernel), UFUNC_OPS[ufunc].results
+    return Op(name, kernel, forms.ELEMENTWISE, rule, gradient, results=results)
 
 
 # The methods
@@ -111,14 +97,12 @@ def call_method(ufunc: np.ufunc, name: str, *args: Any, **kwargs: Any) -> Any:
     return getattr(ufunc, name)(*args, **kwargs)
 
 
-def _reduceat_rule(kernel: rules.Kernel) -> rules.Rule:
-    def rule(x: Any, indices: Any, **attrs: Any) -> rules.Outline:
-        dtype = kernel(rules.shrunk(x), rules.shrunk(indices, 0), **attrs).dtype
-        shape = list(x.shape)
-        shape[attrs["axis"]] = len(indices)
-        return tuple(shape), dtype
-
-    return rule
+@rules.for_kernel
+def _reduceat_rule(kernel: rules.Kernel, x: Any, indices: Any, **attrs: Any) -> rules.Outline:
+    dtype = kernel(rules.shrunk(x), rules.shrunk(indices, 0), **attrs).dtype
+    shape = list(x.shape)
+    shape[attrs["axis"]] = len(indices)
+    return tuple(shape), dtype
 
 
 _METHODS: dict[str, tuple[Form, Any]] = {

@@ -80,12 +80,6 @@ def _divmod(
     return [gs[1], None if gs[1] is None or not wanted[1] else -gs[1] * results[0]]
 
 
-def _frexp(
-    gs: Sequence[Any], results: Any, _inputs: Any, wanted: Sequence[bool], **_: Any
-) -> list[Any]:
-    return [np.ldexp(gs[0], -results[1])]
-
-
 def _negated(g: Any, *_: Any, **attrs: Any) -> Any:
     return -g
 
@@ -107,7 +101,7 @@ _GRADIENTS: dict[str, Any] = {
     "fmod": (unchanged, lambda g, r, x, y, **_: g * np.rint((r - x) / y)),
     "divmod": Joint(_divmod),
     "modf": Joint(lambda gs, _results, _inputs, wanted, **_: [gs[0]]),
-    "frexp": Joint(_frexp),
+    "frexp": Joint(lambda gs, results, _inputs, wanted, **_: [np.ldexp(gs[0], -results[1])]),
     "ldexp": (lambda g, _r, _x, y, **_: np.ldexp(g, y), None),
     "nextafter": (unchanged, None),
     # Powers and logarithms
