@@ -314,3 +314,11 @@ def test_size_along_several_axes(device):
 
 def test_the_ends_of_a_linspace_have_gradients():
     assert float(pdev.grad(lambda stop: pdev.linspace(0, stop, 5).sum())(2.0)) == 2.5
+
+
+@pytest.mark.parametrize("spread", [np.std, np.var, np.nanstd, np.nanvar])
+def test_the_spread_of_equal_values_has_no_gradient(device, spread):
+    for x in np.full(41, 2.0**40, "f4"), np.full(49, 2.0**80):
+        assert not pdev.grad(spread)(x).any()
+        gradient = pdev.grad(lambda x: pdev.global_sum(spread(x)))
+        assert not device.gather(gradient(device.pack([x, x[:3]]))).any()

@@ -1,4 +1,8 @@
-"""Reductions. In each gradient rule `x` is the input, and `r` the result."""
+"""Reductions. In each gradient rule `x` is the input, and `r` the result.
+
+A rule may also get a `mask` of the elements that count: those of `where=`, or those that are not
+NaN. It need not care what it gives for the others.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +19,7 @@ from pdev_core.model import forms, rules
 from pdev_core.model.attributes import PerDevice, per_rank
 from pdev_core.model.forms import Axes, normal_axes
 from pdev_core.model.gradients import Joint
-from pdev_core.model.op import Attrs, Op, Shortcut, define
+from pdev_core.model.op import Op, Shortcut, define
 from pdev_core.ops.composing import conjugate, nonzero
 from pdev_core.ops.creation import full
 from pdev_core.ops.declaring import Function, numpy_op
@@ -32,19 +36,21 @@ def _summing(x: Any) -> DType:
     return np.promote_types(x.dtype, np.float32)
 
 
-def _count(mask: Any, x: Any, axis: Any, ddof: float = 0) -> Any:
-    """The divisor of a mean over the elements that `mask` picks. Never 0."""
-    dtype = np.promote_types(np.finfo(x.dtype).dtype, np.float32)
-    return nonzero(np.sum(mask, axis, dtype, keepdims=True) - ddof)
-
-
-def _one_in_count(x: Any, axis: Any, ddof: float = 0) -> Any:
-    """1 / (n - ddof), where each result is reduced from n elements."""
+def _count(x: Any, mask: Any, axis: Any, ddof: float = 0) -> Any:
+    """n - ddof, where each result is reduced from n elements. It is a divisor, and never 0."""
+    if mask is not None:
+        dtype = np.promote_types(np.finfo(x.dtype).dtype, np.float32)
+        return nonzero(np.sum(mask, axis, dtype, keepdims=True) - ddof)
     if x._value.spec.shapes is None:  # only the devices know, and the tape has kept the value
-        return 1 / np.maximum(np.sum(np.ones_like(x, float), axis, keepdims=True) - ddof, 1e-300)
-    counts = [math.prod([s[i] for i in normal_axes(axis, len(s))]) for s in x.shapes]
-    share = per_rank([1 / float(count - ddof) if count > ddof else math.nan for count in counts])
-    return full((), share, _summing(x)) if type(share) is PerDevice else share
+        return np.maximum(np.sum(np.ones_like(x, float), axis, keepdims=True) - ddof, 1e-300)
+    sizes = [math.prod([s[i] for i in normal_axes(axis, len(s))]) for s in x.shapes]
+    count = per_rank([float(n - ddof) if n > ddof else math.nan if n else 1.0 for n in sizes])
+    return full((), count, _summing(x)) if type(count) is PerDevice else count
+
+
+def _divided(g: Any, count: Any) -> Any:
+    """A Python number would take the dtype of `g`, and a count may overflow float16."""
+    return g * (1 / count) if type(count) is float else g / count
 
 
 def _sum(g: Any, *_: Any, **attrs: Any) -> Any:
@@ -69,15 +75,15 @@ def _sum_shortcut(axes: Axes, result: Array, x: Array, /, **attrs: Any) -> Short
     return None
 
 
-def _mean(g: Any, _r: Any, _x: Any, **attrs: Any) -> Any:
-    return restored(g, **attrs) * _one_in_count(_x, attrs.get("axis"))
+def _mean(g: Any, _r: Any, _x: Any, mask: Any = None, **attrs: Any) -> Any:
+    return _divided(restored(g, **attrs), _count(_x, mask, attrs.get("axis")))
 
 
 def _extreme(g: Any, r: Any, x: Any, mask: Any = None, **attrs: Any) -> Any:
     """Elements that tie share equally. A NaN wins, as it does in the reduction itself."""
     wins = (x == restored(r, **attrs)) | np.isnan(x)
     wins = wins if mask is None else wins & mask
-    return np.where(wins, restored(g, **attrs) / _count(wins, g, attrs.get("axis")), 0)
+    return np.where(wins, restored(g, **attrs) / _count(g, wins, attrs.get("axis")), 0)
 
 
 def _product_of_others(x: Any, axis: int) -> Any:
@@ -89,52 +95,25 @@ def _product_of_others(x: Any, axis: int) -> Any:
     return np.moveaxis(before * after, 0, axis)
 
 
-def _prod(g: Any, _r: Any, x: Any, initial: Any = None, **attrs: Any) -> Any:
+def _prod(g: Any, _r: Any, x: Any, mask: Any = None, initial: Any = None, **attrs: Any) -> Any:
+    x = x if mask is None else np.where(mask, x, 1)
     g = restored(g, **attrs) if initial is None else restored(g, **attrs) * initial
     for axis in normal_axes(attrs.get("axis"), x.ndim):
         g, x = g * _product_of_others(x, axis), np.prod(x, axis, keepdims=True)
     return g
 
 
-def _ddof(attrs: Attrs) -> Any:
-    return attrs.get("correction", attrs.get("ddof", 0))
-
-
-def _var(g: Any, _r: Any, x: Any, mean: Any = None, **attrs: Any) -> Any:
-    axis = attrs.get("axis")
-    if mean is None:  # np.mean would warn again of an empty shard
-        mean = np.sum(x, axis, _summing(x), keepdims=True) * _one_in_count(x, axis)
-    return restored(g, **attrs) * (2 * _one_in_count(x, axis, _ddof(attrs))) * conjugate(x - mean)
-
-
-def _std(g: Any, r: Any, x: Any, **attrs: Any) -> Any:
-    return _var(g / (2 * nonzero(r)), r, x, **attrs)
-
-
-# The same over the elements that a mask picks: those of `where=`, or those that are not NaN.
-
-
-def _masked_sum(g: Any, r: Any, x: Any, mask: Any, **attrs: Any) -> Any:
-    return restored(g, **attrs)
-
-
-def _masked_mean(g: Any, r: Any, x: Any, mask: Any, **attrs: Any) -> Any:
-    return restored(g, **attrs) / _count(mask, x, attrs.get("axis"))
-
-
-def _masked_prod(g: Any, r: Any, x: Any, mask: Any, **attrs: Any) -> Any:
-    return _prod(g, r, np.where(mask, x, 1), **attrs)
-
-
-def _masked_var(g: Any, r: Any, x: Any, mask: Any, mean: Any = None, **attrs: Any) -> Any:
-    x, axis = np.where(mask, x, 0), attrs.get("axis")
+def _var(g: Any, _r: Any, x: Any, mask: Any = None, mean: Any = None, **attrs: Any) -> Any:
+    x = x if mask is None else np.where(mask, x, 0)
+    axis, ddof = attrs.get("axis"), attrs.get("correction", attrs.get("ddof", 0))
     if mean is None:
-        mean = np.sum(x, axis, _summing(x), keepdims=True) / _count(mask, x, axis)
-    return 2 * restored(g, **attrs) / _count(mask, x, axis, _ddof(attrs)) * conjugate(x - mean)
+        # np.mean would warn again of an empty shard. A reciprocal would not give NumPy's mean.
+        mean = np.sum(x, axis, _summing(x), keepdims=True) / _count(x, mask, axis)
+    return _divided(restored(g, **attrs), _count(x, mask, axis, ddof) / 2) * conjugate(x - mean)
 
 
-def _masked_std(g: Any, r: Any, x: Any, mask: Any, **attrs: Any) -> Any:
-    return _masked_var(g / (2 * nonzero(r)), r, x, mask, **attrs)
+def _std(g: Any, r: Any, x: Any, mask: Any = None, **attrs: Any) -> Any:
+    return _var(g / (2 * nonzero(r)), r, x, mask, **attrs)
 
 
 def _within_mask(rule: Function, skips_nan: bool) -> Function:
@@ -151,23 +130,20 @@ def _reduce_where(function: Function, x: Any, mask: Any, **attrs: Any) -> Any:
     return function(x, where=mask, **attrs)
 
 
-def _where_rule(kernel: rules.Kernel) -> rules.Rule:
-    def rule(x: Any, mask: Any, **attrs: Any) -> Any:
-        np.broadcast_to(mask, np.shape(x))
-        return rules.reducing(lambda x, **attrs: kernel(x, rules.shrunk(mask), **attrs))(x, **attrs)
-
-    return rule
+@rules.for_kernel
+def _where_rule(kernel: rules.Kernel, x: Any, mask: Any, **attrs: Any) -> Any:
+    np.broadcast_to(mask, np.shape(x))
+    return rules.reducing(lambda x, **attrs: kernel(x, rules.shrunk(mask), **attrs))(x, **attrs)
 
 
 WITH_WHERE: dict[Function, Op] = {}  # For each reduction, the op that has `where=` as an input.
 
 
-def _declare(
-    function: Function, rule: Any, masked_rule: Any, *aliases: Function, **properties: Any
-) -> None:
+def _declare(function: Function, rule: Any, *aliases: Function, **properties: Any) -> None:
     name, kernel = function.__name__, functools.partial(_reduce_where, function)
-    masked_rule = masked_rule and _within_mask(masked_rule, name.startswith("nan"))
-    gradient = (rule or masked_rule,)
+    skips_nan = name.startswith("nan")
+    masked_rule = rule and _within_mask(rule, skips_nan)
+    gradient = (masked_rule if skips_nan else rule,)
     numpy_op(function, forms.REDUCTION, aliases=aliases, gradient=gradient, **properties)
     op = define(
         f"{name}_where", kernel, forms.REDUCTION, _where_rule(kernel), gradient=(masked_rule, None)
@@ -175,22 +151,22 @@ def _declare(
     WITH_WHERE.update(dict.fromkeys([function, *aliases], op))
 
 
-_declare(np.sum, _sum, _masked_sum, combiner=np.add, shortcut=_sum_shortcut)
-_declare(np.prod, _prod, _masked_prod, combiner=np.multiply)
-_declare(np.mean, _mean, _masked_mean, shortcut=_mean_shortcut)
-_declare(np.var, _var, _masked_var)
-_declare(np.std, _std, _masked_std)
-_declare(np.max, _extreme, _extreme, np.amax)
-_declare(np.min, _extreme, _extreme, np.amin)
-_declare(np.nansum, None, _masked_sum, combiner=np.add)
-_declare(np.nanprod, None, _masked_prod, combiner=np.multiply)
-_declare(np.nanmean, None, _masked_mean)
-_declare(np.nanvar, None, _masked_var)
-_declare(np.nanstd, None, _masked_std)
-_declare(np.nanmax, None, _extreme)
-_declare(np.nanmin, None, _extreme)
-_declare(np.any, None, None, combiner=np.logical_or)
-_declare(np.all, None, None, combiner=np.logical_and)
+_declare(np.sum, _sum, combiner=np.add, shortcut=_sum_shortcut)
+_declare(np.prod, _prod, combiner=np.multiply)
+_declare(np.mean, _mean, shortcut=_mean_shortcut)
+_declare(np.var, _var)
+_declare(np.std, _std)
+_declare(np.max, _extreme, np.amax)
+_declare(np.min, _extreme, np.amin)
+_declare(np.nansum, _sum, combiner=np.add)
+_declare(np.nanprod, _prod, combiner=np.multiply)
+_declare(np.nanmean, _mean)
+_declare(np.nanvar, _var)
+_declare(np.nanstd, _std)
+_declare(np.nanmax, _extreme)
+_declare(np.nanmin, _extreme)
+_declare(np.any, None, combiner=np.logical_or)
+_declare(np.all, None, combiner=np.logical_and)
 for _function in (np.argmax, np.argmin, np.nanargmax, np.nanargmin):
     numpy_op(_function, forms.REDUCTION, gradient=(None,))
 numpy_op(np.count_nonzero, forms.REDUCTION, gradient=(None,), combiner=np.add)
