@@ -228,6 +228,25 @@ def test_a_registered_kernel_can_write_into_a_numpy_array(mixed):
 
 
 @pytest.mark.parametrize(
+    "fill",
+    [
+        lambda x, out: np.einsum("ij->j", x, out=out),
+        lambda x, out: np.nanmedian(x, 0, out),
+        lambda x, out: np.quantile(x, 0.25, 0, out, False, "lower"),
+        lambda x, out: np.std(x, 0, None, out, 1),
+    ],
+)
+def test_a_registered_kernel_can_pass_out(mixed, fill):
+    def kernel(x):
+        out = np.full_like(x[0], 7, None, "C")
+        fill(x, out)
+        return out
+
+    parts = parts_of([(3, 4), (2, 4), (5, 4)])
+    check(mixed, pdev.register_op("out", kernel)(mixed.pack(parts)), list(map(kernel, parts)))
+
+
+@pytest.mark.parametrize(
     ("hooks", "text"),
     [
         ({"from_host": np.copy}, "`from_host` must give the library's array, not ndarray"),

@@ -76,10 +76,8 @@ class DeviceArray(NDArrayOperatorsMixin):
     def _places(self, layout: Array | None = None) -> Any:
         """Where the elements of a layout lie in the flattened root."""
         layout = self.layout if layout is None else layout
-        offset = (
-            layout.ctypes.data - (self if self._root is None else self._root).layout.ctypes.data
-        )
-        return grid(offset, layout.shape, layout.strides)
+        root = self if self._root is None else self._root
+        return grid(layout.ctypes.data - root.layout.ctypes.data, layout.shape, layout.strides)
 
     def viewed(self, layout: Array, same: DeviceArray | None = None) -> DeviceArray:
         """The view that has this layout. `same` has its elements, if there is a quick way there."""

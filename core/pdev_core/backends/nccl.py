@@ -1,4 +1,4 @@
-"""The wire between distinct GPUs. `pdev_collectives.direct` says when each call may be made."""
+"""NCCL between distinct GPUs. The collectives' `transport.direct` says when to make each call."""
 
 from __future__ import annotations
 

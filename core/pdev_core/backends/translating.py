@@ -18,13 +18,24 @@ from typing import Any
 import numpy as np
 
 from pdev_core.backends import functions  # noqa: F401 (it fills the tables)
-from pdev_core.backends.array import MAKERS, TABLE, DeviceArray, api, implements, library_function
+from pdev_core.backends.array import (
+    MAKERS,
+    TABLE,
+    DeviceArray,
+    api,
+    implements,
+    into,
+    library_function,
+)
 from pdev_core.backends.library import library
 from pdev_core.base.trees import substitute
 from pdev_core.model.op import Op
+from pdev_core.numpy_api.outputs import out_position
+from pdev_core.ops.declaring import name_of, positional_names
 from pdev_core.ops.nn.calling import masked
 
 _PACKAGES = ("numpy", "pdev_core", "pdev_collectives")
+_UNSET = inspect.signature(np.sum).parameters["initial"].default  # NumPy's mark for "not given"
 
 # Where kernels suit a CPU's caches or bits.
 PIECE_SIZES = {
@@ -101,8 +112,8 @@ def translated_attrs(attrs: dict[str, Any]) -> dict[str, Any]:
     return found
 
 
-def _in_numpys_python(name: str, function: Any, args: Any, kwargs: Any) -> Any:
-    python = inspect.unwrap(function)
+def _in_numpys_python(function: Any, args: Any, kwargs: Any) -> Any:
+    name, python = name_of(function), inspect.unwrap(function)
     if not isinstance(python, FunctionType):
         raise library.lacks(name)
     try:
@@ -111,7 +122,7 @@ def _in_numpys_python(name: str, function: Any, args: Any, kwargs: Any) -> Any:
         raise library.lacks(f"{name}, or something that it needs") from error
 
 
-def _in_the_library(name: str, function: Any, args: Any, kwargs: Any) -> Any:
+def _in_the_library(function: Any, args: Any, kwargs: Any) -> Any:
     """Options go by name, and only if they are set: CuPy has fewer, and some in another order."""
     signature, options = inspect.signature(function), {}
     required: list[Any] = []
@@ -123,18 +134,27 @@ def _in_the_library(name: str, function: Any, args: Any, kwargs: Any) -> Any:
             required += value if parameter.kind is parameter.VAR_POSITIONAL else [value]
         elif value is not parameter.default:
             options[key] = value
-    return api(name, *required, **options)
+    return api(name_of(function), *required, **options)
+
+
+def _in_the_table(function: Any, args: Any, kwargs: Any) -> Any:
+    """The table's functions see no `out`, and no option that is unset. Those that follow `out`
+    come by name."""
+    names, cut = positional_names(function), out_position(function)
+    given = (*zip(names[cut:], args[cut:]), *kwargs.items())
+    options = {name: value for name, value in given if value is not _UNSET}
+    out = options.pop("out", None)
+    return into(out, TABLE[function](*args[:cut], **options))
 
 
 @implements(None)
 def _dispatch(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """A `like_numpy` library's own function comes last, since it may take less than NumPy's."""
-    name = f"{function.__module__}.{function.__name__}".removeprefix("numpy.")
     try:
         if function in TABLE:
-            return TABLE[function](*args, **kwargs)
-        return _in_numpys_python(name, function, args, kwargs)
+            return _in_the_table(function, args, kwargs)
+        return _in_numpys_python(function, args, kwargs)
     except NotImplementedError:
-        if not (library.like_numpy and library_function(name)):
+        if not (library.like_numpy and library_function(name_of(function))):
             raise
-    return _in_the_library(name, function, args, kwargs)
+    return _in_the_library(function, args, kwargs)

@@ -2,12 +2,13 @@
 
 NumPy's rules decide each dtype. The library is asked only for what the Array API standard has,
 unless it is `like_numpy`. Importing these modules fills `array.TABLE` and `array.MAKERS`.
+
+A function in the table has NumPy's parameters but for `out`, which the dispatcher handles.
 """
 
 from pdev_core.backends.functions import (
     creation,  # noqa: F401
     elementwise,  # noqa: F401
-    fourier,  # noqa: F401
     indexing,  # noqa: F401
     joining,  # noqa: F401
     linalg,  # noqa: F401

@@ -40,9 +40,8 @@ def _full(shape: Any, fill_value: Any, dtype: Any = None, order: Any = "C") -> A
 def _arange(start: Any, stop: Any = None, step: Any = None, dtype: Any = None, **_: Any) -> Any:
     start, stop = to_host((0, start) if stop is None else (start, stop))
     step = 1 if step is None else to_host(step)
-    dtype = (
-        np.result_type(np.intp, *map(np.asarray, (start, stop, step))) if dtype is None else dtype
-    )
+    if dtype is None:
+        dtype = np.result_type(np.intp, *map(np.asarray, (start, stop, step)))
     first, second = np.array([start, start + step]).astype(dtype).tolist()
     count = max(0, math.ceil((stop - start) / step))
     return (first + count_to(count) * (second - first)).astype(dtype, copy=False)
@@ -102,7 +101,9 @@ for _name in ("empty", "zeros", "ones"):
 
 
 @implements(np.full_like)
-def _full_like(a: Any, fill_value: Any, dtype: Any = None, shape: Any = None, **_: Any) -> Any:
+def _full_like(
+    a: Any, fill_value: Any, dtype: Any = None, *_: Any, shape: Any = None, **how: Any
+) -> Any:
     return _full(np.shape(a) if shape is None else shape, fill_value, dtype or a.dtype)
 
 

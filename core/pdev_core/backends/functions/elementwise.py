@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from pdev_core.backends.array import api, implements, into, on_device
+from pdev_core.backends.array import api, implements, on_device
 
 
 @implements(np.real)
@@ -20,24 +20,24 @@ def _imag(val: Any) -> Any:
 
 
 @implements(np.clip)
-def _clip(a: Any, a_min: Any = None, a_max: Any = None, out: Any = None, **named: Any) -> Any:
+def _clip(a: Any, a_min: Any = None, a_max: Any = None, **named: Any) -> Any:
     a = on_device(a)
     bounds = named.pop("min", a_min), named.pop("max", a_max)
     for ufunc, bound in zip((np.maximum, np.minimum), bounds):
         if type(bound) is int and a.dtype.kind in "iu":
             bound = min(max(bound, np.iinfo(a.dtype).min), np.iinfo(a.dtype).max)
         a = a.copy() if bound is None else ufunc(a, bound, **named)
-    return into(out, a)
+    return a
 
 
 @implements(np.round, np.around)
-def _round(a: Any, decimals: int = 0, out: Any = None) -> Any:
+def _round(a: Any, decimals: int = 0) -> Any:
     if a.dtype.kind == "b" and not decimals:
-        return into(out, np.rint(a))
+        return np.rint(a)
     scale = 10.0 ** abs(decimals)
     if decimals < 0:
-        return into(out, (np.rint(a / scale) * scale).astype(a.dtype))
-    return into(out, a.copy() if a.dtype.kind in "iu" else np.rint(a * scale) / scale)
+        return (np.rint(a / scale) * scale).astype(a.dtype)
+    return a.copy() if a.dtype.kind in "iu" else np.rint(a * scale) / scale
 
 
 @implements(np.nan_to_num)

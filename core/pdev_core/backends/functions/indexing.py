@@ -17,7 +17,6 @@ from pdev_core.backends.array import (
     gather,
     grid,
     implements,
-    into,
     on_device,
     scatter,
     to_host,
@@ -201,12 +200,12 @@ def _with_mode(indices: Any, length: int, mode: str) -> Any:
 
 
 @implements(np.take)
-def _take(a: Any, indices: Any, axis: Any = None, out: Any = None, mode: str = "raise") -> Any:
+def _take(a: Any, indices: Any, axis: Any = None, mode: str = "raise") -> Any:
     a, axis = (on_device(a).ravel(), 0) if axis is None else (on_device(a), axis)
     axis = normalize_axis_index(axis, a.ndim)
     indices = _in_range(_with_mode(indices, a.shape[axis], mode), a.shape[axis], axis)
     shape = (*a.shape[:axis], *indices.shape, *a.shape[axis + 1 :])
-    return into(out, api("take", a, indices.ravel(), axis=axis).reshape(shape))
+    return api("take", a, indices.ravel(), axis=axis).reshape(shape)
 
 
 @implements(np.put)

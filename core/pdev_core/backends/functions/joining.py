@@ -8,16 +8,14 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from pdev_core.backends.array import Function, api, gather, implements, into, on_device, to_host
+from pdev_core.backends.array import Function, api, gather, implements, on_device, to_host
 from pdev_core.backends.library import library
+from pdev_core.ops.arranging import pad_widths
 
 
 def _alike(arrays: Any, dtype: Any = None, casting: Any = "same_kind") -> list[Any]:
-    dtype = (
-        np.result_type(*[x if np.isscalar(x) else on_device(x) for x in arrays])
-        if dtype is None
-        else dtype
-    )
+    if dtype is None:
+        dtype = np.result_type(*[x if np.isscalar(x) else on_device(x) for x in arrays])
     return [
         on_device(x, dtype if np.isscalar(x) else None).astype(dtype, casting=casting, copy=False)
         for x in arrays
@@ -25,11 +23,11 @@ def _alike(arrays: Any, dtype: Any = None, casting: Any = "same_kind") -> list[A
 
 
 @implements(np.concatenate)
-def _concatenate(arrays: Any, axis: Any = 0, out: Any = None, **how: Any) -> Any:
+def _concatenate(arrays: Any, axis: Any = 0, **how: Any) -> Any:
     arrays = _alike(arrays, **how)
     if axis is None:
         arrays, axis = [x.ravel() for x in arrays], 0
-    return into(out, api("concat", arrays, axis=axis))
+    return api("concat", arrays, axis=axis)
 
 
 @implements(np.where)
@@ -54,11 +52,8 @@ def _pad(array: Any, pad_width: Any, mode: Any = "constant", **how: Any) -> Any:
     array = on_device(array).copy()
     values = on_device(how.get("constant_values", 0), array.dtype)
     values = np.broadcast_to(values, (array.ndim, 2))
-    if isinstance(pad_width, dict):
-        pad_width = [pad_width.get(i, pad_width.get(i - array.ndim, 0)) for i in range(array.ndim)]
-        pad_width = [np.broadcast_to(width, 2) for width in pad_width]
-    for axis, widths in enumerate(np.broadcast_to(to_host(pad_width), (array.ndim, 2))):
-        if not widths.any():
+    for axis, widths in enumerate(pad_widths(to_host(pad_width), array.ndim)):
+        if not any(widths):
             continue
         if repeats:
             array = _picked(array, axis, functools.partial(np.pad, pad_width=widths, mode=mode))

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from pdev_core.backends.array import TABLE, api, count_to, implements, on_device
-from pdev_core.backends.functions.reductions import UNSET
 from pdev_core.backends.library import library
 
 
@@ -69,10 +68,10 @@ def _qr(a: Any, mode: str = "reduced") -> Any:
 
 
 @implements(np.linalg.pinv)
-def _pinv(a: Any, rcond: Any = None, hermitian: bool = False, rtol: Any = UNSET) -> Any:
+def _pinv(a: Any, rcond: Any = None, hermitian: bool = False, rtol: Any = 1e-15) -> Any:
     u, s, vh = np.linalg.svd(a, False, hermitian=hermitian)
     if rcond is None:
-        rcond = 1e-15 if rtol is UNSET else _rounding(a, s) if rtol is None else rtol
+        rcond = _rounding(a, s) if rtol is None else rtol
     large = s > on_device(rcond)[..., None] * np.max(s, -1, keepdims=True, initial=0)
     return np.conj(vh.mT * (large / np.where(large, s, 1))[..., None, :] @ u.mT)
 

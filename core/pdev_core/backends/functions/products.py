@@ -1,4 +1,4 @@
-"""Sums of products, as matrix products where they can be."""
+"""Sums of products, as matrix products where they can be, and Fourier transforms."""
 
 from __future__ import annotations
 
@@ -9,15 +9,17 @@ from typing import Any
 
 import numpy as np
 
-from pdev_core.backends.array import implements, into, on_device
+from pdev_core.backends.array import TABLE, api, implements, on_device
+from pdev_core.ops.einsum import spelled_out
+from pdev_core.ops.fourier import FROM_REAL, TRANSPOSES
 
 
 @implements(np.dot)
-def _dot(a: Any, b: Any, out: Any = None) -> Any:
+def _dot(a: Any, b: Any) -> Any:
     a, b = on_device(a), on_device(b)
     if not (a.ndim and b.ndim):
-        return into(out, a * b)
-    return into(out, a @ b if b.ndim <= 2 else np.tensordot(a, b, (-1, -2)))
+        return a * b
+    return a @ b if b.ndim <= 2 else np.tensordot(a, b, (-1, -2))
 
 
 @implements(np.inner)
@@ -31,18 +33,16 @@ def _vdot(a: Any, b: Any) -> Any:
 
 
 @implements(np.trace)
-def _trace(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1, **how: Any) -> Any:
-    return np.sum(np.diagonal(a, offset, axis1, axis2), -1, **how)
+def _trace(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: Any = None) -> Any:
+    return np.sum(np.diagonal(a, offset, axis1, axis2), -1, dtype)
 
 
 @implements(np.convolve)
 def _convolve(a: Any, v: Any, mode: str = "full") -> Any:
     a, v = sorted(map(np.atleast_1d, map(on_device, (a, v))), key=len, reverse=True)
     short = len(v) - 1
-    widths: Any = {"full": (short, short), "same": (short - short // 2, short // 2), "valid": 0}[
-        mode
-    ]
-    padded = np.pad(a, widths)
+    widths: Any = {"full": (short, short), "same": (short - short // 2, short // 2), "valid": 0}
+    padded = np.pad(a, widths[mode])
     count = len(padded) - short
     return functools.reduce(
         operator.add, (padded[i : i + count] * v[short - i] for i in range(len(v)))
@@ -54,20 +54,6 @@ def _correlate(a: Any, v: Any, mode: str = "valid") -> Any:
     if len(v) > len(a):
         return np.conj(_correlate(v, a, mode))[::-1]
     return _convolve(a, np.conj(v)[::-1], mode)
-
-
-def _labelled(subscripts: str, operands: list[Any]) -> tuple[list[list[str]], list[str]]:
-    """Each operand's labels, and the result's. Axes under an ellipsis get numbers."""
-    given, arrow, wanted = subscripts.replace(" ", "").replace("...", ".").partition("->")
-
-    def spelled(term: str, extra: int) -> list[str]:
-        before, dots, after = term.partition(".")
-        return [*before, *map(str, range(-extra if dots else 0, 0)), *after]
-
-    terms = [spelled(t, x.ndim - len(t) + 1) for t, x in zip(given.split(","), operands)]
-    if not arrow:
-        wanted = "." + "".join(sorted(c for c in given if c.isalpha() and given.count(c) == 1))
-    return terms, spelled(wanted, len({c for term in terms for c in term if not c.isalpha()}))
 
 
 def _keeping(x: Any, labels: list[str], needed: set[str]) -> tuple[Any, list[str]]:
@@ -86,7 +72,8 @@ def _einsum(subscripts: str, *operands: Any, dtype: Any = None, **how: Any) -> A
     """From left to right, each pair as a batch of matrix products."""
     dtype = np.result_type(*map(on_device, operands)) if dtype is None else dtype
     arrays = [on_device(x, dtype) for x in operands]
-    terms, wanted = _labelled(subscripts, arrays)
+    spelled, wanted = spelled_out(subscripts, arrays)
+    terms = list(map(list, spelled))
     x, ours = arrays[0], terms[0]
     for i in range(1, len(arrays)):
         later = set(wanted).union(*terms[i + 1 :])
@@ -109,3 +96,15 @@ def _grouped(x: Any, labels: list[str], sizes: dict[str, int], *groups: list[str
     x = np.broadcast_to(x, [sizes[c] for c in labels])
     x = x.transpose([labels.index(c) for group in groups for c in group])
     return x.reshape([math.prod(sizes[c] for c in group) for group in groups])
+
+
+def _transform(name: str, a: Any, n: Any = None, axis: int = -1, norm: Any = None) -> Any:
+    """A transform along one axis. NumPy's Python makes the others of these."""
+    dtype = np.result_type(a.dtype if a.dtype.kind in "fc" else float, np.float32)
+    if name not in FROM_REAL:
+        dtype = np.result_type(dtype, np.complex64)
+    return api(f"fft.{name}", a.astype(dtype), n=n, axis=axis, norm=norm or "backward")
+
+
+for _name in TRANSPOSES:
+    TABLE[getattr(np.fft, _name)] = functools.partial(_transform, _name)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from pdev_core.backends.array import TABLE, DeviceArray, implements, on_device
-from pdev_core.backends.functions.reductions import axes_of, is_set
+from pdev_core.backends.functions.reductions import axes_of
 from pdev_core.backends.library import library
 
 # Where a quantile lies among n sorted values, as Hyndman and Fan's alpha and beta.
@@ -41,7 +41,7 @@ def _quantile(
     dtype = function(np.ones(2, a.dtype), q, method=method).dtype  # which also checks q
     if not a.size:  # there is no data for the device to work on
         empty = np.empty(a.shape, a.dtype)
-        return on_device(function(empty, q, axis, method=method, keepdims=is_set(keepdims)))
+        return on_device(function(empty, q, axis, method=method, keepdims=keepdims))
     axes = axes_of(a, axis)
     kept = tuple(n for i, n in enumerate(a.shape) if i not in axes)
     rows = np.moveaxis(a, axes, range(len(axes))).astype(a.dtype if a.dtype.kind == "f" else dtype)
@@ -62,7 +62,7 @@ def _quantile(
         result = np.where(share < 0.5, low + gap * share, high - gap * (1 - share))  # as NumPy does
     if dtype.kind == "f" and not name.startswith("nan"):
         result = np.where(count < len(rows), np.nan, result)
-    shape = [1 if i in axes else n for i, n in enumerate(a.shape)] if is_set(keepdims) else kept
+    shape = [1 if i in axes else n for i, n in enumerate(a.shape)] if keepdims else kept
     return result.astype(dtype).reshape((*np.shape(q), *shape))
 
 

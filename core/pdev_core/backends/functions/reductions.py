@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import inspect
 import math
 import warnings
 from typing import Any
@@ -11,11 +10,9 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from pdev_core.backends.array import TABLE, api, implements, into, on_device
+from pdev_core.backends.array import TABLE, api, implements, on_device
 from pdev_core.backends.functions.ufuncs import reduce_in_steps
 from pdev_core.backends.library import library
-
-UNSET: Any = inspect.signature(np.sum).parameters["initial"].default
 
 
 def axes_of(x: Any, axis: Any) -> tuple[int, ...]:
@@ -24,19 +21,15 @@ def axes_of(x: Any, axis: Any) -> tuple[int, ...]:
     return normalize_axis_tuple(axis, x.ndim)
 
 
-def is_set(keepdims: Any) -> bool:
-    return keepdims is not UNSET and bool(keepdims)
-
-
 def _reduced(name: str, x: Any, axis: Any, keepdims: Any) -> Any:
     axes = axes_of(x, axis)
     if not axes:
         return x.copy()
-    return api(name, x, axis=axes, keepdims=is_set(keepdims))
+    return api(name, x, axis=axes, keepdims=bool(keepdims))
 
 
 def _masked(x: Any, where: Any, neutral: Any) -> Any:
-    if where is True or where is UNSET:
+    if where is True:
         return x
     return np.where(np.broadcast_to(on_device(where), x.shape), x, on_device(neutral, x.dtype))
 
@@ -46,9 +39,8 @@ def _total(
     a: Any,
     axis: Any = None,
     dtype: Any = None,
-    out: Any = None,
     keepdims: Any = False,
-    initial: Any = UNSET,
+    initial: Any = None,
     where: Any = True,
 ) -> Any:
     a = on_device(a)
@@ -57,53 +49,49 @@ def _total(
         a.astype(np.intp if dtype.kind == "b" else dtype, copy=False), where, ufunc.identity
     )
     result = on_device(_reduced("sum" if ufunc is np.add else "prod", a, axis, keepdims), dtype)
-    return into(out, result if initial is UNSET else ufunc(result, dtype.type(initial)))
+    return result if initial is None else ufunc(result, dtype.type(initial))
 
 
 def _extreme(
     name: str,
     a: Any,
     axis: Any = None,
-    out: Any = None,
     keepdims: Any = False,
-    initial: Any = UNSET,
+    initial: Any = None,
     where: Any = True,
 ) -> Any:
     a, ufunc = on_device(a), getattr(np, f"{name}imum")
-    has_initial = initial is not UNSET and initial is not None
+    has_initial = initial is not None
     if not all(a.shape[i] for i in axes_of(a, axis)):
         given = {"initial": initial} if has_initial else {}
-        empty = ufunc.reduce(np.empty(a.shape, a.dtype), axis, keepdims=is_set(keepdims), **given)
-        return into(out, on_device(empty))
-    if not has_initial and where is not True and where is not UNSET:
+        empty = ufunc.reduce(np.empty(a.shape, a.dtype), axis, keepdims=bool(keepdims), **given)
+        return on_device(empty)
+    if not has_initial and where is not True:
         raise ValueError(f"to use a where mask with {ufunc.__name__} one has to specify 'initial'")
-    name, a = (
-        {"max": "any", "min": "all"}[name] if a.dtype.kind == "b" else name,
-        _masked(a, where, initial),
-    )
+    a = _masked(a, where, initial)
+    if a.dtype.kind == "b":  # the standard has no extremes of booleans
+        name = "any" if name == "max" else "all"
     if a.dtype.kind == "c" and not library.like_numpy:  # the standard does not order them
-        result = reduce_in_steps(ufunc, a, axes_of(a, axis), None, is_set(keepdims))
+        result = reduce_in_steps(ufunc, a, axes_of(a, axis), None, bool(keepdims))
     else:
         result = _reduced(name, a, axis, keepdims)
-    return into(out, ufunc(result, on_device(initial, a.dtype)) if has_initial else result)
+    return ufunc(result, on_device(initial, a.dtype)) if has_initial else result
 
 
-def _truth(
-    name: str, a: Any, axis: Any = None, out: Any = None, keepdims: Any = False, where: Any = True
-) -> Any:
+def _truth(name: str, a: Any, axis: Any = None, keepdims: Any = False, where: Any = True) -> Any:
     a = _masked(on_device(a, bool), where, name == "all")
-    return into(out, _reduced(name, a, axis, keepdims))
+    return _reduced(name, a, axis, keepdims)
 
 
-def _position(name: str, a: Any, axis: Any = None, out: Any = None, keepdims: Any = False) -> Any:
+def _position(name: str, a: Any, axis: Any = None, keepdims: Any = False) -> Any:
     axis = None if axis is None or not a.ndim else normalize_axis_index(axis, a.ndim)
     if not all(a.shape[i] for i in axes_of(a, axis)):
         raise ValueError(f"attempt to get {name} of an empty sequence")
     if a.dtype.kind == "c" and not library.like_numpy:
-        best = _extreme(name.removeprefix("arg"), a, axis, None, True)
+        best = _extreme(name.removeprefix("arg"), a, axis, True)
         name, a = "argmax", (a == best) | (a != a)
     a = a.astype(np.uint8) if a.dtype.kind == "b" else a
-    return into(out, on_device(api(name, a, axis=axis, keepdims=is_set(keepdims)), np.intp))
+    return on_device(api(name, a, axis=axis, keepdims=bool(keepdims)), np.intp)
 
 
 TABLE[np.sum], TABLE[np.prod] = (functools.partial(_total, f) for f in (np.add, np.multiply))
@@ -115,19 +103,14 @@ for _name in ("any", "all"):
 
 
 def _count(a: Any, axis: Any, keepdims: Any, where: Any) -> Any:
-    if where is True or where is UNSET:
+    if where is True:
         return math.prod(a.shape[i] for i in axes_of(a, axis))
     return np.sum(np.broadcast_to(on_device(where), a.shape), axis, keepdims=keepdims)
 
 
 @implements(np.mean)
 def _mean(
-    a: Any,
-    axis: Any = None,
-    dtype: Any = None,
-    out: Any = None,
-    keepdims: Any = False,
-    where: Any = True,
+    a: Any, axis: Any = None, dtype: Any = None, keepdims: Any = False, where: Any = True
 ) -> Any:
     a = on_device(a)
     dtype = np.mean(np.ones(1, a.dtype), dtype=dtype).dtype
@@ -137,7 +120,7 @@ def _mean(
     count = _count(a, axis, keepdims, where)
     if isinstance(count, int) and not count:
         warnings.warn("Mean of empty slice", RuntimeWarning, stacklevel=2)
-    return into(out, (total / count).astype(dtype, copy=False))
+    return (total / count).astype(dtype, copy=False)
 
 
 @implements(np.var)
@@ -145,25 +128,22 @@ def _var(
     a: Any,
     axis: Any = None,
     dtype: Any = None,
-    out: Any = None,
     ddof: Any = 0,
     keepdims: Any = False,
     where: Any = True,
-    mean: Any = UNSET,
-    correction: Any = UNSET,
+    mean: Any = None,
+    correction: Any = None,
 ) -> Any:
-    a, ddof = on_device(a), ddof if correction is UNSET else correction
-    centered = a - (_mean(a, axis, dtype, None, True, where) if mean is UNSET else mean)
+    a, ddof = on_device(a), ddof if correction is None else correction
+    centered = a - (_mean(a, axis, dtype, True, where) if mean is None else mean)
     total = np.sum((centered * np.conj(centered)).real, axis, dtype, None, keepdims, where=where)
     degrees = np.maximum(_count(a, axis, keepdims, where) - ddof, 0)
-    return into(out, (total / degrees).astype(total.dtype, copy=False))
+    return (total / degrees).astype(total.dtype, copy=False)
 
 
 @implements(np.std)
-def _std(
-    a: Any, axis: Any = None, dtype: Any = None, out: Any = None, *args: Any, **rest: Any
-) -> Any:
-    return into(out, np.sqrt(_var(a, axis, dtype, None, *args, **rest)))
+def _std(*args: Any, **options: Any) -> Any:
+    return np.sqrt(_var(*args, **options))
 
 
 @implements(np.count_nonzero)
@@ -171,12 +151,12 @@ def _count_nonzero(a: Any, axis: Any = None, keepdims: bool = False) -> Any:
     return np.sum(a.astype(bool), axis, np.intp, keepdims=keepdims)
 
 
-def _running(name: str, a: Any, axis: Any = None, dtype: Any = None, out: Any = None) -> Any:
+def _running(name: str, a: Any, axis: Any = None, dtype: Any = None) -> Any:
     a, axis = (a.ravel(), axis or 0) if axis is None or not a.ndim else (a, axis)
     dtype = np.cumsum(np.empty(0, a.dtype), dtype=dtype).dtype
     axis = normalize_axis_index(axis, a.ndim)
     a = a.astype(dtype).astype(np.intp if dtype.kind == "b" else dtype, copy=False)
-    return into(out, on_device(api(f"cumulative_{name}", a, axis=axis, dtype=a.dtype), dtype))
+    return on_device(api(f"cumulative_{name}", a, axis=axis, dtype=a.dtype), dtype)
 
 
 TABLE[np.cumsum], TABLE[np.cumprod] = (functools.partial(_running, f) for f in ("sum", "prod"))

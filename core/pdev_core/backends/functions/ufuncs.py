@@ -79,8 +79,8 @@ _FORMULAS: dict[Any, Function] = {
     np.modf: _modf,
     np.spacing: lambda x: np.nextafter(x, np.where(x < 0, -np.inf, np.inf).astype(x.dtype)) - x,
     np.vecdot: lambda x, y: np.sum(np.conj(x) * y, -1),
-    getattr(np, "matvec", None): lambda a, x: (a @ x[..., None])[..., 0],
-    getattr(np, "vecmat", None): lambda x, a: (np.conj(x)[..., None, :] @ a)[..., 0, :],
+    np.matvec: lambda a, x: (a @ x[..., None])[..., 0],
+    np.vecmat: lambda x, a: (np.conj(x)[..., None, :] @ a)[..., 0, :],
 }
 
 
