@@ -68,10 +68,6 @@ def normal_axes(axis: Any, rank: int) -> tuple[int, ...]:
     return tuple(range(rank)) if axis is None or not rank else normalize_axis_tuple(axis, rank)
 
 
-def _whole(ranks: Ranks) -> tuple[str, ...]:
-    return tuple(WHOLE * rank for rank in ranks)
-
-
 def _aligned(labels: str, ranks: Ranks) -> tuple[str, ...]:
     """The last labels, as broadcasting pairs them up."""
     return tuple(labels.rjust(rank, WHOLE)[max(len(labels), rank) - rank :] for rank in ranks)
@@ -82,7 +78,7 @@ def _without(labels: str, axes: Iterable[int], instead: str) -> str:
 
 
 def _opaque(inputs: Ranks, results: Ranks, attrs: dict[str, Any]) -> Axes:
-    return Axes(_whole(inputs), _whole(results))
+    return Axes(tuple(WHOLE * rank for rank in inputs), tuple(WHOLE * rank for rank in results))
 
 
 @functools.lru_cache(1024)

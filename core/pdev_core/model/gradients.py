@@ -42,7 +42,8 @@ class Joint(NamedTuple):
 
     rule: Rule
     exact: bool = False
-    needs_data: Callable[[dict[str, Any]], bool] | None = None  # if only with some attributes
+    # For a rule that reads data only with some attributes, this says whether these are such.
+    needs_data: Callable[[dict[str, Any]], bool] | None = None
     # Whether an exact rule can sum for itself. It then gets a whole, or per-device parts, at once.
     sums_parts: bool = False
 

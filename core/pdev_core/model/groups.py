@@ -36,18 +36,18 @@ class Worker(ABC):
 
     _serials = itertools.count()
     pid: int
-    address: int  # by which its peers know it: its pid, or its rank in a cluster
+    address: int  # Its peers know it by this: its pid, or its rank in a cluster.
     hub: object = None  # The caller's connection to its cluster, if it is in one.
     is_on_this_machine = False
-    usual_threads: int | None = None  # if its machine, and not the caller's, decides
+    usual_threads: int | None = None  # This is set if the worker's own machine decides the count.
 
     def __init__(self, name: str, threads: int) -> None:
         self.name = name
         self.threads = threads
         self.serial = next(self._serials)
         self.ready = False
-        self.waiting = False  # for a peer, as far as it has said
-        self.fate: str | None = None  # how it ended
+        self.waiting = False  # Whether it has reported that it is waiting for a peer.
+        self.fate: str | None = None  # Once the worker has ended, this says how.
 
     @abstractmethod
     def cancel(self, ticket: int) -> None: ...
@@ -56,7 +56,7 @@ class Worker(ABC):
     def lost_error(self) -> Error: ...
 
     def state(self) -> str:
-        """The kernel's letter for it, where that can be seen."""
+        """The process's state as `ps` shows it, or "R" for running where that cannot be seen."""
         return "R"
 
     @abstractmethod
@@ -94,7 +94,7 @@ class Group:
         self.names = _leaves(layout)
         self.size = len(self.names)
         self.is_mixed = len(set(map(type_of, self.names))) > 1
-        self.leaves = () if layout == HOST_NAME else self.names  # those that are workers
+        self.leaves = () if layout == HOST_NAME else self.names  # The host is not a worker.
         self.workers: list[Worker] = []  # empty until the group is opened
         self.remote = is_task(self.names[0])
         self.audience = b""  # It names a cluster's workers to their hub.

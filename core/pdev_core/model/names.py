@@ -22,13 +22,10 @@ device_types = cast(DeviceTypes, None)  # The public package sets it, to `backen
 
 
 _LOCAL = re.compile(
-    r"/?(?:job:localhost/(?:replica:0/)?(?:task:0/)?|replica:0/)?(?:device:)?cpu:([0-9]{1,9})"
-)
-_TASK = re.compile(r"/?(?:job:worker/)?(?:replica:0/)?task:([0-9]{1,9})(?:/(?:device:)?cpu:0)?")
-_PLUGIN = re.compile(
     r"/?(?:job:localhost/(?:replica:0/)?(?:task:0/)?|replica:0/)?(?:device:)?"
     rf"({TYPE_NAME}):([0-9]{{1,9}})(?:\.([0-9]{{1,9}}))?"
 )
+_TASK = re.compile(r"/?(?:job:worker/)?(?:replica:0/)?task:([0-9]{1,9})(?:/(?:device:)?cpu:0)?")
 
 
 def task_name(task: int) -> str:
@@ -58,15 +55,14 @@ def canonical(name: str) -> str:
         return HOST_NAME
     if match := _TASK.fullmatch(lowered):
         return task_name(int(match[1]))
-    match = _LOCAL.fullmatch(lowered)
-    if match is None and (other := _PLUGIN.fullmatch(lowered)) and device_types.is_known(other[1]):
-        further = int(other[3] or 0)
-        return f"{other[1]}:{int(other[2])}" + (f".{further}" if further else "")
-    if match is None or int(match[1]) >= MAX_DEVICES:
-        types = ", ".join(device_types.known_types())
-        raise ValueError(
-            f"unknown device {name!r}: use 'host', 'cpu:0' to 'cpu:{MAX_DEVICES - 1}', or for "
-            f"rank N of a cluster 'task:N/cpu:0'. The types are {types}"
-            "; pdev.register_device_type adds others."
-        )
-    return f"cpu:{int(match[1])}"
+    if match := _LOCAL.fullmatch(lowered):
+        kind, index, further = match[1], int(match[2]), int(match[3] or 0)
+        if kind == "cpu" and index < MAX_DEVICES and match[3] is None:
+            return f"cpu:{index}"
+        if device_types.is_known(kind):
+            return f"{kind}:{index}" + (f".{further}" if further else "")
+    raise ValueError(
+        f"unknown device {name!r}: use 'host', 'cpu:0' to 'cpu:{MAX_DEVICES - 1}', or for rank N "
+        f"of a cluster 'task:N/cpu:0'. The types are {', '.join(device_types.known_types())}; "
+        "pdev.register_device_type adds others."
+    )

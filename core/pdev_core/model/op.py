@@ -79,14 +79,16 @@ class Op:
     rule: Callable[..., Any] | None = None
     gradient: Gradient | None = None
     role: str = COMPUTE
-    rule_reads_inputs: bool = True  # if not, it is also asked about unknown ones, and gets None
+    # If this is false the rule also runs for inputs of unknown shape, and gets None for them.
+    rule_reads_inputs: bool = True
     # How many results, as a function of the number of inputs; None for a single one.
     results: Callable[[int], int] | None = None
     replicated: bool | None = None  # the result's kind, if it does not follow from the inputs'
     shares: Sharing = "never"  # whether NumPy's result is a view of the first input
     scalar: bool = True  # whether NumPy gives a scalar, and not an array, for a 0-d result
-    flops: Callable[..., float] | None = None  # where they outgrow the sizes; called as `rule` is
-    prepare: Callable[[Group], None] | None = None  # readies a group for this op
+    # It estimates the work of an op that costs more than its sizes suggest. It is called as `rule`.
+    flops: Callable[..., float] | None = None
+    prepare: Callable[[Group], None] | None = None  # It readies a group for this op.
     pickle_attrs: Callable[[Any], bytes] = pickle.dumps
     # Whether libraries may rightly differ by more than rounding, as in an eigenvector's sign.
     has_many_answers: bool = False
@@ -111,17 +113,17 @@ class Op:
     may_not_end: bool = False  # Whether the caller must stay, so that it can cancel it.
     is_check: bool = False  # whether it runs even if its result is unused
     has_effect: bool = False  # Whether each run shows, so that none may be merged or folded.
-    trim: Callable[..., Any] | None = (
-        None  # It takes a node and the live ids, and gives a leaner one.
-    )
-    expand: Callable[..., Any] | None = None  # traces it again, if its attributes hold programs
+    # `trim(node, live ids)` gives a node without the results that nothing uses.
+    trim: Callable[..., Any] | None = None
+    # If its attributes hold programs, this traces the op again.
+    expand: Callable[..., Any] | None = None
     # When its last input can serve as its result: "if alike" in shape and dtype.
     is_identity: Literal["never", "if alike", "always"] = "never"
     # Whether its result lies in C order. Left out, it is "as inputs", but for a view "unsure".
     c_order: Literal["always", "as inputs", "unsure"] | None = None
     # `shortcut(axes, result, *inputs, **attributes)`, with stand-ins, as a device builds its plan.
     shortcut: Callable[..., Shortcut | None] | None = None
-    store: Callable[..., Store | None] | None = None  # for a write; takes its attributes
+    store: Callable[..., Store | None] | None = None  # A write has it. It takes the attributes.
 
     @functools.cached_property
     def shipped(self) -> bytes:

@@ -16,9 +16,9 @@ from pdev_core.model.op import NOTE, SCALAR, Attrs, Op, Operands
 from pdev_core.model.scalars import Scalar, check_guard
 from pdev_core.model.values import Traced, Value, ids, spec_of
 
-MACROS: dict[str, Op] = {}  # those that other packages declare
+MACROS: dict[str, Op] = {}  # Other packages enter their macro ops here, by name.
 
-Name = Value | Scalar  # what a node can make. A value that is not traced is a constant.
+Name = Value | Scalar  # A node makes these. A value that is not traced is a constant.
 
 
 @dataclass(eq=False)
