@@ -62,13 +62,9 @@ def attention(q: Any, k: Any, v: Any, *, mask: Any = None, causal: bool = False)
 
 
 def _uniform_like(x: Any, rng: Any) -> Any:
-    """One array gets one draw, and N arrays get N."""
-    if isinstance(rng, np.random.Generator):
-        is_shared, is_one = True, not isinstance(x, Tensor) or x.replicated
-    elif isinstance(rng, Generator):
-        is_shared, is_one = rng._state.replicated, not isinstance(x, Tensor) or x.replicated
-    else:
-        raise TypeError(f"dropout needs a generator from pdev.random, not a {type(rng).__name__}")
+    """Random numbers in the shape of `x`. Only a per-device `x` gets a draw from each stream."""
+    is_shared = isinstance(rng, np.random.Generator) or rng._state.replicated
+    is_one = not isinstance(x, Tensor) or x.replicated
     if is_shared and not is_one:
         raise ValueError(
             "this generator has one stream, so every device would drop the same elements of its "
@@ -88,6 +84,8 @@ def dropout(x: Any, rate: float, rng: Any) -> Any:
     (x,) = _arrays(x)
     if rate == 0:
         return x * 1.0
+    if not isinstance(rng, (Generator, np.random.Generator)):
+        raise TypeError(f"dropout needs a generator from pdev.random, not a {type(rng).__name__}")
     return np.where(_uniform_like(x, rng) >= rate, x * (1 / (1 - rate) if rate < 1 else 0.0), 0)
 
 
@@ -116,8 +114,5 @@ def batch_norm(
     centred = _widened(x) - mean[along]
     variance = mean_of(centred * centred, others)
     y = centred * (scale / np.sqrt(variance + epsilon))[along] + offset[along]
-    return (
-        y.astype(np.result_type(float_dtype(x), scale.dtype, offset.dtype), copy=False),
-        mean,
-        variance,
-    )
+    dtype = np.result_type(float_dtype(x), scale.dtype, offset.dtype)
+    return y.astype(dtype, copy=False), mean, variance

@@ -82,7 +82,7 @@ def drawing(function: Function) -> Function:
     return draw
 
 
-def _in_place(name: str, shape_of: Function) -> Function:
+def _on_devices(name: str, shape_of: Function) -> Function:
     """For those that the devices can make by themselves."""
     theirs, ours = getattr(np, name), getattr(creation, name)
 
@@ -208,19 +208,17 @@ def forwarding(name: str, submodule: str) -> types.ModuleType:
     return module
 
 
-_OTHERS = "identity tri logspace geomspace fromiter fromfile loadtxt genfromtxt tile repeat outer"
+# NumPy makes these on the host, and a large result is then distributed.
+_OTHERS = """identity tri logspace geomspace fromiter fromfile loadtxt genfromtxt tile repeat outer
+    zeros_like ones_like empty_like full_like"""
 
 MAKERS: dict[str, Any] = {
-    **{name: _in_place(name, _filled) for name in ("zeros", "ones", "empty")},
-    "full": _in_place("full", _full),
-    "arange": _in_place("arange", _arange),
-    "linspace": _in_place("linspace", _linspace),
-    "eye": _in_place("eye", _eye),
+    **{name: _on_devices(name, _filled) for name in ("zeros", "ones", "empty")},
+    "full": _on_devices("full", _full),
+    "arange": _on_devices("arange", _arange),
+    "linspace": _on_devices("linspace", _linspace),
+    "eye": _on_devices("eye", _eye),
     **{name: _from_numpy(getattr(np, name)) for name in _OTHERS.split()},
-    **{
-        f"{x}_like": _from_numpy(getattr(np, f"{x}_like"))
-        for x in ("zeros", "ones", "empty", "full")
-    },
     "array": _converting(np.array, True),
     "asarray": _converting(np.asarray, False),
     "asanyarray": _converting(np.asanyarray, False),

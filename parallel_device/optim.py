@@ -199,12 +199,9 @@ class Adam(_Optimizer):
     ) -> None:
         if np.shape(betas) != (2,):
             raise ValueError(f"betas must be two numbers, not {betas!r}")
-        for name, value, below in (
-            ("betas[0]", betas[0], 1),
-            ("betas[1]", betas[1], 1),
-            ("eps", eps, math.inf),
-        ):
-            _check(name, value, below)
+        _check("betas[0]", betas[0], below=1)
+        _check("betas[1]", betas[1], below=1)
+        _check("eps", eps)
         super().__init__(params, rate, clip_norm, "mean", "square")
         if any(x.dtype.kind == "c" for x in trees.leaves_of(self._params)):
             raise TypeError("Adam takes real variables: keep a complex one's two parts apart")

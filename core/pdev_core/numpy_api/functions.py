@@ -39,10 +39,9 @@ def handled_names() -> set[str]:
 
 @functools.lru_cache(1024)
 def _ways(function: Function) -> list[Function]:
-    recipe, declared = (
-        _RECIPES.get(function) or _RECIPES.get(name_of(function)),
-        NUMPY_OPS.get(function),
-    )
+    """The function's recipe and then its op, as far as it has them."""
+    recipe = _RECIPES.get(function) or _RECIPES.get(name_of(function))
+    declared = NUMPY_OPS.get(function)
     return list(filter(None, [recipe, declared and functools.partial(_call_op, declared)]))
 
 
@@ -50,7 +49,9 @@ def call(function: Function, args: Sequence[Any], kwargs: Attrs) -> Any:
     """`function(*args, **kwargs)` on the devices."""
     may_have_out = "out" in kwargs or len(args) > outputs.out_position(function)
     if may_have_out and function not in _TAKE_OUT:
-        return _call_into(function, args, kwargs)
+        out, args, kwargs = outputs.take_out(function, args, kwargs)
+        result = call(function, args, kwargs)
+        return result if out is None else outputs.deliver_as(function, args, kwargs, out, result)
     try:
         for way in _ways(function):
             if (result := way(*args, **kwargs)) is not NotImplemented:
@@ -79,12 +80,6 @@ def _call_op(declared: NumpyOp, /, *args: Any, **kwargs: Any) -> Any:
 
 def as_list(x: Any) -> Any:
     return x.tolist() if isinstance(x, np.ndarray) else x
-
-
-def _call_into(function: Function, args: Sequence[Any], kwargs: Attrs) -> Any:
-    out, args, kwargs = outputs.take_out(function, args, kwargs)
-    result = call(function, args, kwargs)
-    return result if out is None else outputs.deliver_as(function, args, kwargs, out, result)
 
 
 def call_like(like: Any, function: Function, args: Any, kwargs: Attrs) -> Any:

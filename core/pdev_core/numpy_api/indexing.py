@@ -78,13 +78,10 @@ def _is_integer(array: Any) -> bool:
 
 def get_item(tensor: Tensor, index: Any) -> Any:
     pattern, arrays, basic = _parse(index)
-    result: Any
-    if basic:
-        op = ELLIPSIS_SLICE if any(item is Ellipsis for item in pattern) else SLICE
-        result = derive(op, tensor, *arrays, pattern=pattern)
-    else:
-        result = apply(TAKE, tensor, *arrays, pattern=pattern)
-    return result
+    if not basic:
+        return apply(TAKE, tensor, *arrays, pattern=pattern)
+    op = ELLIPSIS_SLICE if any(item is Ellipsis for item in pattern) else SLICE
+    return derive(op, tensor, *arrays, pattern=pattern)
 
 
 def set_item(tensor: Tensor, index: Any, value: Any) -> None:

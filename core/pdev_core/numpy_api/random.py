@@ -23,10 +23,9 @@ from pdev_core.eager.transfer.upload import upload
 from pdev_core.eager.variable import Variable
 from pdev_core.model import primitives
 from pdev_core.model.attributes import PerDevice, per_rank
-from pdev_core.model.devices import Device
 from pdev_core.model.op import Attrs
 from pdev_core.numpy_api.outputs import deliver
-from pdev_core.ops.composing import operand
+from pdev_core.ops.composing import along, operand
 from pdev_core.ops.indexing import ARRAY, TAKE
 from pdev_core.ops.random import streams
 from pdev_core.ops.random.draws import COUNT_SPLIT_DRAW, DRAWS, SPLIT_DRAWS, STEADY
@@ -65,7 +64,7 @@ def _as_size(size: Any) -> tuple[Any, ...] | None:
 
 
 def _take(x: Any, positions: Tensor, axis: int) -> Tensor:
-    taken: Tensor = apply(TAKE, x, positions, pattern=(*[slice(None)] * axis, ARRAY))
+    taken: Tensor = apply(TAKE, x, positions, pattern=along(axis, ARRAY))
     return taken
 
 
@@ -106,8 +105,8 @@ class Generator:
         if (axis := attrs.pop("distribute", None)) is not None:
             return self._draw_global(name, parameters, axis, {**attrs, "out": out, "split": split})  # type: ignore[no-any-return]
         if "size" in attrs:
-            takes_outs = attrs["size"] is None and out is not None and split is None
-            attrs["size"] = _as_size(local_shape(out) if takes_outs else attrs["size"])
+            fills_out = attrs["size"] is None and out is not None and split is None
+            attrs["size"] = _as_size(local_shape(out) if fills_out else attrs["size"])
         if "dtype" in attrs:
             attrs["dtype"] = np.dtype(attrs["dtype"])
         with write_lock:  # Or two threads could draw the same numbers.
@@ -162,7 +161,9 @@ class Generator:
             )
         axis = normalize_axis_index(split, len(size))
         device = choose_device([self._state, *tensors])
-        rows = _rows_of_each(device, size[axis])
+        # Each device gets the range of rows that `shard` would give it.
+        bounds = itertools.accumulate(split_lengths(size[axis], device._group.size), initial=0)
+        rows = (PerDevice if device._group.parallel else per_rank)(itertools.pairwise(bounds))
         sample = apply(SPLIT_DRAWS[name], self._state, *parameters, axis=axis, rows=rows, **attrs)
         return apply_where_it_lies(COUNT_SPLIT_DRAW, self._state), sample
 
@@ -410,9 +411,3 @@ class Generator:
 
     def zipf(self, a: Any, size: Any = None) -> Tensor:
         return self._draw("zipf", a, size=size)
-
-
-def _rows_of_each(device: Device, length: int) -> Any:
-    """Each device's range of rows, as `shard` would cut them."""
-    bounds = itertools.accumulate(split_lengths(length, device._group.size), initial=0)
-    return (PerDevice if device._group.parallel else per_rank)(itertools.pairwise(bounds))

@@ -77,16 +77,12 @@ def _call(ufunc: np.ufunc, inputs: Sequence[Any], kwargs: Attrs) -> Any:
     return apply(UFUNC_OPS[ufunc], *inputs, **kwargs)
 
 
-def _outer_inputs(*inputs: Any) -> tuple[Any, Any]:
-    a, b = map(operand, inputs)
-    return a[(..., *[None] * b.ndim)], b
-
-
 def call(ufunc: np.ufunc, method: str, inputs: Sequence[Any], kwargs: Attrs) -> Any:
     """What NumPy's `__array_ufunc__` asks for."""
     outs = kwargs.pop("out", None)
     if method == "outer":
-        method, inputs = "__call__", _outer_inputs(*inputs)
+        a, b = map(operand, inputs)
+        method, inputs = "__call__", (a[(..., *[None] * b.ndim)], b)
     if method == "__call__":
         return _call_into(ufunc, inputs, outs, kwargs) if outs else _call(ufunc, inputs, kwargs)
     name = f"{ufunc.__name__}.{method}"
