@@ -6,6 +6,8 @@ To add to them, run `python tests/api/test_public_api.py > tests/api/public_api.
 import inspect
 from pathlib import Path
 
+import pytest
+
 import parallel_device as pdev
 
 MADE_BY_THE_LIBRARY = {
@@ -65,6 +67,12 @@ def lines(owner, prefix):
 def test_the_public_api_is_as_listed():
     listed = Path(__file__).with_name("public_api.txt").read_text().splitlines()
     assert list(lines(pdev, "")) == listed
+
+
+@pytest.mark.parametrize("name", ["nn", "optim", "random"])
+def test_a_submodule_shows_nothing_that_it_imports_for_itself(name):
+    module = getattr(pdev, name)
+    assert {x for x in dir(module) if not x.startswith("_")} == {*module.__all__}
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ CORNERS = """
 np.repeat(e, 2), np.delete(e, []), np.sort(e, None), np.argsort(e, None), np.diag(e), np.diag(e[:, 0])
 np.concatenate([e, e], None), np.cumsum(e), np.roll(e, 1), np.unique(e), np.tile(e, 2), np.append(e, e)
 np.isin(big, big.astype("u8") + 1), np.isin(big.astype("u8"), big), np.gcd.accumulate(-big), np.hypot.accumulate(-abs(v))
-np.histogram(v > 0), np.linalg.cond(x), np.intersect1d(big, big[2:], return_indices=True)
+np.cov(x, x[:, :1].T, rowvar=False), np.histogram(v > 0), np.linalg.cond(x), np.intersect1d(big, big[2:], return_indices=True)
 np.delete(v, ()), np.delete(x, (1, 2), 0), np.signbit(np.cumsum(-0.0 * abs(v))), np.signbit(np.cumsum(0.0 * abs(v)))
 np.maximum.reduce(big, dtype="i1"), np.fmin.reduce(x, 0, dtype="f4"), np.minimum.reduce(x, None, dtype=None)
 """

@@ -34,6 +34,8 @@ def _cov(m: Any, y: Any = None, rowvar: bool = True, bias: bool = False, ddof: A
     given = [operand(x) for x in (m, y) if x is not None]
     if any(x.ndim not in (1, 2) for x in given) or not (ddof is None or type(ddof) is int):
         return NotImplemented
+    if y is not None and given[1].ndim == 2 and given[1].shape[0] == 1 and not rowvar:
+        return NotImplemented  # NumPy takes such a `y` for one variable.
     x = np.concatenate([x[None] if x.ndim == 1 else x if rowvar else x.T for x in given])
     x = x.astype(np.result_type(x.dtype, float), copy=False)
     x = x - np.mean(x, 1, keepdims=True)

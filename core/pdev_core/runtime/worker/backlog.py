@@ -69,13 +69,24 @@ class Backlog:
     def __init__(self) -> None:
         self.commands: list[Packed] = []
         self._member: Any = None
+        self._work = 0  # The elements of the ops that have come since it was last empty.
+
+    @property
+    def patience(self) -> int:
+        """Milliseconds of quiet, after which its commands no longer wait for others to join them.
+
+        A stretch that is cut must store its temporaries, so it waits for a tenth of its own time.
+        """
+        return min(max(self._work // 10_000_000, 2), 20)
 
     def add(self, member: Member, commands: Sequence[Packed]) -> None:
         if member is not self._member:
             self.run()
         self._member = member
+        facts = list(map(facts_of, commands))
+        self._work = (self._work if self.commands else 0) + sum(x.size or 0 for x in facts)
         self.commands += commands
-        if not all(facts_of(command).has_plain_operands for command in commands):
+        if not all(x.has_plain_operands for x in facts):
             self.run()
         while len(self.commands) > 2 * _LOOKAHEAD:
             self._run_first(False)

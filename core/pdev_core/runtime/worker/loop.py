@@ -18,8 +18,6 @@ from pdev_core.runtime.system.heap import TRIM_SECONDS, Block, heap
 from pdev_core.runtime.worker import cancellation, here, observing
 from pdev_core.runtime.worker.member import Member
 
-_PATIENCE = 2  # Milliseconds of quiet, after which commands no longer wait for others to join them.
-
 
 def _new_backlog() -> Any:
     from pdev_core.runtime.worker.backlog import Backlog
@@ -82,8 +80,9 @@ class Loop:
         reserve.refill()
         self.send(("ready",))
         while True:
-            if self._backlog and self._backlog.commands and not self._poller.poll(_PATIENCE):
-                self._backlog.run()
+            backlog = self._backlog
+            if backlog and backlog.commands and not self._poller.poll(backlog.patience):
+                backlog.run()
             self._wait()
             for message in reserve.spending(self._channel.receive):
                 if message:
