@@ -95,7 +95,7 @@ def _safetensors(file: Any, size: int) -> dict[str, Any]:
     length = int.from_bytes(file.read(8), "little")
     if length > min(size, 100 << 20):
         raise ValueError("its header is longer than it can be")
-    arrays = {}
+    arrays: dict[str, Any] = {}
     for key, entry in json.loads(file.read(length)).items():
         if key != "__metadata__":
             (start, stop), shape = entry["data_offsets"], tuple(entry["shape"])
