@@ -12,6 +12,7 @@ from pdev_collectives.whole.table import RULES, WRITE_RULES
 from pdev_core.model.forms import ELEMENTWISE, Kind
 from pdev_core.model.op import COLLECTIVE, OPS
 from pdev_core.numpy_api.functions import handled_names
+from pdev_core.ops.fallback import _ON_HOST
 
 PAGE = """\
 # Functions that gather
@@ -44,6 +45,12 @@ A few calls of these gather all the same:
 - `svd` with `full_matrices=True`, and factorisations of a matrix that is nearly square;
 - a Fourier transform of a vector.
 
+## On the host
+
+`save` brings the array to the host a few rows at a time. These bring all of it, with no warning:
+
+{host}
+
 ## Made of others
 
 These call other functions, and gather only where those do.
@@ -54,6 +61,8 @@ These call other functions, and gather only where those do.
 
 def list_of(name: str, handled: set[str]) -> str:
     op = OPS.get(name)
+    if name in _ON_HOST.split():
+        return "pieces" if name in handled else "host"
     if {name, f"numpy.{name}"} & {*RULES, *WRITE_RULES, "copyto"}:
         return "parts"
     if op is None or op.role == COLLECTIVE:

@@ -2,6 +2,7 @@
 
     python examples/finetune.py --text my.txt --prompt "Once upon a time"
 
+It needs the `finetune` extra, which `all` includes.
 It saves when it ends or gets SIGTERM, and a later run goes on from there on any number of devices.
 """
 

@@ -158,10 +158,12 @@ def _require(a: Any, dtype: Any = None, requirements: Any = None) -> Any:
 def _meshgrid(*xi: Any, **options: Any) -> Any:
     if not (xi and _is_large(list(map(np.size, xi)))) or options.get("sparse"):
         return placed(np.meshgrid(*xi, **options))
-    first = int(len(xi) > 1 and options.get("indexing", "xy") == "xy")
-    vectors = list(xi)
-    if not isinstance(xi[first], GlobalArray):
-        vectors[first] = distribute(np.ravel(xi[first]), parallel_device(), 0, None)
+    vectors, order = list(xi), list(range(len(xi)))
+    if options.get("indexing", "xy") == "xy":
+        order[:2] = order[1::-1]
+    cut = order[_axis([np.size(xi[i]) for i in order])]
+    if not isinstance(xi[cut], GlobalArray):
+        vectors[cut] = distribute(np.ravel(xi[cut]), parallel_device(), 0, None)
     return np.meshgrid(*vectors, **options)
 
 

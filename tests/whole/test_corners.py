@@ -77,3 +77,56 @@ def test_a_staggered_grid_moves_only_its_edges(devices, staged, count, shape):
     slope = loss(arrays[0] + 1e-30j * direction, arrays[1] + 0j).imag / 1e-30
     np.testing.assert_allclose(float((staged(pdev.grad(loss))(e, h) * direction).sum()), slope)
     assert "recut" not in str(pdev.function(step).trace(e, h))
+
+
+@pytest.mark.parametrize("place", ["distribute", "replicate"])
+def test_a_mask_is_counted_once_and_again_after_it_changes(devices, staged, place):
+    def move(mask):
+        mask[...] = np.roll(mask, 3) | (np.arange(9) == 8)
+
+    device, a, chosen = devices(3), np.arange(18.0).reshape(2, 9), np.arange(9) < 2
+    x, mask, moved = device.distribute(a, 1), getattr(device, place)(chosen), staged(move)
+    for _ in range(4):
+        assert len(x[1, mask]) == chosen.sum()
+        with pdev.profile() as profile:
+            x[0, mask] = x[1, mask] + 1
+        a[0, chosen] = a[1, chosen] + 1
+        compare(x, a)
+        assert "shape" not in str(profile)
+        moved(mask)
+        move(chosen)
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_boundary_row_is_copied_where_it_lies(devices, staged, axis):
+    def edges(u):
+        u = u * 1
+        v = np.moveaxis(u, axis, 0)
+        v[0], v[-1, ::-1] = v[1], v[-2, ...]
+        return u
+
+    def ends(u):
+        u = edges(u)
+        u[0], u[:, 0] = u[-1], u[:, -1]
+        return u
+
+    a = np.random.default_rng(0).random((7, 7))
+    x = devices(3).distribute(a, axis)
+    compare(staged(ends)(x), ends(a.copy()))
+    pdev.check_gradients(lambda x: ends(x) ** 2, x)
+    for program, gathers in [(edges, False), (ends, True)]:
+        with pdev.profile() as profile:
+            staged(program)(x)
+        assert ("all_gather" in str(profile)) == gathers
+
+
+def test_a_slice_that_is_read_late_shows_the_writes_before_that(devices):
+    def program(u):
+        row, rest, element = u[1], u[2:], u[1, 1]
+        u += 1
+        rest[0] = row
+        row[0] = -1
+        return u, row, rest, element
+
+    a = np.arange(20.0).reshape(5, 4)
+    compare(program(devices(3).distribute(a)), program(a.copy()))

@@ -1,6 +1,7 @@
 """Files that each format's own library wrote, and that it reads back."""
 
 import sys
+import tracemalloc
 import uuid
 
 import fsspec
@@ -139,7 +140,7 @@ def test_a_folder_that_is_no_zarr_is_left_alone(device, tmp_path):
 
 
 def test_open_arrays_are_sent_piece_by_piece(device, tmp_path, monkeypatch):
-    monkeypatch.setattr("pdev_collectives.whole.making._SLAB_BYTES", 500)
+    monkeypatch.setattr("pdev_collectives.whole.making.SLAB_BYTES", 500)
     in_hdf5(tmp_path / "a.h5", A)
     with h5py.File(tmp_path / "a.h5") as file:
         for source in (file["deep/er/a"], zarr.array(A, chunks=(3, 5, 3))):
@@ -236,3 +237,21 @@ def test_a_dtype_that_a_format_or_numpy_lacks_is_named(device, tmp_path):
         with pytest.raises(TypeError, match=r"a\.h5: convert it, or use \.zarr"):
             pdev.write(tmp_path / "a.h5", device.distribute(np.arange(4).astype(dtype)))
     assert not (tmp_path / "a.h5").exists()
+
+
+def test_numpys_save_holds_only_a_few_rows(device, tmp_path):
+    x = pdev.arange(12e6, distribute=0, device=device).reshape(-1, 1000).T
+    tracemalloc.start()
+    np.save(tmp_path / "a", x)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < x.nbytes / 2
+    np.testing.assert_array_equal(np.load(tmp_path / "a.npy"), x)
+    with open(tmp_path / "b.npy", "w+b") as file:
+        np.save(file, device.distribute(A)[:0])
+        np.save(file, device.distribute(A, 1))
+        file.seek(0)
+        compare([np.load(file), np.load(file)], [A[:0], A])
+    with pytest.raises(IndexError):
+        np.save(tmp_path / "b.npy", device.distribute(A)[device.distribute([0, 10**6])])
+    assert np.load(tmp_path / "b.npy").shape == A[:0].shape

@@ -15,6 +15,7 @@ import parallel_device as pdev
 import parallel_device.numpy
 import parallel_device.numpy as drop_in
 from helpers import distinct, program, run_python
+from pdev_collectives.whole import slicing
 
 TIMES = pd.date_range("2000-01-01", periods=40, freq="MS")
 VALUES = np.where(distinct((40, 5, 6), seed=1) > 1.4, np.nan, distinct((40, 5, 6)))
@@ -163,3 +164,44 @@ def test_draws_that_numpy_makes_of_other_draws(device):
             got = draws(getattr(parallel_device.numpy.random, kind)(0))
             compare(got, draws(getattr(np.random, kind)(0)))
     assert isinstance(np.random.default_rng(), parallel_device.numpy.random.Generator)
+
+
+def test_a_librarys_write_to_a_converted_array_raises_and_is_not_lost(device):
+    from scipy import ndimage
+
+    a = np.arange(30.0).reshape(6, 5)
+    x, out = device.distribute((a, np.zeros_like(a)))
+    with pytest.raises((ValueError, RuntimeError), match=r"read-only|writ"):
+        ndimage.gaussian_filter(x, 1, output=out)
+    with pytest.raises(ValueError, match="read-only"):
+        np.lib.stride_tricks.as_strided(x, (5,), (8,))[:] = 1
+    np.testing.assert_array_equal(ndimage.gaussian_filter(x, 1), ndimage.gaussian_filter(a, 1))
+    with pytest.raises(ValueError, match="read-only"):
+        exec("np.asarray(x)[0] = 1", {"np": np, "x": x})
+    assert np.asarray(x).flags.writeable and eval("np.array(x)", {"np": np, "x": x}).flags.writeable
+
+
+def test_masked_arrays_and_stream_plots(device):
+    from matplotlib.figure import Figure
+
+    a = np.arange(30.0).reshape(6, 5)
+    x, masked = device.distribute(a), np.ma.masked_less(a, 7)
+    assert (masked * x.max() + x).tolist() == (masked * a.max() + a).tolist()
+    grid = np.meshgrid(np.arange(5.0), np.arange(6.0))
+    ours, theirs = (
+        Figure().subplots().streamplot(*arrays, density=0.1).lines.get_segments()
+        for arrays in (device.distribute([*grid, a, a + 1]), [*grid, a, a + 1])
+    )
+    np.testing.assert_allclose(np.concatenate(ours), np.concatenate(theirs))
+
+
+def test_a_long_loop_over_elements_is_warned_of(device, monkeypatch):
+    monkeypatch.setattr(slicing.row_loop, "LONG", 50)
+    x = device.distribute(np.zeros(10))
+    for _ in range(60):
+        x[0] = x[1] + 1
+        x = x * 1
+    with pytest.warns(pdev.GatherWarning, match="50 single rows") as caught:
+        for _ in range(60):
+            x[0] = x[1] + 1
+    assert [warning.filename for warning in caught] == [__file__]

@@ -22,23 +22,25 @@ from pdev_collectives.whole import (  # noqa: F401 (some only declare rules)
     moving,
     ordering,
     reductions,
+    saving,
     slicing,
 )
 from pdev_collectives.whole.table import RULES, WRITE_RULES, try_rule
-from pdev_collectives.whole.views import probe
+from pdev_collectives.whole.views import axis_order, probe
 from pdev_core import tensor  # noqa: F401 (it gives Tensor its methods)
 from pdev_core.base.arrays import as_array
 from pdev_core.base.trees import find, substitute, tree_map
 from pdev_core.eager.aliasing import views, writes
-from pdev_core.eager.global_array import GlobalArray, GlobalRules, joined, local_of
+from pdev_core.eager.global_array import ON_DEVICES, GlobalArray, GlobalRules, joined, local_of
 from pdev_core.eager.placement import apply as apply_locally
 from pdev_core.eager.placement import as_operand, choose_device
+from pdev_core.eager.recording import active_trace
 from pdev_core.eager.tensor import Tensor
-from pdev_core.model.attributes import PerDevice, are_plain
 from pdev_core.model.devices import Device
 from pdev_core.model.forms import ELEMENTWISE, Kind, normal_axes
 from pdev_core.model.op import COLLECTIVE, Attrs, Op
 from pdev_core.model.scalars import SCALARS
+from pdev_core.ops.indexing import SET
 from pdev_core.ops.ufuncs import UFUNC_OPS
 
 
@@ -47,8 +49,10 @@ def _aligned(inputs: Sequence[Any]) -> tuple[GlobalArray, list[Any]] | None:
     first, parts = None, []
     for x in inputs:
         if isinstance(x, GlobalArray):
+            if x._memory is not None and not _is_settled(x):
+                return None
             shapes = x._local._value.spec.shapes
-            if shapes is None or x._memory is not None:
+            if shapes is None:
                 return None
             if first is None:
                 first, first_shapes = x, shapes
@@ -62,30 +66,42 @@ def _aligned(inputs: Sequence[Any]) -> tuple[GlobalArray, list[Any]] | None:
     return None if first is None else (first, parts)
 
 
-def _operands(inputs: Sequence[Any], attrs: Attrs) -> tuple[list[Any], Device]:
-    operands = [x if type(x) in SCALARS else as_operand(x) for x in inputs]
-    for place, x in enumerate(operands):
-        if isinstance(x, Tensor) and not x.replicated:
-            raise moving.per_device_error()
-        if not (type(x) in SCALARS or isinstance(x, (Tensor, GlobalArray))):
-            operands[place] = as_array(x)
-    if not are_plain(attrs) and find(attrs, PerDevice):
-        raise moving.per_device_error()
+def _is_settled(view: GlobalArray) -> bool:
+    """Whether an elementwise result of a view is in C order, and is cut as the view is."""
+    if view._facts is None:
+        return False
+    layout, centred = view._facts.layout, view._origin and view._origin.window.centred
+    return centred in (None, layout.lengths) and axis_order(layout.shape, view._memory) is None
+
+
+def _operands(inputs: Sequence[Any]) -> tuple[list[Any], Device]:
+    operands = []
+    for x in inputs:
+        if not (isinstance(x, GlobalArray) or type(x) in SCALARS):
+            x = as_operand(x)
+            if isinstance(x, Tensor) and not x.replicated:
+                raise moving.per_device_error()
+            x = x if isinstance(x, ON_DEVICES) else as_array(x)
+        operands.append(x)
     return operands, choose_device(operands)
 
 
-def _has_unknown_length(x: Any) -> bool:
-    """Whether its shape depends on data that a trace does not have."""
-    return isinstance(x, (Tensor, GlobalArray)) and None in x.shape
+def _have_unknown_lengths(inputs: Sequence[Any]) -> bool:
+    """Whether a shape depends on data that a trace does not have."""
+    is_tracing = active_trace() is not None
+    return is_tracing and any(isinstance(x, ON_DEVICES) and None in x.shape for x in inputs)
 
 
 def apply(op: Op, inputs: Sequence[Any], attrs: Attrs) -> Any:
+    if op.form.kind is not Kind.VIEW:
+        slicing.row_loop.count = 0
     if op.form is ELEMENTWISE and not (attrs or op.results) and (found := _aligned(inputs)):
         return joined(apply_locally(op, *found[1]), found[0]._split)
     if op.role == COLLECTIVE:
         raise moving.per_device_error()
-    inputs, device = _operands(inputs, attrs)
-    if any(map(_has_unknown_length, inputs)):
+    inputs, device = _operands(inputs)
+    if _have_unknown_lengths(inputs):
+        moving.refuse_per_device(attrs)
         result = _on_unknown_lengths(op, inputs, attrs)
     else:
         result = _by_rule(op, inputs, attrs, device)
@@ -96,14 +112,15 @@ def apply(op: Op, inputs: Sequence[Any], attrs: Attrs) -> Any:
 
 
 def _by_rule(op: Op, inputs: Sequence[Any], attrs: Attrs, device: Device) -> Any:
-    call = labels.check(op, tuple(map(labels.outline_of, inputs)), attrs)
+    outlines = tuple(map(labels.outline_of, inputs))
+    call = labels.check(op, outlines, attrs)
     result = try_rule(RULES.get(op.name), inputs, attrs)
     if result is NotImplemented and op.form.kind is Kind.REDUCTION:
         result = reductions.reduce(op, inputs, attrs, call)
     elif result is NotImplemented and op.form.kind is Kind.SCAN:
         result = reductions.scan(op, inputs, attrs)
     if result is NotImplemented:
-        result = labels.by_labels(op, inputs, attrs, call, device)
+        result = labels.by_labels(op, inputs, outlines, attrs, call, device)
     return result
 
 
@@ -149,12 +166,18 @@ def _split_again(result: Any, inputs: Sequence[Any]) -> Any:
 
 
 def write(op: Op, target: Any, inputs: Sequence[Any], attrs: Attrs) -> Any:
+    if op is not SET:
+        slicing.row_loop.count = 0
     if op.form is ELEMENTWISE and not attrs and (found := _aligned([target, *inputs])):
         return writes.write(op, *found[1])
-    (_, *inputs), device = _operands([target, *inputs], attrs)
-    if not any(map(_has_unknown_length, [target, *inputs])):
+    if op is SET and slicing.assigns_row(target, inputs, attrs["pattern"]):
+        return None
+    (_, *inputs), device = _operands([target, *inputs])
+    if _have_unknown_lengths([target, *inputs]):
+        moving.refuse_per_device(attrs)
+    else:
         labels.check(op, tuple(map(labels.outline_of, [target, *inputs])), attrs)
-    own = None if _has_unknown_length(target) else WRITE_RULES.get(op.name)
+    own = None if _have_unknown_lengths([target]) else WRITE_RULES.get(op.name)
     if try_rule(own, [target, *inputs], attrs) is not NotImplemented:
         return None
     is_elementwise = op.form is ELEMENTWISE or op.name in ("overwrite", "copyto")
@@ -174,7 +197,7 @@ def _parts_to_write(target: Any, inputs: Sequence[Any], device: Device) -> list[
     """For an elementwise write: the target's parts, and the inputs cut in the same way."""
     if not isinstance(target, GlobalArray):
         return None
-    if any(map(_has_unknown_length, [target, *inputs])):
+    if _have_unknown_lengths([target, *inputs]):
         return _parts_of_unknown_length([target, *inputs])
     for x in inputs:  # This raises NumPy's error if an input does not fit.
         np.broadcast_to(probe(np.shape(x)[-target.ndim :], None), target.shape)
@@ -184,8 +207,8 @@ def _parts_to_write(target: Any, inputs: Sequence[Any], device: Device) -> list[
 def call(function: Callable[..., Any], name: str, args: Any, kwargs: Attrs) -> Any:
     """Call a NumPy function that has no op. Without a rule, `function` gets gathered arguments."""
     arrays = find((args, kwargs), (Tensor, GlobalArray))
-    _operands(arrays, {})
-    own = None if any(map(_has_unknown_length, arrays)) else RULES.get(f"numpy.{name}")
+    _operands(arrays)
+    own = None if _have_unknown_lengths(arrays) else RULES.get(f"numpy.{name}")
     if (result := try_rule(own, args, kwargs)) is not NotImplemented:
         return result
     gathered = substitute((args, kwargs), GlobalArray, lambda x: moving.gathered(x, name))

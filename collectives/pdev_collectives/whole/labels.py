@@ -44,9 +44,7 @@ class Outline(NamedTuple):
 def outline_of(x: Any) -> Outline:
     if isinstance(x, GlobalArray):
         layout, origin = x._layout, x._origin
-        length = layout.shape[layout.axis]
-        is_near = origin is not None and origin.is_near(length)
-        return Outline(layout.shape, x.dtype, layout, origin.centred(length) if is_near else None)
+        return Outline(layout.shape, x.dtype, layout, origin and origin.window.centred)
     if type(x) in SCALARS:
         return Outline((), type(x.value if type(x) is Scalar else x))
     return Outline(x.shape, x.dtype)
@@ -82,6 +80,7 @@ def _example(x: Outline) -> Any:
 
 
 def _checked(op: Op, outlines: tuple[Outline, ...], attrs: Attrs) -> Call:
+    moving.refuse_per_device(attrs)
     if op.rule is None:
         return Call(None, None)
     examples = list(map(_example, outlines))
@@ -150,10 +149,17 @@ def _lengths(kind: Kind, staying: Sequence[Outline]) -> tuple[int, ...] | None:
     return best.centred if is_elementwise and best.centred else best.layout.lengths
 
 
-def by_labels(op: Op, inputs: Sequence[Any], attrs: Attrs, call: Call, device: Device) -> Any:
+def by_labels(
+    op: Op,
+    inputs: Sequence[Any],
+    outlines: tuple[Outline, ...],
+    attrs: Attrs,
+    call: Call,
+    device: Device,
+) -> Any:
     if call.axes is None or call.results is None:
         return NotImplemented
-    kind, outlines = op.form.kind, tuple(map(outline_of, inputs))
+    kind = op.form.kind
     is_view = op.shares != "never" and len(inputs) == 1
     own = call.axes.inputs[0][inputs[0]._split] if is_view else WHOLE
     if own != WHOLE and call.axes.inputs[0].count(own) == call.axes.results[0].count(own) == 1:

@@ -26,7 +26,7 @@ from pdev_core.model.attributes import PerDevice
 from pdev_core.model.devices import Device
 from pdev_core.model.op import OPS, Attrs, Op
 
-_SLAB_BYTES = 16 << 20
+SLAB_BYTES = 16 << 20
 
 
 def checked_layout(shape: Shape, axis: Any, lengths: Any, device: Device) -> Layout:
@@ -101,7 +101,7 @@ def slabs(
         axis if multiple > 1 else max(range(len(shape)), key=lambda i: shape[i] // chunks[i] > 3)
     )
     row = math.prod(shape) // max(shape[along], 1) * source.dtype.itemsize
-    step = max(_SLAB_BYTES // max(row * chunks[along], 1), 1) * chunks[along]
+    step = max(SLAB_BYTES // max(row * chunks[along], 1), 1) * chunks[along]
     first, last = (start, stop) if along == axis else (0, shape[along])
     for low in range(first - first % step, last if math.prod(shape) else 0, step):
         index = [slice(start, stop) if i == axis else slice(None) for i in range(len(shape))]

@@ -6,10 +6,12 @@ views, through which a write goes back to the array.
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import weakref
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,10 +19,11 @@ import numpy as np
 from pdev_collectives.ops.movement import ALL_GATHER
 from pdev_collectives.ops.routing import RECUT
 from pdev_collectives.ops.rows import halo_of_parts
-from pdev_collectives.whole.views import live_view
+from pdev_collectives.whole.views import live_view, shape_of
 from pdev_core.base.arrays import Shape, as_array, split_lengths
 from pdev_core.base.errors import GatherWarning, PlacementError
 from pdev_core.base.sites import warn
+from pdev_core.base.trees import find
 from pdev_core.eager.aliasing.views import derive, snapshot
 from pdev_core.eager.aliasing.writes import overwrite
 from pdev_core.eager.global_array import GlobalArray, Layout, joined
@@ -30,6 +33,7 @@ from pdev_core.eager.tensor import Tensor, wrap
 from pdev_core.eager.transfer.upload import upload
 from pdev_core.model.attributes import PerDevice
 from pdev_core.model.devices import Device
+from pdev_core.model.op import Attrs
 from pdev_core.ops.composing import along
 from pdev_core.ops.indexing import ELLIPSIS_SLICE
 
@@ -50,6 +54,11 @@ def per_device_error() -> PlacementError:
         "a global array is one array, and a per-device tensor is one for each device, so they do "
         "not mix. Join the tensor's parts with pdev.from_local(t), or go down to x.local."
     )
+
+
+def refuse_per_device(attrs: Attrs) -> None:
+    if find(attrs, PerDevice):
+        raise per_device_error()
 
 
 def rows_of(local: Tensor, axis: int, starts: Sequence[int], stops: Sequence[int]) -> Tensor:
@@ -132,23 +141,57 @@ def split_along(x: GlobalArray, axis: int) -> GlobalArray:
 # Halos
 
 
-class Origin(NamedTuple):
-    """A slice is `base[pattern]`, with the rows from `start` on in place of the item at `place`."""
+@dataclass(frozen=True, eq=False)
+class Window:
+    """Some rows of an array of this `layout`: `pattern`, with `length` rows from `start` on in
+    place of the item at `place`. A loop meets the same object again, so it can be a cache's key."""
 
-    base: GlobalArray
+    layout: Layout
     pattern: tuple[Any, ...]
     place: int
     start: int
+    length: int
 
-    def is_near(self, length: int) -> bool:
-        """Whether the slice lacks only a few rows, as those of a stencil do."""
-        return self.base._layout.shape[self.base._split] - length <= 2 * WIDEST_HALO
+    @functools.cached_property
+    def centred(self) -> tuple[int, ...] | None:
+        """The lengths for all slices that are this long, so that `u[2:]` and `u[:-2]` agree.
 
-    def centred(self, length: int) -> tuple[int, ...]:
-        """The lengths for all slices that are this long, so that `u[2:]` and `u[:-2]` agree."""
-        layout = self.base._layout
-        shift = layout.shape[layout.axis] // 2 - length // 2
-        return lengths_between([min(max(bound - shift, 0), length) for bound in layout.bounds])
+        None unless the slice lacks only a few rows, as those of a stencil do.
+        """
+        total = self.layout.shape[self.layout.axis]
+        if total - self.length > 2 * WIDEST_HALO:
+            return None
+        shift = total // 2 - self.length // 2
+        return lengths_between([min(max(x - shift, 0), self.length) for x in self.layout.bounds])
+
+
+class Origin(NamedTuple):
+    """What a slice was cut from."""
+
+    base: GlobalArray
+    window: Window
+
+
+@functools.lru_cache(1024)
+def _all_rows(layout: Layout) -> Window:
+    pattern = (*along(layout.axis, slice(None)), ...)
+    return Window(layout, pattern, layout.axis, 0, layout.shape[layout.axis])
+
+
+@functools.lru_cache(4096)
+def _within_halo(window: Window, lengths: tuple[int, ...]) -> tuple[int, tuple[Any, ...]]:
+    """The width of a halo from which parts of these lengths can be sliced, and their pattern."""
+    bounds = window.layout.bounds
+    wanted = list(itertools.accumulate(lengths, initial=window.start))
+    rows = zip(itertools.pairwise(bounds), itertools.pairwise(wanted))
+    reach = max(
+        max(low - first, last - high) for (low, high), (first, last) in rows if first < last
+    )
+    # All slices of one length ask for the same width, so that they can share a halo.
+    width = max(reach, math.ceil((bounds[-1] - window.length) / 2))
+    starts = [max(first - low + width, 0) for first, low in zip(wanted, bounds[:-1])]
+    own = slice(PerDevice(starts), PerDevice(map(sum, zip(starts, lengths))))
+    return width, (*window.pattern[: window.place], own, *window.pattern[window.place + 1 :])
 
 
 HALO_VIEW = live_view("halo_view", halo_of_parts)
@@ -171,14 +214,8 @@ def _from_halo(x: GlobalArray, origin: Origin, layout: Layout) -> Tensor | None:
     The base of `origin` is the array that `x` is a slice of, as in a stencil, or `x` itself, as on
     a staggered grid. What reads the slice can be fused with the halo, and then needs no copy.
     """
-    base, pattern, place, start = origin
-    bounds, wanted = base._layout.bounds, [start + bound for bound in layout.bounds]
-    rows = zip(itertools.pairwise(bounds), itertools.pairwise(wanted))
-    reach = max(
-        max(low - first, last - high) for (low, high), (first, last) in rows if first < last
-    )
-    # All slices of one length ask for the same width, so that they can share a halo.
-    width = max(reach, math.ceil((bounds[-1] - layout.bounds[-1]) / 2))
+    base, window = origin
+    width, pattern = _within_halo(window, layout.lengths)
     if width > WIDEST_HALO or base.dtype.kind not in "biufc":
         return None
     if base is not x:
@@ -187,10 +224,7 @@ def _from_halo(x: GlobalArray, origin: Origin, layout: Layout) -> Tensor | None:
         padded = halo_of_parts(x._local, width, layout.axis, "constant")
     else:
         return None
-    starts = [max(first - low + width, 0) for first, low in zip(wanted, bounds[:-1])]
-    rows_now = slice(PerDevice(starts), PerDevice(map(sum, zip(starts, layout.lengths))))
-    index = (*pattern[:place], rows_now, *pattern[place + 1 :])
-    part: Tensor = apply(ELLIPSIS_SLICE, padded, pattern=index)
+    part: Tensor = apply(ELLIPSIS_SLICE, padded, pattern=pattern)
     return part
 
 
@@ -221,8 +255,7 @@ def part_of(x: Any, layout: Layout, device: Device) -> Tensor:
         if own.axis == axis and any(lengths):
             if x._origin is not None and (part := _from_halo(x, x._origin, layout)) is not None:
                 return part
-            itself = Origin(x, (*along(axis, slice(None)), ...), axis, 0)
-            if (part := _from_halo(x, itself, layout)) is not None:
+            if (part := _from_halo(x, Origin(x, _all_rows(own)), layout)) is not None:
                 return part
         return _recut(x._local, old=own[1:], new=(axis, lengths), flip=False)
     if isinstance(x, Tensor):
@@ -237,7 +270,7 @@ def part_of(x: Any, layout: Layout, device: Device) -> Tensor:
 
 def broadcast_part(x: Any, layout: Layout, device: Device) -> Any:
     """An operand for the parts of a result that `x` is broadcast to."""
-    shape = np.shape(x)
+    shape = shape_of(x)
     axis = layout.axis - len(layout.shape) + len(shape)
     if axis < 0 or shape[axis] != layout.shape[layout.axis]:
         return whole(x)

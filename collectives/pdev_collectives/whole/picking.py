@@ -14,18 +14,26 @@ from pdev_collectives.ops.routing import PUT_ROWS, TAKE_ROWS
 from pdev_collectives.whole import moving
 from pdev_collectives.whole.making import along_axis, counting
 from pdev_collectives.whole.table import rule
-from pdev_collectives.whole.views import live_view
+from pdev_collectives.whole.views import live_view, shape_of
 from pdev_core.base.arrays import Shape
 from pdev_core.eager.aliasing.views import derive, snapshot
 from pdev_core.eager.aliasing.writes import overwrite, write
 from pdev_core.eager.conversion import asarray
-from pdev_core.eager.global_array import ON_DEVICES, GlobalArray, Layout, joined
+from pdev_core.eager.global_array import (
+    ON_DEVICES,
+    GlobalArray,
+    Layout,
+    joined,
+    lengths_of_cuts,
+    local_of,
+)
 from pdev_core.eager.moves import per_device
 from pdev_core.eager.placement import apply, choose_device
-from pdev_core.eager.recording import read
+from pdev_core.eager.recording import active_trace, read
 from pdev_core.eager.tensor import Tensor
 from pdev_core.model.attributes import PerDevice
-from pdev_core.model.devices import Device
+from pdev_core.model.devices import HOST, Device
+from pdev_core.model.values import spec_of
 from pdev_core.ops.composing import along, operand
 from pdev_core.ops.creation import full
 from pdev_core.ops.indexing import ARRAY, SET, TAKE, Pattern, at_op
@@ -42,11 +50,11 @@ def spelled_out(pattern: Pattern, rank: int, widths: Sequence[int] = ()) -> list
 
 
 def is_basic(pattern: Pattern) -> bool:
-    return not any(item == ARRAY or isinstance(item, (bool, np.bool_)) for item in pattern)
+    return ARRAY not in pattern and {bool, np.bool_}.isdisjoint(map(type, pattern))
 
 
 def without_leading_ones(value: Any, rank: int) -> Any:
-    extra = np.ndim(value) - rank
+    extra = len(shape_of(value)) - rank
     return value[(0,) * extra + (...,)] if extra > 0 else value
 
 
@@ -75,8 +83,15 @@ def _picks(x: Any, arrays: Sequence[Any], pattern: Pattern) -> Picks | None:
         return None
     places = [i for i, item in enumerate(pattern) if type(item) in (int, str)]
     widths = [array.ndim for array in arrays if _is_mask(array)]
+    are_adjacent, items = places[-1] - places[0] < len(places), spelled_out(pattern, x.ndim, widths)
+    if are_adjacent and len(arrays) == len(widths) == 1 and len(places) > 1:
+        # With a mask next to it, an integer gives the same whether it counts as an array or not.
+        at = items.index(ARRAY)
+        view = x[(*items[:at], *[slice(None)] * widths[0], *items[at + 1 :])]
+        if isinstance(view, GlobalArray):
+            return _picks(view, arrays, along(sum(type(i) is not int for i in items[:at]), ARRAY))
     rest, basic, axes, given = iter(arrays), list[Any](), list[int](), []
-    for item in spelled_out(pattern, x.ndim, widths):
+    for item in items:
         if type(item) in (int, str):
             given.append(item if type(item) is int else next(rest))
             width = np.ndim(given[-1]) if _is_mask(given[-1]) else 1
@@ -85,7 +100,7 @@ def _picks(x: Any, arrays: Sequence[Any], pattern: Pattern) -> Picks | None:
         else:
             basic.append(item)
     view = x if all(item == slice(None) for item in basic) else x[tuple(basic)]
-    return Picks(view, axes, given, axes[0] if places[-1] - places[0] < len(places) else 0)
+    return Picks(view, axes, given, axes[0] if are_adjacent else 0)
 
 
 # Masks
@@ -108,7 +123,7 @@ def _mask_layout(picks: Picks) -> Layout | None:
 
 def _cut_key(mask: Any, layout: Layout) -> Any:
     """A value for `GlobalArray._cut`. Masks with equal keys pick as many rows on each device."""
-    return (read(mask.local if isinstance(mask, GlobalArray) else mask).id, layout.lengths)
+    return (read(local_of(mask)).id, layout.lengths) if isinstance(mask, ON_DEVICES) else object()
 
 
 def _mask_part(mask: Any, layout: Layout, device: Device) -> Tensor:
@@ -122,8 +137,22 @@ def _read_masked(picks: Picks) -> Any:
         local = apply(TAKE, view._local, moving.whole(mask), pattern=pattern)
         return joined(local, view._split - (view._split > first) * (mask.ndim - 1))
     parts = moving.part_of(view, layout, device), _mask_part(mask, layout, device)
-    cut = _cut_key(mask, layout) if isinstance(mask, ON_DEVICES) else object()
-    return joined(apply(TAKE, *parts, pattern=pattern), first, cut=cut)
+    local = apply(TAKE, *parts, pattern=pattern)
+    if counts := _known_counts(mask, layout):
+        shape = (*view.shape[:first], sum(counts), *view.shape[first + mask.ndim :])
+        shapes = tuple(Layout(shape, first, counts).shapes)
+        local._value.spec = spec_of(device._group, False, view.dtype, shapes)
+    return joined(local, first, cut=_cut_key(mask, layout))
+
+
+def _known_counts(mask: Any, layout: Layout) -> tuple[int, ...] | None:
+    """How many elements a mask picks on each device, if that can be told without waiting."""
+    if active_trace() is not None:
+        return None
+    if not isinstance(mask, ON_DEVICES):
+        return tuple(int(np.count_nonzero(x)) for x in np.split(mask, layout.bounds[1:-1]))
+    # A mask on the host may change under the same id, in memory that DLPack shares.
+    return None if mask.device is HOST else lengths_of_cuts.get(_cut_key(mask, layout))
 
 
 def _write_masked(picks: Picks, value: Any) -> Any:
@@ -143,11 +172,11 @@ def _write_masked(picks: Picks, value: Any) -> Any:
     layout = _mask_layout(picks)
     assert layout is not None
     chosen = _mask_part(mask, layout, view.device)
-    is_alike = isinstance(value, GlobalArray) and isinstance(mask, ON_DEVICES)
-    if is_alike and (value._cut, value._split) == (_cut_key(mask, layout), own):
+    key = _cut_key(mask, layout)
+    if isinstance(value, GlobalArray) and (value._cut, value._split) == (key, own):
         part = value._local
     else:
-        counts = tuple(shape[0] for shape in chosen[chosen].shapes)
+        counts = _known_counts(mask, layout) or joined(chosen[chosen], 0, cut=key).lengths
         if None in counts or value.shape[own] is None:
             return NotImplemented
         if sum(counts) != value.shape[own]:

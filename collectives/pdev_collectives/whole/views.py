@@ -15,10 +15,11 @@ from numpy.lib.stride_tricks import as_strided
 
 from pdev_collectives.whole.table import rule
 from pdev_core.base.arrays import Shape
-from pdev_core.eager.global_array import GlobalArray, Memory
+from pdev_core.eager.global_array import ON_DEVICES, GlobalArray, Memory
 from pdev_core.eager.tensor import Tensor
 from pdev_core.model.op import MACRO, Op
 from pdev_core.model.program import MACROS
+from pdev_core.model.scalars import SCALARS
 from pdev_core.ops.composing import through
 
 
@@ -34,6 +35,11 @@ def live_view(name: str, forward: Callable[..., Tensor], write_back: Any = None)
         write_back=write_back,
     )
     return MACROS[name]
+
+
+def shape_of(x: Any) -> Shape:
+    """`np.shape`, without the cost of NumPy's dispatch."""
+    return x.shape if isinstance(x, ON_DEVICES) else () if type(x) in SCALARS else np.shape(x)
 
 
 # What NumPy would know of an array's memory

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from types import FrameType
+from types import FrameType, ModuleType
 from typing import Any
 
 from pdev_core.base import filters
@@ -35,6 +35,16 @@ def package_of(frame: FrameType) -> str:
 def is_library(frame: FrameType) -> bool:
     """Whether a frame runs our code, or the NumPy code that dispatches to it."""
     return package_of(frame) in _PACKAGES
+
+
+def knows_the_library(frame: FrameType) -> bool:
+    """Whether a frame's module is ours, or has imported the package or one of its classes."""
+    for x in list(frame.f_globals.values()):
+        if type(x) is ModuleType and x.__name__ == "parallel_device":
+            return True
+        if type(x) is type and str(x.__module__).partition(".")[0] in OWN_PACKAGES:
+            return True
+    return package_of(frame) in OWN_PACKAGES
 
 
 def user_site(skip: int = 1) -> Site:

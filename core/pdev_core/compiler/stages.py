@@ -141,7 +141,8 @@ class _OnWorkers:
                 drop_views(tensor)
             slot = "_current" if tensor._fixed_kind else "_value"
             is_shared, value = not is_only_holder(tensor, slot), getattr(tensor, slot)
-            if is_shared or value.mirrors or value.spec is not spec:
+            # What a mask picks is remembered by its id, so a changed mask needs another.
+            if is_shared or value.mirrors or value.spec is not spec or spec.dtype.kind == "b":
                 value = tensor._value = fork(value, spec)
             held.append(value.id)
         inputs = [names[id].id for id in self._values]

@@ -10,6 +10,7 @@ import dataclasses
 import functools
 import itertools
 import math
+import sys
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, cast
@@ -19,8 +20,9 @@ import numpy as np
 from pdev_core.base import trees
 from pdev_core.base.arrays import Array, DType, Shape, stand_in
 from pdev_core.base.errors import TraceError
+from pdev_core.base.sites import knows_the_library
 from pdev_core.eager.methods import ArrayMethods, VariableMethods
-from pdev_core.eager.recording import active_logs
+from pdev_core.eager.recording import active_logs, recording
 from pdev_core.eager.tensor import Tensor
 from pdev_core.eager.transfer.download import fetch
 from pdev_core.model.devices import Device
@@ -58,6 +60,18 @@ def layout_of(shapes: tuple[Any, ...], axis: int) -> Layout:
     return Layout((*shapes[0][:axis], total, *shapes[0][axis + 1 :]), axis, lengths)
 
 
+class Facts(NamedTuple):
+    """What never changes about a global array, and is known without reading its parts."""
+
+    layout: Layout
+    dtype: DType
+    device: Device
+
+
+# The lengths that have been found for a `_cut`, so that a mask's second use need not wait for them.
+lengths_of_cuts: dict[Hashable, tuple[int, ...]] = {}
+
+
 class Memory(NamedTuple):
     """Where NumPy would have a view's elements, counted in elements of its base.
 
@@ -85,9 +99,20 @@ class GlobalRules:
 class GlobalArray(ArrayMethods):
     """One array, cut along one axis over the devices. Everything gives NumPy's result for it."""
 
-    __slots__ = ("__weakref__", "_cut", "_halos", "_kept", "_local", "_memory", "_origin", "_split")
+    __slots__ = (
+        "__weakref__",
+        "_cut",
+        "_facts",
+        "_halos",
+        "_kept",
+        "_local",
+        "_memory",
+        "_origin",
+        "_split",
+    )
     _local: Tensor
     _split: int
+    _facts: Facts | None  # They are noted when first asked for, unless a trace gives them.
     _memory: Memory | None  # None for an array of its own in C order.
     _origin: Any  # For a slice, what it was cut from, so that it can be cut anew from a halo.
     _halos: weakref.WeakValueDictionary[Any, Tensor] | None
@@ -114,7 +139,7 @@ class GlobalArray(ArrayMethods):
 
     @property
     def device(self) -> Any:
-        return self._local.device
+        return self._facts.device if self._facts else self._local.device
 
     @property
     def local(self) -> Tensor:
@@ -136,7 +161,18 @@ class GlobalArray(ArrayMethods):
 
     @property
     def _layout(self) -> Layout:
-        return layout_of(self._local.shapes, self._split)
+        return (self._facts or self._find_facts()).layout
+
+    def _find_facts(self) -> Facts:
+        local = self._local
+        facts = Facts(layout_of(local.shapes, self._split), local.dtype, local.device)
+        if recording.get() is None:
+            self._facts = facts
+            if self._cut is not None:
+                if len(lengths_of_cuts) > 1024:
+                    lengths_of_cuts.clear()
+                lengths_of_cuts[self._cut] = facts.layout.lengths
+        return facts
 
     @property
     def _value(self) -> Value:
@@ -154,7 +190,7 @@ class GlobalArray(ArrayMethods):
 
     @property
     def dtype(self) -> DType:
-        return self._local.dtype
+        return self._facts.dtype if self._facts else self._local.dtype
 
     @property
     def shape(self) -> tuple[Any, ...]:
@@ -201,6 +237,14 @@ class GlobalArray(ArrayMethods):
         array = self.numpy()
         for log in active_logs() if array.dtype.kind in "fc" else ():
             log.note_conversion(self._value)
+        return array
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        """Code that was written for NumPy alone may mean to write to this array, as SciPy does to
+        an `output`. That write would be lost, so such code gets a copy that refuses writes."""
+        array = super().__array__(dtype, copy)
+        if copy is None and array.dtype == self.dtype:
+            array.flags.writeable = knows_the_library(sys._getframe(1))
         return array
 
     def _as_number(self, convert: Callable[[Any], Any]) -> Any:
@@ -271,7 +315,7 @@ def joined(
     """The array that a per-device tensor's parts make along an axis. Nothing is checked."""
     x = object.__new__(GlobalVariable if getattr(local, "_fixed_kind", 0) else GlobalArray)
     x._local, x._split, x._memory, x._cut = local, axis, memory, cut
-    x._origin = x._halos = None
+    x._facts = x._origin = x._halos = None
     return x
 
 

@@ -168,13 +168,6 @@ class ArrayMethods:
     def __deepcopy__(self, memo: Any) -> Self:
         return self.__copy__()
 
-    @property
-    def _data(self) -> None:
-        """`numpy.ma` does not dispatch. It looks here before it would read a tensor to the host."""
-        raise TypeError(
-            "tensors do not mix with masked arrays. Use a.filled(value), or np.where with a mask."
-        )
-
     def __dlpack_device__(self, /) -> tuple[int, int]:
         return 1, 0  # DLPack's device type for a CPU, and its number.
 

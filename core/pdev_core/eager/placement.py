@@ -46,8 +46,9 @@ def apply(op: Op, /, *inputs: Any, **attrs: Any) -> Any:
     active = _recording()
     if device is None or not (settled and device._settles_placement) or (active and active.trace):
         inputs = tuple(map(as_operand, inputs))
-        if any(isinstance(x, GlobalArray) for x in inputs):
-            return GlobalArray._rules.apply(op, inputs, attrs)
+        for x in inputs:
+            if isinstance(x, GlobalArray):
+                return x._rules.apply(op, inputs, attrs)
         device = choose_device(inputs)
         operands = [bring(x, device) for x in inputs]
     result = execute(op, device, operands, attrs)
@@ -73,7 +74,9 @@ def as_operand(x: Any) -> Any:
 
 
 def choose_device(inputs: Sequence[Any]) -> Device:
-    devices = [x._value.device for x in inputs if isinstance(x, ON_DEVICES)]
+    devices = [x.device for x in inputs if isinstance(x, ON_DEVICES)]
+    if len(set(map(id, devices))) == 1 and devices[0]._settles_placement:
+        return devices[0]
     for device in devices:
         device._check_open()
     parallel = [device for device in devices if device._group.parallel]

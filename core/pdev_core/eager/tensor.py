@@ -156,6 +156,15 @@ class Tensor(ArrayMethods):
     def _converted(self) -> Array:
         return self._api.converted(self._value)
 
+    @property
+    def _data(self) -> Array:
+        """`numpy.ma` does not dispatch. It looks here before it would read a tensor to the host."""
+        if self.replicated and self._is_scalar():
+            return self._converted()
+        raise TypeError(
+            "tensors do not mix with masked arrays. Use a.filled(value), or np.where with a mask."
+        )
+
     def __bool__(self) -> bool:
         return bool(self.numpy())
 

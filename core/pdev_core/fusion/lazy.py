@@ -182,7 +182,7 @@ class Lazy(NDArrayOperatorsMixin):
     def __setitem__(self, index: Any, value: Any) -> None:
         view, old = self[index], self.memory.node
         value = converted(value, self.dtype)
-        if 4 * view.size < old.size or any(abs(place.step) > 1 for place in view.places):
+        if 3 * view.size < 2 * old.size or any(abs(place.step) > 1 for place in view.places):
             raise UnfusibleError("NumPy writes a small part in place sooner")
         if math.prod(view.shape[along] for _, step, along in view.places if step) != view.size:
             raise UnfusibleError("the target is a broadcast")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Iterator
 from typing import Any
@@ -29,13 +30,39 @@ from pdev_core.ops.indexing import (
     at_op,
 )
 
+_BOUNDS = frozenset([int, type(None)])
+
+
+@functools.lru_cache(4096)
+def _pattern_of(key: tuple[Any, ...]) -> Pattern:
+    return tuple(slice(*x) if type(x) is tuple else x for x in key)
+
+
+def _plain_pattern(items: tuple[Any, ...]) -> Pattern | None:
+    """The usual index has only constants. Equal ones give one object, which is pickled once."""
+    key = []
+    for item in items:
+        if type(item) is slice:
+            item = item.start, item.stop, item.step
+            if not _BOUNDS.issuperset(map(type, item)):
+                return None
+        elif type(item) is np.int64:
+            item = int(item)
+        elif type(item) not in _BOUNDS and item is not Ellipsis:
+            return None
+        key.append(item)
+    return _pattern_of(tuple(key))
+
 
 def _parse(index: Any) -> tuple[Pattern, list[Any], bool]:
     """An index's pattern and arrays, and whether it is basic."""
+    items = index if isinstance(index, tuple) else (index,)
+    if (plain := _plain_pattern(items)) is not None:
+        return plain, [], True
     pattern: list[Any] = []
     arrays: list[Any] = []
     basic = True
-    for item in index if isinstance(index, tuple) else (index,):
+    for item in items:
         if type(item) is slice:
             static = with_static_sizes({"start": item.start, "stop": item.stop, "step": item.step})
             if static is None:
@@ -80,7 +107,7 @@ def get_item(tensor: Tensor, index: Any) -> Any:
     pattern, arrays, basic = _parse(index)
     if not basic:
         return apply(TAKE, tensor, *arrays, pattern=pattern)
-    op = ELLIPSIS_SLICE if any(item is Ellipsis for item in pattern) else SLICE
+    op = ELLIPSIS_SLICE if Ellipsis in pattern else SLICE
     return derive(op, tensor, *arrays, pattern=pattern)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import operator
+import pickle
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,6 +22,19 @@ from pdev_core.model.op import WRITE, Attrs, Op, Shortcut, Store, define
 
 Pattern = tuple[Any, ...]
 ARRAY, INTEGER = "array", "integer"  # in a pattern: the next input, as it is or as a plain integer
+
+
+_pickles: dict[int, tuple[Pattern, bytes]] = {}  # Each holds its pattern, so the id stays unique.
+
+
+def pickled_pattern(attrs: Attrs) -> bytes:
+    """Pickling slices takes as long as a whole op, and a loop uses the same patterns again."""
+    pattern = attrs["pattern"]
+    if (known := _pickles.get(id(pattern))) is None:
+        if len(_pickles) > 4096:
+            _pickles.clear()
+        known = _pickles[id(pattern)] = pattern, pickle.dumps(attrs)
+    return known[1]
 
 
 def _filled(pattern: Pattern, arrays: Sequence[Any]) -> tuple[Any, ...]:
@@ -191,6 +205,7 @@ _slicing = functools.partial(
     shares="always",
     c_order="as inputs",
     shortcut=_slice_shortcut,
+    pickle_attrs=pickled_pattern,
 )
 TAKE = _indexing("getitem", form=forms.OPAQUE, c_order="unsure")
 SLICE = _slicing("slice")
@@ -204,6 +219,7 @@ SET = define(
     gradient=(_target_gradient, _value_gradient),
     role=WRITE,
     store=_set_store,
+    pickle_attrs=pickled_pattern,
 )
 SCATTER = define(
     "scatter_add",

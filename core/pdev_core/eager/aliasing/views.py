@@ -19,7 +19,7 @@ from pdev_core.eager.recording import Recording, active_trace, read, recorded_by
 from pdev_core.eager.tensor import Tensor, wrap
 from pdev_core.model.attributes import frozen_attrs
 from pdev_core.model.op import MACRO, Attrs, Op
-from pdev_core.model.values import HostValue, Traced, Value, frozen
+from pdev_core.model.values import HostValue, Traced, Value, frozen, ids
 from pdev_core.runtime.caller.controller import controller
 from pdev_core.runtime.caller.pool import pool
 from pdev_core.runtime.protocol import REQUEST, plain_code
@@ -180,6 +180,24 @@ def derive(op: Op, parent: Any, /, *inputs: Any, **attrs: Any) -> Any:
     return view
 
 
+def derive_later(op: Op, parent: Tensor, /, **attrs: Any) -> Any:
+    """`derive`, for a call that is sure to give a view. Nothing runs unless the view is read.
+
+    It starts in the state in which a write to its parent would leave it.
+    """
+    if recording.get() is not None or (type(parent) is View and parent._depth >= _CHAIN // 2):
+        return derive(op, parent, **attrs)
+    return _new_view(parent, Derivation(op, (), attrs), next(ids))
+
+
+def _new_view(parent: Tensor, derivation: Derivation, first_id: int) -> View:
+    view = object.__new__(View)
+    view._parent, view._derivation, view._first_id = parent, derivation, first_id
+    view._views = view._cached = view._seen_by = None
+    view._undecided, view._depth = 0, parent._depth + 1 if type(parent) is View else 1
+    return view
+
+
 def as_inputs(operands: Sequence[Any]) -> list[Any]:
     return [wrap(x) if isinstance(x, Value) else x for x in operands]
 
@@ -201,10 +219,7 @@ def _derive(op: Op, parent: Tensor, inputs: Sequence[Any], attrs: Attrs) -> Any:
         return wrap(frozen(value))
     # An index is frozen as it is parsed, and walking it again would slow every slice by a fifth.
     kept = attrs if "pattern" in attrs else frozen_attrs(attrs)
-    view = object.__new__(View)
-    view._views, view._parent, view._derivation = None, parent, Derivation(op, operands, kept)
-    view._undecided, view._first_id = 0, value.id
-    view._depth = parent._depth + 1 if type(parent) is View else 1
+    view = _new_view(parent, Derivation(op, operands, kept), value.id)
     if op.shares == "maybe" or (not known and op.scalar):
         view._undecided = 1 + _undecided_above(parent)
     view._attach(value)

@@ -22,7 +22,7 @@ from pdev_core.eager.aliasing.views import (
     snapshot,
     write_lock,
 )
-from pdev_core.eager.dispatch import execute, fork, host_arrays, host_value
+from pdev_core.eager.dispatch import execute, find_step, fork, host_arrays, host_value
 from pdev_core.eager.global_array import GlobalArray
 from pdev_core.eager.placement import as_operand, bring
 from pdev_core.eager.recording import Tape, active_logs, active_trace, need_data, read, recording
@@ -101,8 +101,8 @@ def _write_through_macro(op: Op, target: Tensor, inputs: Sequence[Any], attrs: A
 
 
 def _write(op: Op, target: Tensor, inputs: Sequence[Any], attrs: Attrs) -> None:
-    root, path = path_to(target)
-    if _is_read_only(path):
+    root, path = path_to(target) if type(target) is View else (target, [])
+    if path and _is_read_only(path):
         raise ValueError("assignment destination is read-only; write to a copy of it")
     if path and any(step.op.role == MACRO for step in path):
         return _write_through_macro(op, target, inputs, attrs)
@@ -114,8 +114,7 @@ def _write(op: Op, target: Tensor, inputs: Sequence[Any], attrs: Attrs) -> None:
     operands = [bring(_apart_from(root, x), device) for x in inputs]
     trace = active_trace()
     if path:
-        check = infer if trace is None else trace.infer
-        check(op, device._group, [target._value, *operands], attrs)  # to raise at the user's line
+        _check_write(op, [target._value, *operands], attrs)
         steps = [(step.op, len(step.operands), step.attrs) for step in path]
         operands = [*(operand for step in path for operand in step.operands), *operands]
         op, attrs = primitives.write_through_view, {"path": steps, "op": op, "attrs": attrs}
@@ -126,6 +125,15 @@ def _write(op: Op, target: Tensor, inputs: Sequence[Any], attrs: Attrs) -> None:
     for log, value in cut_off:
         fix = "Watch a copy of the view, or watch its base."
         log.forbid("a write to the base of a watched read-only view", [value], [read(root)], fix)
+
+
+def _check_write(op: Op, operands: Operands, attrs: Attrs) -> None:
+    """Raise at the user's line what a write to a view would raise on the devices."""
+    trace, device = active_trace(), operands[0].device
+    if trace is not None or device is HOST:
+        (infer if trace is None else trace.infer)(op, device._group, operands, attrs)
+    else:
+        find_step(op, device, operands, attrs)  # This remembers what it has checked.
 
 
 def _is_read_only(path: Sequence[Derivation]) -> bool:

@@ -20,10 +20,10 @@ from pdev_core.runtime.counts import counts
 from pdev_core.runtime.protocol import FREE, Code, Packed
 from pdev_core.runtime.worker import here, observing
 from pdev_core.runtime.worker.deferring import run_deferring
-from pdev_core.runtime.worker.lookahead import facts_of, first_stretch, take_frees
+from pdev_core.runtime.worker.lookahead import Waiting, facts_of, first_stretch
 from pdev_core.runtime.worker.member import Member
 
-_LOOKAHEAD = 4 * LONGEST_STRETCH  # In commands, of which about half are frees.
+_LOOKAHEAD = 4 * LONGEST_STRETCH  # In commands other than frees.
 _REPEAT_WEIGHT = 8  # What has come twice is likely in a loop.
 
 
@@ -67,9 +67,12 @@ class _Run:
 
 class Backlog:
     def __init__(self) -> None:
-        self.commands: list[Packed] = []
+        self._waiting = Waiting()
         self._member: Any = None
         self._work = 0  # The elements of the ops that have come since it was last empty.
+
+    def __bool__(self) -> bool:
+        return bool(self._waiting.entries)
 
     @property
     def patience(self) -> int:
@@ -84,27 +87,26 @@ class Backlog:
             self.run()
         self._member = member
         facts = list(map(facts_of, commands))
-        self._work = (self._work if self.commands else 0) + sum(x.size or 0 for x in facts)
-        self.commands += commands
+        self._work = (self._work if self else 0) + sum(x.size or 0 for x in facts)
+        self._waiting.extend(commands)
         if not all(x.has_plain_operands for x in facts):
             self.run()
-        while len(self.commands) > 2 * _LOOKAHEAD:
+        while len(self._waiting.entries) > _LOOKAHEAD:
             self._run_first(False)
 
     def run(self, may_wait: bool = False) -> None:
         """With `may_wait` a last stretch stays, since later commands may join it."""
-        while self.commands and self._run_first(may_wait):
+        while self and self._run_first(may_wait):
             pass
 
     def _run_first(self, may_wait: bool) -> bool:
         member = here.member = self._member
-        found = first_stretch(self.commands, member.values.deferred)
+        found = first_stretch(self._waiting.entries, member.values.deferred)
+        self._waiting.drop(found.stop)
         _execute(member, found.before)
         if found.stop is None and may_wait:
-            self.commands = found.stretch
+            self._waiting.extend(found.stretch)
             return False
-        later = self.commands[found.stop :] if found.stop is not None else []
-        self.commands = take_frees(found.stretch, later[:_LOOKAHEAD]) + later[_LOOKAHEAD:]
         if found.stretch:
             run_deferring(member.values, found.stretch, functools.partial(_run_stretch, member))
         return True

@@ -42,15 +42,48 @@ def reads_of(command: Packed) -> list[int]:
 class Found(NamedTuple):
     before: list[Packed]  # These need nothing of the stretch, and so run first.
     stretch: list[Packed]
-    stop: int | None  # Where the rest starts, or None if later commands may still join.
+    stop: int | None  # How many entries it took, or None if later commands may still join.
 
 
-def first_stretch(commands: Sequence[Packed], deferred: Collection[int]) -> Found:
+class Waiting:
+    """Commands in their order, except that a free comes right after the last use of its value.
+
+    So a stretch ends with the frees of its temporaries, however long Python held their names.
+    """
+
+    def __init__(self) -> None:
+        self.entries: list[list[Packed]] = []  # Each is a command, and those frees.
+        self._last_uses: dict[Any, list[Packed]] = {}
+
+    def extend(self, commands: Iterable[Packed]) -> None:
+        for command in commands:
+            _, code, out, operands, _ = command
+            if code == FREE and (entry := self._last_uses.pop(out, None)):
+                entry.append(command)
+                continue
+            self.entries.append(entry := [command])
+            if not facts_of(command).has_plain_operands:  # It may use any value.
+                self._last_uses.clear()
+            elif code != FREE:
+                for x in (*operands, *(out if type(out) is tuple else [out])):
+                    if type(x) is int:
+                        self._last_uses[x] = entry
+
+    def drop(self, count: int | None) -> None:
+        """Forget the first entries, or with None all of them."""
+        for entry in self.entries[:count]:
+            entry.clear()
+        del self.entries[:count]
+        if not self.entries:
+            self._last_uses.clear()
+
+
+def first_stretch(entries: Sequence[list[Packed]], deferred: Collection[int]) -> Found:
     before: list[Packed] = []
     stretch: list[Packed] = []
     made, touched = set[Any](), set[Any]()
     count, work = 0, 0
-    for place, command in enumerate(commands):
+    for place, command in ((i, x) for i, entry in enumerate(entries) for x in entry):
         _, code, out, _, _ = command
         if code == FREE:
             (stretch if out in touched else before).append(command)
@@ -72,18 +105,3 @@ def first_stretch(commands: Sequence[Packed], deferred: Collection[int]) -> Foun
         else:
             before.append(command)
     return Found(before, stretch, None)
-
-
-def take_frees(stretch: list[Packed], later: Iterable[Packed]) -> list[Packed]:
-    """Move to the stretch the frees of its values that nothing reads first. Returns the rest."""
-    unread = {x for command in stretch for x in (command[2], *reads_of(command))}
-    rest = []
-    for command in later:
-        if command[1] == FREE and command[2] in unread:
-            stretch.append(command)
-            continue
-        if unread:
-            is_plain = facts_of(command).has_plain_operands
-            unread = unread.difference(reads_of(command)) if is_plain else set()
-        rest.append(command)
-    return rest

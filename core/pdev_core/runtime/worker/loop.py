@@ -80,9 +80,8 @@ class Loop:
         reserve.refill()
         self.send(("ready",))
         while True:
-            backlog = self._backlog
-            if backlog and backlog.commands and not self._poller.poll(backlog.patience):
-                backlog.run()
+            if self._backlog and not self._poller.poll(self._backlog.patience):
+                self._backlog.run()
             self._wait()
             for message in reserve.spending(self._channel.receive):
                 if message:
@@ -93,7 +92,7 @@ class Loop:
 
     def _execute(self, number: int, commands: list[Packed]) -> None:
         member = here.members.get(number) or self._add_member(number)
-        is_waiting = self._backlog and self._backlog.commands
+        is_waiting = bool(self._backlog)
         if is_waiting and commands[0][1] == MARK:
             self._backlog.run(may_wait=True)
         elif is_waiting or member.values.deferred or observing.observer is not None:
@@ -104,7 +103,8 @@ class Loop:
         return None
 
     def _defer(self, member: Member, commands: Sequence[Packed]) -> None:
-        self._backlog = self._backlog or reserve.importing(_new_backlog)
+        if self._backlog is None:
+            self._backlog = reserve.importing(_new_backlog)
         self._backlog.add(member, commands)
 
     def _forget_caller(self) -> None:
