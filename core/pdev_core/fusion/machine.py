@@ -20,7 +20,7 @@ def is_loaded() -> bool:
 
 @functools.cache
 def _llvm() -> tuple[Any, str, str]:
-    import llvmlite.binding as llvm  # It takes 40 MB, which an idle worker must not.
+    import llvmlite.binding as llvm  # It takes 70 MB, which an idle worker must not.
 
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()

@@ -258,9 +258,9 @@ class Stretch:
 
     def run(self, run: Run) -> None:
         global _work_so_far
-        _work_so_far += self._weight * self._work
+        is_due = _work_so_far + self._weight * self._work >= LOADING_WORK or machine.is_loaded()
+        _work_so_far += self._work
         start, count = 0, len(self._actions)
-        is_due = _work_so_far >= LOADING_WORK or machine.is_loaded()
         while start < count:
             part = self._part(start, run) if is_due else None
             positions: Sequence[int] = range(start, count) if part is None else part.positions
