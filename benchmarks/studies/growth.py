@@ -18,7 +18,7 @@ from benchmarks.case import Case
 from benchmarks.implementations.with_ours import device, eager_mlp, traced_mlp
 from benchmarks.report import Line, figure, judged
 from benchmarks.rows import ROWS_BY_NAME, SMALL_MLP
-from benchmarks.studies import Study, jobs
+from benchmarks.studies import Study, jobs, simulations
 from benchmarks.studies.processes import everyone, resident, shared_segments, total_memory
 from benchmarks.team import Failure, Team
 from benchmarks.trial import compare
@@ -162,6 +162,8 @@ def crossover() -> list[Line]:
 STUDIES = [
     Study("devices", ("devices", *map(str, COUNTS), "16 over 2", "at most"), more_devices),
     _tenfold_study("mebibytes", jobs.large_tensor, 64, rounds=5),
+    _tenfold_study("global-rows", jobs.global_rows, 2_000),
+    _tenfold_study("global-steps", jobs.global_steps, 500),
     _tenfold_study("ops-eager", jobs.eager_ops, 10_000),
     _tenfold_study("ops-taped", jobs.taped_ops, 10_000, rounds=2),
     _tenfold_study("ops-traced", jobs.traced_ops, 1_000),
@@ -170,6 +172,7 @@ STUDIES = [
     _tenfold_study("live-results", jobs.live_results, 10_000),
     _tenfold_study("live-uploads", jobs.live_uploads, 2_000),
     Study("crossover", ("tanh(x) * x + 1, us", "NumPy", "eager", "traced"), crossover),
+    Study("simulations", ("over NumPy, by side", *map(str, simulations.SIDES)), simulations.ratios),
     _loop_study("traced", traced_mlp),
     _loop_study("eager", eager_mlp),
 ]

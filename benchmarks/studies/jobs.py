@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 import parallel_device as pdev
-from benchmarks import workloads
+from benchmarks import programs, workloads
 from benchmarks.implementations.with_ours import device, eager_mlp
 from benchmarks.rows import SMALL_MLP
+from benchmarks.studies import simulations
 from benchmarks.trial import compare
 from benchmarks.workloads import DEVICES, Array, long_chain
 
@@ -46,6 +47,30 @@ def large_tensor(clock: Clock, mebibytes: int) -> None:
     with clock("fetch"):
         fetched = np.asarray(total)
     compare(fetched[::1001], array[::1001] * 2 * DEVICES, "the total")
+
+
+def global_rows(clock: Clock, rows: int) -> None:
+    array = np.random.default_rng(0).random((rows, 2000))
+    with clock("distribute"):
+        x = device.distribute(array)
+    with clock("stencil"):
+        smooth = programs.jacobi(np, x)
+    with clock("mask"):
+        high = x[x > 0.5]
+    with clock("sort"):
+        high = np.sort(high)
+    compare(smooth, programs.jacobi(np, array), "the stencil")
+    compare(high, np.sort(array[array > 0.5]), "the sorted values")
+
+
+def global_steps(clock: Clock, steps: int) -> None:
+    ours, serial = (simulations.pressure(place, 300) for place in (device.distribute, np.asarray))
+    with clock("run"):
+        for _ in range(steps):
+            field = ours()
+    for _ in range(steps):
+        expected = serial()
+    compare(field, expected, "the pressure")
 
 
 def eager_ops(clock: Clock, ops: int) -> None:

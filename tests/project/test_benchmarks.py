@@ -41,6 +41,12 @@ for study in growth.STUDIES:
     if getattr(study.measure, "func", None) is growth.tenfold:
         name, job, *_ = study.measure.args
         print(*growth.tenfold(name, job, size=4, rounds=1)[0])
+print(*[f"{name}: {ratio}" for name, ratio in growth.simulations.ratios((16,))], sep="\\n")
 """
     lines = run_python("-c", source, cwd=ROOT).stdout.splitlines()
-    assert {line.split(":")[0] for line in lines} >= {"mebibytes", "ops-taped", "live-results"}
+    assert {line.split(":")[0] for line in lines} >= {
+        "mebibytes",
+        "ops-taped",
+        "live-results",
+        "lattice",
+    }
