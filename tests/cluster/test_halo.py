@@ -75,6 +75,12 @@ def smooth(u):
     return u
 
 
+def padded(u):
+    around = np.pad(u, [(1, 1), (0, 0)])
+    u[...] = around[2:] + around[:-2]
+    return u
+
+
 def test_a_global_stencil_costs_the_same_on_16_ranks_as_on_4():
     class Counting:
         """Stands in for the link's communicator, through which every message goes."""
@@ -114,8 +120,8 @@ def test_a_global_stencil_costs_the_same_on_16_ranks_as_on_4():
             x = np.arange(count * 8 * 3000.0).reshape(-1, 3000)
             u, traced = device.distribute(x), pdev.function(smooth)
             idle = cost(device, lambda: None)  # `run` has rounds of its own.
-            costs[count] = [cost(device, partial(f, u)) - idle for f in (smooth, traced)]
-            np.testing.assert_array_equal(u, smooth(smooth(x)))
+            costs[count] = [cost(device, partial(f, u)) - idle for f in (smooth, traced, padded)]
+            np.testing.assert_array_equal(u, padded(smooth(smooth(x))))
     np.testing.assert_array_equal(costs[16], costs[4])
     for messages, nbytes, rounds in costs[16]:
         assert rounds == 0 and 0 < messages <= 12 and 2 * 24_000 <= nbytes < 5 * 24_000

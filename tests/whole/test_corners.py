@@ -130,3 +130,54 @@ def test_a_slice_that_is_read_late_shows_the_writes_before_that(devices):
 
     a = np.arange(20.0).reshape(5, 4)
     compare(program(devices(3).distribute(a)), program(a.copy()))
+
+
+@pytest.mark.parametrize("is_made_before", [False, True])
+def test_the_gradient_of_a_slice_or_a_row_itself(devices, staged, is_made_before):
+    def gradients(v, u):
+        if is_made_before:
+            shifted, row = v[2:], v[1]
+        with pdev.GradientTape() as tape:
+            if not is_made_before:
+                shifted, row = v[2:], v[1]
+            tape.watch([shifted, row])
+            u[0] = row
+            loss = (shifted * v[:-2]).sum() + shifted.sum() + (u * u).sum()
+        return tape.gradient(loss, [shifted, row])
+
+    a = np.arange(36.0).reshape(9, 4)
+    compare(staged(gradients)(*devices(3).distribute((a, a * 0))), [a[:-2] + 1, 2 * a[1]])
+
+
+def test_a_slice_that_a_tape_did_not_watch_or_a_function_captures(devices):
+    a = np.arange(9.0)
+    v = devices(3).distribute(a)
+    with pdev.GradientTape() as tape:
+        tape.watch(v)
+        shifted = v[2:]
+        loss = (shifted * v[:-2]).sum()
+    with pytest.raises(pdev.GradientError, match=r"Call tape\.watch on the slice"):
+        tape.gradient(loss, shifted)
+    with pdev.GradientTape() as tape:
+        tape.watch(shifted)
+        loss = pdev.function(lambda: (shifted * v[:-2]).sum())()
+    compare(tape.gradient(loss, shifted), a[:-2])
+
+
+def test_a_mask_along_the_other_axis_in_a_trace(devices):
+    def program(x):
+        y, mask = x.copy(), x[0] > 1
+        y[:, mask] += 1
+        picked = x[:, mask]
+        return y, picked * 2, picked.sum(0), picked.mean(), picked.max(0), picked.sum(1)
+
+    a = np.arange(24.0).reshape(6, 4)
+    compare(pdev.function(program)(devices(3).distribute(a)), program(a))
+
+
+def test_a_graph_that_picks_columns_is_saved(devices, tmp_path):
+    a = np.arange(24.0).reshape(6, 4)
+    x = devices(3).distribute(a)
+    pdev.function(lambda x: x[:, [0, 2]]).trace(x).save(tmp_path / "a.graph")
+    with x.device:
+        compare(pdev.load_function(tmp_path / "a.graph")(x), a[:, [0, 2]])

@@ -4,6 +4,7 @@
 
 import os
 import textwrap
+import warnings
 
 import numpy as np
 import pandas as pd
@@ -166,19 +167,46 @@ def test_draws_that_numpy_makes_of_other_draws(device):
     assert isinstance(np.random.default_rng(), parallel_device.numpy.random.Generator)
 
 
-def test_a_librarys_write_to_a_converted_array_raises_and_is_not_lost(device):
-    from scipy import ndimage
+WRITERS = """
+ndimage.gaussian_filter(x, 1, output=x)
+np.lib.stride_tricks.as_strided(x, (5,), (8,))[:] = 1
+np.asarray(x)[::-1].sort(0)
+np.add.at(np.asarray(x), 0, 1)
+preprocessing.normalize(x, copy=False)
+"""
+READERS = """
+ndimage.gaussian_filter(x, 1)
+cluster.KMeans(2, random_state=0).fit(x).cluster_centers_
+preprocessing.scale(x)
+np.random.default_rng(0).permutation(x)
+np.asarray(x.astype("m8[s]").T)[1:]
+"""
 
-    a = np.arange(30.0).reshape(6, 5)
-    x, out = device.distribute((a, np.zeros_like(a)))
-    with pytest.raises((ValueError, RuntimeError), match=r"read-only|writ"):
-        ndimage.gaussian_filter(x, 1, output=out)
-    with pytest.raises(ValueError, match="read-only"):
-        np.lib.stride_tricks.as_strided(x, (5,), (8,))[:] = 1
-    np.testing.assert_array_equal(ndimage.gaussian_filter(x, 1), ndimage.gaussian_filter(a, 1))
-    with pytest.raises(ValueError, match="read-only"):
-        exec("np.asarray(x)[0] = 1", {"np": np, "x": x})
-    assert np.asarray(x).flags.writeable and eval("np.array(x)", {"np": np, "x": x}).flags.writeable
+
+def in_a_plain_module(line, x):
+    from scipy import ndimage
+    from sklearn import cluster, preprocessing
+
+    names = {"np": np, "ndimage": ndimage, "cluster": cluster, "preprocessing": preprocessing}
+    exec(line, names, found := {"x": x})
+    return found.get("result")
+
+
+@pytest.mark.parametrize("line", WRITERS.strip().splitlines())
+def test_a_write_to_a_converted_array_is_not_lost_in_silence(device, line):
+    x = device.distribute(np.arange(30.0).reshape(6, 5))
+    with pytest.warns(UserWarning, match="the global array did not change"):
+        in_a_plain_module(line, x)
+
+
+@pytest.mark.parametrize("line", READERS.strip().splitlines())
+def test_libraries_that_change_only_their_own_copies_are_not_warned(device, line):
+    a = np.arange(30.0).reshape(6, 5) ** 2
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        result = np.array(in_a_plain_module(f"result = {line}", device.distribute(a)))
+        np.asarray(device.distribute(a))[0] = 1  # This module knows that it gets a copy.
+    assert not caught
+    np.testing.assert_array_equal(result, in_a_plain_module(f"result = {line}", a))
 
 
 def test_masked_arrays_and_stream_plots(device):
@@ -187,6 +215,7 @@ def test_masked_arrays_and_stream_plots(device):
     a = np.arange(30.0).reshape(6, 5)
     x, masked = device.distribute(a), np.ma.masked_less(a, 7)
     assert (masked * x.max() + x).tolist() == (masked * a.max() + a).tolist()
+    assert [bar.get_height() for bar in Figure().subplots().bar(x[:, 0], x[:, 1])] == [*a[:, 1]]
     grid = np.meshgrid(np.arange(5.0), np.arange(6.0))
     ours, theirs = (
         Figure().subplots().streamplot(*arrays, density=0.1).lines.get_segments()

@@ -24,6 +24,7 @@ from pdev_core.model.forms import normal_axes
 from pdev_core.model.op import OPS
 from pdev_core.ops.arranging import pad_widths
 from pdev_core.ops.composing import along, operand
+from pdev_core.ops.creation import zeros
 
 # Reshaping
 
@@ -236,6 +237,8 @@ def _pad(x: GlobalArray, *, pad_width: Any, mode: Any = "constant", **options: A
     # The margins depend only on the rows near the two ends.
     reach = max(before, after) + 1
     ends = [x] if length <= 2 * reach else [x[along(axis, i)] for i in np.s_[:reach, -reach:]]
+    if mode == "constant":  # They do not depend on any.
+        ends = [zeros((*x.shape[:axis], 1, *x.shape[axis + 1 :]), x.dtype, device=x.device)]
     padded = np.pad(np.concatenate(list(map(moving.whole, ends)), axis), widths, mode, **options)
     first, last = slice(before), slice(padded.shape[axis] - after, None)
     return np.concatenate([padded[along(axis, first)], middle, padded[along(axis, last)]], axis)

@@ -142,7 +142,8 @@ def _on_unknown_lengths(op: Op, inputs: Sequence[Any], attrs: Attrs) -> Any:
         made = views.derive(op, *parts, **attrs)
         return tree_map(lambda t: joined(t, x._split - x.ndim + t.ndim, cut=x._cut), made)
     is_reduction = op.form.kind is Kind.REDUCTION and len(inputs) == 1
-    if is_reduction and x._split in normal_axes(attrs.get("axis"), x.ndim):
+    is_cut_by_data = x.shape[x._split] is None
+    if is_reduction and is_cut_by_data and x._split in normal_axes(attrs.get("axis"), x.ndim):
         shape = tuple(1 if length is None else length for length in x.shape)
         call = labels.check(op, (labels.Outline(shape, x.dtype),), attrs)
         return reductions.reduce(op, inputs, attrs, call)

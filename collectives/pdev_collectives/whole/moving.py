@@ -29,6 +29,7 @@ from pdev_core.eager.aliasing.writes import overwrite
 from pdev_core.eager.global_array import GlobalArray, Layout, joined
 from pdev_core.eager.moves import own_rows
 from pdev_core.eager.placement import apply, bring, check_policy
+from pdev_core.eager.recording import Recording, active_logs, recording
 from pdev_core.eager.tensor import Tensor, wrap
 from pdev_core.eager.transfer.upload import upload
 from pdev_core.model.attributes import PerDevice
@@ -170,6 +171,7 @@ class Origin(NamedTuple):
 
     base: GlobalArray
     window: Window
+    recording: Recording | None = None  # The tapes and the trace that saw it cut.
 
 
 @functools.lru_cache(1024)
@@ -214,11 +216,16 @@ def _from_halo(x: GlobalArray, origin: Origin, layout: Layout) -> Tensor | None:
     The base of `origin` is the array that `x` is a slice of, as in a stencil, or `x` itself, as on
     a staggered grid. What reads the slice can be fused with the halo, and then needs no copy.
     """
-    base, window = origin
+    base, window, seen_by = origin
     width, pattern = _within_halo(window, layout.lengths)
     if width > WIDEST_HALO or base.dtype.kind not in "biufc":
         return None
     if base is not x:
+        # This reads the base in place of the slice, which a tape may have begun to watch since.
+        if seen_by is not recording.get():
+            return None
+        for log in active_logs():
+            log.bypassed.add(x._value.id)
         x._kept = padded = halo_of(base, width)
     elif width <= min(layout.lengths) // 64:
         padded = halo_of_parts(x._local, width, layout.axis, "constant")

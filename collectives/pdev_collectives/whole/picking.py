@@ -135,7 +135,8 @@ def _read_masked(picks: Picks) -> Any:
     layout, pattern, device = _mask_layout(picks), along(first, ARRAY), choose_device([view, mask])
     if layout is None:
         local = apply(TAKE, view._local, moving.whole(mask), pattern=pattern)
-        return joined(local, view._split - (view._split > first) * (mask.ndim - 1))
+        axis = view._split - (view._split > first) * (mask.ndim - 1)
+        return joined(local, axis, cut=view.lengths)
     parts = moving.part_of(view, layout, device), _mask_part(mask, layout, device)
     local = apply(TAKE, *parts, pattern=pattern)
     if counts := _known_counts(mask, layout):

@@ -24,6 +24,7 @@ from pdev_core.base.sites import warn
 from pdev_core.eager.aliasing.views import View, derive, derive_later
 from pdev_core.eager.aliasing.writes import write
 from pdev_core.eager.global_array import Facts, GlobalArray, Layout, Memory, joined
+from pdev_core.eager.recording import active_logs, recording
 from pdev_core.eager.tensor import Tensor
 from pdev_core.model.attributes import PerDevice
 from pdev_core.ops.composing import along
@@ -146,7 +147,7 @@ def _read(x: GlobalArray, *integers: Any, pattern: Pattern) -> Any:
         evenly = moving.balanced(how.layout.shape, axis, x.device)
         return joined(moving.recut(view, evenly, flip=True)._local, axis, how.memory)
     if how.window and x._origin is None and not integers:
-        view._origin = moving.Origin(x, how.window)
+        view._origin = moving.Origin(x, how.window, recording.get())
     return view
 
 
@@ -167,6 +168,8 @@ def assigns_row(x: Any, inputs: Sequence[Any], pattern: Pattern) -> bool:
     """Do `u[0] = v[1]` with the row where it lies, if this is that. A boundary condition then
     sends nothing."""
     row, *arrays = inputs
+    if active_logs():  # A tape must see that the row is read.
+        return False
     whole = row._parent if type(row) is View and isinstance(x, GlobalArray) else None
     if type(whole) is not View or whole._derivation.op is not moving.GATHERED or arrays:
         return False

@@ -101,6 +101,7 @@ class Log:
         self.tracked: dict[int, bool] = {}  # by value id: whether a node made it
         self.watched: dict[int, tuple[Tensor, list[int]]] = {}  # by id(tensor): its values' ids
         self.watched_views: list[Tensor] = []  # those whose base has not been written since
+        self.bypassed: set[int] = set()  # Ops have read the bases of these views in their place.
         self._repeats: dict[int, Repeat] = {}
         self.conversions: list[Conversion] = []
         self.pauses: list[range] = []  # the ids of values made under `stop_recording`

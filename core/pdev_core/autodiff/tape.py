@@ -259,6 +259,11 @@ class GradientTape:
                 warn("the target was computed after the tape's `with` block: move that inside it")
         versions = []
         for source, value in zip(sources, values):
+            if value.id in log.bypassed:
+                raise GradientError(
+                    "a source is a slice of a global array, and was used before the tape watched "
+                    "it. Call tape.watch on the slice first, or ask for the whole array's gradient."
+                )
             if id(source) in log.watched:
                 versions.append(log.watched[id(source)][1][:])
             else:

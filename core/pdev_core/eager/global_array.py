@@ -19,6 +19,7 @@ import numpy as np
 
 from pdev_core.base import trees
 from pdev_core.base.arrays import Array, DType, Shape, stand_in
+from pdev_core.base.copies import watched
 from pdev_core.base.errors import TraceError
 from pdev_core.base.sites import knows_the_library
 from pdev_core.eager.methods import ArrayMethods, VariableMethods
@@ -50,7 +51,7 @@ class Layout(NamedTuple):
 
     @property
     def is_known(self) -> bool:
-        return self.shape[self.axis] is not None
+        return None not in self.shape
 
 
 @functools.lru_cache(4096)
@@ -240,12 +241,11 @@ class GlobalArray(ArrayMethods):
         return array
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        """Code that was written for NumPy alone may mean to write to this array, as SciPy does to
-        an `output`. That write would be lost, so such code gets a copy that refuses writes."""
         array = super().__array__(dtype, copy)
-        if copy is None and array.dtype == self.dtype:
-            array.flags.writeable = knows_the_library(sys._getframe(1))
-        return array
+        stands_for_it = copy is None and array.dtype == self.dtype
+        return (
+            watched(array) if stands_for_it and not knows_the_library(sys._getframe(1)) else array
+        )
 
     def _as_number(self, convert: Callable[[Any], Any]) -> Any:
         """Unless there is one element, NumPy refuses whatever the values are."""

@@ -20,6 +20,7 @@ class Tape(Protocol):
 
     tracked: dict[int, bool]
     watched_views: list[Tensor]
+    bypassed: set[int]
 
     def watch_variable(self, variable: Tensor, value: Value) -> None: ...
     def note_conversion(self, value: Value) -> None: ...

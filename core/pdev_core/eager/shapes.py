@@ -84,6 +84,7 @@ def with_static_sizes(attrs: Attrs) -> dict[str, Any] | None:
     """Attributes with their integer scalar tensors read, or None if they hold other tensors."""
     if are_plain(attrs):
         return attrs
+    attrs = {name: tuple(x) if type(x) is range else x for name, x in attrs.items()}
     shape = attrs.get("shape")
     if isinstance(shape, (tuple, list)) and any(length is None for length in shape):
         raise TypeError(

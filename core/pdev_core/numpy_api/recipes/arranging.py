@@ -9,7 +9,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from pdev_core.base.arrays import as_array, stand_in
-from pdev_core.base.trees import find
+from pdev_core.base.trees import find, substitute
 from pdev_core.eager.aliasing.writes import write
 from pdev_core.eager.conversion import asarray
 from pdev_core.eager.global_array import ON_DEVICES, GlobalArray, joined
@@ -50,6 +50,9 @@ for _function in (np.atleast_1d, np.atleast_2d, np.atleast_3d):
 @implements(np.broadcast_arrays)
 def _broadcast_arrays(*arrays: Any, subok: bool = False) -> tuple[Any, ...]:
     arrays = tuple(map(as_operand, arrays))
+    if any(x is None or getattr(x, "dtype", None) == np.dtype(object) for x in arrays):
+        # Devices hold no objects. Matplotlib passes these, beside what it is about to draw.
+        return np.broadcast_arrays(*substitute(arrays, ON_DEVICES, np.asarray), subok=subok)
     shape = per_rank(np.broadcast_shapes(*shapes) for shapes in shapes_by_device(*arrays))
     device = choose_device(arrays)
     tensors = [x if isinstance(x, ON_DEVICES) else wrap(bring(as_array(x), device)) for x in arrays]

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
+from pdev_core.base.copies import is_watched
 from pdev_core.base.trees import substitute
 from pdev_core.eager.aliasing.views import path_to
 from pdev_core.eager.global_array import ON_DEVICES, local_of
@@ -38,6 +39,9 @@ for _question in (np.result_type, np.can_cast, np.common_type, np.iscomplexobj, 
 
 @implements(np.shares_memory, np.may_share_memory)
 def _shares_memory(a: Any, b: Any, *args: Any, **kwargs: Any) -> Any:
+    # Libraries ask this to learn whether they may change what they have converted.
+    if is_watched(a) or is_watched(b):
+        return True
     # Separate tensors may share a buffer until one is written, which no program can observe.
     x, y = local_of(a), local_of(b)
     related = isinstance(x, Tensor) and isinstance(y, Tensor) and path_to(x)[0] is path_to(y)[0]
