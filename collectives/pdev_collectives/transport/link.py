@@ -111,7 +111,7 @@ class Link(Transport, ABC):
         self.count = 0  # of rounds entered
         self.owes_round = False
         self.saw_failure = False
-        self.is_last = True
+        self.reach, self.is_last = 0, True  # These are about the running command.
 
     @abstractmethod
     def arrive(self, signature: int) -> bool:
@@ -125,15 +125,19 @@ class Link(Transport, ABC):
         """Before an op: the peers will wait for this device, whatever happens to it."""
         self.owes_round, self.saw_failure, self.paths = True, False, ()
 
+    def start_command(self) -> None:
+        """Before a command's first collective."""
+        self.begin()
+
     def attend(self, work: Callable[[], T], reach: int, is_last: bool = True) -> T:
         """Do work that calls collectives. If it raises, attend the round that the peers wait in.
 
         A user's function may catch an error and go on. So its calls have no `reach`, and owe no
         round until they start.
         """
-        self.is_last = is_last
+        self.reach, self.is_last = reach, is_last
         if reach:
-            self.begin()
+            self.start_command()
         try:
             return work()
         except BaseException as error:

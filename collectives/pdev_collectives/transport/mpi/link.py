@@ -32,7 +32,7 @@ from pdev_collectives.transport.mpi.neighbours import Neighbours
 from pdev_collectives.transport.mpi.reduction import all_reduce_large
 from pdev_collectives.transport.mpi.waiting import Peers, pieces, wait, wait_all
 from pdev_core.base.arrays import Array, decode
-from pdev_core.model.link import AMONG_ALL, AMONG_NEIGHBOURS
+from pdev_core.model.link import AMONG_NEIGHBOURS
 from pdev_core.runtime.counts import counts
 from pdev_core.runtime.failures import Failure
 from pdev_core.runtime.worker import here
@@ -85,45 +85,37 @@ class MpiLink(Peers):
         self._test = functools.partial(MPI.Request.Testall, self._standing)
         self._room = slot - _HEADER_BYTES
         self._plans: dict[tuple[Any, ...], _Plan] = {}
-        # These two are about the running command.
-        self._neighbours: Neighbours | None = None
-        self._meets_all = True
+        self._neighbours = Neighbours(self)
 
-    def attend(self, work: Callable[[], T], reach: int, is_last: bool = True) -> T:
-        if not reach & AMONG_NEIGHBOURS:
-            return super().attend(work, reach, is_last)
-        self._neighbours, self._meets_all = Neighbours(self), bool(reach & AMONG_ALL)
-        try:
-            return super().attend(work, reach, is_last)
-        finally:
-            self._neighbours, self._meets_all = None, True
+    def start_command(self) -> None:
+        if self.reach & AMONG_NEIGHBOURS:
+            self._neighbours = Neighbours(self)  # All of its edges are open.
+        self.begin()
 
     def begin(self) -> None:
         super().begin()
-        if self._neighbours:
+        if self.reach & AMONG_NEIGHBOURS:
             self._neighbours.begin()
 
     def withdraw(self, error: BaseException) -> None:
-        if neighbours := self._neighbours:
+        if self.reach & AMONG_NEIGHBOURS:
             failure = here.current_member().failure_of(error)
-            neighbours.withdraw(failure)
+            self._neighbours.withdraw(failure)
             if not (self.owes_round or self.is_last):  # The peers have gone on to the next one.
-                neighbours.begin()
-                neighbours.withdraw(failure)
-            self._neighbours = None
-        if self._meets_all:
+                self._neighbours.begin()
+                self._neighbours.withdraw(failure)
+        if self.reach != AMONG_NEIGHBOURS:
             super().withdraw(error)
 
     def exchange_nearby(
         self, call: Call, letters: Sequence[Letter], read: Callable[[list[Letter]], T]
     ) -> T:
-        assert self._neighbours is not None
         self.count_sent(letters)
         self.owes_round = False
         return read(self._neighbours.exchange(letters))
 
     def arrive(self, signature: int) -> bool:
-        if self._neighbours:
+        if self.reach & AMONG_NEIGHBOURS:
             self._neighbours.greet()
         self.owes_round = False
         self.count += 1

@@ -43,6 +43,7 @@ class Neighbours:
 
     def withdraw(self, failure: Failure) -> None:
         self._swap(dict.fromkeys(self._due, failure))
+        self._failure = None  # This rank has one already.
 
     def exchange(self, letters: Sequence[Letter]) -> list[Letter]:
         """Large arrays follow a second swap, which says that both ends have the memory."""
