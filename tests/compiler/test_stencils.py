@@ -62,3 +62,18 @@ def test_a_stencil(device, stencil, shape, width, mode):
         np.testing.assert_allclose(device.gather(u), whole, atol=1e-14)
         if result is not None:
             np.testing.assert_allclose(device.gather(result), np.concatenate(expected), atol=1e-14)
+
+
+def test_no_padded_copy_is_stored_for_a_later_update(devices):
+    def leapfrog(e, h):
+        e, h = e.copy(), h.copy()
+        for _ in range(2):
+            h[:-1] = h[:-1] + 0.5 * (e[1:] - e[:-1])
+            e[1:] = e[1:] + 0.5 * (h[1:] - h[:-1])
+        return e, h
+
+    arrays = np.random.default_rng(0).random((2, 400_000))
+    fields, traced = devices(2).distribute(list(arrays)), pdev.function(leapfrog)
+    np.testing.assert_array_equal(list(map(np.asarray, traced(*fields))), leapfrog(*arrays))
+    halos = [line for line in str(traced.trace(*fields)).splitlines() if "halo(" in line]
+    assert halos and all("# fused" in line for line in halos)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from pdev_core.model.forms import Kind
-from pdev_core.model.op import NOTE, OPS, SCALAR, TRANSFER
+from pdev_core.model.op import NOTE, OPS, SCALAR, TRANSFER, WRITES
 from pdev_core.model.program import (
     Name,
     Node,
@@ -79,6 +79,8 @@ def merge_repeated(program: Program) -> Program:
     """Also drops ops that only rename. After it, a name's kind may be that of an earlier one."""
     renamed: dict[int, Any] = {}
     seen: dict[Any, Node] = {}
+    # A large halo is never stored if only one fused loop reads it, so none outlasts a write.
+    halos: dict[Any, Node] = {}
     kept = []
     # Where kinds still matter, the value must keep its own name.
     crossing = {x.id for node in program.nodes if node.op.role == TRANSFER for x in node.inputs}
@@ -90,14 +92,15 @@ def merge_repeated(program: Program) -> Program:
         if source is not None and node.outputs[0].id not in crossing:
             renamed[node.outputs[0].id] = source
             continue
+        if node.op.role in WRITES:
+            halos.clear()
         is_mergeable = is_built_in(node) and not (node.op.is_repeated and _is_bulky(node))
         if (is_mergeable and not node.assumed) or (node.op.role == SCALAR and node.outputs):
             operands = [x.id if isinstance(x, Name) else (type(x), repr(x)) for x in node.inputs]
             kinds = [x.spec for x in node.outputs if isinstance(x, Value)]
             attrs = node.op.pickle_attrs(node.attrs) if node.attrs else None
-            first = seen.setdefault(
-                (node.op, node.device, attrs, node.modes, *operands, *kinds), node
-            )
+            key = node.op, node.device, attrs, node.modes, *operands, *kinds
+            first = (halos if node.op.halves and _is_bulky(node) else seen).setdefault(key, node)
             if first is not node:
                 renamed.update(zip([x.id for x in node.outputs], first.outputs))
                 continue

@@ -27,7 +27,7 @@ from pdev_core.fusion.schedule import Layout, Schedule
 # These are in elements of one op, each of which takes NumPy one or two nanoseconds.
 LOADING_WORK = 50_000_000
 COMPILING_WORK = 15_000_000  # For each function.
-PLANNING_WORK = 1_000_000  # For each op.
+PLANNING_WORK = 200_000  # For each op or free.
 _MOST_LAYOUTS = 16
 
 _work_so_far = 0.0
