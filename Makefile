@@ -61,7 +61,7 @@ ON_ANY_TYPE := autodiff checkpoints/test_round_trips.py collectives compiler \
 	eager/test_variables.py eager/test_writes.py numpy_api/test_indexing.py ops/test_nn.py \
 	ops/test_ops.py ops/test_random.py tracing whole/test_without_gathering.py
 test-device-types: .venv/.dev
-	for types in strict cpu,strict; do $(BIN)/python -m pytest --device-types $$types \
+	for types in strict cpu,strict; do $(BIN)/python -m pytest -n 2 --device-types $$types \
 		$(ON_ANY_TYPE:%=tests/%) || exit; done
 
 lint: .venv/.dev

@@ -48,6 +48,7 @@ ABOUT_CPU = """
     test_each_pass_has_its_effect
     test_sums_and_products_write_into_buffers_and_slices_are_views
     test_an_instruction_keeps_its_ops_form_axes_and_attributes
+    test_no_padded_copy_is_stored_for_a_later_update
     test_sixteen_devices
     test_a_kernel_cannot_change_its_input_or_return_several_arrays
     test_an_op_with_no_gradient_is_named_if_it_lies_on_the_path[run-

@@ -9,7 +9,7 @@ from helpers import ROOT, run_python
 
 FILES = """
     ops/test_ops.py ops/test_nn.py numpy_api/test_indexing.py collectives
-    tracing/test_function.py tracing/test_control.py
+    tracing/test_function.py tracing/test_control.py tracing/test_scan.py tracing/test_vmap.py
 """
 
 

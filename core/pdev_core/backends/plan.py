@@ -10,9 +10,13 @@ import pickle
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from pdev_core.backends.kernels import as_value, device_kernel
+from pdev_core.base.arrays import DType, Shape
 from pdev_core.base.errstate import errstate
 from pdev_core.base.ownership import make_writable
+from pdev_core.base.sites import running_at
 from pdev_core.compiler import recipe as kinds
 from pdev_core.compiler.draft import Draft
 from pdev_core.compiler.plans.source import _as_assumed
@@ -41,6 +45,7 @@ def _function(step: Instruction, rank: int) -> Any:
 class Plan:
     def __init__(self, recipe: Recipe, rank: int) -> None:
         self._draft = draft = Draft(recipe, rank)
+        self.outlines = [(draft.shapes.get(x), draft.dtypes.get(x)) for x in recipe.outputs]
         steps = draft.instructions
         for step in steps:
             step.function = _function(step, rank)
@@ -53,6 +58,9 @@ class Plan:
         collectives = [step for step in steps if step.kind == kinds.COLLECTIVE]
         self._round_follows = set(collectives[:-1] if recipe.is_transaction else collectives)
 
+    def empty(self, shape: Shape, dtype: DType) -> Any:
+        return as_value(np.empty(shape, dtype))
+
     def run(self, link: Any, holder: Any, keys: Sequence[Any], *inputs: Any) -> list[Any]:
         """As a CPU's plan. The holder keeps its arrays to the end, so a write copies them first."""
         recipe, given = self._draft.recipe, iter(inputs)
@@ -62,7 +70,8 @@ class Plan:
         }
         for step, ending in self._ending.items():
             try:
-                self._run_one(step, link, registers)
+                with running_at(step.site):
+                    self._run_one(step, link, registers)
             except Exception as error:
                 vars(error).setdefault("_origin", (step.name, step.site))
                 raise

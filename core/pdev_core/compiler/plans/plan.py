@@ -6,6 +6,8 @@ import functools
 from collections.abc import Sequence
 from typing import Any, cast
 
+import numpy as np
+
 from pdev_core.base.errstate import warning_the_user
 from pdev_core.base.sites import LINE_SITES, NO_SITE, Site, site_text, with_gradient
 from pdev_core.compiler import recipe as kinds
@@ -42,6 +44,8 @@ def drafted(recipe: Recipe, rank: int, allocate_shared: Allocator) -> Draft:
 
 
 class Plan:
+    empty = staticmethod(np.empty)  # It makes an array of the sort that the plan works on.
+
     def __init__(self, recipe: Recipe, rank: int, allocate_shared: Allocator) -> None:
         draft = drafted(recipe, rank, allocate_shared)
         for step in draft.instructions:

@@ -7,8 +7,6 @@ import pickle
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-
 from pdev_core.base.arrays import Array
 from pdev_core.base.errors import Error
 from pdev_core.compiler.plans.buffers import aligned
@@ -86,7 +84,7 @@ def scan(
     (body,), count = plans, len(carried)
     state, xs, others = list(inputs[:count]), inputs[count:][:scanned], inputs[count + scanned :]
     outlines: Any = body.outlines[: len(body.outlines) - count]
-    stacks = [np.empty((length, *shape), dtype) for shape, dtype in outlines]
+    stacks = [body.empty((length, *shape), dtype) for shape, dtype in outlines]
     for i in range(length)[:: -1 if reverse else 1]:
         cancellation.check()
         ys = body.run(link, state, carried, *[x[i, ...] for x in xs], *others)
