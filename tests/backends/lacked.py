@@ -8,7 +8,7 @@ import pytest
 LACKED = re.compile(
     r"(array_api_strict|cupy), on [\w:.]+, lacks ("
     r"the dtype (float16|float128|complex256|[<|][US]\d+|StringDType|datetime64|timedelta64)"
-    r"|the ufunc |frexp|bitwise_count|byteswap|a view of |\w+\.reduceat"
+    r"|the ufunc |frexp|histogramdd|bitwise_count|byteswap|a view of |\w+\.reduceat"
     r")"
 )
 

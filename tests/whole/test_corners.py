@@ -181,3 +181,22 @@ def test_a_graph_that_picks_columns_is_saved(devices, tmp_path):
     pdev.function(lambda x: x[:, [0, 2]]).trace(x).save(tmp_path / "a.graph")
     with x.device:
         compare(pdev.load_function(tmp_path / "a.graph")(x), a[:, [0, 2]])
+
+
+def test_a_row_that_a_function_captures_and_a_slice_made_off_the_tape(devices):
+    def gradients(v):
+        def copied():
+            u = v * 0
+            u[0] = row
+            return (u * u).sum()
+
+        row = v[1]
+        with pdev.GradientTape(persistent=True) as tape:
+            tape.watch([v, row])
+            with tape.stop_recording():
+                constant = v[2:]
+            loss, other = pdev.function(copied)(), (constant * v[:-2]).sum()
+        return tape.gradient(loss, row), tape.gradient(other, v)
+
+    a = np.arange(36.0).reshape(9, 4)
+    compare(gradients(devices(3).distribute(a)), gradients(pdev.asarray(a)))

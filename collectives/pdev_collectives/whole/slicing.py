@@ -24,7 +24,7 @@ from pdev_core.base.sites import warn
 from pdev_core.eager.aliasing.views import View, derive, derive_later
 from pdev_core.eager.aliasing.writes import write
 from pdev_core.eager.global_array import Facts, GlobalArray, Layout, Memory, joined
-from pdev_core.eager.recording import active_logs, recording
+from pdev_core.eager.recording import active_logs, active_trace, recording
 from pdev_core.eager.tensor import Tensor
 from pdev_core.model.attributes import PerDevice
 from pdev_core.ops.composing import along
@@ -168,9 +168,12 @@ def assigns_row(x: Any, inputs: Sequence[Any], pattern: Pattern) -> bool:
     """Do `u[0] = v[1]` with the row where it lies, if this is that. A boundary condition then
     sends nothing."""
     row, *arrays = inputs
-    if active_logs():  # A tape must see that the row is read.
+    if type(row) is not View or not isinstance(x, GlobalArray):
         return False
-    whole = row._parent if type(row) is View and isinstance(x, GlobalArray) else None
+    # A tape must see that the row is read, and one may watch a row that a trace captures.
+    if active_logs() or ((trace := active_trace()) and row._first_id < trace.first_id):
+        return False
+    whole = row._parent
     if type(whole) is not View or whole._derivation.op is not moving.GATHERED or arrays:
         return False
     axis, taken = whole._derivation.attrs["axis"], row._derivation.attrs.get("pattern")

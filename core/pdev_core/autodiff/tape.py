@@ -29,6 +29,7 @@ from pdev_core.eager.recording import (
     abstract_trace,
     active_logs,
     active_trace,
+    is_paused,
     read,
     recording,
     set_logs,
@@ -118,9 +119,11 @@ class GradientTape:
                 "pdev.stop_gradient."
             )
         was_recording, start = self._record(False), next(ids)
+        token = is_paused.set(True)
         try:
             yield
         finally:
+            is_paused.reset(token)
             self._log.pauses.append(range(start, next(ids)))
             self._record(was_recording and not self._spent)
 

@@ -118,7 +118,7 @@ class GlobalArray(ArrayMethods):
     _origin: Any  # For a slice, what it was cut from, so that it can be cut anew from a halo.
     _halos: weakref.WeakValueDictionary[Any, Tensor] | None
     _kept: Tensor  # The halo that a slice was last cut from, for its siblings to share.
-    _cut: Hashable  # In a trace, arrays with equal keys have equal lengths, even unknown ones.
+    _cut: Hashable  # Arrays with equal keys have equal lengths, even where those are not yet known.
     _rules: ClassVar[GlobalRules]
     _stays_on_devices = True
     __hash__ = None  # type: ignore[assignment]

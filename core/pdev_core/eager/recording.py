@@ -86,6 +86,7 @@ class Recording(NamedTuple):
 
 # None when nobody is, which is all that the path of an op has to check.
 recording: ContextVar[Recording | None] = ContextVar("recording", default=None)
+is_paused: ContextVar[bool] = ContextVar("is_paused", default=False)  # Whether any tape is.
 
 
 def active_logs() -> tuple[Tape, ...]:

@@ -15,7 +15,14 @@ from pdev_core.base.ownership import is_only_holder
 from pdev_core.eager.aliasing.chains import Link, shortened
 from pdev_core.eager.dispatch import execute
 from pdev_core.eager.placement import apply
-from pdev_core.eager.recording import Recording, active_trace, read, recorded_by, recording
+from pdev_core.eager.recording import (
+    Recording,
+    active_trace,
+    is_paused,
+    read,
+    recorded_by,
+    recording,
+)
 from pdev_core.eager.tensor import Tensor, wrap
 from pdev_core.model.attributes import frozen_attrs
 from pdev_core.model.op import MACRO, Attrs, Op
@@ -185,7 +192,9 @@ def derive_later(op: Op, parent: Tensor, /, **attrs: Any) -> Any:
 
     It starts in the state in which a write to its parent would leave it.
     """
-    if recording.get() is not None or (type(parent) is View and parent._depth >= _CHAIN // 2):
+    # Which tapes see the op must not depend on when it runs.
+    is_watched = recording.get() is not None or is_paused.get()
+    if is_watched or (type(parent) is View and parent._depth >= _CHAIN // 2):
         return derive(op, parent, **attrs)
     return _new_view(parent, Derivation(op, (), attrs), next(ids))
 
