@@ -8,6 +8,7 @@ from typing import Any, cast
 
 import numpy as np
 
+from pdev_core.base.arrays import DType, Shape
 from pdev_core.base.errstate import warning_the_user
 from pdev_core.base.sites import LINE_SITES, NO_SITE, Site, site_text, with_gradient
 from pdev_core.compiler import recipe as kinds
@@ -44,8 +45,6 @@ def drafted(recipe: Recipe, rank: int, allocate_shared: Allocator) -> Draft:
 
 
 class Plan:
-    empty = staticmethod(np.empty)  # It makes an array of the sort that the plan works on.
-
     def __init__(self, recipe: Recipe, rank: int, allocate_shared: Allocator) -> None:
         draft = drafted(recipe, rank, allocate_shared)
         for step in draft.instructions:
@@ -63,6 +62,10 @@ class Plan:
         self._names["__name__"] = __name__  # so that its frames count as the library's
         # Taken out, so that no cycle keeps the buffers once the plan is dropped.
         self._setup, self._run = self._names.pop("setup"), self._names.pop("run")
+
+    def empty(self, shape: Shape, dtype: DType) -> Any:
+        """An array of the sort that this plan works on."""
+        return np.empty(shape, dtype)
 
     def run(self, link: Link | None, holder: Any, keys: Sequence[Any], *inputs: Any) -> list[Any]:
         """`holder[key]` are the held inputs, which it replaces. Returns the other outputs."""
