@@ -20,7 +20,7 @@ from parallel_device._files.formats import Place
 from parallel_device._files.raw import RawArray
 from parallel_device._running import run
 from pdev_collectives.whole import moving
-from pdev_collectives.whole.making import slabs
+from pdev_collectives.whole.saving import row_pieces, write_npy_header
 from pdev_core.base import storage
 from pdev_core.base.arrays import Array, as_array
 from pdev_core.eager.global_array import GlobalArray, Layout
@@ -56,18 +56,9 @@ def _send(x: Any, draft: Place, sink: Sink, multiple: int = 1) -> None:
     layout = Layout(x.shape, 0, moving.lengths_between(bounds))
     part = moving.part_of(x, layout, x.device)
     if not all(fetch(run(x.device, _write_part, (draft, sink, bounds, part), {})._value)):
-        for start, rows in _pieces(x, multiple):
+        for start, rows in row_pieces(x, multiple):
             sink(start, rows)
     return None
-
-
-def _pieces(x: Any, multiple: int = 1) -> Iterator[tuple[int, Array]]:
-    """An array on the host, a few rows at a time, each with the number of its first row."""
-    if not x.ndim:
-        yield 0, np.asarray(x)
-        return
-    for (rows, *_), _ in slabs(x, 0, 0, len(x), multiple):
-        yield rows.start, np.asarray(x[rows])
 
 
 def _send_raw(x: Any, draft: Place, offset: int) -> None:
@@ -83,12 +74,10 @@ def _send_raw(x: Any, draft: Place, offset: int) -> None:
 def _write_npy(x: Any, draft: Place) -> None:
     if x.dtype.hasobject:
         raise TypeError(f"a .npy file cannot hold {x.dtype} without a pickle: use .zarr")
-    descr = np.lib.format.dtype_to_descr(x.dtype)
-    header = {"descr": descr, "fortran_order": False, "shape": x.shape}
     with draft.files.open(draft.path, "wb") as file:
-        np.lib.format.write_array_header_1_0(file, header)
+        write_npy_header(file, x)
         offset = file.tell()
-        for _, rows in () if draft.is_local else _pieces(x):
+        for _, rows in () if draft.is_local else row_pieces(x):
             file.write(rows.tobytes())
     if draft.is_local:
         _send_raw(x, draft, offset)
@@ -168,7 +157,7 @@ def _write_zarr(x: Any, place: Place, draft: Place, dims: Any) -> None:
 
     def sink(start: int, rows: Array) -> None:
         array = draft.library().open_array(draft.store(), mode="r+")
-        for first, some in _pieces(rows, multiple):
+        for first, some in row_pieces(rows, multiple):
             array[slice(start + first, start + first + len(some)) if some.ndim else ()] = some
 
     _send(x, draft, sink, multiple)

@@ -1,5 +1,6 @@
 """Files that each format's own library wrote, and that it reads back."""
 
+import io
 import sys
 import tracemalloc
 import uuid
@@ -255,3 +256,12 @@ def test_numpys_save_holds_only_a_few_rows(device, tmp_path):
     with pytest.raises(IndexError):
         np.save(tmp_path / "b.npy", device.distribute(A)[device.distribute([0, 10**6])])
     assert np.load(tmp_path / "b.npy").shape == A[:0].shape
+
+
+def test_an_array_of_few_long_rows_is_written_once(device, monkeypatch):
+    monkeypatch.setattr("pdev_collectives.whole.making.SLAB_BYTES", 500)
+    a, expected = np.arange(2000.0).reshape(2, 1000), io.BytesIO()
+    np.save(expected, a)
+    pdev.write("memory://wide.npy", device.distribute(a, 1))
+    with fsspec.open("memory://wide.npy") as file:
+        assert file.read() == expected.getvalue()
