@@ -21,6 +21,7 @@ from pdev_core.eager.global_array import ON_DEVICES
 from pdev_core.eager.moves import per_device
 from pdev_core.eager.placement import apply, as_operand, choose_device
 from pdev_core.eager.tensor import Tensor
+from pdev_core.model import forms
 from pdev_core.model.forms import Form
 from pdev_core.model.gradients import Joint, Rule
 from pdev_core.model.op import COLLECTIVE, Attrs, Op, define
@@ -75,6 +76,17 @@ def declare(
         prepare=connect,
         **{"results": lambda inputs: inputs, "is_bucket": True, **properties},
     )
+
+
+def declare_unbucketed(
+    name: str, kernel: Any, rule: Any, gradient: Any, results: int = 1, replicated: bool = False
+) -> Op:
+    """A collective whose inputs play different parts, so that its rule takes all of their specs."""
+    op = declare(
+        name, kernel, forms.OPAQUE, None, replicated, results=lambda _: results, is_bucket=False
+    )
+    op.rule, op.gradient = rule, Joint(gradient, exact=True) if gradient else (None,)
+    return op
 
 
 def agreed(name: str, spec: Spec, leeway: Leeway, /, **options: Any) -> Outline:

@@ -8,13 +8,19 @@ from typing import Any
 
 import numpy as np
 
-from pdev_collectives.ops.declaring import Outline, as_parts, declare, each, with_length
+from pdev_collectives.ops.declaring import (
+    Outline,
+    as_parts,
+    declare,
+    declare_unbucketed,
+    each,
+    with_length,
+)
 from pdev_collectives.transport.link import Letter, Transport
 from pdev_core.base.arrays import Array
 from pdev_core.eager.placement import apply
 from pdev_core.model import forms
 from pdev_core.model.attributes import PerDevice
-from pdev_core.model.gradients import Joint
 from pdev_core.model.op import Op
 from pdev_core.model.values import Spec
 from pdev_core.ops.composing import along, no_gradient
@@ -179,17 +185,6 @@ def _put_rows_gradient(
     stayed = apply(TAKE_ROWS, last, *indices, **cut)[0] == numbers
     (rest,) = apply(PUT_ROWS, g, np.zeros_like(taken), *indices, ufunc=None, **cut)
     return [rest, np.where(stayed, taken, 0), *nothing]
-
-
-def declare_unbucketed(
-    name: str, kernel: Any, rule: Any, gradient: Any, results: int = 1, replicated: bool = False
-) -> Op:
-    """A collective whose inputs play different parts, so that its rule takes all of their specs."""
-    op = declare(
-        name, kernel, forms.OPAQUE, None, replicated, results=lambda _: results, is_bucket=False
-    )
-    op.rule, op.gradient = rule, Joint(gradient, exact=True) if gradient else (None,)
-    return op
 
 
 TAKE_ROWS = declare_unbucketed("take_rows", _take_rows, _take_rows_rule, _take_rows_gradient)

@@ -14,8 +14,8 @@ from typing import Any
 
 import numpy as np
 
-from pdev_collectives.ops.declaring import Outline
-from pdev_collectives.ops.routing import PUT_ROWS, TAKE_ROWS, ask_owners, declare_unbucketed
+from pdev_collectives.ops.declaring import Outline, declare_unbucketed
+from pdev_collectives.ops.routing import PUT_ROWS, TAKE_ROWS, ask_owners
 from pdev_collectives.transport.link import Letter
 from pdev_core.base.arrays import Array, split_lengths
 from pdev_core.eager.moves import own_rows

@@ -9,9 +9,10 @@ from typing import Any, TypeVar
 import numpy as np
 
 from pdev_collectives.transport.calls import Call, Leeway, describe, mismatch
-from pdev_collectives.transport.folding import fold_each
+from pdev_collectives.transport.folding import as_stack, bound_fold, fold_each, result_dtype
 from pdev_collectives.transport.mail import Mail
 from pdev_core.base.arrays import Array
+from pdev_core.base.caches import remember
 from pdev_core.model.link import Timed
 from pdev_core.runtime.counts import counts
 from pdev_core.runtime.failures import FailedInput, Failure, first_failure
@@ -19,8 +20,17 @@ from pdev_core.runtime.worker import here
 
 T = TypeVar("T")
 Letter = Sequence[Any]  # of arrays, with None for a gap
+Reduce = Callable[[Sequence[Array]], list[Array]]
+# For even and odd rounds: where this device's arrays go, and what reduces each of them.
+_Sides = list[tuple[list[Array], list[Callable[[], Any]]]]
 
+_INLINE_BYTES = 16 << 10
 _WITHDRAWN, _FINISHED, _EXPLAINING, _STUCK = 0, -1, -2, -3  # signatures that no call has
+
+
+def is_small(array: Array) -> bool:
+    """Whether it travels inside a pickled message."""
+    return array.nbytes <= _INLINE_BYTES or array.dtype.hasobject
 
 
 class Transport:
@@ -112,6 +122,7 @@ class Link(Transport, ABC):
         self.owes_round = False
         self.saw_failure = False
         self.reach, self.is_last = 0, True  # These are about the running command.
+        self._reductions: dict[tuple[Any, ...], tuple[Call, _Sides, Reduce | None]] = {}
 
     @abstractmethod
     def arrive(self, signature: int) -> bool:
@@ -120,6 +131,44 @@ class Link(Transport, ABC):
     @abstractmethod
     def share(self, signature: int, message: Any) -> list[Any]:
         """Every device's message, in a round that all are known to sign alike."""
+
+    @abstractmethod
+    def slots_for_bytes(self, side: int) -> tuple[Array, Array]:
+        """For even or odd rounds: the bytes that go to all, and a row for those of each device."""
+
+    @abstractmethod
+    def large_reduction(self, call: Call, arrays: Sequence[Array], op: str) -> Reduce:
+        """The all-reduce of buckets like this one, which does not fit a slot."""
+
+    def all_reduce(self, arrays: Sequence[Array], op: str) -> list[Array]:
+        key = (op, self.paths, *[(array.shape, array.dtype) for array in arrays])
+        call, sides, large = self._reductions.get(key) or self._plan_reduction(key, arrays, op)
+        if self.size > 1:
+            counts.bytes_exchanged += call.nbytes
+        if large is not None:
+            return large(arrays)
+        places, folds = sides[self.count & 1]
+        for place, array in zip(places, arrays):
+            place[...] = array
+        self.meet(call)
+        return [one() for one in folds]
+
+    def _plan_reduction(
+        self, key: tuple[Any, ...], arrays: Sequence[Array], op: str
+    ) -> tuple[Call, _Sides, Reduce | None]:
+        """A bucket that fits a slot is laid out there once. Each device reduces all of it."""
+        call, offsets = self.call("all_reduce", arrays, None, op=op), [0]
+        for array in arrays:
+            result_dtype(op, array.dtype)  # It raises for a dtype that cannot be reduced.
+            offsets.append(offsets[-1] + -(-array.nbytes // 16) * 16)
+        sides: _Sides = []
+        for sent, received in map(self.slots_for_bytes, (0, 1)):
+            if offsets[-1] <= sent.shape[1] and not any(x.dtype.hasobject for x in arrays):
+                places = [as_stack(sent[:, at:], x) for x, at in zip(arrays, offsets)]
+                stacks = [as_stack(received[:, at:], x) for x, at in zip(arrays, offsets)]
+                sides.append((places, [bound_fold(op, stack) for stack in stacks]))
+        large = None if sides else self.large_reduction(call, arrays, op)
+        return remember(self._reductions, key, (call, sides, large), most=256)
 
     def begin(self) -> None:
         """Before an op: the peers will wait for this device, whatever happens to it."""

@@ -18,6 +18,7 @@ from pdev_collectives.ops.reductions import ALL_REDUCE
 from pdev_collectives.whole import moving
 from pdev_collectives.whole.views import axis_order, in_order, viewed
 from pdev_core.base.arrays import DType, Shape, split_lengths, stand_in
+from pdev_core.base.caches import remember
 from pdev_core.eager.aliasing.views import derive
 from pdev_core.eager.global_array import ON_DEVICES, GlobalArray, Layout, Memory, joined
 from pdev_core.eager.placement import apply
@@ -64,13 +65,7 @@ def check(op: Op, outlines: tuple[Outline, ...], attrs: Attrs) -> Call:
     """Raises what NumPy would for the whole arrays."""
     pickled = op.pickle_attrs(attrs) if attrs else b""
     key = op, pickled, *[x[:2] for x in outlines]
-    if (found := _calls.get(key)) is None:
-        found = _checked(op, outlines, attrs)
-        if len(_calls) > 4096:
-            _calls.clear()
-        if len(pickled) < 4096:
-            _calls[key] = found
-    return found
+    return _calls.get(key) or remember(_calls, key, _checked(op, outlines, attrs), len(pickled))
 
 
 def _example(x: Outline) -> Any:

@@ -22,11 +22,11 @@ from pdev_core.model.op import COLLECTIVE, OPEN, REPLACE, TRANSFER, WRITES, Attr
 from pdev_core.model.values import HostValue, Spec, Value, ids, spec_of
 from pdev_core.runtime.caller.controller import controller
 from pdev_core.runtime.caller.pool import pool
-from pdev_core.runtime.protocol import FREE, KEEP, REQUEST, Code, Operand, Out, plain_code
+from pdev_core.runtime.protocol import FREE, KEEP, REQUEST, Operand, Out, plain_code
 from pdev_core.runtime.worker.kernels import finish_work, same, same_unless_lost
 
 _SYNCHRONIZE = plain_code("synchronize", REQUEST, finish_work)
-_FORK = Code.decode(plain_code("write", KEEP, same))._replace(size=0).encode()
+_FORK = plain_code("write", KEEP, same, size=0)
 _FORK_TO_REPLACE = plain_code("write", KEEP, same_unless_lost)
 _IN_CALLER = (TRANSFER, OPEN)
 _new = object.__new__

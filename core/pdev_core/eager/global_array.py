@@ -19,6 +19,7 @@ import numpy as np
 
 from pdev_core.base import trees
 from pdev_core.base.arrays import Array, DType, Shape, stand_in
+from pdev_core.base.caches import remember
 from pdev_core.base.copies import watched
 from pdev_core.base.errors import TraceError
 from pdev_core.base.sites import knows_the_library
@@ -170,9 +171,7 @@ class GlobalArray(ArrayMethods):
         if recording.get() is None:
             self._facts = facts
             if self._cut is not None:
-                if len(lengths_of_cuts) > 1024:
-                    lengths_of_cuts.clear()
-                lengths_of_cuts[self._cut] = facts.layout.lengths
+                remember(lengths_of_cuts, self._cut, facts.layout.lengths)
         return facts
 
     @property

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from pdev_core.base.arrays import Shape, check_dtype, stand_in
+from pdev_core.base.caches import remember
 from pdev_core.base.shipping import ship
 from pdev_core.base.trees import find
 from pdev_core.eager.recording import need_data
@@ -213,8 +214,5 @@ def make_step(op: Op, group: Group, operands: Operands, attrs: Attrs, key: tuple
     pool.open(group)
     if op.prepare is not None:
         op.prepare(group)
-    if len(step.code) < 4096:  # larger ones carry data, and rarely come again
-        if len(group.steps) > 4096:
-            group.steps.clear()
-        group.steps[key] = step
+    remember(group.steps, key, step, len(step.code))
     return step

@@ -11,6 +11,7 @@ import pickle
 from collections.abc import Callable, Sequence
 from typing import Any, Final, Literal, NamedTuple
 
+from pdev_core.base.caches import remember
 from pdev_core.base.errstate import ErrorModes
 from pdev_core.base.sites import NO_SITE, Site
 from pdev_core.runtime import spans
@@ -51,9 +52,10 @@ class Code(NamedTuple):
     def encode(self) -> bytes:
         return pickle.dumps(tuple(self))
 
-    @classmethod
-    def decode(cls, code: bytes) -> Code:
-        return cls(*pickle.loads(code))
+    @property
+    def has_plain_operands(self) -> bool:
+        """Whether its command's operands show all the values that it reads."""
+        return self.role not in (KEEP, REQUEST, PLAN) or self.size is not None
 
     def load_kernel(self) -> Any:
         kernel = pickle.loads(self.kernel)
@@ -62,12 +64,21 @@ class Code(NamedTuple):
         return kernel
 
 
+class _Codes(dict[bytes, Code]):
+    def __missing__(self, encoded: bytes) -> Code:
+        code = Code("free", "", b"") if encoded == FREE else Code(*pickle.loads(encoded))
+        return remember(self, encoded, code, len(encoded))
+
+
+decoded = _Codes().__getitem__
+
+
 def plain_code(
-    name: str, role: str, kernel: Callable[..., Any], activity: str = spans.OP, is_call: bool = True
+    name: str, role: str, kernel: Callable[..., Any], activity: str = spans.OP, **fields: Any
 ) -> bytes:
     """The code of a command that is no op. It goes by name, so a module can make it as it loads."""
     by_name = pickle.dumps((kernel.__module__, kernel.__name__))
-    return Code(name, role, by_name, activity=activity, is_call=is_call).encode()
+    return Code(name, role, by_name, activity=activity, **fields).encode()
 
 
 class Command(NamedTuple):

@@ -5,6 +5,8 @@ from __future__ import annotations
 import sys
 import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from pdev_core.base.sites import Site
@@ -71,6 +73,14 @@ class Recorder:
             text = f"{(end - start) * 1e3:9.3f} ms {'  ' * len(opened.stack)}{kind} {name}"
             print(f"{self.echo_as}{text}{size}{place}", file=sys.stderr)
         opened.nested[-1] += end - start
+
+    @contextmanager
+    def span(self, kind: str, name: str, site: Site, nbytes: int = 0) -> Iterator[None]:
+        self.begin((kind, name, site))
+        try:
+            yield
+        finally:
+            self.end(1, nbytes)
 
     def take(self) -> Record:
         with self._lock:

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from pdev_collectives.transport.link import is_small
 from pdev_core.base.arrays import Array, Shape, decode, encode
 from pdev_core.runtime.system.heap import heap
 
-_INLINE_BYTES = 16 << 10
 _RECYCLED_BYTES = 1 << 20
 
 
@@ -19,10 +19,6 @@ class Large(NamedTuple):
 
     shape: Shape
     dtype: str
-
-
-def is_small(array: Array) -> bool:
-    return array.nbytes <= _INLINE_BYTES or array.dtype.hasobject
 
 
 def bytes_of(array: Array) -> Array:

@@ -17,29 +17,18 @@ import numpy as np
 from mpi4py import MPI
 
 from pdev_collectives.transport.calls import Call
-from pdev_collectives.transport.folding import as_stack, bound_fold, result_dtype
-from pdev_collectives.transport.link import Letter
-from pdev_collectives.transport.mpi.buffers import (
-    Large,
-    bytes_of,
-    empty,
-    enclose,
-    is_small,
-    open_enclosed,
-)
+from pdev_collectives.transport.link import Letter, Reduce, Transport, is_small
+from pdev_collectives.transport.mpi.buffers import Large, bytes_of, empty, enclose, open_enclosed
 from pdev_collectives.transport.mpi.mail import MpiMail
 from pdev_collectives.transport.mpi.neighbours import Neighbours
 from pdev_collectives.transport.mpi.reduction import all_reduce_large
 from pdev_collectives.transport.mpi.waiting import Peers, pieces, wait, wait_all
 from pdev_core.base.arrays import Array, decode
 from pdev_core.model.link import AMONG_NEIGHBOURS
-from pdev_core.runtime.counts import counts
 from pdev_core.runtime.failures import Failure
 from pdev_core.runtime.worker import here
 
 T = TypeVar("T")
-# Where this device's arrays go in the slots, and what reduces each of them.
-_Plan = tuple[Call, list[Array], list[Callable[[], Any]]]
 
 _SIGNATURE, _LENGTH, _MAIL_SENT, _HAS_LARGE = range(4)  # the words of a header
 _HEADER_BYTES = 32
@@ -84,7 +73,6 @@ class MpiLink(Peers):
         self._start = functools.partial(MPI.Prequest.Startall, self._standing)
         self._test = functools.partial(MPI.Request.Testall, self._standing)
         self._room = slot - _HEADER_BYTES
-        self._plans: dict[tuple[Any, ...], _Plan] = {}
         self._neighbours = Neighbours(self)
 
     def start_command(self) -> None:
@@ -256,32 +244,10 @@ class MpiLink(Peers):
 
     # Reductions
 
-    def all_reduce(self, arrays: Sequence[Array], op: str) -> list[Array]:
-        if any(array.dtype.kind not in "biufcmM" for array in arrays):
-            return super().all_reduce(arrays, op)
-        key = (op, self.paths, *[(array.shape, array.dtype) for array in arrays])
-        call, places, folds = self._plans.get(key) or self._plan(key, arrays, op)
-        if self.size > 1:
-            counts.bytes_exchanged += call.nbytes
-        if len(folds) < len(arrays):
-            return all_reduce_large(self, call, arrays, op)
-        for place, array in zip(places, arrays):
-            place[...] = array
-        self.meet(call)
-        return [one() for one in folds]
+    def slots_for_bytes(self, side: int) -> tuple[Array, Array]:
+        return self._out[:, _HEADER_BYTES:], self._in[:, _HEADER_BYTES:]
 
-    def _plan(self, key: tuple[Any, ...], arrays: Sequence[Array], op: str) -> _Plan:
-        """A bucket that fits a slot travels in the round, and each device reduces all of it."""
-        offsets = [_HEADER_BYTES]
-        for array in arrays:
-            result_dtype(op, array.dtype)  # raises for a dtype that cannot be reduced
-            offsets.append(offsets[-1] + -(-array.nbytes // 16) * 16)
-        places, folds = [], []
-        if offsets[-1] <= _HEADER_BYTES + self._room:
-            for array, offset in zip(arrays, offsets):
-                places.append(as_stack(self._out[:, offset:], array))
-                folds.append(bound_fold(op, as_stack(self._in[:, offset:], array)))
-        if len(self._plans) > 256:
-            self._plans.clear()
-        plan = self._plans[key] = self.call("all_reduce", arrays, None, op=op), places, folds
-        return plan
+    def large_reduction(self, call: Call, arrays: Sequence[Array], op: str) -> Reduce:
+        if any(array.dtype.kind not in "biufcmM" for array in arrays):
+            return functools.partial(Transport.all_reduce, self, op=op)
+        return functools.partial(all_reduce_large, self, call, op=op)

@@ -13,7 +13,8 @@ import numpy as np
 
 from pdev_collectives.transport.calls import Call
 from pdev_collectives.transport.folding import fold, result_dtype
-from pdev_collectives.transport.mpi.buffers import bytes_of, empty, is_small
+from pdev_collectives.transport.link import is_small
+from pdev_collectives.transport.mpi.buffers import bytes_of, empty
 from pdev_collectives.transport.mpi.waiting import Peers, wait_all
 from pdev_core.base.arrays import Array
 

@@ -7,15 +7,14 @@ large result that all devices get is one block, of which each device fills its o
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 
 from pdev_collectives.transport.calls import Call
-from pdev_collectives.transport.folding import as_stack, bound_fold, result_dtype
-from pdev_collectives.transport.link import Letter
-from pdev_collectives.transport.shm.board import SLOT_BYTES
+from pdev_collectives.transport.link import Letter, Reduce, is_small
 from pdev_collectives.transport.shm.mail import SharedMemoryMail
 from pdev_collectives.transport.shm.reduction import LargeReduction
 from pdev_collectives.transport.shm.rounds import Rounds, nbytes_of
@@ -25,25 +24,16 @@ from pdev_core.runtime.system import machine
 from pdev_core.runtime.system.heap import heap
 
 T = TypeVar("T")
-# For each side of the slots: where this device's arrays go, and what reduces each of them.
-_Plan = tuple[Call, list[tuple[list[Array], list[Callable[[], Any]]]], LargeReduction | None]
-
-_INLINE_BYTES = 16 << 10
-
-
-def _is_small(array: Array) -> bool:
-    return array.nbytes <= _INLINE_BYTES or array.dtype.hasobject
 
 
 class SharedMemoryLink(Rounds):
     def __init__(self, *place: Any) -> None:
         super().__init__(*place)
         self.mail = SharedMemoryMail(self)
-        self._plans: dict[tuple[Any, ...], _Plan] = {}
 
     def _enclose(self, array: Array | None, lent: list[Any]) -> Any:
         """An array as a message has it."""
-        if array is None or _is_small(array):
+        if array is None or is_small(array):
             return array if array is None else encode(array)
         address = heap.locate(array, self.pids)
         if address is None:
@@ -80,7 +70,7 @@ class SharedMemoryLink(Rounds):
         lent: list[Any] = []
         self.write(
             [
-                self._enclose(x, lent) if x is None or _is_small(x) else [x.shape, x.dtype.str]
+                self._enclose(x, lent) if x is None or is_small(x) else [x.shape, x.dtype.str]
                 for x in letter
             ],
             lent,
@@ -141,35 +131,9 @@ class SharedMemoryLink(Rounds):
 
     # Reductions
 
-    def all_reduce(self, arrays: Sequence[Array], op: str) -> list[Array]:
-        key = (op, self.paths, *[(array.shape, array.dtype) for array in arrays])
-        call, sides, large = self._plans.get(key) or self._plan(key, arrays, op)
-        if self.size > 1:
-            counts.bytes_exchanged += call.nbytes
-        if large is not None:
-            return large.run(self, arrays)
-        places, folds = sides[self.count & 1]
-        for place, array in zip(places, arrays):
-            place[...] = array
-        self.meet(call)
-        return [one() for one in folds]
+    def slots_for_bytes(self, side: int) -> tuple[Array, Array]:
+        slots = self.board.slots(side)
+        return slots[self.rank, None], slots
 
-    def _plan(self, key: tuple[Any, ...], arrays: Sequence[Array], op: str) -> _Plan:
-        """A bucket that fits a slot is laid out there once. Each device reduces all of it."""
-        call, offsets = self.call("all_reduce", arrays, None, op=op), [0]
-        for array in arrays:
-            result_dtype(op, array.dtype)  # raises for a dtype that cannot be reduced
-            offsets.append(offsets[-1] + -(-array.nbytes // 16) * 16)
-        sides = []
-        # On any number of devices: adding a peer's whole slot costs less than reading its message.
-        if offsets[-1] <= SLOT_BYTES and not any(array.dtype.hasobject for array in arrays):
-            for slots in map(self.board.slots, (0, 1)):
-                stacks = [as_stack(slots[:, at:], x) for x, at in zip(arrays, offsets)]
-                places = [stack[self.rank, ...] for stack in stacks]
-                sides.append((places, [bound_fold(op, stack) for stack in stacks]))
-        if len(self._plans) > 256:
-            self._plans.clear()
-        small = [i for i, array in enumerate(arrays) if _is_small(array)]
-        large = None if sides else LargeReduction(self, call, op, arrays, small)
-        plan = self._plans[key] = call, sides, large
-        return plan
+    def large_reduction(self, call: Call, arrays: Sequence[Array], op: str) -> Reduce:
+        return functools.partial(LargeReduction(self, call, op, arrays).run, self)

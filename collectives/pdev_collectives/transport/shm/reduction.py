@@ -15,8 +15,10 @@ import numpy as np
 
 from pdev_collectives.transport.calls import Call
 from pdev_collectives.transport.folding import UFUNCS, fold, result_dtype
+from pdev_collectives.transport.link import is_small
 from pdev_collectives.transport.shm.rounds import Rounds
 from pdev_core.base.arrays import Array, decode, encode
+from pdev_core.base.caches import remember
 from pdev_core.runtime.system.heap import heap
 
 _CHUNK = 1 << 15  # elements reduced at a time, so that a running total stays in cache
@@ -26,11 +28,10 @@ _PIECES, _LEAST_PIECE_BYTES = 8, 256 << 10  # few, and not tiny, since each cost
 class LargeReduction:
     """What can be worked out once for a bucket's shapes, and for addresses that come again."""
 
-    def __init__(
-        self, link: Rounds, call: Call, op: str, arrays: Sequence[Array], small: list[int]
-    ) -> None:
-        self._call, self._op, self._small = call, op, small
-        self._large = sorted(set(range(len(arrays))) - set(small))
+    def __init__(self, link: Rounds, call: Call, op: str, arrays: Sequence[Array]) -> None:
+        self._call, self._op = call, op
+        self._small = [i for i, array in enumerate(arrays) if is_small(array)]
+        self._large = [i for i, array in enumerate(arrays) if not is_small(array)]
         large = [arrays[i] for i in self._large]
         self._dtypes = [x.dtype for x in large]
         self._outlines = [(x.shape, result_dtype(op, x.dtype)) for x in large]
@@ -80,10 +81,7 @@ class LargeReduction:
                 else None
             )
             views.append((out, shares, typed))
-        if len(self._views) > 64:
-            self._views.clear()
-        self._views[everywhere] = views
-        return views
+        return remember(self._views, everywhere, views, most=64)
 
     def _reduce_staged(
         self, link: Rounds, own: Array, bounds: Any, out: Array, shares: Any, stages: Any

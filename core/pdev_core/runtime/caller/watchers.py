@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Protocol
 
 from pdev_core.base.arrays import Array, DType
@@ -28,15 +28,6 @@ on_join: Callable[[Any], None] | None = None  # for each group that opens in tha
 _UNWATCHED = nullcontext()
 
 
-@contextmanager
-def _span(recorder: Recorder, kind: str, name: str, nbytes: int = 0) -> Iterator[None]:
-    recorder.begin((kind, name, user_site()))
-    try:
-        yield
-    finally:
-        recorder.end(1, nbytes)
-
-
 def uploading(arrays: Sequence[Array], dtype: DType) -> AbstractContextManager[None]:
     nbytes = sum([array.size for array in arrays]) * dtype.itemsize
     counts.bytes_uploaded += nbytes
@@ -44,12 +35,12 @@ def uploading(arrays: Sequence[Array], dtype: DType) -> AbstractContextManager[N
         return _UNWATCHED
     for profile in profiles:
         profile.note_upload(arrays)
-    return _span(recorder, spans.TRANSFER, "upload", nbytes)
+    return recorder.span(spans.TRANSFER, "upload", user_site(), nbytes)
 
 
 def tracing(name: str) -> AbstractContextManager[None]:
     counts.add("traces", (("function", name),), 1)
-    return _UNWATCHED if recorder is None else _span(recorder, spans.TRACE, name)
+    return _UNWATCHED if recorder is None else recorder.span(spans.TRACE, name, user_site())
 
 
 def note_trace(fn: Any, name: str, signature: dict[str, Any]) -> None:

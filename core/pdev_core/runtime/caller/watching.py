@@ -17,7 +17,7 @@ from pdev_core.runtime.caller import watchers
 from pdev_core.runtime.caller.connections import Replies
 from pdev_core.runtime.caller.controller import PING, controller
 from pdev_core.runtime.caller.pool import pool
-from pdev_core.runtime.protocol import Code
+from pdev_core.runtime.protocol import decoded
 from pdev_core.runtime.spans import Recorder
 from pdev_core.runtime.system.interrupts import shield
 from pdev_core.runtime.worker import observing
@@ -101,15 +101,12 @@ def _timed(name_of: Callable[..., str | None], method: Callable[..., Any], *args
     recorder, name = watchers.recorder, name_of(*args)
     if recorder is None or _is_own_wait.get() or (recorder.current or [None])[0] == spans.WAIT:
         return method(*args)
-    recorder.begin((spans.WAIT, name or "devices", user_site()))
-    try:
+    with recorder.span(spans.WAIT, name or "devices", user_site()):
         return method(*args)
-    finally:
-        recorder.end()
 
 
 def _request_name(group: Group, code: bytes, *_: Any) -> str:
-    return Code.decode(code).name
+    return decoded(code).name
 
 
 _WAITS: dict[str, Callable[..., str | None]] = {

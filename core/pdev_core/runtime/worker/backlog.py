@@ -17,10 +17,10 @@ from pdev_core.base.ownership import is_sole_owner
 from pdev_core.fusion.stretch import Action, Role, Stretch
 from pdev_core.model.op import COMPUTE, LONGEST_STRETCH, WRITE
 from pdev_core.runtime.counts import counts
-from pdev_core.runtime.protocol import FREE, Code, Packed
+from pdev_core.runtime.protocol import FREE, Packed, decoded
 from pdev_core.runtime.worker import here, observing
 from pdev_core.runtime.worker.deferring import run_deferring
-from pdev_core.runtime.worker.lookahead import Waiting, facts_of, first_stretch
+from pdev_core.runtime.worker.lookahead import Waiting, code_of, first_stretch
 from pdev_core.runtime.worker.member import Member
 
 _LOOKAHEAD = 4 * LONGEST_STRETCH  # In commands other than frees.
@@ -60,9 +60,9 @@ class _Run:
 
     def fused(self, positions: Sequence[int], work: Callable[[], None]) -> None:
         ops = [self._commands[position] for position in positions]
-        with observing.fused([(facts_of(op).name, op[4]) for op in ops]):
+        with observing.fused([(code_of(op).name, op[4]) for op in ops]):
             work()
-        counts.ops += sum(facts_of(op).role in (COMPUTE, WRITE) for op in ops)
+        counts.ops += sum(code_of(op).role in (COMPUTE, WRITE) for op in ops)
 
 
 class Backlog:
@@ -86,10 +86,10 @@ class Backlog:
         if member is not self._member:
             self.run()
         self._member = member
-        facts = list(map(facts_of, commands))
-        self._work = (self._work if self else 0) + sum(x.size or 0 for x in facts)
+        codes = list(map(code_of, commands))
+        self._work = (self._work if self else 0) + sum(x.size or 0 for x in codes)
         self._waiting.extend(commands)
-        if not all(x.has_plain_operands for x in facts):
+        if not all(x.has_plain_operands for x in codes):
             self.run()
         while len(self._waiting.entries) > _LOOKAHEAD:
             self._run_first(False)
@@ -137,7 +137,7 @@ def _run_stretch(member: Member, commands: Sequence[Packed]) -> None:
 def _action(member: Member, encoded: bytes, out: int, *operands: int) -> Action:
     if encoded == FREE:
         return Action(Role.FREE, out)
-    code = Code.decode(encoded)
+    code = decoded(encoded)
 
     def kernel(*inputs: Any) -> Any:
         return member.kernel_of(code)(*inputs)

@@ -14,15 +14,15 @@ from typing import Any
 from pdev_core.base.ownership import unpinned
 from pdev_core.model.op import COMPUTE, LONGEST_STRETCH, WRITES
 from pdev_core.model.values import is_replicated
-from pdev_core.runtime.protocol import FREE, Code, Packed, plain_code
+from pdev_core.runtime.protocol import FREE, Packed, plain_code
 from pdev_core.runtime.worker.kernels import same
-from pdev_core.runtime.worker.lookahead import facts_of, reads_of
+from pdev_core.runtime.worker.lookahead import code_of, reads_of
 from pdev_core.runtime.worker.member import Values
 
 _LONGEST_RECIPE = LONGEST_STRETCH // 2
 _MOST_USES = 3  # What is computed more often than this is stored after all,
 _NEVER_STORED = 1 << 28  # unless it has so many elements.
-_ALIAS = Code.decode(plain_code("alias", COMPUTE, same))._replace(size=0).encode()
+_ALIAS = plain_code("alias", COMPUTE, same, size=0)
 _own_ids = itertools.count(-2, -2)  # The caller has none of these, and none is replicated.
 
 Run = Callable[[Sequence[Packed]], None]
@@ -46,7 +46,7 @@ class _Recipe:
 
     @property
     def is_worth_repeating(self) -> bool:
-        size = max(facts_of(command).size or 0 for command in self.commands)
+        size = max(code_of(command).size or 0 for command in self.commands)
         return self.uses < _MOST_USES or size >= _NEVER_STORED
 
 
@@ -71,7 +71,7 @@ def _ancestry(stretch: Sequence[Packed], written: Collection[Any]) -> dict[Any, 
     found: dict[Any, dict[Any, Packed]] = {}
     for command in stretch:
         out: Any = command[2]
-        if (huge := facts_of(command).huge_operands) is not None and out not in written:
+        if (huge := code_of(command).huge_operands) is not None and out not in written:
             earlier = [found[x] for x in reads_of(command) if x in found]
             steps = {x: step for steps in earlier for x, step in steps.items()} | {out: command}
             if len(earlier) >= huge and len(steps) <= _LONGEST_RECIPE and not is_replicated(out):
@@ -91,7 +91,7 @@ def _without(stretch: Sequence[Packed], deferred: Collection[Any]) -> tuple[list
                 commands.append((route, _ALIAS, names[x], [x], site))
             names[out] = next(_own_ids)
             renamed[out] = _renamed(command, names)
-        elif facts_of(command).role in WRITES:
+        elif code_of(command).role in WRITES:
             names.pop(out, None)
         commands.append(command)
     read, kept = set[int](), []
@@ -103,9 +103,9 @@ def _without(stretch: Sequence[Packed], deferred: Collection[Any]) -> tuple[list
 
 
 def run_deferring(values: Values, stretch: list[Packed], run: Run) -> None:
-    if not values.deferred and all(facts_of(x).huge_operands != 0 for x in stretch):
+    if not values.deferred and all(code_of(x).huge_operands != 0 for x in stretch):
         return run(stretch)
-    written = {x[2] for x in stretch if facts_of(x).role in WRITES}
+    written = {x[2] for x in stretch if code_of(x).role in WRITES}
     known: dict[int, Any] = values.deferred
     wanted = [known[x] for one in stretch for x in reads_of(one) if x in known.keys() - written]
     taken = {x.id: x for x in wanted if x.is_worth_repeating}

@@ -2,37 +2,17 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from pdev_core.model.op import COLLECTIVE, COMPUTE, LARGE, LONGEST_STRETCH, REPLACE, WRITE, WRITES
-from pdev_core.runtime.protocol import FREE, Code, Packed
+from pdev_core.model.op import LARGE, LONGEST_STRETCH, WRITES
+from pdev_core.runtime.protocol import FREE, Code, Packed, decoded
 
 _MOST_WORK = 1 << 30  # The elements of a stretch, which is all that may lag behind a mark.
 
 
-class Facts(NamedTuple):
-    name: str
-    role: str
-    size: int | None  # It is None for an op that does not fuse.
-    huge_operands: int | None
-    has_plain_operands: bool  # Whether they show all the values that it reads.
-
-
-@functools.lru_cache(4096)
-def _facts(encoded: bytes) -> Facts:
-    if encoded == FREE:
-        return Facts("free", "", 0, None, True)
-    code = Code.decode(encoded)
-    is_op = code.role in (COMPUTE, COLLECTIVE, WRITE, REPLACE) or code.size is not None
-    return Facts(code.name, code.role, code.size, code.huge_operands, is_op)
-
-
-def facts_of(command: Packed) -> Facts:
-    """A long code carries data, which must not be kept."""
-    code = command[1]
-    return _facts(code) if len(code) < 4096 else _facts.__wrapped__(code)
+def code_of(command: Packed) -> Code:
+    return decoded(command[1])
 
 
 def reads_of(command: Packed) -> list[int]:
@@ -62,7 +42,7 @@ class Waiting:
                 entry.append(command)
                 continue
             self.entries.append(entry := [command])
-            if not facts_of(command).has_plain_operands:  # It may use any value.
+            if not decoded(code).has_plain_operands:  # It may use any value.
                 self._last_uses.clear()
             elif code != FREE:
                 for x in (*operands, *(out if type(out) is tuple else [out])):
@@ -88,12 +68,13 @@ def first_stretch(entries: Sequence[list[Packed]], deferred: Collection[int]) ->
         if code == FREE:
             (stretch if out in touched else before).append(command)
             continue
-        _, role, size, _, has_plain_operands = facts_of(command)
+        op = decoded(code)
+        size, has_plain_operands = op.size, op.has_plain_operands
         is_full = count >= LONGEST_STRETCH or work >= _MOST_WORK
         if stretch and (is_full or not has_plain_operands):
             return Found(before, stretch, place)
         reads = reads_of(command) if has_plain_operands else []
-        follows = not made.isdisjoint(reads) or (role in WRITES and out in touched)
+        follows = not made.isdisjoint(reads) or (op.role in WRITES and out in touched)
         is_near = not size and any(x in touched or x in deferred for x in reads)
         if size is not None and (size >= LARGE or follows or is_near):
             stretch.append(command)

@@ -11,7 +11,7 @@ from typing import Any
 
 from pdev_core.base.shipping import ship
 from pdev_core.base.sites import frames, site_in_plan, with_gradient
-from pdev_core.runtime.protocol import MARK, REQUEST, SPIN_SECONDS, Code, Message, Packed, Warned
+from pdev_core.runtime.protocol import MARK, REQUEST, SPIN_SECONDS, Message, Packed, Warned, decoded
 from pdev_core.runtime.system import reserve
 from pdev_core.runtime.system.channel import Channel, framed
 from pdev_core.runtime.system.heap import TRIM_SECONDS, Block, heap
@@ -48,7 +48,7 @@ class Loop:
             return
         command, text, module = here.current_member().command, str(message), None
         # An op's warning belongs to the line that called it; a user's function has its own lines.
-        if Code.decode(command.code).role != REQUEST or "numpy" in filename.split(os.sep):
+        if decoded(command.code).role != REQUEST or "numpy" in filename.split(os.sep):
             site = site_in_plan() or command.site
             text = text if text.endswith(with_gradient("", site)) else with_gradient(text, site)
         else:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from pdev_core.base.caches import remember
 from pdev_core.base.errors import DeviceLostError
 from pdev_core.base.errstate import errstate
 from pdev_core.base.ownership import make_writable
@@ -30,6 +31,7 @@ from pdev_core.runtime.protocol import (
     Out,
     Packed,
     PlanCall,
+    decoded,
 )
 from pdev_core.runtime.system import reserve
 
@@ -122,7 +124,7 @@ class Member:
         follows_peer = self.link is not None and self.link.saw_failure
         order = (out if isinstance(out, int) else out[0], follows_peer, self.rank)
         # A plan says which of its ops it was.
-        name, site = vars(error).get("_origin") or (Code.decode(code).name, site)
+        name, site = vars(error).get("_origin") or (decoded(code).name, site)
         return Failure(error, order, self.names[self.rank], name, site)
 
     def failed_request(self, ticket: int) -> Failure | None:
@@ -132,7 +134,7 @@ class Member:
 
     def _fail(self, error: BaseException) -> None:
         failure, (route, code, out, operands, _) = self.failure_of(error), self.command
-        role = Code.decode(code).role
+        role = decoded(code).role
         if role == REQUEST:
             self._last_failed_request = out, failure
             self.send(("reply", out, failure))
@@ -162,17 +164,13 @@ class Member:
         return self._bind(code, code.load_kernel(), attrs)
 
     def _prepare(self, encoded: bytes) -> tuple[Runner, bool, bool]:
-        code = Code.decode(encoded)
+        code = decoded(encoded)
         kernel = self.kernel_of(code)
         if code.modes is not None:
             kernel = errstate(code.modes)(kernel)
         is_op = code.role not in (KEEP, REQUEST) and code.activity != spans.TRANSFER
         prepared = self._runner(code, kernel), is_op, (code.size or 0) >= LARGE
-        if len(encoded) < 4096:  # Larger ones carry data, and rarely come again.
-            if len(self._runners) > 4096:
-                self._runners.clear()
-            self._runners[encoded] = prepared
-        return prepared
+        return remember(self._runners, encoded, prepared, len(encoded))
 
     def _bind(self, code: Code, kernel: Any, attrs: dict[str, Any]) -> Any:
         return functools.partial(kernel, **attrs) if attrs else kernel

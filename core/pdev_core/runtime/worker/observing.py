@@ -10,8 +10,8 @@ import functools
 import os
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from types import FrameType
 from typing import Any
 
@@ -26,10 +26,10 @@ from pdev_core.runtime.protocol import (
     NO_GROUP,
     PLAN,
     REQUEST,
-    Code,
     Command,
     Message,
     Packed,
+    decoded,
     plain_code,
 )
 from pdev_core.runtime.spans import Recorder
@@ -38,7 +38,6 @@ from pdev_core.runtime.worker import here
 from pdev_core.runtime.worker.member import Member
 
 _WAITING = "for peers"
-_decode = functools.lru_cache(256)(Code.decode)
 
 
 class _PlanTracer:
@@ -77,7 +76,7 @@ class Observer:
                 continue
             if member.link is not None and member.link not in self._wrapped:
                 self._wrap_link(member.link)
-            code = _decode(command.code)
+            code = decoded(command.code)
             kind, name, is_call = code.activity, code.name, code.is_call
             if kind == spans.OP and command.site == NO_SITE:  # It is the runtime's own.
                 kind, name = spans.SETUP, name.lstrip("_")
@@ -108,11 +107,8 @@ class Observer:
         current = self.recorder.current
         if current is None or current[0] == spans.WAIT:
             return method(*args)
-        self.recorder.begin((spans.WAIT, f"{current[1]} {_WAITING}", current[2]))
-        try:
+        with self.recorder.span(spans.WAIT, f"{current[1]} {_WAITING}", current[2]):
             return method(*args)
-        finally:
-            self.recorder.end()
 
     def _collective(
         self, name_of: Callable[..., str], method: Callable[..., Any], *args: Any
@@ -149,17 +145,8 @@ def observe(keep: bool, echo: bool) -> None:
         observer = None
 
 
-@contextmanager
-def _timing(recorder: Recorder, name: str, site: Site) -> Iterator[None]:
-    recorder.begin((spans.OP, name, site))
-    try:
-        yield
-    finally:
-        recorder.end()
-
-
 def timed(name: str, site: Site) -> AbstractContextManager[None]:
-    return nullcontext() if observer is None else _timing(observer.recorder, name, site)
+    return nullcontext() if observer is None else observer.recorder.span(spans.OP, name, site)
 
 
 def fused(ops: Sequence[tuple[str, Site]]) -> AbstractContextManager[None]:
