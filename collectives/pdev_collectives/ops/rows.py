@@ -93,10 +93,12 @@ def _halo(
     mode: str,
     fill: Any,
     is_near: bool = False,
+    keeps_shard: bool = True,
 ) -> list[Array]:
     """A device's letter has each shard's *head* and *tail*: `width` rows, counted from that end.
 
     `is_near` says that no shard is short, and that only the neighbours need hear of a failure.
+    Without `keeps_shard`, a result has only the two margins.
     """
     call = link.call("halo", arrays, axis, width=width, axis=axis, mode=mode, fill=fill)
     shards, rank = [x.swapaxes(0, axis) for x in arrays], link.rank
@@ -110,8 +112,8 @@ def _halo(
             far_before = heads[rank:][::-1] if mode == "edge" else tails[rank:][::-1]
             after = _margin(heads[rank + 1 :], far_after, width, mode, fill)
             before = _margin(tails[:rank][::-1], far_before, width, mode, fill)[::-1]
-            parts = [part.swapaxes(0, axis) for part in (before, shard, after)]
-            results.append(np.concatenate(parts, axis))
+            parts = before, shard if keeps_shard else shard[:0], after
+            results.append(np.concatenate([part.swapaxes(0, axis) for part in parts], axis))
         return results
 
     ends = [end for shard in shards for end in (shard[:width], shard[::-1][:width])]
@@ -138,27 +140,13 @@ def _reach(attrs: Attrs) -> int:
     return AMONG_NEIGHBOURS if attrs.get("is_near") else AMONG_ALL
 
 
-def _ends(x: Array, width: int, axis: int) -> list[Array]:
-    return [x[along(axis, slice(width))], x[along(axis, slice(x.shape[axis] - width, None))]]
-
-
-def _margins(link: Transport, *arrays: Array, width: int, axis: int, **how: Any) -> list[Array]:
-    """The halo of the rows that the peers need has the same margins."""
-    outer = [
-        np.concatenate(_ends(x, width, axis), axis) if x.shape[axis] > 2 * width else x
-        for x in arrays
-    ]
-    padded = _halo(link, *outer, width=width, axis=axis, **how)
-    return [np.concatenate(_ends(x, width, axis), axis) for x in padded]
-
-
 def _margins_rule(*specs: Spec, width: int, axis: int, **_: Any) -> list[Outline]:
     outlines = [_halo_rule(spec, width, axis) for spec in specs]
     return [(tuple(with_length(s, axis, 2 * width) for s in shapes), t) for shapes, t in outlines]
 
 
 def _attach(x: Array, margins: Array, *, width: int, axis: int, **_: Any) -> Array:
-    before, after = _ends(margins, width, axis)
+    before, after = margins[along(axis, slice(width))], margins[along(axis, slice(width, None))]
     return np.concatenate([before, x, after], axis)
 
 
@@ -170,7 +158,9 @@ HALO = declare(
     "halo", _halo, forms.along(), _halo_rule, False, gradient=each(_halo_gradient), reach=_reach
 )
 HALO.halves = (
-    dataclasses.replace(HALO, kernel=_margins, rule=_margins_rule),
+    dataclasses.replace(
+        HALO, kernel=functools.partial(_halo, keeps_shard=False), rule=_margins_rule
+    ),
     Op("halo_join", _attach, forms.along(), _attach_rule, is_fusible=True),
 )
 

@@ -162,7 +162,8 @@ class Window:
         total = self.layout.shape[self.layout.axis]
         if total - self.length > 2 * WIDEST_HALO:
             return None
-        shift = total // 2 - self.length // 2
+        # Rounded up as in `np.array_split`, so a staggered grid's other fields mostly agree too.
+        shift = math.ceil(total / 2) - math.ceil(self.length / 2)
         return lengths_between([min(max(x - shift, 0), self.length) for x in self.layout.bounds])
 
 
