@@ -6,7 +6,8 @@ A dtype is written as in NumPy, by its kind and size: `f4` or `b1`. Outside memo
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from pdev_core.fusion.native import COMPARISONS
 
@@ -56,6 +57,38 @@ class Text:
     def enter(self, label: str) -> None:
         self.lines += [f"br label %{label}", f"{label}:"]
 
+    @contextmanager
+    def loop(self, stop: str, step: object = 1, start: str = "0") -> Iterator[str]:
+        before, head, latch, after = (self.new_label() for _ in range(4))
+        self.enter(before)
+        self.do(f"br i1 {self.let(f'icmp slt i64 {start}, {stop}')}, label %{head}, label %{after}")
+        self.do(f"{head}:")
+        counter = self.let(f"phi i64 [{start}, %{before}], [%{latch}.next, %{latch}]")
+        yield counter
+        self.enter(latch)
+        self.do(f"%{latch}.next = add i64 {counter}, {step}")
+        goes_on = self.let(f"icmp slt i64 %{latch}.next, {stop}")
+        self.do(f"br i1 {goes_on}, label %{head}, label %{after}")
+        self.do(f"{after}:")
+
+    @contextmanager
+    def when(self, condition: str) -> Iterator[None]:
+        inside, after = self.new_label(), self.new_label()
+        self.do(f"br i1 {condition}, label %{inside}, label %{after}")
+        self.do(f"{inside}:")
+        yield
+        self.enter(after)
+
+    def give_back(self, result: str) -> None:
+        self.lines += [f"ret i64 {result}", f"{self.new_label()}:"]
+
+    def at(self, pointer: str, index: object, element: str = "i8") -> str:
+        return self.let(f"getelementptr {element}, ptr {pointer}, i64 {index}")
+
+    def merge_flags(self, flags: str, target: str) -> None:
+        merged = self.let(f"or i32 {flags}, {self.let(f'load i32, ptr {target}')}")
+        self.do(f"store i32 {merged}, ptr {target}")
+
     def intrinsic(self, result: str, name: str, *arguments: str) -> str:
         """Each argument is a type and a value."""
         types = ", ".join(argument.rpartition(" ")[0] for argument in arguments)
@@ -82,8 +115,7 @@ class Text:
         )
 
     def _lanes(self, address: str, stride: str, width: int) -> list[str]:
-        offsets = [self.let(f"mul i64 {stride}, {lane}") for lane in range(width)]
-        return [self.let(f"getelementptr i8, ptr {address}, i64 {x}") for x in offsets]
+        return [self.at(address, self.let(f"mul i64 {stride}, {lane}")) for lane in range(width)]
 
     def load(self, address: str, dtype: str, width: int, stride: str | None = None) -> str:
         element = in_memory(dtype)

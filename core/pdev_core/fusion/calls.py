@@ -14,6 +14,7 @@ import numpy as np
 
 from pdev_core.base.arrays import Array
 from pdev_core.fusion import machine, native
+from pdev_core.fusion.arithmetic import Text
 from pdev_core.fusion.nodes import FLAGS, UnfusibleError
 
 LOADING_CALLS = 150_000  # So many ops waste as much time as loading the compiler takes.
@@ -34,90 +35,55 @@ class Call(NamedTuple):
     places: Sequence[int]
 
 
-def _loop(name: str, stop: str, body: str) -> str:
-    return f"""br label %{name}.before
-{name}.before:
-br label %{name}.head
-{name}.head:
-%{name} = phi i64 [0, %{name}.before], [%{name}.next, %{name}.latch]
-%{name}.more = icmp slt i64 %{name}, {stop}
-br i1 %{name}.more, label %{name}.body, label %{name}.after
-{name}.body:
-{body}
-br label %{name}.latch
-{name}.latch:
-%{name}.next = add i64 %{name}, 1
-br label %{name}.head
-{name}.after:"""
+def _item(text: Text, start: str, index: object, kind: str = "i64") -> str:
+    return text.let(f"load {kind}, ptr {text.at(start, index, kind)}")
 
 
-def _load(name: str, start: str, index: object, kind: str = "i64", step: str = "i64") -> str:
-    address = f"%{name}.at = getelementptr {step}, ptr {start}, i64 {index}"
-    return f"{address}\n%{name} = load {kind}, ptr %{name}.at"
+def _write_check(text: Text, check: str) -> None:
+    """A *check* has an array, an offset in it, perhaps one in what that points to, a mask, and what
+    must be there."""
+    place, first, second, mask, wanted = (_item(text, check, i) for i in range(5))
+    field = text.at(_item(text, "%arrays", place, "ptr"), first)
+    deeper = text.at(_item(text, field, 0, "ptr"), second)
+    where = text.select(text.let(f"icmp slt i64 {second}, 0"), field, deeper, kind="ptr", width=1)
+    found = text.let(f"and i64 {_item(text, where, 0)}, {mask}")
+    with text.when(text.let(f"icmp ne i64 {found}, {wanted}")):
+        text.give_back("-1")
+
+
+def _write_call(text: Text, entry: str) -> None:
+    """An entry has a loop, its data, the number of rows, three arrays, their steps between rows,
+    and the lengths and steps that the loop takes."""
+    function, data = (_item(text, entry, i, "ptr") for i in (0, 1))
+    with text.loop(_item(text, entry, 2)) as row:
+        for i in range(3):
+            array = _item(text, "%arrays", _item(text, entry, 3 + i), "ptr")
+            offset = text.let(f"mul i64 {row}, {_item(text, entry, 6 + i)}")
+            start = text.at(_item(text, text.at(array, _DATA), 0, "ptr"), offset)
+            text.do(f"store ptr {start}, ptr {text.at('%arguments', i, 'ptr')}")
+        lengths, steps = (text.at(entry, i, "i64") for i in (9, 13))
+        text.do(f"call void {function}(ptr %arguments, ptr {lengths}, ptr {steps}, ptr {data})")
 
 
 def _source() -> str:
-    """The table has the flags' reader and the number of calls, and then 24 numbers for each call.
+    """The table has the flags' reader and the number of calls, and then an entry for each call.
 
-    A *check* has five: an array, an offset in it, perhaps one in what that points to, a mask, and
-    what must be there. The function gives -1 if one fails, and else the flags of all calls.
+    The function gives -1 if a check fails, and else the flags of all calls.
     """
-    check = "\n".join(
-        [
-            "%one = getelementptr [5 x i64], ptr %checks, i64 %check",
-            *[
-                _load(name, "%one", i)
-                for i, name in enumerate(["place", "first", "second", "mask", "wanted"])
-            ],
-            _load("object", "%arrays", "%place", "ptr"),
-            _load("inner", "%object", "%first", "ptr", "i8"),
-            "%is_direct = icmp slt i64 %second, 0",
-            "%deeper = getelementptr i8, ptr %inner, i64 %second",
-            "%where = select i1 %is_direct, ptr %inner.at, ptr %deeper",
-            "%found = load i64, ptr %where\n%masked = and i64 %found, %mask",
-            "%holds = icmp eq i64 %masked, %wanted",
-            "br i1 %holds, label %held, label %failed\nfailed:\nret i64 -1\nheld:",
-        ]
-    )
-    row = [
-        f"""{_load(f"place{i}", "%entry", 3 + i)}
-{_load(f"pitch{i}", "%entry", 6 + i)}
-{_load(f"array{i}", "%arrays", f"%place{i}", "ptr")}
-{_load(f"data{i}", f"%array{i}", _DATA, "ptr", "i8")}
-%offset{i} = mul i64 %row, %pitch{i}
-%start{i} = getelementptr i8, ptr %data{i}, i64 %offset{i}
-%argument{i} = getelementptr ptr, ptr %arguments, i64 {i}
-store ptr %start{i}, ptr %argument{i}"""
-        for i in range(3)
-    ]
-    row.append("call void %function(ptr %arguments, ptr %lengths, ptr %steps, ptr %data)")
-    call = f"""%entry = getelementptr [24 x i64], ptr %entries, i64 %call
-{_load("function", "%entry", 0, "ptr")}
-{_load("data", "%entry", 1, "ptr")}
-{_load("rows", "%entry", 2)}
-%lengths = getelementptr i64, ptr %entry, i64 9
-%steps = getelementptr i64, ptr %entry, i64 13
-{_loop("row", "%rows", chr(10).join(row))}
-%raised = call i32 %reader()
-%own = getelementptr i32, ptr %flags, i64 %call
-store i32 %raised, ptr %own
-%earlier = load i32, ptr %all
-%both = or i32 %earlier, %raised
-store i32 %both, ptr %all"""
-    return f"""define i64 @nest(ptr %table, ptr %arrays, ptr %checks, ptr %flags, i64 %many) {{
-%arguments = alloca [3 x ptr]
-%all = alloca i32
-store i32 0, ptr %all
-{_load("reader", "%table", 0, "ptr")}
-{_load("count", "%table", 1)}
-%entries = getelementptr i64, ptr %table, i64 2
-{_loop("check", "%many", check)}
-%cleared = call i32 %reader()
-{_loop("call", "%count", call)}
-%result = load i32, ptr %all
-%wide = zext i32 %result to i64
-ret i64 %wide
-}}"""
+    text = Text()
+    text.lines += ["%arguments = alloca [3 x ptr]", "%all = alloca i32", "store i32 0, ptr %all"]
+    with text.loop("%many") as check:
+        _write_check(text, text.at("%checks", check, "[5 x i64]"))
+    read_flags = f"call i32 {_item(text, '%table', 0, 'ptr')}()"
+    text.let(read_flags)  # This clears them.
+    with text.loop(_item(text, "%table", 1)) as call:
+        _write_call(text, text.at(text.at("%table", 2, "i64"), call, "[24 x i64]"))
+        raised = text.let(read_flags)
+        text.do(f"store i32 {raised}, ptr {text.at('%flags', call, 'i32')}")
+        text.merge_flags(raised, "%all")
+    text.do(f"ret i64 {text.let('zext i32 ' + _item(text, '%all', 0, 'i32') + ' to i64')}")
+    head = "define i64 @nest(ptr %table, ptr %arrays, ptr %checks, ptr %flags, i64 %many) {"
+    return "\n".join([head, *text.lines, "}"])
 
 
 @functools.cache

@@ -15,7 +15,6 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Iterator
-from contextlib import contextmanager
 
 from pdev_core.fusion import arithmetic, loops
 from pdev_core.fusion.arithmetic import Text, in_memory, vector
@@ -77,31 +76,7 @@ class _Function(Text):
         return self._field(_ACCESSES + access * _ACCESS + 2 + loop)
 
     def _moved(self, pointer: str, count: str, stride: object) -> str:
-        return self.let(
-            f"getelementptr i8, ptr {pointer}, i64 {self.let(f'mul i64 {count}, {stride}')}"
-        )
-
-    @contextmanager
-    def _loop(self, stop: str, step: object = 1, start: str = "0") -> Iterator[str]:
-        before, head, latch, after = (self.new_label() for _ in range(4))
-        self.enter(before)
-        self.do(f"br i1 {self.let(f'icmp slt i64 {start}, {stop}')}, label %{head}, label %{after}")
-        self.do(f"{head}:")
-        counter = self.let(f"phi i64 [{start}, %{before}], [%{latch}.next, %{latch}]")
-        yield counter
-        self.enter(latch)
-        self.do(f"%{latch}.next = add i64 {counter}, {step}")
-        goes_on = self.let(f"icmp slt i64 %{latch}.next, {stop}")
-        self.do(f"br i1 {goes_on}, label %{head}, label %{after}")
-        self.do(f"{after}:")
-
-    @contextmanager
-    def _if(self, condition: str) -> Iterator[None]:
-        inside, after = self.new_label(), self.new_label()
-        self.do(f"br i1 {condition}, label %{inside}, label %{after}")
-        self.do(f"{inside}:")
-        yield
-        self.enter(after)
+        return self.at(pointer, self.let(f"mul i64 {count}, {stride}"))
 
     def _slot(self, place: int) -> str:
         if place not in self._slots:
@@ -118,23 +93,20 @@ class _Function(Text):
         return self._moved(self._rows[access], at, stride), stride
 
     def _in_slot(self, slot: str, at: str, dtype: str) -> str:
-        return self.let(f"getelementptr {in_memory(dtype)}, ptr {slot}, i64 {at}")
+        return self.at(slot, at, in_memory(dtype))
 
     def _note_flags(self, target: str) -> None:
-        flags = self.let("call i32 %reader()")
-        merged = self.let(f"or i32 {flags}, {self.let(f'load i32, ptr {target}')}")
-        self.do(f"store i32 {merged}, ptr {target}")
+        self.merge_flags(self.let("call i32 %reader()"), target)
 
     def _own_flags(self, place: int) -> str:
-        return self.let(f"getelementptr i32, ptr %flags, i64 {place}")
+        return self.at("%flags", place, "i32")
 
     def _stop_at_flags(self, done: str) -> None:
         self._note_flags("%raised")
         raised = self.let(f"zext i32 {self.let('load i32, ptr %raised')} to i64")
         counted = self.let(f"and i64 {raised}, {self._field(MASK)}")
-        with self._if(self.let(f"icmp ne i64 {counted}, 0")):
-            self.do(f"ret i64 {done}")
-            self.do(f"{self.new_label()}:")
+        with self.when(self.let(f"icmp ne i64 {counted}, 0")):
+            self.give_back(done)
 
     # The nest
 
@@ -155,7 +127,7 @@ class _Function(Text):
 
     def _write_loops(self, starts: list[str], depth: int) -> None:
         if depth < OUTER_LOOPS:
-            with self._loop(self._field(depth)) as i:
+            with self.loop(self._field(depth)) as i:
                 self._write_loops(self._advanced(starts, i, depth), depth + 1)
         elif self._body.row:
             self._write_strip(starts, str(self._body.row))
@@ -163,7 +135,7 @@ class _Function(Text):
             # The last strip takes in what is left over, so that none is shorter than a vector.
             length, strip = self._field(depth), self._field(STRIP)
             stop = self.let(f"add i64 {self.let(f'sub i64 {length}, {strip}')}, 1")
-            with self._loop(stop, strip) as i:
+            with self.loop(stop, strip) as i:
                 is_last = self.let(f"icmp sge i64 {self.let(f'add i64 {i}, {strip}')}, {stop}")
                 left = self.let(f"sub i64 {length}, {i}")
                 count = self.let(f"select i1 {is_last}, i64 {left}, i64 {strip}")
@@ -176,7 +148,7 @@ class _Function(Text):
         self._rows, self._count = rows, count
         done = self.let("load i64, ptr %done")
         self.do(f"store i64 {self.let(f'add i64 {done}, 1')}, ptr %done")
-        with self._if(self.let(f"icmp sge i64 {done}, %skip") if self._is_careful else "true"):
+        with self.when(self.let(f"icmp sge i64 {done}, %skip") if self._is_careful else "true"):
             self._write_terms(done)
 
     def _write_terms(self, done: str) -> None:
@@ -248,7 +220,7 @@ class _Function(Text):
             yield from (str(min(at, row - width)) for at in range(0, row, width))
             return
         last = self.let(f"sub i64 {self._count}, {width}")
-        with self._loop(self._count, width) as counter:
+        with self.loop(self._count, width) as counter:
             is_inside = self.let(f"icmp slt i64 {counter}, {last}")
             yield self.let(f"select i1 {is_inside}, i64 {counter}, i64 {last}")
 
@@ -359,7 +331,7 @@ class _Function(Text):
         dtype, width, row = term.dtype, self._body.width, self._pointer(term.operands[0])
         whole = self.let(f"and i64 {self._count}, {-width}")
         for start, stop, step in [("0", whole, width), (whole, self._count, 1)]:
-            with self._loop(stop, step, start) as at:
+            with self.loop(stop, step, start) as at:
                 value = self.load(self._in_slot(row, at, dtype), dtype, step)
                 address, stride = self._element(term.access, at, dtype)
                 if term.kind == loops.ACCUMULATE:
@@ -417,7 +389,7 @@ class _Function(Text):
         self.do(f"%{head}.used = add i64 {used}, {length}")
         self.do(f"%{head}.done = add i64 {done}, 1")
         self.lines += [f"br label %{head}", f"{after}:"]
-        with self._if(self.let(f"icmp ne i64 {used}, 0")):
+        with self.when(self.let(f"icmp ne i64 {used}, 0")):
             self.move(pending, first, rest, size)
         self.lines += [f"store i64 {rest}, ptr {fields[0]}", f"store i64 {done}, ptr {fields[1]}"]
 
