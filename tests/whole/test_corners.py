@@ -19,6 +19,7 @@ np.isin(big, big.astype("u8") + 1), np.isin(big.astype("u8"), big), np.gcd.accum
 np.cov(x, x[:, :1].T, rowvar=False), np.histogram(v > 0), np.linalg.cond(x), np.intersect1d(big, big[2:], return_indices=True)
 np.delete(v, ()), np.delete(x, (1, 2), 0), np.signbit(np.cumsum(-0.0 * abs(v))), np.signbit(np.cumsum(0.0 * abs(v)))
 np.maximum.reduce(big, dtype="i1"), np.fmin.reduce(x, 0, dtype="f4"), np.minimum.reduce(x, None, dtype=None)
+np.nanmin(big.astype("m8[s]")), np.nanmax(big.astype("M8[ns]")), np.nanmax(x * 1j, 0), np.tile(x, (50, 2)), np.tile(v, 3000)
 """
 
 
@@ -200,3 +201,58 @@ def test_a_row_that_a_function_captures_and_a_slice_made_off_the_tape(devices):
 
     a = np.arange(36.0).reshape(9, 4)
     compare(gradients(devices(3).distribute(a)), gradients(pdev.asarray(a)))
+
+
+ORDERS = """
+x[:, [0, 2]], x[:, v[:4] > 0], x[:, [[0, 1], [2, 0]]], c[:, [1, 0], [2, 3]], c[:, :, [1, 0]], c[1:, [1, 0]], x.T[[0, 2]]
+np.take(x, [0, 2], 1), np.take(x.T, [0, 2], 0), np.delete(x, [0, 2], 1), np.delete(x, 1, 1), np.compress(v[:4] > 0, x, 1), c.T[[0, 2]]
+np.concatenate([x.T, x.T]), np.concatenate([x.T, x.T], 1), np.roll(x.T, 1, 0), np.roll(x.T, 1, 1), np.stack([x.T, x.T])
+x.T * 2, x.T + x.T.copy(), x.T.copy("K"), x.copy("F"), x.T.astype("f4"), np.zeros_like(x.T), np.where(x.T > 0, x.T, 0)
+np.cumsum(x.T, 0), np.cumsum(x.T, 1), np.sort(x.T, 0), np.sort(x.T, 1), np.argsort(x.T, 1), c.T.sum(1), c.T.max(0)
+np.pad(x.T, 1), np.tile(x.T, (4, 4)), np.repeat(x.T, 2, 0), np.diff(x.T), np.diff(x.T, axis=0), x.T @ x, np.triu(x.T)
+"""
+
+
+@each_line(ORDERS)
+def test_results_lie_in_memory_as_numpys_do(snippet):
+    """That decides what `ravel("K")` gives, and whether a write through `ravel` shows."""
+    inputs = {"v": distinct((7,)), "x": distinct((7, 4)), "c": distinct((5, 3, 4))}
+    expected = [x.ravel("K") for x in eval(snippet, {"np": np, **inputs})]
+    for device, rng in layouts(snippet, 3):
+        variables = {name: cut(device, array, rng) for name, array in inputs.items()}
+        for place, got in enumerate(eval(snippet, {"np": np, **variables})):
+            if isinstance(got, pdev.GlobalArray):
+                assert np.allclose(got.ravel("K"), expected[place]), place
+
+
+def squared_where_large(u):
+    v = u.copy()
+    v[LARGE_ONES] = v[LARGE_ONES] ** 2
+    return (v * u).sum()
+
+
+LARGE_ONES = distinct((7, 4)) > 0
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        squared_where_large,
+        lambda u: u[u > 0].max() * u[u < 0].min(),
+        lambda u: (u[u > 0] * u[-u < 0] ** 2).sum(),
+        lambda u: (np.tile(u, (5, 2)) ** 3).sum(),
+    ],
+)
+def test_traced_gradients_where_lengths_depend_on_a_mask(devices, loss):
+    a = distinct((7, 4))
+    nudges = 1e-6 * np.eye(a.size).reshape(-1, *a.shape)
+    slopes = [(loss(a + nudge) - loss(a - nudge)) / 2e-6 for nudge in nudges]
+    found = pdev.function(pdev.grad(loss))(devices(3).distribute(a))
+    assert np.allclose(found.numpy().ravel(), slopes, atol=1e-5)
+
+
+def test_a_wide_margin_is_not_compiled_row_by_row(devices):
+    a = np.arange(100_000.0)
+    padded = pdev.function(lambda x: np.pad(x, 60_000, "reflect") * 2)
+    for _ in range(3):
+        compare(padded(devices(2).distribute(a)), np.pad(a, 60_000, "reflect") * 2)

@@ -2,6 +2,7 @@
 
 # ruff: noqa: E501
 
+import math
 import os
 import textwrap
 import warnings
@@ -234,3 +235,54 @@ def test_a_long_loop_over_elements_is_warned_of(device, monkeypatch):
         for _ in range(60):
             x[0] = x[1] + 1
     assert [warning.filename for warning in caught] == [__file__]
+
+
+WITH_PANDAS = [
+    "(s * v).mean(), (v * s).std(), np.add(s, v).sum(), np.maximum(v, s).max(), (v > s).sum()",
+    "(f * x).sum(), (x - f).std(), f + x[:, 0][:3], (s[::-1] - v).iloc[:3], (s > 0) & (v > 0)",
+]
+
+
+@pytest.mark.parametrize("snippet", WITH_PANDAS)
+def test_arithmetic_with_pandas_gives_what_pandas_would(device, snippet):
+    v, x = distinct((7,)), distinct((7, 3))
+    names = {"np": np, "s": pd.Series(v[::-1]).where(v < 1), "f": pd.DataFrame(x**2)}
+    expected = eval(snippet, {**names, "v": v, "x": x})
+    got = eval(snippet, {**names, "v": device.distribute(v), "x": device.distribute(x)})
+    for one, wanted in zip(got, expected, strict=True):
+        assert type(one) is type(wanted)
+        assert np.array_equal(one, wanted, equal_nan=True)
+
+
+def test_pandas_updates_in_place_and_never_takes_a_mask_for_positions(device):
+    v = device.distribute(np.arange(6.0))
+    frame = pd.DataFrame({"a": np.ones(6)})
+    frame["a"] += v
+    frame["a"] /= v.max()
+    assert frame["a"].tolist() == [(1 + i) / 5 for i in range(6)]
+    with pytest.raises(TypeError, match=r"Pass np.asarray\(mask\)"):
+        frame.iloc[v < 2]
+    assert len(frame.iloc[np.asarray(v < 2)]) == 2
+    with pytest.warns(UserWarning, match="not a pandas object"):
+        assert isinstance(frame["a"] / v.max(), pdev.Tensor)
+
+
+def test_dates_compare_with_pandas_to_the_nanosecond(device):
+    times = np.datetime64("2020-01-01", "ns") + np.arange(6)
+    limit = pd.Timestamp(times[3])
+    compare(device.distribute(times) >= limit, times >= limit)
+
+
+def test_another_byte_order_is_never_written_as_the_devices_own(device):
+    x = device.distribute(np.arange(6, dtype="<u2"))
+    assert x.astype(">u2").tobytes() == np.arange(6, dtype=">u2").tobytes()
+    with pytest.raises(TypeError, match="own byte order"):
+        x.view(">u2")
+    with pytest.warns(UserWarning, match="not the bytes of >u2"):
+        assert x.max().astype(">u2") == 5
+
+
+def test_a_reduction_has_the_methods_of_a_number(device):
+    x = device.distribute(np.array([1.0, 2.5]))
+    assert math.trunc(x.max()) == 2
+    assert (x.min().is_integer(), x.max().is_integer()) == (True, False)

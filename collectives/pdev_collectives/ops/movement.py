@@ -22,6 +22,7 @@ from pdev_collectives.ops.declaring import (
     on_tree,
     with_length,
 )
+from pdev_collectives.ops.rows import global_index
 from pdev_collectives.transport.link import Letter, Transport
 from pdev_core.base.arguments import integer
 from pdev_core.base.arrays import Array, same_values, split_lengths
@@ -57,6 +58,9 @@ def _all_gather_rule(spec: Spec, axis: int | None) -> Outline:
 def _all_gather_gradient(g: Any, _x: Any, axis: int | None) -> Any:
     """Where `g` is in parts, each device needs the sum of its own rows alone."""
     lengths = [1 if axis is None else shape[axis] for shape in _x.shapes]
+    if None in lengths:  # In a trace, after a mask.
+        whole = g if g.replicated else apply(primitives.all_reduce, g, op="sum")[0]
+        return np.take(whole, global_index(_x, axis or 0), axis)
     if not g.replicated and lengths == [*split_lengths(sum(lengths), len(lengths))]:
         (own,) = apply(primitives.reduce_scatter, g, op="sum", axis=axis or 0)
     else:

@@ -20,7 +20,7 @@ from pdev_core.eager.global_array import ON_DEVICES, GlobalArray
 from pdev_core.eager.placement import apply
 from pdev_core.eager.recording import abstract_trace
 from pdev_core.eager.tensor import Tensor
-from pdev_core.model import forms
+from pdev_core.model import forms, primitives
 from pdev_core.model.forms import normal_axes
 from pdev_core.model.gradients import Joint
 from pdev_core.model.op import MACRO, Op, define
@@ -285,10 +285,14 @@ def _extreme_gradient(
         if g is not None:
             shape = x.shapes[0] or (1,)
             kept = reduced_shape(shape, attrs["axis"], True)
-            x = np.atleast_1d(x)
-            hits = (x == best.reshape(kept)) | np.isnan(x)
+            x = x if x.ndim else x[None]
+            # After a mask, a trace does not know the outline of these.
+            best, g = (
+                apply(primitives.fit, y.reshape(kept), shape=kept, dtype=x.dtype) for y in (best, g)
+            )
+            hits = (x == best) | np.isnan(x)
             ties = global_sum(hits, attrs["axis"], keepdims=True)
-            g = np.where(hits, (g.reshape(kept) / ties).astype(g.dtype), 0)
+            g = np.where(hits, (g / ties).astype(g.dtype), 0)
         found.append(g)
     return found
 

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from pdev_collectives.whole import moving
+from pdev_collectives.whole.making import counting
 from pdev_collectives.whole.table import rule
 from pdev_collectives.whole.views import axis_order, live_view, memory_of, probe, viewed
 from pdev_core.base.arrays import Shape, split_lengths, stand_in
@@ -252,7 +253,13 @@ def _tile(x: Any, *, reps: Any) -> Any:
     copies, counts[x._split] = counts[x._split], 1
     if not (copies and x.size):
         return NotImplemented
-    return np.concatenate([joined(np.tile(x._local, counts), x._split)] * copies, x._split)
+    block: Any = joined(np.tile(x._local, counts), x._split)
+    if copies < len(x.lengths):
+        return np.concatenate([block] * copies, x._split)
+    # The whole block is no larger than a device's part of the result.
+    length = block.shape[x._split]
+    rows = counting(moving.balanced((length * copies,), 0, x.device), x.device) % length
+    return joined(np.take(moving.whole(block), rows._local, x._split), x._split)
 
 
 @rule("repeat", "repeat_each")
@@ -291,8 +298,9 @@ def _delete(x: GlobalArray, *, obj: Any, axis: Any = None) -> Any:
     if not x.size or (isinstance(obj, list) and not obj):
         return NotImplemented
     x, axis = (x.ravel(), 0) if axis is None else (x, axis % x.ndim)
-    if axis != x._split:
-        return NotImplemented
-    keep = np.ones_like(x[(0,) * axis + (slice(None),) + (0,) * (x.ndim - 1 - axis)], bool)
+    line = x[(0,) * axis + (slice(None),) + (0,) * (x.ndim - 1 - axis)]
+    keep = np.ones_like(line, bool) if axis == x._split else np.ones(x.shape[axis], bool)
     keep[obj] = False
-    return x[along(axis, keep)]
+    # NumPy uses the mask as an index too, but for one place or a slice, where it keeps C order.
+    rest = x[along(axis, keep)]
+    return rest if np.size(obj) > 1 else joined(rest._local, rest._split, cut=rest._cut)

@@ -121,6 +121,8 @@ def _by_rule(op: Op, inputs: Sequence[Any], attrs: Attrs, device: Device) -> Any
         result = reductions.scan(op, inputs, attrs)
     if result is NotImplemented:
         result = labels.by_labels(op, inputs, outlines, attrs, call, device)
+    for x in find(result, GlobalArray) if call.memory else ():
+        x._memory = call.memory if call.results and x.shape == call.results[0][0] else x._memory
     return result
 
 

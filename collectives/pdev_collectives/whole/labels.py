@@ -10,6 +10,7 @@ import functools
 import itertools
 import math
 from collections.abc import Hashable, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,11 +21,12 @@ from pdev_collectives.whole.views import axis_order, in_order, viewed
 from pdev_core.base.arrays import DType, Shape, split_lengths, stand_in
 from pdev_core.base.caches import remember
 from pdev_core.eager.aliasing.views import derive
-from pdev_core.eager.global_array import ON_DEVICES, GlobalArray, Layout, Memory, joined
+from pdev_core.eager.global_array import GlobalArray, Layout, Memory, joined
 from pdev_core.eager.placement import apply
 from pdev_core.model.devices import Device
 from pdev_core.model.forms import WHOLE, Axes, Kind
-from pdev_core.model.op import Attrs, Op
+from pdev_core.model.op import COMPUTE, Attrs, Op
+from pdev_core.model.rules import quietly, shrunk
 from pdev_core.model.scalars import SCALARS, Scalar
 from pdev_core.ops.composing import along
 
@@ -34,6 +36,7 @@ class Outline(NamedTuple):
 
     shape: Shape
     dtype: Any
+    order: tuple[int, ...] | None = None  # That of its axes in memory, unless it is C order.
     layout: Layout | None = None
     centred: tuple[int, ...] | None = None  # The lengths that suit a stencil, if it is a slice.
 
@@ -45,7 +48,8 @@ class Outline(NamedTuple):
 def outline_of(x: Any) -> Outline:
     if isinstance(x, GlobalArray):
         layout, origin = x._layout, x._origin
-        return Outline(layout.shape, x.dtype, layout, origin and origin.window.centred)
+        order = x._memory and axis_order(layout.shape, x._memory)
+        return Outline(layout.shape, x.dtype, order, layout, origin and origin.window.centred)
     if type(x) in SCALARS:
         return Outline((), type(x.value if type(x) is Scalar else x))
     return Outline(x.shape, x.dtype)
@@ -56,6 +60,7 @@ class Call(NamedTuple):
 
     results: list[tuple[Shape, DType]] | None
     axes: Axes | None
+    memory: Memory | None = None  # That of a new array, unless it is in C order.
 
 
 _calls: dict[Hashable, Call] = {}
@@ -64,7 +69,7 @@ _calls: dict[Hashable, Call] = {}
 def check(op: Op, outlines: tuple[Outline, ...], attrs: Attrs) -> Call:
     """Raises what NumPy would for the whole arrays."""
     pickled = op.pickle_attrs(attrs) if attrs else b""
-    key = op, pickled, *[x[:2] for x in outlines]
+    key = op, pickled, *[x[:3] for x in outlines]
     return _calls.get(key) or remember(_calls, key, _checked(op, outlines, attrs), len(pickled))
 
 
@@ -91,7 +96,26 @@ def _checked(op: Op, outlines: tuple[Outline, ...], attrs: Attrs) -> Call:
         (tuple(shape), np.dtype(dtype)) for shape, dtype in (found if op.results else [found])
     ]
     ranks = tuple(len(x.shape) for x in outlines), tuple(len(shape) for shape, _ in results)
-    return Call(results, op.form.axes(*ranks, attrs))
+    order = _order_of_result(op, outlines, attrs) if results[0][0] else None
+    return Call(results, op.form.axes(*ranks, attrs), order and in_order(results[0][0], order))
+
+
+def _miniature(x: Outline) -> Any:
+    if not isinstance(small := shrunk(_example(x), 3), np.ndarray) or x.order is None:
+        return small
+    return small.transpose(x.order).copy().transpose(np.argsort(x.order))
+
+
+def _order_of_result(op: Op, outlines: Sequence[Outline], attrs: Attrs) -> tuple[int, ...] | None:
+    """NumPy mostly lays a result out as its inputs are. A call on tiny arrays shows how."""
+    if op.role != COMPUTE or op.shares != "never" or op.has_effect:
+        return None
+    if attrs.get("order") == "F" or any(x.order for x in outlines):
+        with suppress(Exception):  # Then its attributes do not fit such lengths.
+            made = quietly(op.kernel, *map(_miniature, outlines), **attrs)
+            made = made[0] if op.results else made
+            return axis_order(made.shape, Memory(0, made.strides))
+    return None
 
 
 class Choice(NamedTuple):
@@ -174,9 +198,8 @@ def by_labels(
         for x, term, outline, axis in zip(inputs, call.axes.inputs, outlines, choice.cut)
     ]
     made = apply(op, *parts, **attrs)
-    memory = order_kept(op, inputs, attrs, call.results[0][0])
     results = [
-        joined(local, term.index(choice.label), memory)
+        joined(local, term.index(choice.label))
         if choice.label in term
         else total(local, dtype, op.scalar)
         for local, term, (_, dtype) in zip(
@@ -192,20 +215,6 @@ def _view(op: Op, x: GlobalArray, attrs: Attrs, axes: Axes, label: str) -> Globa
         memory = viewed(x, functools.partial(op.kernel, **attrs))
     local = derive(op, moving.split_along(x, axes.inputs[0].index(label))._local, **attrs)
     return joined(local, axes.results[0].index(label), memory)
-
-
-def order_kept(op: Op, inputs: Sequence[Any], attrs: Attrs, shape: Shape) -> Memory | None:
-    """NumPy lays an elementwise result out as its inputs are, if they agree."""
-    order = attrs.get("order", "K")
-    if op.form.kind is not Kind.ELEMENTWISE or order == "C":
-        return None
-    orders = {
-        axis_order(shape, x._memory) if isinstance(x, GlobalArray) else None
-        for x in inputs
-        if isinstance(x, (*ON_DEVICES, np.ndarray)) and x.shape == shape
-    }
-    axes = range(len(shape))[::-1] if order == "F" else orders.pop() if len(orders) == 1 else None
-    return in_order(shape, axes) if axes else None
 
 
 def total(partial: Any, dtype: DType, is_scalar: bool = True) -> Any:

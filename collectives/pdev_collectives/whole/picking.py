@@ -14,7 +14,7 @@ from pdev_collectives.ops.routing import PUT_ROWS, TAKE_ROWS
 from pdev_collectives.whole import moving
 from pdev_collectives.whole.making import along_axis, counting
 from pdev_collectives.whole.table import rule
-from pdev_collectives.whole.views import live_view, shape_of
+from pdev_collectives.whole.views import in_order, live_view, shape_of
 from pdev_core.base.arrays import Shape
 from pdev_core.eager.aliasing.views import derive, snapshot
 from pdev_core.eager.aliasing.writes import overwrite, write
@@ -123,7 +123,10 @@ def _mask_layout(picks: Picks) -> Layout | None:
 
 def _cut_key(mask: Any, layout: Layout) -> Any:
     """A value for `GlobalArray._cut`. Masks with equal keys pick as many rows on each device."""
-    return (read(local_of(mask)).id, layout.lengths) if isinstance(mask, ON_DEVICES) else object()
+    if isinstance(mask, ON_DEVICES):
+        return read(local_of(mask)).id, layout.lengths
+    # A host mask is counted at once, except in a trace.
+    return (mask.shape, np.packbits(mask).tobytes(), layout.lengths) if active_trace() else object()
 
 
 def _mask_part(mask: Any, layout: Layout, device: Device) -> Tensor:
@@ -339,14 +342,20 @@ def take(x: Any, *arrays: Any, pattern: Pattern) -> Any:
     if (picks := _picks(x, arrays, pattern)) is None:
         return NotImplemented
     if picks.mask is not None:
-        return _read_masked(picks)
-    if (how := _indexing(picks)) is None:
+        result = _read_masked(picks)
+    elif (how := _indexing(picks)) is None:
         return NotImplemented
-    result, own = _read_indexed(how), range(len(how.shape))
-    if not picks.at or not own:
-        return result
-    moved = np.moveaxis(result, own, [picks.at + axis for axis in own])
-    return joined(snapshot(moved._local), moved._split)
+    else:
+        result, own = _read_indexed(how), range(len(how.shape))
+        if picks.at and own:
+            moved = np.moveaxis(result, own, [picks.at + axis for axis in own])
+            result = joined(snapshot(moved._local), moved._split)
+    if picks.at and isinstance(result, GlobalArray) and result._layout.is_known:
+        # NumPy puts the arrays' own axes first in memory, wherever they are in the result.
+        own = range(picks.at, picks.at + result.ndim - picks.view.ndim + len(picks.axes))
+        order = [*own, *[axis for axis in range(result.ndim) if axis not in own]]
+        result._memory = in_order(result.shape, order)
+    return result
 
 
 def put(ufunc: np.ufunc | None, x: Any, value: Any, *arrays: Any, pattern: Pattern) -> Any:
@@ -385,7 +394,10 @@ def _take_on_axis(x: Any, indices: Any, *, axis: Any = None, mode: str = "raise"
     indices = operand(indices).astype(np.intp, copy=False)
     if mode != "raise":
         indices = indices % x.shape[axis] if mode == "wrap" else indices.clip(0, x.shape[axis] - 1)
-    return take(x, indices, pattern=along(axis, ARRAY))
+    taken = take(x, indices, pattern=along(axis, ARRAY))
+    if isinstance(taken, GlobalArray):
+        taken._memory = None  # Unlike an index, `np.take` gives C order.
+    return taken
 
 
 def _places_along(x: GlobalArray, indices: Any, axis: int) -> tuple[Any, ...]:

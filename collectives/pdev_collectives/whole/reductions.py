@@ -76,7 +76,8 @@ def reduce(op: Op, inputs: Sequence[Any], attrs: Attrs, call: Call) -> Any:
         if name.startswith("nan") and x.dtype.kind in "fcmM":
             mask = [functools.reduce(np.logical_and, mask, x == x)]
         result = recipe(name, x, mask[0] if mask else None, axes, **options)
-        if plain.name in ("nanmax", "nanmin"):  # It warns of a slice of NaNs, as NumPy does.
+        if plain.name in ("nanmax", "nanmin") and result is not NotImplemented:
+            # This warns of a slice of NaNs, as NumPy does.
             result = apply(plain, result[None], axis=0)
     if result is NotImplemented:
         return result

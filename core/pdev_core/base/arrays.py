@@ -68,6 +68,9 @@ def _without_objects(array: Array) -> Array:
     """Convert objects that are all of one sort, such as dates or pandas' nullable columns."""
     items = array.ravel().tolist()
     types = set(map(type, items))
+    if {kind.__name__ for kind in types} in ({"Timestamp"}, {"Timedelta"}):  # They are pandas'.
+        has_zone = any(getattr(x, "tzinfo", None) for x in items)
+        return array if has_zone else np.reshape([x.to_numpy() for x in items], array.shape)
     if types and types <= {datetime.date, datetime.datetime}:
         return array if any(getattr(x, "tzinfo", None) for x in items) else array.astype("M8")
     if types == {datetime.timedelta}:

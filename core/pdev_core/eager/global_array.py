@@ -246,6 +246,17 @@ class GlobalArray(ArrayMethods):
             watched(array) if stands_for_it and not knows_the_library(sys._getframe(1)) else array
         )
 
+    def _with_labels(self, ufunc: np.ufunc, *inputs: Any, **options: Any) -> Any:
+        if recording.get() is not None:  # A frame would carry no gradient, and cannot be traced.
+            return super()._with_labels(ufunc, *inputs, **options)
+        return ufunc(*trees.substitute(inputs, ON_DEVICES, np.array), **options)
+
+    def astype(self, dtype: Any, *args: Any, **kwargs: Any) -> Any:
+        """Another byte order is only ever wanted for output, so that gives NumPy's own array."""
+        if np.dtype(dtype).isnative:
+            return super().astype(dtype, *args, **kwargs)
+        return self._converted().astype(dtype, *args, **kwargs)
+
     def _as_number(self, convert: Callable[[Any], Any]) -> Any:
         """Unless there is one element, NumPy refuses whatever the values are."""
         return convert(self._converted() if self.size == 1 else stand_in(self.shape, self.dtype))

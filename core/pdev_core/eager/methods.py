@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Self
 
 import numpy as np
 
 from pdev_core.base.arrays import Array, DType, check_dtype, is_array_like
+from pdev_core.base.sites import frames, is_library, warn
 from pdev_core.model.op import Attrs
 
 Binary = Callable[[Any, Any], Any]
+_NATIVE_ONLY = "Devices hold only their own byte order, so convert it with np.asarray first."
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -40,8 +44,21 @@ def _declines(other: Any) -> bool:
     return not (is_array_like(other) or isinstance(other, (list, tuple)))
 
 
+def _is_labelled(other: Any) -> bool:
+    """Whether it is a frame or a series, with which arithmetic gives another in NumPy."""
+    return hasattr(other, "iloc")
+
+
+def _is_called_by(name: str, depth: int = 1) -> bool:
+    """Whether that is the name of a function so far out, among those not ours or NumPy's."""
+    names = (frame.f_code.co_name for frame in frames() if not is_library(frame))
+    return name in itertools.islice(names, depth)
+
+
 def _binary(ufunc: np.ufunc) -> Binary:
     def method(self: ArrayMethods, other: Any) -> Any:
+        if _is_labelled(other):
+            return self._with_labels(ufunc, self, other)
         try:
             return self._api.operators[ufunc](self, other)
         except TypeError:
@@ -59,6 +76,8 @@ def _operators(ufunc: np.ufunc) -> tuple[Binary, Binary, Binary]:
     """An operator's plain, reflected and in-place methods."""
 
     def reflected(self: ArrayMethods, other: Any) -> Any:
+        if _is_labelled(other):
+            return self._with_labels(ufunc, other, self)
         return self._api.operators[ufunc](other, self)
 
     def in_place(self: ArrayMethods, other: Any) -> Any:
@@ -112,7 +131,6 @@ def _absent(advice: str) -> Any:
 class ArrayMethods:
     __slots__ = ()
     _api: ClassVar[ArrayApi]
-    __pandas_priority__ = 5000  # so that `frame + t` comes here, and does not read `t`
 
     # A subclass provides these.
 
@@ -138,6 +156,22 @@ class ArrayMethods:
     def itemsize(self) -> int:
         return self.dtype.itemsize
 
+    # pandas
+
+    @property
+    def __pandas_priority__(self) -> int:
+        """`frame + t` comes here. `frame += t` must not, since pandas cannot leave that to us."""
+        return 0 if _is_called_by("_inplace_method", 2) else 5000
+
+    def _with_labels(self, ufunc: np.ufunc, *inputs: Any, **options: Any) -> Any:
+        if getattr(self, "replicated", True):  # A per-device result could be no frame.
+            warn(
+                "this gives a tensor and not a pandas object, so it has no labels, and its methods "
+                "are NumPy's, which do not skip NaN. For pandas' result, pass np.asarray(t). For a "
+                "tensor, pass frame.to_numpy()."
+            )
+        return self._api.call_ufunc(ufunc, "__call__", inputs, options)
+
     # Reading and copying
 
     def to_numpy(self) -> Array:
@@ -148,6 +182,11 @@ class ArrayMethods:
         if copy is False:
             raise ValueError("reading a tensor always copies it; leave out copy=False")
         array = self._converted()
+        if array.dtype == bool and dtype == np.intp and _is_called_by("take"):
+            raise TypeError(
+                "pandas knows a mask only as an array of its own or NumPy's, and would take this "
+                "one for the positions 0 and 1. Pass np.asarray(mask)."
+            )
         return array if dtype is None else array.astype(dtype, copy=False)
 
     item = _on_the_value("item")
@@ -174,6 +213,8 @@ class ArrayMethods:
     # NumPy's functions
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
+        if method == "__call__" and "out" not in kwargs and any(map(_is_labelled, inputs)):
+            return self._with_labels(ufunc, *inputs, **kwargs)
         return self._api.call_ufunc(ufunc, method, inputs, kwargs)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Attrs) -> Any:
@@ -242,6 +283,12 @@ class ArrayMethods:
             return NotImplemented  # so that `[0] * n` repeats the list, as for NumPy's integers
         return self._times(other)
 
+    def __trunc__(self) -> int:
+        return math.trunc(self.item())
+
+    def is_integer(self) -> bool:
+        return float(self.item()).is_integer()
+
     def __round__(self, decimals: int | None = None) -> Any:
         return round(self.item()) if decimals is None else self.round(decimals)
 
@@ -294,7 +341,8 @@ class ArrayMethods:
         subok: bool = True,
         copy: bool = True,
     ) -> Self:
-        check_dtype(np.dtype(dtype))
+        if check_dtype(np.dtype(dtype)) != dtype:
+            warn(f"this has the right values, but not the bytes of {dtype}. {_NATIVE_ONLY}")
         if not copy and order == "K" and self.dtype == dtype:
             return self
         converted: Self = self._api.astype(self, np.dtype(dtype), order, casting)
@@ -342,7 +390,9 @@ class ArrayMethods:
     def view(self, dtype: Any = None) -> Any:
         if dtype is None:
             return self[...]
-        return self._api.view(self, check_dtype(np.dtype(dtype)))
+        if check_dtype(np.dtype(dtype)) != dtype:
+            raise TypeError(f"cannot view this as {dtype}. {_NATIVE_ONLY}")
+        return self._api.view(self, np.dtype(dtype))
 
 
 class VariableMethods(ArrayMethods):

@@ -121,6 +121,8 @@ def _pad(x: Lazy, pad_width: Any, mode: str = "constant", constant_values: Any =
         shape = tuple(n + low + high for n, (low, high) in zip(x.shape, widths))
         inside = tuple(range(low, low + n) for n, (low, _) in zip(x.shape, widths))
         return joined(shape, x.dtype, [(inside, x), (tuple(map(range, shape)), constant_values)])
+    if np.max(widths) > _WIDEST_MARGIN:
+        raise UnfusibleError("each row of a margin would be a loop of its own")
     for axis, (low, high) in enumerate(widths):
         # Padding the numbers of the rows shows which ones the margins have.
         rows = np.pad(np.arange(x.shape[axis]), (low, high), _COPYING_MODES[mode]).tolist()
@@ -131,6 +133,7 @@ def _pad(x: Lazy, pad_width: Any, mode: str = "constant", constant_values: Any =
     return x
 
 
+_WIDEST_MARGIN = 32
 _COPYING_MODES: dict[str, Any] = {mode: mode for mode in ("edge", "wrap", "reflect", "symmetric")}
 _REDUCING = {
     np.sum: np.add,
