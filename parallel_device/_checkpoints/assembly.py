@@ -11,15 +11,15 @@ import numpy as np
 from parallel_device._checkpoints.checksums import CheckedReader, DataFile
 from parallel_device._checkpoints.dtypes import is_strings, join_strings
 from parallel_device._checkpoints.folder import PIECE_BYTES, Folder, damaged
-from parallel_device._checkpoints.shares import Cut, Share
+from parallel_device._checkpoints.shares import Share, bytes_of
 from pdev_collectives.transport.link import current_link
-from pdev_core.base.arrays import Array, DType, Shape
+from pdev_core.base.arrays import Array
 
 
 class Copy(NamedTuple):
     """`rows` runs of `width` bytes, from a file into a buffer. A pitch is the rows' stride."""
 
-    file: str
+    file: DataFile
     start: int
     pitch: int
     rows: int
@@ -30,8 +30,8 @@ class Copy(NamedTuple):
 
     def pieces(self) -> Iterator[Copy]:
         """The same, as copies that each span at most `PIECE_BYTES` of the file."""
-        step = max(1, PIECE_BYTES // max(1, self.pitch))
-        for row in range(0, self.rows if self.width else 0, step):
+        step = max(1, PIECE_BYTES // self.pitch)
+        for row in range(0, self.rows, step):
             for column in range(0, self.width, PIECE_BYTES):
                 yield self._replace(
                     start=self.start + row * self.pitch + column,
@@ -40,14 +40,37 @@ class Copy(NamedTuple):
                     at=self.at + row * self.buffer_pitch + column,
                 )
 
-    def fill(self, target: Array, reader: CheckedReader, file: DataFile) -> None:
+    def target(self, buffers: Sequence[Array]) -> Array:
+        memory = buffers[self.buffer].reshape(-1).view(np.uint8)
+        shape, strides = (self.rows, self.width), (self.buffer_pitch, 1)
+        return np.ndarray(shape, np.uint8, memory, self.at, strides)
+
+    def fill(self, target: Array, reader: CheckedReader) -> None:
         """`target` has shape `(rows, width)`."""
         if self.rows == 1:
-            reader.read_into(file, self.start, target[0].data)
+            reader.read_into(self.file, self.start, target[0].data)
         else:
             span = np.empty((self.rows - 1) * self.pitch + self.width, np.uint8)
-            reader.read_into(file, self.start, span.data)
+            reader.read_into(self.file, self.start, span.data)
             target[...] = np.ndarray(target.shape, np.uint8, span, 0, (self.pitch, 1))
+
+
+def _copies(share: Share, buffer: int) -> Iterator[Copy]:
+    shape, axis, at = share.shape or (1,), share.axis, 0
+    rows, unit = math.prod(shape[:axis]), math.prod(shape[axis + 1 :]) * share.dtype.itemsize
+    for part, first, last in share.cuts:
+        start, width = part.members[0].offset + first * unit, (last - first) * unit
+        pitch = (part.shape or (1,))[axis] * unit
+        if width:
+            yield Copy(part.file, start, pitch, rows, width, buffer, at, shape[axis] * unit)
+        at += width
+
+
+def _of_fixed_width(share: Share) -> list[Share]:
+    """Strings are decoded from all the bytes of the parts that hold them."""
+    if not is_strings(share.dtype):
+        return [share]
+    return [bytes_of(part, x, 0, x.size) for part, _, _ in share.cuts for x in part.members]
 
 
 class Assembly:
@@ -55,73 +78,51 @@ class Assembly:
 
     def __init__(self, folder: Folder, shares: Sequence[Share]) -> None:
         self._url, self._shares = folder.url(), shares
-        self._layouts: list[tuple[Shape, DType]] = []
-        self._copies: list[Copy] = []
+        self._plain = [plain for share in shares for plain in _of_fixed_width(share)]
+        self._copies = sorted(x for i, share in enumerate(self._plain) for x in _copies(share, i))
         self.reader: CheckedReader | None = None
-        self.files = {cut.part.file.name: cut.part.file for share in shares for cut in share.cuts}
-        for share in shares:
-            if is_strings(share.dtype):
-                self._plan_strings(share)
-            else:
-                self._plan(share)
-        self._copies.sort()
 
-    def _plan(self, share: Share) -> None:
-        shape, axis = share.shape or (1,), share.axis
-        rows, unit = math.prod(shape[:axis]), math.prod(shape[axis + 1 :]) * share.dtype.itemsize
-        at, buffer = 0, len(self._layouts)
-        self._layouts.append((share.shape, share.dtype))
-        for part, first, last in share.cuts:
-            start, width = part.members[0].offset + first * unit, (last - first) * unit
-            pitch = (part.shape or (1,))[axis] * unit
-            copy = Copy(part.file.name, start, pitch, rows, width, buffer, at, shape[axis] * unit)
-            self._copies.append(copy)
-            at += width
-
-    def _plan_strings(self, share: Share) -> None:
-        for part, _, _ in share.cuts:
-            for _, start, size in part.members:
-                buffer = len(self._layouts)
-                self._copies.append(Copy(part.file.name, start, size, 1, size, buffer, 0, size))
-                self._layouts.append(((size,), np.dtype(np.uint8)))
-
-    def pieces(self) -> Iterator[Copy]:
+    def _pieces(self) -> Iterator[Copy]:
         return (piece for copy in self._copies for piece in copy.pieces())
 
     def _new_buffers(self) -> list[Array]:
-        return [np.empty(shape, dtype) for shape, dtype in self._layouts]
+        return [np.empty(share.shape, share.dtype) for share in self._plain]
 
-    def _target(self, copy: Copy) -> Array:
-        memory = self._buffers[copy.buffer].reshape(-1).view(np.uint8)
-        shape, strides = (copy.rows, copy.width), (copy.buffer_pitch, 1)
-        return np.ndarray(shape, np.uint8, memory, copy.at, strides)
-
-    def _read(self, reader: CheckedReader, buffers: list[Array]) -> None:
-        self._buffers = buffers
+    def _read(self, reader: CheckedReader, buffers: list[Array]) -> list[Array]:
         for copy in self._copies:
-            for piece in [copy] if copy.rows == 1 and copy.width else copy.pieces():
-                piece.fill(self._target(piece), reader, self.files[piece.file])
+            for piece in [copy] if copy.rows == 1 else copy.pieces():
+                piece.fill(piece.target(buffers), reader)
+        return buffers
 
     def reaches(self, packed_folder: bytes) -> bool:
         """Whether this device sees the files. If it does not, it gets ready to `receive`."""
-        folder = Folder.reach(packed_folder, {name: f.size for name, f in self.files.items()})
+        folder = Folder.reach(packed_folder, {x.file.name: x.file.size for x in self._copies})
         if folder:
             self.reader = CheckedReader(folder)
         else:
-            self._buffers = self._new_buffers()
+            self._received, self._awaited = self._new_buffers(), self._pieces()
         return folder is not None
 
-    def receive(self, copies: Sequence[Copy], data: Array) -> None:
+    def batches(self, reader: CheckedReader) -> Iterator[Array]:
+        """In the caller: the bytes for each call of `receive`. Each overwrites the one before."""
+        batch, size = np.empty(2 * PIECE_BYTES, np.uint8), 0
+        for piece in self._pieces():
+            start, size = size, size + piece.rows * piece.width
+            piece.fill(batch[start:size].reshape(piece.rows, piece.width), reader)
+            if size >= PIECE_BYTES:
+                yield batch[:size]
+                size = 0
+        yield batch[:size]
+
+    def receive(self, data: Array) -> None:
         """`data` is empty on the devices that it is not meant for."""
-        for copy in copies if len(data) else ():
-            target = self._target(copy)
+        while len(data):
+            target = next(self._awaited).target(self._received)
             target[...], data = data[: target.size].reshape(target.shape), data[target.size :]
 
     def finish(self) -> tuple[Array, ...]:
-        if self.reader:
-            self._read(self.reader, self._new_buffers())
-        buffers = iter(self._buffers)
-        del self._buffers  # so that they become tensors with no copy
+        filled = self._read(self.reader, self._new_buffers()) if self.reader else self._received
+        buffers, self._received = iter(filled), []  # so that they become tensors with no copy
         return tuple(
             self._strings(share, buffers) if is_strings(share.dtype) else next(buffers)
             for share in self._shares
@@ -148,24 +149,19 @@ class JointAssembly(Assembly):
     def __init__(
         self, folder: Folder, wholes: Sequence[Share], lengths: Sequence[list[int]], rank: int
     ) -> None:
-        shares = []
-        for share, row in zip(wholes, lengths):
-            part, start = share.cuts[0].part._replace(shape=(sum(row),)), sum(row[:rank])
-            cuts = [Cut(part, start, start + row[rank])] if row[rank] else []
-            shares.append(Share(np.dtype(np.uint8), (row[rank],), 0, cuts))
-        super().__init__(folder, shares)
-        self._outlines = [(share.shape, share.dtype) for share in wholes]
-        self._lengths = lengths
+        parts = [share.cuts[0].part for share in wholes]
+        own = [bytes_of(x, x.members[0], sum(n[:rank]), n[rank]) for x, n in zip(parts, lengths)]
+        super().__init__(folder, own)
+        self._wholes, self._lengths = wholes, lengths
 
     def _fill(self, parts: list[Array]) -> None:
         if self.reader:
             self._read(self.reader, parts)
         else:
             for part in reversed(parts):
-                part[...] = self._buffers.pop()
-        del self._buffers
+                part[...] = self._received.pop()
 
     def finish(self) -> tuple[Array, ...]:
         link = current_link()
         joined = link.join_filled(link.call("load", (), None), self._lengths, self._fill)
-        return tuple(np.ndarray(*outline, data) for outline, data in zip(self._outlines, joined))
+        return tuple(np.ndarray(x.shape, x.dtype, data) for x, data in zip(self._wholes, joined))

@@ -11,7 +11,7 @@ import numpy as np
 
 from parallel_device._checkpoints import finding, manifest, reading
 from parallel_device._checkpoints.checksums import CheckedReader, check_sizes
-from parallel_device._checkpoints.fitting import Mismatch, Wanted, read_all
+from parallel_device._checkpoints.fitting import Mismatch, Wanted
 from parallel_device._checkpoints.folder import Folder, PathLike
 from parallel_device._checkpoints.jobs import refuse_while_tracing
 from parallel_device._checkpoints.manifest import Stored
@@ -91,7 +91,7 @@ class _Load:
         arrays = reading.read_parts(self._reader, self._arrays)  # each has one part
         self._arrays.update(zip(list(self._arrays), arrays))
         for device, wanted in self._wanted.items():
-            read_all(device, self._reader, wanted)
+            reading.read_all(device, self._reader, wanted)
             synchronize(device)
         tree = result()
         with shield:  # Ctrl-C between two assignments would leave some old and some new

@@ -3,11 +3,16 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
-from parallel_device._checkpoints.manifest import Part
+import numpy as np
+
+from parallel_device._checkpoints.manifest import Member, Part
 from pdev_core.base.arrays import DType, Shape, split_lengths
+from pdev_core.eager.global_array import Layout
 
 
 class Cut(NamedTuple):
@@ -31,34 +36,31 @@ def whole(dtype: DType, part: Part) -> Share:
     return Share(dtype, part.shape, 0, [Cut(part, 0, part.shape[0] if part.shape else 1)])
 
 
-def split(dtype: DType, parts: Sequence[Part], axis: int, lengths: Sequence[int]) -> list[Share]:
-    """The parts joined along `axis`, and cut again into these lengths."""
-    shares, shape = [], parts[0].shape
-    remaining, taken = list(reversed(parts)), 0
-    for length in lengths:
-        cuts, wanted = [], length
-        while wanted:
-            count = min(wanted, remaining[-1].shape[axis] - taken)
-            if count:
-                cuts.append(Cut(remaining[-1], taken, taken + count))
-                wanted, taken = wanted - count, taken + count
-            else:
-                remaining.pop()
-                taken = 0
-        shares.append(Share(dtype, (*shape[:axis], length, *shape[axis + 1 :]), axis, cuts))
+def bytes_of(part: Part, member: Member, start: int, count: int) -> Share:
+    """Some of the bytes of one of a part's members."""
+    flat = Part((member.size,), part.file, [member])
+    return Share(np.dtype(np.uint8), (count,), 0, [Cut(flat, start, start + count)])
+
+
+def split(dtype: DType, parts: Sequence[Part], layout: Layout) -> list[Share]:
+    """The parts joined along the layout's axis, and cut again as it says."""
+    saved, shares = [0, *accumulate(part.shape[layout.axis] for part in parts)], []
+    for shape, (start, stop) in zip(layout.shapes, pairwise(layout.bounds)):
+        cuts = [
+            Cut(parts[i], max(start - saved[i], 0), min(stop, saved[i + 1]) - saved[i])
+            for i in range(bisect_right(saved, start) - 1, bisect_left(saved, stop))
+            if start < stop
+        ]
+        shares.append(Share(dtype, shape, layout.axis, cuts))
     return shares
 
 
 def divide(parts: Sequence[Part], count: int) -> list[list[int]]:
     """How many of each part's bytes each device reads. It gets one stretch of the files, so that
     few blocks are read by two."""
-    members = [part.members[0] for part in parts]
-    quotas, rank = list(split_lengths(sum(member.size for member in members), count)), 0
-    lengths = [[0] * count for _ in parts]
-    for i in sorted(range(len(parts)), key=lambda i: (parts[i].file.name, members[i].offset)):
-        left = members[i].size
-        while left:
-            taken = lengths[i][rank] = min(left, quotas[rank])
-            left, quotas[rank] = left - taken, quotas[rank] - taken
-            rank += not quotas[rank]
-    return lengths
+    places = [(part.file.name, part.members[0].offset, part.members[0].size) for part in parts]
+    in_order = sorted(set(places))
+    ends = [0, *accumulate(size for _, _, size in in_order)]
+    bounds = np.cumsum([0, *split_lengths(ends[-1], count)])
+    spans = dict(zip(in_order, pairwise(ends)))
+    return [np.diff(bounds.clip(*spans[place])).tolist() for place in places]

@@ -222,6 +222,21 @@ def test_checkpoints_remember_the_axis(devices, tmp_path):
         pdev.restore(tmp_path, {"x": None, "w": pdev.Variable(x.T), "plain": None})
 
 
+@pytest.mark.parametrize("split", [0, 1])
+@pytest.mark.parametrize("reshard", [0, 1, -1, -2])
+def test_a_global_variable_is_restored_whatever_the_axes(devices, tmp_path, split, reshard):
+    two = devices(2)
+    saved = [A, two.replicate(A), two.shard(A, reshard), two.distribute(A, reshard)]
+    pdev.save(tmp_path, saved)
+    variables = [pdev.Variable(devices(3).distribute(A * 0, split)) for _ in saved]
+    pdev.restore(tmp_path, variables, reshard)
+    compare(variables, [A] * 4)
+    assert {x.split for x in variables} == {split}
+    pdev.save(tmp_path, two.pack([1.0, 2.0]))
+    with pytest.raises(pdev.CheckpointError, match="Scalars have no axis"):
+        pdev.restore(tmp_path, variables[0], reshard)
+
+
 def test_a_graph_saves_and_takes_any_layout(devices, tmp_path):
     def f(x):
         return np.diff(x, axis=0) - x.mean(0), x[2], np.sort(x[:, 0])
