@@ -1,4 +1,4 @@
-"""Arrays as the bytes of an .npz file, in pieces, for whoever can reach the folder to write."""
+"""Arrays as an .npz file. It is made in pieces, for whoever can reach the folder to write."""
 
 from __future__ import annotations
 
@@ -8,9 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from parallel_device._checkpoints.checksums import DataFile, write_file
 from parallel_device._checkpoints.dtypes import is_strings, split_strings
-from parallel_device._checkpoints.folder import PIECE_BYTES, Bytes
+from parallel_device._checkpoints.folder import PIECE_BYTES, Bytes, Folder
 from parallel_device._checkpoints.manifest import Member
+from pdev_collectives.whole.saving import byte_pieces, write_npy_header
 from pdev_core.base.arrays import Array
 
 _SMALL_BYTES = 256 << 10  # smaller writes are joined, and larger ones are never copied
@@ -45,42 +47,59 @@ class _Sink:
         return ready
 
 
-def _in_c_order(array: Array) -> Iterator[memoryview]:
-    if array.nbytes <= PIECE_BYTES or array.ndim == 0:
-        yield np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
-    elif len(array) == 1:
-        yield from _in_c_order(array[0, ...])
-    else:
-        rows = max(1, PIECE_BYTES * len(array) // array.nbytes)
-        for start in range(0, len(array), rows):
-            yield from _in_c_order(array[start : start + rows])
-
-
 def _plain_arrays(number: int, array: Array) -> dict[str, Array]:
     if is_strings(array.dtype):
         return {f"{number}.{role}": plain for role, plain in split_strings(array).items()}
     return {str(number): array}
 
 
-def npz_pieces(
-    arrays: dict[int, Array], members: dict[int, list[Member]], may_change: bool
-) -> Iterator[Bytes]:
-    """`arrays` go by their numbers in the manifest. `members` is filled as the pieces are made.
+class Archive:
+    """One data file. Arrays go by their numbers in the manifest.
 
     If another thread `may_change` them, each piece is copied, so that its checksums are of the
     bytes that are written.
     """
-    sink: Any = _Sink()
-    with zipfile.ZipFile(sink, "w") as archive:
-        for number, array in arrays.items():
-            members[number] = []
-            for name, plain in _plain_arrays(number, array).items():
-                header = {"descr": plain.dtype.str, "fortran_order": False, "shape": plain.shape}
-                with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
-                    np.lib.format.write_array_header_1_0(file, header)
-                    members[number].append(Member(name, sink.position, plain.nbytes))
-                    for piece in _in_c_order(plain):
-                        file.write(bytes(piece) if may_change else piece)
-                        yield from sink.take()
-    sink.flush()
-    yield from sink.take()
+
+    def __init__(self, name: str, may_change: bool = False) -> None:
+        self.name, self._may_change = name, may_change
+        self.numbers: list[int] = []
+        self.about_bytes = 0
+        self._parts: dict[int, Any] = {}
+
+    def add(self, number: int, nbytes: int) -> None:
+        self.numbers.append(number)
+        self.about_bytes += nbytes
+
+    def _pieces(self, arrays: dict[int, Array]) -> Iterator[Bytes]:
+        sink: Any = _Sink()
+        with zipfile.ZipFile(sink, "w") as archive:
+            for number in self.numbers:
+                array, members = arrays[number], []
+                for name, plain in _plain_arrays(number, array).items():
+                    with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
+                        write_npy_header(file, plain)
+                        members.append(Member(name, sink.position, plain.nbytes)._asdict())
+                        for piece in byte_pieces(plain):
+                            file.write(bytes(piece) if self._may_change else piece)
+                            yield from sink.take()
+                self._parts[number] = {"shape": array.shape, "file": self.name, "members": members}
+        sink.flush()
+        yield from sink.take()
+
+    def write(self, folder: Folder, arrays: dict[int, Array]) -> DataFile:
+        return write_file(folder, self.name, self._pieces(arrays), self.about_bytes)
+
+    def parts(self) -> dict[int, Any]:
+        """The manifest's entry for each array, once all pieces are made."""
+        return self._parts
+
+    # On a worker, which the caller drives through `Jobs`
+
+    def write_if_reached(self, packed_folder: bytes, draft: str, arrays: Any) -> DataFile | None:
+        self._relayed = self._pieces(arrays)  # The caller fetches these if it has to write them.
+        folder = Folder.reach(packed_folder, {draft: 0}) if self.numbers else None
+        return self.write(folder, arrays) if folder else None
+
+    def next_piece(self, name: str) -> Array:
+        piece = next(self._relayed, b"") if name == self.name else b""
+        return np.frombuffer(piece, np.uint8).copy()

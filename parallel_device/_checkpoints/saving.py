@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 import secrets
 from collections.abc import Iterator
@@ -11,14 +10,13 @@ from typing import Any
 import numpy as np
 
 from parallel_device._checkpoints import commits, manifest, trees
-from parallel_device._checkpoints.archives import npz_pieces
-from parallel_device._checkpoints.checksums import DataFile, write_file
+from parallel_device._checkpoints.archives import Archive
+from parallel_device._checkpoints.checksums import write_file
 from parallel_device._checkpoints.dtypes import dtype_to_json
 from parallel_device._checkpoints.finding import folder_of
 from parallel_device._checkpoints.folder import Bytes, Folder, PathLike
 from parallel_device._checkpoints.jobs import Jobs, refuse_while_tracing
-from parallel_device._checkpoints.manifest import Member
-from pdev_core.base.arrays import Array, Shape, is_array_like, is_masked
+from pdev_core.base.arrays import Array, is_array_like, is_masked
 from pdev_core.base.errors import CheckpointError
 from pdev_core.eager.global_array import ON_DEVICES, GlobalArray
 from pdev_core.eager.recording import need_data
@@ -28,39 +26,6 @@ from pdev_core.eager.variable import Variable
 from pdev_core.model.devices import Device
 from pdev_core.model.values import HostValue
 from pdev_core.numpy_api.random import Generator
-
-
-class _Writer:
-    """Writes one data file. The caller drives a worker's writer through `Jobs`."""
-
-    def __init__(self, name: str) -> None:
-        self.name = name
-        self.shapes: dict[int, Shape] = {}
-        self.about_bytes = 0
-        self._members: dict[int, list[Member]] = {}
-
-    def add(self, number: int, shape: Shape, nbytes: int) -> None:
-        self.shapes[number] = shape
-        self.about_bytes += nbytes
-
-    def take(self, arrays: dict[int, Array], may_change: bool = False) -> None:
-        own = {number: arrays[number] for number in self.shapes}
-        self._new_pieces = functools.partial(npz_pieces, own, self._members, may_change)
-        self._pieces = self._new_pieces()  # The caller fetches these if it has to write the file.
-
-    def write(self, folder: Folder) -> DataFile:
-        return write_file(folder, self.name, self._new_pieces(), self.about_bytes)
-
-    def write_if_reached(self, packed_folder: bytes, draft: str) -> DataFile | None:
-        folder = Folder.reach(packed_folder, {draft: 0}) if self.shapes else None
-        return self.write(folder) if folder else None
-
-    def next_piece(self, name: str) -> Array:
-        piece = next(self._pieces, b"") if name == self.name else b""
-        return np.frombuffer(piece, np.uint8).copy()
-
-    def members(self) -> dict[int, list[Member]]:
-        return self._members
 
 
 def _as_array(leaf: Any) -> Array:
@@ -87,10 +52,9 @@ class _Save:
         self.id = secrets.token_hex(8)
         self._numbers: dict[int, tuple[int, Any]] = {}  # holding a leaf keeps its id its own
         self._stored: list[dict[str, Any]] = []
-        self._files: list[dict[str, Any]] = []
         self._arrays: dict[int, Array] = {}
-        self._host = _Writer(manifest.data_name(self.id, 0))
-        self._devices: dict[Device, tuple[list[_Writer], dict[int, Tensor]]] = {}
+        self._host = Archive(manifest.data_name(self.id, 0), may_change=True)
+        self._devices: dict[Device, tuple[list[Archive], dict[int, Tensor]]] = {}
         try:
             self._tree = trees.to_json(tree, self._store)
         except RecursionError:
@@ -124,49 +88,44 @@ class _Save:
             self._assign_to_workers(number, leaf)
         else:
             self._arrays[number] = leaf
-            self._host.add(number, leaf.shape, leaf.nbytes)
+            self._host.add(number, leaf.nbytes)
         return entry
 
     def _assign_to_workers(self, number: int, tensor: Tensor) -> None:
         tensor.device._check_open()
         if tensor.device not in self._devices:
-            first = 1 + sum(len(writers) for writers, _ in self._devices.values())
+            first = 1 + sum(len(archives) for archives, _ in self._devices.values())
             numbers = range(first, first + tensor.device._group.size)
-            writers = [_Writer(manifest.data_name(self.id, n)) for n in numbers]
-            self._devices[tensor.device] = writers, {}
-        writers, tensors = self._devices[tensor.device]
+            archives = [Archive(manifest.data_name(self.id, n)) for n in numbers]
+            self._devices[tensor.device] = archives, {}
+        archives, tensors = self._devices[tensor.device]
         tensors[number] = tensor
         if tensor.replicated:
-            writers = [min(writers, key=lambda writer: writer.about_bytes)]
-        for writer, shape in zip(writers, tensor.shapes):
-            writer.add(number, shape, math.prod(shape) * tensor.itemsize)
+            archives = [min(archives, key=lambda archive: archive.about_bytes)]
+        for archive, shape in zip(archives, tensor.shapes):
+            archive.add(number, math.prod(shape) * tensor.itemsize)
 
     def write(self, folder: Folder) -> dict[str, Any]:
         """Write the data files. Returns the manifest's content."""
-        # A device sees the caller's folder if it sees this file in it.
-        folder.write(manifest.draft_name(self.id), [])
-        if self._arrays:
-            self._host.take(self._arrays, may_change=True)
-            self._record(self._host, self._host.write(folder), self._host.members())
-        for device, (writers, tensors) in self._devices.items():
-            jobs = Jobs(device, writers)
-            jobs.call("take", tensors)
-            files = jobs.ask("write_if_reached", folder.packed(), manifest.draft_name(self.id))
-            for rank, (writer, file) in enumerate(zip(writers, files)):
-                if writer.shapes and (file is None or folder.size(file.name) != file.size):
-                    pieces = _relayed(jobs, rank, writer.name)
-                    files[rank] = write_file(folder, writer.name, pieces, writer.about_bytes)
-            for writer, file, members in zip(writers, files, jobs.ask("members")):
-                if writer.shapes:
-                    self._record(writer, file, members)
-        return {"id": self.id, "tree": self._tree, "stored": self._stored, "files": self._files}
-
-    def _record(self, writer: _Writer, file: DataFile, members: dict[int, list[Member]]) -> None:
-        self._files.append(file._asdict())
-        for number, shape in writer.shapes.items():
-            listed = [member._asdict() for member in members[number]]
-            part = {"shape": shape, "file": file.name, "members": listed}
-            self._stored[number]["parts"].append(part)
+        draft = manifest.draft_name(self.id)
+        folder.write(draft, [])  # A device sees the caller's folder if it sees this file in it.
+        files = [self._host.write(folder, self._arrays)] if self._arrays else []
+        parts = [self._host.parts()]
+        for device, (archives, tensors) in self._devices.items():
+            jobs = Jobs(device, archives)
+            written = jobs.ask("write_if_reached", folder.packed(), draft, tensors)
+            for rank, (archive, file) in enumerate(zip(archives, written)):
+                if file is not None and folder.size(file.name) == file.size:
+                    files.append(file)
+                elif archive.numbers:
+                    pieces = _relayed(jobs, rank, archive.name)
+                    files.append(write_file(folder, archive.name, pieces, archive.about_bytes))
+            parts += jobs.ask("parts")
+        for in_one_file in parts:
+            for number, part in in_one_file.items():
+                self._stored[number]["parts"].append(part)
+        listed = [file._asdict() for file in files]
+        return {"id": self.id, "tree": self._tree, "stored": self._stored, "files": listed}
 
 
 def _relayed(jobs: Jobs, rank: int, name: str) -> Iterator[Bytes]:

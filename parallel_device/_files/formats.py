@@ -1,4 +1,4 @@
-"""Opening a file of each format, as a dict of arrays that can be read a slice at a time."""
+"""Opening a file of each format, as a group of arrays that can be read a slice at a time."""
 
 from __future__ import annotations
 
@@ -110,34 +110,26 @@ def _safetensors(file: Any, size: int) -> dict[str, Any]:
     return arrays
 
 
-class Group:
-    """The arrays of a zarr or HDF5 group by their paths. Only listing them walks the whole file."""
-
-    def __init__(self, group: Any) -> None:
-        self._group = group
-
-    def get(self, key: str) -> Any:
-        return self._group.get(key)
-
-    def items(self, prefix: str = "") -> Iterator[tuple[str, Any]]:
-        for key in sorted(self._group.keys()):
-            if hasattr(member := self._group.get(key), "shape"):
-                yield prefix + key, member
-            elif hasattr(member, "keys"):
-                yield from Group(member).items(f"{prefix}{key}/")
+def arrays_in(group: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Every array below a group, by its path. This walks the whole of a zarr or HDF5 file."""
+    for key in group if isinstance(group, dict) else sorted(group.keys()):
+        if hasattr(member := group.get(key), "shape"):
+            yield prefix + key, member
+        elif hasattr(member, "keys"):
+            yield from arrays_in(member, f"{prefix}{key}/")
 
 
 @contextmanager
 def opened(place: Place) -> Iterator[Any]:
     if place.format == "zarr":
         root = place.library().open(place.store(), mode="r")
-        yield {"": root} if hasattr(root, "shape") else Group(root)
+        yield {"": root} if hasattr(root, "shape") else root
         return
     library = place.library() if place.format == "hdf5" else None
     with storage.open_seekable(place.files, place.path) as file:
         if library is not None:
             with library.File(place.path if place.is_local else file, "r") as root:
-                yield Group(root)
+                yield root
         else:
             size = place.files.size(place.path)
             arrays = _npy(file) if place.format == "npy" else _safetensors(file, size)

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,7 +14,7 @@ Index = tuple[slice, ...]
 
 
 class RawArray(NamedTuple):
-    file: IO[bytes]
+    file: Any
     offset: int
     shape: Shape
     stored: DType
@@ -30,39 +29,29 @@ class RawArray(NamedTuple):
     def end(self) -> int:
         return self.offset + math.prod(self.shape) * self.stored.itemsize
 
-    def _slabs(self, index: Index, array: Array) -> Iterator[tuple[int, Array, Any, Array]]:
-        """For each slab of the file: its offset, a buffer, the index in that, and the rows."""
+    def read_into(self, index: Index, array: Array) -> None:
+        """It reads whole rows of the file, a slab at a time, and in place where they are alike."""
         shape, index = self.shape or (1,), (*index, *[slice(None)] * (len(self.shape) - len(index)))
         if self.is_fortran:
             shape, index, array = shape[::-1], index[::-1], array.T
         first = range(shape[0])[index[0]].start if index else 0
         row_bytes = math.prod(shape[1:]) * self.stored.itemsize
         array, step = np.atleast_1d(array), max(_SLAB_BYTES // max(row_bytes, 1), 1)
+        within = (slice(None), *index[1:])
+        self.file.seek(self.offset + first * row_bytes)
         for start in range(0, len(array) if array.size else 0, step):
             rows = array[start : start + step]
             is_same = rows.shape[1:] == shape[1:] and rows.dtype == self.stored
             is_direct = is_same and rows.flags.c_contiguous
             buffer = rows if is_direct else np.empty((len(rows), *shape[1:]), self.stored)
-            yield self.offset + (first + start) * row_bytes, buffer, (slice(None), *index[1:]), rows
-
-    def read_into(self, index: Index, array: Array) -> None:
-        for place, buffer, within, rows in self._slabs(index, array):
-            self.file.seek(place)
-            if self.file.readinto(buffer.reshape(-1).view(np.uint8)) != buffer.nbytes:  # type: ignore[attr-defined]
+            if self.file.readinto(buffer.reshape(-1).view(np.uint8)) != buffer.nbytes:
                 raise EOFError("it is cut short")
             if self.is_bfloat16:
                 rows[...] = (buffer[within].astype(np.uint32) << 16).view(np.float32)
-            elif buffer is not rows:
+            elif not is_direct:
                 rows[...] = buffer[within]
 
     def __getitem__(self, index: Index) -> Array:  # type: ignore[override]
         array = np.empty(stand_in(self.shape, bool)[index].shape, self.dtype)
         self.read_into(index, array)
         return array
-
-    def write_rows(self, start: int, array: Array) -> None:
-        for place, buffer, _, rows in self._slabs((slice(start, None),), array):
-            if buffer is not rows:
-                buffer[...] = rows
-            self.file.seek(place)
-            self.file.write(buffer.reshape(-1).view(np.uint8).data)

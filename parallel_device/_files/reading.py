@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from parallel_device._defaults import parallel_device
-from parallel_device._files.formats import Group, Place, Unreadable, is_encoded, opened
+from parallel_device._files.formats import Place, Unreadable, arrays_in, is_encoded, opened
 from parallel_device._files.raw import RawArray
 from parallel_device._running import run
 from pdev_collectives.whole.making import checked_layout, slabs, streamed
@@ -65,14 +65,14 @@ def _chosen(place: Place, root: Any, key: str | None) -> tuple[dict[str, Any], b
     """The arrays to read, and whether that is one and not a dict."""
     with _naming(place):
         if key is None:
-            arrays = dict(root.items())
+            arrays = dict(arrays_in(root))
             return arrays, len(arrays) == 1
         key = key if isinstance(root, dict) else key.strip("/")
         if hasattr(found := root.get(key), "shape"):
             return {key: found}, True
         if hasattr(found, "keys"):
-            return dict(Group(found).items(f"{key}/")), False
-        names = [name for name, _ in root.items() if name]
+            return dict(arrays_in(found, f"{key}/")), False
+        names = [name for name, _ in arrays_in(root) if name]
     contents = listed(names, 50) or "one array, with no key"
     raise KeyError(f"{place.name} has no {key!r}. It has {contents}.")
 

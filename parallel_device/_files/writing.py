@@ -17,10 +17,9 @@ from typing import Any
 import numpy as np
 
 from parallel_device._files.formats import Place
-from parallel_device._files.raw import RawArray
 from parallel_device._running import run
 from pdev_collectives.whole import moving
-from pdev_collectives.whole.saving import row_pieces, write_npy_header
+from pdev_collectives.whole.saving import row_pieces, write_npy_header, write_rows
 from pdev_core.base import storage
 from pdev_core.base.arrays import Array, as_array
 from pdev_core.eager.global_array import GlobalArray, Layout
@@ -62,11 +61,12 @@ def _send(x: Any, draft: Place, sink: Sink, multiple: int = 1) -> None:
 
 
 def _send_raw(x: Any, draft: Place, offset: int) -> None:
-    path, shape, dtype = draft.path, x.shape, x.dtype
+    path, row_bytes = draft.path, math.prod(x.shape[1:]) * x.dtype.itemsize
 
     def sink(start: int, rows: Array) -> None:
         with open(path, "r+b") as file:
-            RawArray(file, offset, shape, dtype).write_rows(start, rows)
+            file.seek(offset + start * row_bytes)
+            write_rows(file, rows)
 
     _send(x, draft, sink)
 
@@ -76,11 +76,10 @@ def _write_npy(x: Any, draft: Place) -> None:
         raise TypeError(f"a .npy file cannot hold {x.dtype} without a pickle: use .zarr")
     with draft.files.open(draft.path, "wb") as file:
         write_npy_header(file, x)
+        if not draft.is_local:
+            return write_rows(file, x)
         offset = file.tell()
-        for _, rows in () if draft.is_local else row_pieces(x):
-            file.write(rows.tobytes())
-    if draft.is_local:
-        _send_raw(x, draft, offset)
+    return _send_raw(x, draft, offset)
 
 
 def _kept(attrs: Any) -> list[str]:

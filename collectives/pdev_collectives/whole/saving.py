@@ -1,4 +1,4 @@
-"""Writing a global array a few rows at a time, so that the host never holds all of it."""
+"""Writing an array a few rows at a time, so that the host never holds a copy of all of it."""
 
 from __future__ import annotations
 
@@ -14,6 +14,8 @@ from pdev_core.base.arrays import Array
 from pdev_core.eager.global_array import GlobalArray
 from pdev_core.numpy_api.functions import implements
 
+_PIECE_BYTES = 4 << 20
+
 
 def row_pieces(x: Any, multiple: int = 1) -> Iterator[tuple[int, Array]]:
     """An array on the host, a few rows at a time, each with the number of its first row."""
@@ -25,10 +27,27 @@ def row_pieces(x: Any, multiple: int = 1) -> Iterator[tuple[int, Array]]:
             yield start, np.asarray(x[start : start + step])
 
 
+def byte_pieces(array: Array) -> Iterator[memoryview]:
+    """A host array's bytes in C order. They are copied only if they lie in another."""
+    if array.nbytes <= _PIECE_BYTES or array.ndim == 0:
+        yield np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+    elif len(array) == 1:
+        yield from byte_pieces(array[0, ...])
+    else:
+        rows = max(1, _PIECE_BYTES * len(array) // array.nbytes)
+        for start in range(0, len(array), rows):
+            yield from byte_pieces(array[start : start + rows])
+
+
 def write_npy_header(file: Any, x: Any) -> None:
-    descr = np.lib.format.dtype_to_descr(x.dtype)
-    header = {"descr": descr, "fortran_order": False, "shape": x.shape}
+    header = {"descr": x.dtype.str, "fortran_order": False, "shape": x.shape}
     np.lib.format.write_array_header_1_0(file, header)
+
+
+def write_rows(file: Any, x: Any) -> None:
+    for _, rows in row_pieces(x):
+        for piece in byte_pieces(rows):
+            file.write(piece)
 
 
 @implements(np.save)
@@ -40,6 +59,5 @@ def _save(file: Any, arr: Any, allow_pickle: bool = True, **others: Any) -> Any:
         if not hasattr(file, "write"):
             file = stack.enter_context(open(os.fspath(file).removesuffix(".npy") + ".npy", "wb"))
         write_npy_header(file, arr)
-        for _, rows in row_pieces(arr):
-            file.write(rows.tobytes())
+        write_rows(file, arr)
     return None
