@@ -15,10 +15,10 @@ import numpy as np
 
 from parallel_device._defaults import parallel_device
 from pdev_collectives.whole.making import distribute
-from pdev_collectives.whole.views import probe
-from pdev_core.base.trees import find, substitute
+from pdev_collectives.whole.views import in_order, probe
+from pdev_core.base.trees import find
 from pdev_core.eager.conversion import asarray
-from pdev_core.eager.global_array import ON_DEVICES, GlobalArray
+from pdev_core.eager.global_array import ON_DEVICES, GlobalArray, joined
 from pdev_core.eager.placement import as_operand
 from pdev_core.eager.recording import recording
 from pdev_core.model.scalars import pinned
@@ -62,20 +62,26 @@ def _from_numpy(function: Function) -> Function:
 _is_drawing = contextvars.ContextVar("is_drawing", default=False)
 
 
+def _on_host(x: Any) -> Any:
+    return np.asarray(x) if isinstance(x, ON_DEVICES) else x
+
+
 def drawing(function: Function) -> Function:
     @functools.wraps(function)
     def draw(*args: Any, **kwargs: Any) -> Any:
         if _is_drawing.get():  # NumPy's methods call each other, and need real arrays.
             return function(*args, **kwargs)
-        given, named = substitute((args, kwargs), ON_DEVICES, np.asarray)
+        # A list must arrive as itself, since `shuffle` changes it in place.
+        given, named = list(map(_on_host, args)), {key: _on_host(x) for key, x in kwargs.items()}
         context = contextvars.copy_context()
         context.run(_is_drawing.set, True)
         result = context.run(function, *given, **named)
-        if function.__name__ == "shuffle" or kwargs.get("out") is not None:
-            for target, changed in zip([*args, *kwargs.values()], [*given, *named.values()]):
-                if isinstance(target, ON_DEVICES):
-                    target[...] = changed
-            return kwargs.get("out")
+        for target, copy in zip([*args, *kwargs.values()], [*given, *named.values()]):
+            is_out = copy is result
+            if copy is not target and (is_out or function.__name__ == "shuffle"):
+                target[...] = copy
+            if is_out:
+                return target
         is_array = type(result) is np.ndarray and _is_large(result.shape, result.dtype)
         return placed(result) if is_array else result
 
@@ -91,7 +97,7 @@ def _on_devices(name: str, shape_of: Function) -> Function:
         try:
             shape, dtype = shape_of(*pinned(args), **pinned(kwargs))
             is_large = _is_large(shape, dtype)
-        except (TypeError, ValueError, ZeroDivisionError):  # Another form, or a mistake.
+        except (TypeError, ValueError, ArithmeticError):  # Another form, or a mistake.
             is_large = False
         if is_large:
             return ours(*args, **kwargs, device=parallel_device(), distribute=_axis(shape))
@@ -134,7 +140,8 @@ def _converting(function: Function, copies: bool, own_order: str | None = None) 
         if not isinstance(x := as_operand(a), ON_DEVICES) or np.dtype(dtype).kind in "OV":
             made = function(*args, **kwargs)
             return placed(made) if copies or not isinstance(a, np.ndarray) else made
-        order, copy = own_order or given.get("order") or "K", given.get("copy", copies or None)
+        order = (own_order or given.get("order") or "K").upper()
+        copy = given.get("copy", copies or None)
         if isinstance(x, GlobalArray) and order in "CF":
             is_in_order = probe(x.shape, x._memory).flags[order]
             order, copy = ("K", copy) if is_in_order and not copy else (order, True)
@@ -185,7 +192,9 @@ def _load(file: Any, mmap_mode: Any = None, *args: Any, **kwargs: Any) -> Any:
         mapped = np.load(file, "r") if os.path.getsize(file) > LARGE else None
         if mapped is not None and _is_large(mapped.shape, mapped.dtype):
             read = importlib.import_module("parallel_device._files").read
-            return read(file, axis=_axis(mapped.shape))
+            x = read(file, axis=_axis(mapped.shape))
+            memory = None if mapped.flags.c_contiguous else in_order(x.shape, range(x.ndim)[::-1])
+            return joined(x.local, x.split, memory)
     return placed(np.load(file, mmap_mode, *args, **kwargs))
 
 

@@ -140,6 +140,7 @@ def test_the_drop_in_module_leaves_the_rest_alone(device, staged, tmp_path):
         "np.asarray(x.T, None, 'F')",
         "np.asfortranarray(x)",
         "np.array(object=x.T, order='C')",
+        "np.array(x, order='f')",
         "np.require(x, requirements='C')",
         "np.require(x.T, float, ['C_CONTIGUOUS', 'W'])",
     ],
@@ -165,6 +166,42 @@ def test_draws_that_numpy_makes_of_other_draws(device):
             got = draws(getattr(parallel_device.numpy.random, kind)(0))
             compare(got, draws(getattr(np.random, kind)(0)))
     assert isinstance(np.random.default_rng(), parallel_device.numpy.random.Generator)
+
+
+@pytest.mark.parametrize("kind", ["default_rng", "RandomState"])
+@pytest.mark.parametrize(
+    "items",
+    [
+        "list(range(9))",
+        "[[i, i] for i in range(9)]",
+        "[np.arange(70_000) + i for i in range(9)]",
+        "np.arange(9)",
+        "np.arange(70_000)",
+    ],
+)
+def test_shuffle_changes_what_it_is_given(device, kind, items):
+    results = []
+    for module in parallel_device.numpy, np:
+        with device:
+            results.append(eval(items, {"np": module}))
+            assert getattr(module.random, kind)(0).shuffle(results[-1]) is None
+    np.testing.assert_array_equal(*map(np.asarray, results))
+
+
+@pytest.mark.parametrize("call", ["rng.random(None, 'f8', x)", "rng.random(out=x)"])
+@pytest.mark.parametrize("maker", [np, parallel_device.numpy])
+def test_a_draw_fills_and_returns_its_out(device, call, maker):
+    with device:
+        x, rng = maker.zeros(70_000), parallel_device.numpy.random.default_rng(0)
+        assert eval(call, {"rng": rng, "x": x}) is x
+    np.testing.assert_array_equal(np.asarray(x), np.random.default_rng(0).random(70_000))
+
+
+def test_a_loaded_array_keeps_its_order(device, tmp_path):
+    a = np.arange(90_000).reshape(300, 300).T
+    np.save(tmp_path / "a.npy", a)
+    with device:
+        compare(parallel_device.numpy.load(tmp_path / "a.npy").ravel("K"), a.ravel("K"))
 
 
 WRITERS = """
