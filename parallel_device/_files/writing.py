@@ -200,12 +200,16 @@ def _replacing(place: Place) -> Iterator[Place]:
             storage.remove(files, leftover)
 
 
-def _by_key(x: Any, key: str | None) -> Iterator[tuple[str | None, Any]]:
-    if isinstance(x, dict):
-        for name, array in x.items():
-            yield from _by_key(array, f"{key}/{name}" if key else str(name))
-    else:
-        yield key, x
+def _by_key(x: Any, key: str | None) -> Arrays:
+    if not isinstance(x, dict):
+        return {key and "/".join(filter(None, key.split("/"))): x}
+    arrays: Arrays = {}
+    for name, item in x.items():
+        found = _by_key(item, f"{key or ''}/{name}")
+        if taken := arrays.keys() & found.keys():
+            raise ValueError(f"two arrays have the key {taken.pop()!r}. Rename one of them.")
+        arrays |= found
+    return arrays
 
 
 def _as_written(x: Any) -> Any:
@@ -215,7 +219,7 @@ def _as_written(x: Any) -> Any:
     return np.asarray(x) if isinstance(x, Tensor) else as_array(x)
 
 
-def _write_into_zarr(given: dict[str | None, Any], place: Place) -> None:
+def _write_into_zarr(given: Arrays, place: Place) -> None:
     head, suffix, inner = place.path.rpartition(".zarr/")
     root = place._replace(path=head + ".zarr") if suffix and ".zarr" not in inner else place
     members = [
@@ -234,7 +238,7 @@ def write(path: str | os.PathLike[str], x: Any, key: str | None = None) -> None:
 
     A dict of arrays is written key by key. If a write fails, what was there before stays.
     """
-    place, given = Place.of(path), dict(_by_key(x, key))
+    place, given = Place.of(path), _by_key(x, key)
     if place.format not in ("npy", "hdf5", "zarr"):
         raise ValueError(f"cannot write {place.name}: use .npy, .zarr or .h5")
     if place.format == "npy" and list(given) != [None]:

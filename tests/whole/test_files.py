@@ -228,6 +228,14 @@ def test_numbers_as_keys(device, tmp_path, name):
     compare(list(found.values()), [A, -A])
 
 
+@pytest.mark.parametrize("name", ["a.zarr", "a.h5"])
+@pytest.mark.parametrize("arrays", [{0: A, "0": -A}, {"a": {"b": A}, "a/b": -A}, {"a": A, "/a": A}])
+def test_two_arrays_with_one_key_are_refused(tmp_path, name, arrays):
+    with pytest.raises(ValueError, match="two arrays have the key"):
+        pdev.write(tmp_path / name, arrays)
+    assert not list(tmp_path.iterdir())
+
+
 def test_a_dtype_that_a_format_or_numpy_lacks_is_named(device, tmp_path):
     path = tmp_path / "w.safetensors"
     safetensors.numpy.save_file({"small": A.astype(ml_dtypes.float8_e4m3fn), "w": A}, path)
