@@ -43,11 +43,14 @@ def _naming(place: Place) -> Iterator[None]:
 def _read_parts(place: Place, wanted: dict[str, tuple[Layout, DType]]) -> tuple[bool, Any]:
     """On a worker. Returns whether it sees the file that the caller does, and its parts."""
     rank, parts = here.current_member().rank, {}
+    unseen = False, {key: np.empty(0, dtype) for key, (_, dtype) in wanted.items()}
     if not place.files.exists(place.path):
-        return False, {key: np.empty(0, dtype) for key, (_, dtype) in wanted.items()}
+        return unseen
     with _naming(place), opened(place) as root:
         for key, (layout, dtype) in wanted.items():
             source, part = root.get(key), np.empty(layout.shapes[rank], dtype)
+            if getattr(source, "shape", None) != layout.shape:  # It has another file of that name.
+                return unseen
             start, stop = layout.bounds[rank : rank + 2]
             own = (*[slice(None)] * layout.axis, slice(start, stop))
             if isinstance(source, RawArray):

@@ -76,10 +76,11 @@ def _write_npy(x: Any, draft: Place) -> None:
         raise TypeError(f"a .npy file cannot hold {x.dtype} without a pickle: use .zarr")
     with draft.files.open(draft.path, "wb") as file:
         write_npy_header(file, x)
-        if not draft.is_local:
-            return write_rows(file, x)
         offset = file.tell()
-    return _send_raw(x, draft, offset)
+        if not draft.is_local:
+            write_rows(file, x)
+    if draft.is_local:
+        _send_raw(x, draft, offset)
 
 
 def _kept(attrs: Any) -> list[str]:

@@ -55,6 +55,14 @@ def test_reading(devices, tmp_path, name):
         compare(pdev.read(tmp_path / name, dtype="f4"), A.astype("f4"))
 
 
+@pytest.mark.parametrize("shape", [(5, 23, 3), (30, 5, 3)])
+def test_a_device_that_has_another_array_at_the_path_gets_the_hosts(device, shape):
+    path = f"memory://{uuid.uuid4()}/a.npy"
+    device.run(pdev.write, path, np.zeros(shape))
+    pdev.write(path, A)
+    compare(pdev.read(path, device=device), A)
+
+
 def test_several_arrays_and_their_keys(device, tmp_path):
     halves = A.astype(ml_dtypes.bfloat16)
     path = tmp_path / "w.safetensors"
