@@ -53,52 +53,53 @@ def _plain_arrays(number: int, array: Array) -> dict[str, Array]:
     return {str(number): array}
 
 
-class Archive:
-    """One data file. Arrays go by their numbers in the manifest.
+def _npz_pieces(
+    arrays: dict[int, Array], parts: dict[int, dict[str, Any]], may_change: bool
+) -> Iterator[Bytes]:
+    """The arrays that `parts` numbers. Each part gets its shape and members on the way.
 
     If another thread `may_change` them, each piece is copied, so that its checksums are of the
     bytes that are written.
     """
+    sink: Any = _Sink()
+    with zipfile.ZipFile(sink, "w") as archive:
+        for number, part in parts.items():
+            part.update(shape=arrays[number].shape, members=[])
+            for name, plain in _plain_arrays(number, arrays[number]).items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
+                    write_npy_header(file, plain)
+                    part["members"].append(Member(name, sink.position, plain.nbytes)._asdict())
+                    for piece in byte_pieces(plain):
+                        file.write(bytes(piece) if may_change else piece)
+                        yield from sink.take()
+    sink.flush()
+    yield from sink.take()
 
-    def __init__(self, name: str, may_change: bool = False) -> None:
-        self.name, self._may_change = name, may_change
-        self.numbers: list[int] = []
-        self.about_bytes = 0
-        self._parts: dict[int, Any] = {}
+
+class Archive:
+    """One data file. `parts` has the manifest's entry for each of its arrays, by their numbers."""
+
+    def __init__(self, name: str) -> None:
+        self.name, self.about_bytes = name, 0
+        self.parts: dict[int, dict[str, Any]] = {}
 
     def add(self, number: int, nbytes: int) -> None:
-        self.numbers.append(number)
+        self.parts[number] = {"file": self.name}
         self.about_bytes += nbytes
 
-    def _pieces(self, arrays: dict[int, Array]) -> Iterator[Bytes]:
-        sink: Any = _Sink()
-        with zipfile.ZipFile(sink, "w") as archive:
-            for number in self.numbers:
-                array, members = arrays[number], []
-                for name, plain in _plain_arrays(number, array).items():
-                    with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
-                        write_npy_header(file, plain)
-                        members.append(Member(name, sink.position, plain.nbytes)._asdict())
-                        for piece in byte_pieces(plain):
-                            file.write(bytes(piece) if self._may_change else piece)
-                            yield from sink.take()
-                self._parts[number] = {"shape": array.shape, "file": self.name, "members": members}
-        sink.flush()
-        yield from sink.take()
-
-    def write(self, folder: Folder, arrays: dict[int, Array]) -> DataFile:
-        return write_file(folder, self.name, self._pieces(arrays), self.about_bytes)
-
-    def parts(self) -> dict[int, Any]:
-        """The manifest's entry for each array, once all pieces are made."""
-        return self._parts
+    def write(self, folder: Folder, arrays: dict[int, Array], may_change: bool = False) -> DataFile:
+        pieces = _npz_pieces(arrays, self.parts, may_change)
+        return write_file(folder, self.name, pieces, self.about_bytes)
 
     # On a worker, which the caller drives through `Jobs`
 
     def write_if_reached(self, packed_folder: bytes, draft: str, arrays: Any) -> DataFile | None:
-        self._relayed = self._pieces(arrays)  # The caller fetches these if it has to write them.
-        folder = Folder.reach(packed_folder, {draft: 0}) if self.numbers else None
+        self._relayed = _npz_pieces(arrays, self.parts, False)  # in case the caller has to write
+        folder = Folder.reach(packed_folder, {draft: 0}) if self.parts else None
         return self.write(folder, arrays) if folder else None
+
+    def written_parts(self) -> dict[int, dict[str, Any]]:
+        return self.parts
 
     def next_piece(self, name: str) -> Array:
         piece = next(self._relayed, b"") if name == self.name else b""

@@ -53,7 +53,7 @@ class _Save:
         self._numbers: dict[int, tuple[int, Any]] = {}  # holding a leaf keeps its id its own
         self._stored: list[dict[str, Any]] = []
         self._arrays: dict[int, Array] = {}
-        self._host = Archive(manifest.data_name(self.id, 0), may_change=True)
+        self._host = Archive(manifest.data_name(self.id, 0))
         self._devices: dict[Device, tuple[list[Archive], dict[int, Tensor]]] = {}
         try:
             self._tree = trees.to_json(tree, self._store)
@@ -109,18 +109,18 @@ class _Save:
         """Write the data files. Returns the manifest's content."""
         draft = manifest.draft_name(self.id)
         folder.write(draft, [])  # A device sees the caller's folder if it sees this file in it.
-        files = [self._host.write(folder, self._arrays)] if self._arrays else []
-        parts = [self._host.parts()]
+        files = [self._host.write(folder, self._arrays, may_change=True)] if self._arrays else []
+        parts = [self._host.parts]
         for device, (archives, tensors) in self._devices.items():
             jobs = Jobs(device, archives)
             written = jobs.ask("write_if_reached", folder.packed(), draft, tensors)
             for rank, (archive, file) in enumerate(zip(archives, written)):
                 if file is not None and folder.size(file.name) == file.size:
                     files.append(file)
-                elif archive.numbers:
+                elif archive.parts:
                     pieces = _relayed(jobs, rank, archive.name)
                     files.append(write_file(folder, archive.name, pieces, archive.about_bytes))
-            parts += jobs.ask("parts")
+            parts += jobs.ask("written_parts")
         for in_one_file in parts:
             for number, part in in_one_file.items():
                 self._stored[number]["parts"].append(part)

@@ -160,6 +160,18 @@ def test_a_replicated_tensor_is_loaded_once_for_all_devices(path, device, reques
         check(device, tensor, array, exact=True)
 
 
+def test_a_save_lets_go_of_the_devices_arrays(path, device):
+    def address(array):
+        return array.ctypes.data
+
+    variable = pdev.Variable(device.shard(np.zeros(100_000)))
+    variable += 1
+    before = device.unpack(device.run(address, variable))
+    pdev.save(path, variable)
+    variable += 1  # This would copy an array that something else still held.
+    assert device.unpack(device.run(address, variable)) == before
+
+
 def test_mixed_ranks(path, device):
     parts = [np.array(1.0), np.ones((2, 2))]
     pdev.save(path, device.pack(parts))
