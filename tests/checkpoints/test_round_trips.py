@@ -160,10 +160,11 @@ def test_a_replicated_tensor_is_loaded_once_for_all_devices(path, device, reques
         check(device, tensor, array, exact=True)
 
 
-def test_a_save_lets_go_of_the_devices_arrays(path, device):
+def test_a_save_lets_go_of_the_devices_arrays(path, devices):
     def address(array):
         return array.ctypes.data
 
+    device = devices(["cpu:0", "cpu:1"])
     variable = pdev.Variable(device.shard(np.zeros(100_000)))
     variable += 1
     before = device.unpack(device.run(address, variable))
