@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from parallel_device._defaults import parallel_device
-from parallel_device._files.formats import Group, Place, Unreadable, is_encoded, opened
+from parallel_device._files.formats import Place, Unreadable, arrays_in, is_encoded, opened
 from parallel_device._files.raw import RawArray
 from parallel_device._running import run
 from pdev_collectives.whole.making import checked_layout, slabs, streamed
@@ -43,11 +43,14 @@ def _naming(place: Place) -> Iterator[None]:
 def _read_parts(place: Place, wanted: dict[str, tuple[Layout, DType]]) -> tuple[bool, Any]:
     """On a worker. Returns whether it sees the file that the caller does, and its parts."""
     rank, parts = here.current_member().rank, {}
+    unseen = False, {key: np.empty(0, dtype) for key, (_, dtype) in wanted.items()}
     if not place.files.exists(place.path):
-        return False, {key: np.empty(0, dtype) for key, (_, dtype) in wanted.items()}
+        return unseen
     with _naming(place), opened(place) as root:
         for key, (layout, dtype) in wanted.items():
             source, part = root.get(key), np.empty(layout.shapes[rank], dtype)
+            if getattr(source, "shape", None) != layout.shape:  # It has another file of that name.
+                return unseen
             start, stop = layout.bounds[rank : rank + 2]
             own = (*[slice(None)] * layout.axis, slice(start, stop))
             if isinstance(source, RawArray):
@@ -65,14 +68,14 @@ def _chosen(place: Place, root: Any, key: str | None) -> tuple[dict[str, Any], b
     """The arrays to read, and whether that is one and not a dict."""
     with _naming(place):
         if key is None:
-            arrays = dict(root.items())
+            arrays = dict(arrays_in(root))
             return arrays, len(arrays) == 1
         key = key if isinstance(root, dict) else key.strip("/")
         if hasattr(found := root.get(key), "shape"):
             return {key: found}, True
         if hasattr(found, "keys"):
-            return dict(Group(found).items(f"{key}/")), False
-        names = [name for name, _ in root.items() if name]
+            return dict(arrays_in(found, f"{key}/")), False
+        names = [name for name, _ in arrays_in(root) if name]
     contents = listed(names, 50) or "one array, with no key"
     raise KeyError(f"{place.name} has no {key!r}. It has {contents}.")
 

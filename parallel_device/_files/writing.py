@@ -17,10 +17,9 @@ from typing import Any
 import numpy as np
 
 from parallel_device._files.formats import Place
-from parallel_device._files.raw import RawArray
 from parallel_device._running import run
 from pdev_collectives.whole import moving
-from pdev_collectives.whole.saving import row_pieces, write_npy_header
+from pdev_collectives.whole.saving import row_pieces, write_npy_header, write_rows
 from pdev_core.base import storage
 from pdev_core.base.arrays import Array, as_array
 from pdev_core.eager.global_array import GlobalArray, Layout
@@ -62,11 +61,12 @@ def _send(x: Any, draft: Place, sink: Sink, multiple: int = 1) -> None:
 
 
 def _send_raw(x: Any, draft: Place, offset: int) -> None:
-    path, shape, dtype = draft.path, x.shape, x.dtype
+    path, row_bytes = draft.path, math.prod(x.shape[1:]) * x.dtype.itemsize
 
     def sink(start: int, rows: Array) -> None:
         with open(path, "r+b") as file:
-            RawArray(file, offset, shape, dtype).write_rows(start, rows)
+            file.seek(offset + start * row_bytes)
+            write_rows(file, rows)
 
     _send(x, draft, sink)
 
@@ -77,8 +77,8 @@ def _write_npy(x: Any, draft: Place) -> None:
     with draft.files.open(draft.path, "wb") as file:
         write_npy_header(file, x)
         offset = file.tell()
-        for _, rows in () if draft.is_local else row_pieces(x):
-            file.write(rows.tobytes())
+        if not draft.is_local:
+            write_rows(file, x)
     if draft.is_local:
         _send_raw(x, draft, offset)
 
@@ -201,12 +201,16 @@ def _replacing(place: Place) -> Iterator[Place]:
             storage.remove(files, leftover)
 
 
-def _by_key(x: Any, key: str | None) -> Iterator[tuple[str | None, Any]]:
-    if isinstance(x, dict):
-        for name, array in x.items():
-            yield from _by_key(array, f"{key}/{name}" if key else str(name))
-    else:
-        yield key, x
+def _by_key(x: Any, key: str | None) -> Arrays:
+    if not isinstance(x, dict):
+        return {key and "/".join(filter(None, key.split("/"))): x}
+    arrays: Arrays = {}
+    for name, item in x.items():
+        found = _by_key(item, f"{key or ''}/{name}")
+        if taken := arrays.keys() & found.keys():
+            raise ValueError(f"two arrays have the key {taken.pop()!r}. Rename one of them.")
+        arrays |= found
+    return arrays
 
 
 def _as_written(x: Any) -> Any:
@@ -216,7 +220,7 @@ def _as_written(x: Any) -> Any:
     return np.asarray(x) if isinstance(x, Tensor) else as_array(x)
 
 
-def _write_into_zarr(given: dict[str | None, Any], place: Place) -> None:
+def _write_into_zarr(given: Arrays, place: Place) -> None:
     head, suffix, inner = place.path.rpartition(".zarr/")
     root = place._replace(path=head + ".zarr") if suffix and ".zarr" not in inner else place
     members = [
@@ -235,7 +239,7 @@ def write(path: str | os.PathLike[str], x: Any, key: str | None = None) -> None:
 
     A dict of arrays is written key by key. If a write fails, what was there before stays.
     """
-    place, given = Place.of(path), dict(_by_key(x, key))
+    place, given = Place.of(path), _by_key(x, key)
     if place.format not in ("npy", "hdf5", "zarr"):
         raise ValueError(f"cannot write {place.name}: use .npy, .zarr or .h5")
     if place.format == "npy" and list(given) != [None]:

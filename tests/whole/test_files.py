@@ -55,6 +55,14 @@ def test_reading(devices, tmp_path, name):
         compare(pdev.read(tmp_path / name, dtype="f4"), A.astype("f4"))
 
 
+@pytest.mark.parametrize("shape", [(5, 23, 3), (30, 5, 3)])
+def test_a_device_that_has_another_array_at_the_path_gets_the_hosts(device, shape):
+    path = f"memory://{uuid.uuid4()}/a.npy"
+    device.run(pdev.write, path, np.zeros(shape))
+    pdev.write(path, A)
+    compare(pdev.read(path, device=device), A)
+
+
 def test_several_arrays_and_their_keys(device, tmp_path):
     halves = A.astype(ml_dtypes.bfloat16)
     path = tmp_path / "w.safetensors"
@@ -226,6 +234,14 @@ def test_numbers_as_keys(device, tmp_path, name):
     found = pdev.read(tmp_path / name, device=device)
     assert list(found) == ["0/w", "1"]
     compare(list(found.values()), [A, -A])
+
+
+@pytest.mark.parametrize("name", ["a.zarr", "a.h5"])
+@pytest.mark.parametrize("arrays", [{0: A, "0": -A}, {"a": {"b": A}, "a/b": -A}, {"a": A, "/a": A}])
+def test_two_arrays_with_one_key_are_refused(tmp_path, name, arrays):
+    with pytest.raises(ValueError, match="two arrays have the key"):
+        pdev.write(tmp_path / name, arrays)
+    assert not list(tmp_path.iterdir())
 
 
 def test_a_dtype_that_a_format_or_numpy_lacks_is_named(device, tmp_path):
