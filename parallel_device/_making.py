@@ -26,12 +26,13 @@ from pdev_core.ops import creation
 from pdev_core.runtime.worker import here
 
 Function = Callable[..., Any]
-LARGE = 1 << 16  # Elements. On fewer, one process is done before several have been told.
+# Up to so many elements, which is a grid of 256 by 256, one process is done sooner than several.
+LARGE = 1 << 16
 
 
 def _is_large(shape: Any, dtype: Any = None) -> bool:
-    is_number = np.dtype(dtype).kind in "biufcmM"
-    return is_number and math.prod(shape) >= LARGE and not here.is_busy()
+    is_number = np.dtype(dtype).kind in "biufcmM" and np.dtype(dtype).isnative
+    return is_number and math.prod(shape) > LARGE and not here.is_busy()
 
 
 def _axis(shape: Any) -> int:
@@ -44,9 +45,9 @@ def placed(x: Any) -> Any:
     """An array that NumPy has made, as this module gives it."""
     if type(x) in (tuple, list):
         return type(x)(map(placed, x))
-    if type(x) is not np.ndarray or x.dtype.kind not in "biufcmM":
+    if type(x) is not np.ndarray:
         return x
-    if _is_large(x.shape):
+    if _is_large(x.shape, x.dtype):
         return distribute(x, parallel_device(), _axis(x.shape), None)
     return x if recording.get() is None or x.dtype.kind not in "fc" else asarray(x)
 

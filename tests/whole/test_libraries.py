@@ -313,6 +313,9 @@ def test_dates_compare_with_pandas_to_the_nanosecond(device):
 def test_another_byte_order_is_never_written_as_the_devices_own(device):
     x = device.distribute(np.arange(6, dtype="<u2"))
     assert x.astype(">u2").tobytes() == np.arange(6, dtype=">u2").tobytes()
+    with device:
+        assert drop_in.ones(10**5, ">f4").tobytes() == np.ones(10**5, ">f4").tobytes()
+        assert drop_in.array(np.ones(10**5, ">f4")).dtype == ">f4"
     with pytest.raises(TypeError, match="own byte order"):
         x.view(">u2")
     with pytest.warns(UserWarning, match="not the bytes of >u2"):
