@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from typing import Any
 
 import numpy as np
@@ -25,7 +26,14 @@ from pdev_core.ops.composing import along, operand
 from pdev_core.ops.declaring import Function
 from pdev_core.ops.shapes import reshaped
 
-implements(np.linalg.matrix_transpose)(np.matrix_transpose)
+# NumPy's own Python for these only calls other functions, and so serves as their recipe.
+_function: Function
+for _function in (np.hsplit, np.vsplit, np.dsplit, np.unstack):
+    implements(_function)(inspect.unwrap(_function))
+for _function in (np.linalg.matrix_transpose, np.linalg.diagonal, np.linalg.trace):
+    implements(_function)(inspect.unwrap(_function))
+for _function in (np.hstack, np.vstack, np.dstack):
+    composed(_function)(inspect.unwrap(_function))
 
 
 @implements(np.astype)
@@ -40,7 +48,8 @@ def _at_least(function: Any, *arrays: Any) -> Any:
             return function(x)
         return reshaped(x, lambda shape: function(stand_in(shape, bool)).shape)
 
-    return raised(arrays[0]) if len(arrays) == 1 else tuple(map(raised, arrays))
+    results = tuple(raised(as_operand(x)) for x in arrays)
+    return results[0] if len(results) == 1 else results
 
 
 for _function in (np.atleast_1d, np.atleast_2d, np.atleast_3d):
@@ -74,19 +83,9 @@ def _repeat(a: Any, repeats: Any, axis: int | None = None) -> Any:
     return NotImplemented
 
 
-@implements(np.linalg.diagonal)
-def _linalg_diagonal(x: Any, /, *, offset: int = 0) -> Any:
-    return np.diagonal(x, offset, -2, -1)
-
-
 @composed(np.trace)
 def _trace(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: Any = None) -> Any:
     return np.sum(np.diagonal(a, offset, axis1, axis2), -1, dtype)
-
-
-@implements(np.linalg.trace)
-def _linalg_trace(x: Any, /, *, offset: int = 0, dtype: Any = None) -> Any:
-    return np.trace(x, offset, -2, -1, dtype)
 
 
 @composed(np.take)
@@ -141,29 +140,10 @@ def _meshgrid(*xi: Any, copy: bool = True, sparse: bool = False, indexing: str =
     return tuple(x.copy() if copy else x for x in grids)
 
 
-def _raised(function: Function, arrays: Any) -> list[Any]:
-    return [function(as_operand(x)) for x in arrays]
-
-
-@composed(np.vstack)
-def _vstack(tup: Any, **kwargs: Any) -> Any:
-    return np.concatenate(_raised(np.atleast_2d, tup), 0, **kwargs)
-
-
-@composed(np.hstack)
-def _hstack(tup: Any, **kwargs: Any) -> Any:
-    arrays = _raised(np.atleast_1d, tup)
-    return np.concatenate(arrays, 0 if arrays[0].ndim == 1 else 1, **kwargs)
-
-
-@composed(np.dstack)
-def _dstack(tup: Any) -> Any:
-    return np.concatenate(_raised(np.atleast_3d, tup), 2)
-
-
 @composed(np.column_stack)
 def _column_stack(tup: Any) -> Any:
-    return np.concatenate([x if x.ndim > 1 else x[:, None] for x in _raised(np.atleast_1d, tup)], 1)
+    arrays = [np.atleast_1d(as_operand(x)) for x in tup]
+    return np.concatenate([x if x.ndim > 1 else x[:, None] for x in arrays], 1)
 
 
 @composed(np.append)
@@ -207,26 +187,6 @@ def _split(function: Any, ary: Any, indices_or_sections: Any, axis: int = 0) -> 
 
 implements(np.split)(functools.partial(_split, np.split))
 implements(np.array_split)(functools.partial(_split, np.array_split))
-
-
-@implements(np.hsplit)
-def _hsplit(ary: Any, indices_or_sections: Any) -> Any:
-    return np.split(ary, indices_or_sections, 1 if ary.ndim > 1 else 0)
-
-
-@implements(np.vsplit)
-def _vsplit(ary: Any, indices_or_sections: Any) -> Any:
-    return np.split(ary, indices_or_sections, 0) if ary.ndim >= 2 else NotImplemented
-
-
-@implements(np.dsplit)
-def _dsplit(ary: Any, indices_or_sections: Any) -> Any:
-    return np.split(ary, indices_or_sections, 2) if ary.ndim >= 3 else NotImplemented
-
-
-@implements(np.unstack)
-def _unstack(x: Any, /, *, axis: int = 0) -> tuple[Tensor, ...]:
-    return tuple(np.moveaxis(x, axis, 0))
 
 
 def _put(name: str, target: Any, values: Any, *places: Any, **attrs: Any) -> Any:
