@@ -52,12 +52,6 @@ def _arranging(
     numpy_op(function, form, rule, as_lists=True, **properties)
 
 
-@rules.for_kernel
-def _triangle_rule(kernel: rules.Kernel, x: Any, **attrs: Any) -> rules.Outline:
-    dtype = rules.probe(kernel, x, **attrs).dtype
-    return x.shape * 2 if x.ndim == 1 else x.shape, dtype
-
-
 _arranging(np.tile)
 _arranging(np.repeat, forms.along())
 _arranging(np.resize)
@@ -67,8 +61,8 @@ _arranging(np.diag, shares="maybe")
 _arranging(np.diagonal, forms.RESHAPING, rules.view, shares="read-only")
 _arranging(sliding_window_view, forms.RESHAPING, rules.view, shares="read-only")
 _MATRICES = forms.subscripts("...__->...__")
-_arranging(np.tril, _MATRICES, _triangle_rule, gradient=(lambda g, *_, k=0: np.tril(g, k),))
-_arranging(np.triu, _MATRICES, _triangle_rule, gradient=(lambda g, *_, k=0: np.triu(g, k),))
+_arranging(np.tril, _MATRICES, rules.miniature, gradient=(lambda g, *_, k=0: np.tril(g, k),))
+_arranging(np.triu, _MATRICES, rules.miniature, gradient=(lambda g, *_, k=0: np.triu(g, k),))
 
 
 def _roll_back(g: Any, *_: Any, shift: Any, axis: Any = None) -> Any:

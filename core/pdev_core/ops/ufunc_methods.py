@@ -97,18 +97,10 @@ def call_method(ufunc: np.ufunc, name: str, *args: Any, **kwargs: Any) -> Any:
     return getattr(ufunc, name)(*args, **kwargs)
 
 
-@rules.for_kernel
-def _reduceat_rule(kernel: rules.Kernel, x: Any, indices: Any, **attrs: Any) -> rules.Outline:
-    dtype = kernel(rules.shrunk(x), rules.shrunk(indices, 0), **attrs).dtype
-    shape = list(x.shape)
-    shape[attrs["axis"]] = len(indices)
-    return tuple(shape), dtype
-
-
 _METHODS: dict[str, tuple[Form, Any]] = {
     "reduce": (forms.REDUCTION, rules.reducing),
     "accumulate": (forms.SCAN, rules.along_axis),
-    "reduceat": (forms.OPAQUE, _reduceat_rule),
+    "reduceat": (forms.OPAQUE, functools.partial(rules.miniature, fill=np.zeros)),
 }
 
 
