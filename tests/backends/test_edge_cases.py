@@ -49,6 +49,15 @@ def evaluate(text, convert):
         "np.gcd.reduce(i8[2:])",
         "np.cumsum(k, dtype=bool)",
         "[*np.unravel_index(k, (2, 3), order='F'), *np.unravel_index(k, 6)]",
+        "[np.nanmax(wild[2:3], initial=1), np.nanmin(wild, where=wild != wild, initial=1)]",
+        "[np.nanmax(wild[:3], initial=1), np.nanmin(wild[:3])]",
+        "np.std(i8, dtype=int)",
+        "np.histogram(x, 2, weights=x + 1j)[0]",
+        "np.histogram(x, 2)[0]",
+        "[np.take(k[0, ...], [0], 0), np.argsort(k[0, ...]), np.repeat(k[0], True)]",
+        "np.lexsort((k[0], k[1]))",
+        "np.clip(i8, -300, 300)",
+        "np.putmask(k, k > 0, k[:0]) or np.put(k, [], []) or k",
     ],
 )
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -74,6 +83,27 @@ def test_what_numpy_refuses_is_refused(devices, text):
         with pytest.raises(ValueError):
             evaluate(text, convert)
             device.synchronize()
+
+
+def test_clip_refuses_a_bound_that_no_result_could_hold(devices):
+    device = devices(["strict:1"])
+    with pytest.raises(OverflowError):
+        np.clip(device.replicate(EDGES["i8"]), 200, 300)
+        device.synchronize()
+
+
+@pytest.mark.parametrize(
+    "kernel",
+    [
+        lambda x: np.inner(x.astype(np.int8), 100),
+        lambda x: np.vdot(x > 0, x > 1),
+        lambda x: np.trace(x, 1),
+        lambda x: np.kron(x, x),
+    ],
+)
+def test_a_users_kernel_has_the_functions_that_tensors_have_recipes_for(mixed, kernel):
+    x = 9 * EDGES["x"]
+    check(mixed, pdev.register_op("mine", kernel)(mixed.pack([x] * 3)), [kernel(x)] * 3)
 
 
 def test_at_does_not_round_its_values_to_integers(mixed):

@@ -14,6 +14,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from pdev_core.backends.library import library
@@ -111,7 +112,9 @@ class DeviceArray(NDArrayOperatorsMixin):
             )
             flags = self._native.flags
         c, f = flags.c_contiguous, flags.f_contiguous
-        return SimpleNamespace(writeable=alone, forc=c or f, c_contiguous=c, f_contiguous=f, fnc=0)
+        return SimpleNamespace(
+            writeable=alone, forc=c or f, fnc=0, contiguous=c, c_contiguous=c, f_contiguous=f
+        )
 
     # NumPy's protocols
 
@@ -326,6 +329,13 @@ def holds_device_array(x: Any) -> bool:
 def without_leading_ones(x: Any, ndim: int) -> Any:
     extra = x.ndim - ndim
     return x.reshape(x.shape[extra:]) if extra > 0 and set(x.shape[:extra]) == {1} else x
+
+
+def with_axis(x: Any, axis: Any) -> tuple[Any, int]:
+    """An array and one of its axes. NumPy flattens it if it has none, or if `axis` is None."""
+    x = on_device(x)
+    x = x.ravel() if axis is None or not x.ndim else x
+    return x, normalize_axis_index(axis or 0, x.ndim)
 
 
 def count_to(stop: int) -> Any:

@@ -26,11 +26,14 @@ from pdev_core.backends.array import (
     implements,
     into,
     library_function,
+    on_device,
 )
 from pdev_core.backends.library import library
 from pdev_core.base.trees import substitute
 from pdev_core.model.op import Op
 from pdev_core.numpy_api.outputs import out_position
+from pdev_core.numpy_api.recipes.linalg import inner, trace, vdot
+from pdev_core.ops.composing import operand
 from pdev_core.ops.declaring import name_of, positional_names
 from pdev_core.ops.nn.calling import masked
 
@@ -106,6 +109,12 @@ def translated(x: Any) -> Any:
     return _translation(x) if isinstance(x, FunctionType) else x
 
 
+# NumPy's own are in C, and the recipes that tensors have for them suit any array.
+MAKERS[operand] = on_device
+for _function, _recipe in {np.inner: inner, np.vdot: vdot, np.trace: trace}.items():
+    TABLE[_function] = translated(_recipe)
+
+
 def translated_attrs(attrs: dict[str, Any]) -> dict[str, Any]:
     """A write through a view has other ops among its attributes."""
     found: dict[str, Any] = substitute(attrs, Op, translated)
@@ -144,7 +153,10 @@ def _in_the_table(function: Any, args: Any, kwargs: Any) -> Any:
     given = (*zip(names[cut:], args[cut:]), *kwargs.items())
     options = {name: value for name, value in given if value is not _UNSET}
     out = options.pop("out", None)
-    return into(out, TABLE[function](*args[:cut], **options))
+    result = TABLE[function](*args[:cut], **options)
+    if result is NotImplemented:
+        return _in_numpys_python(function, args, kwargs)
+    return into(out, result)
 
 
 @implements(None)

@@ -27,7 +27,7 @@ _WORTH_BLAS = 1 << 20  # The product of the operands' sizes.
 def _einsum(*operands: Any, subscripts: str, **attrs: Any) -> Any:
     if _is_matrix_product(operands, subscripts, attrs):
         (left, right), output = spelled_out(subscripts, operands)
-        return _by_matmul(operands[0], operands[1], left, right, output)
+        return by_matmul(operands[0], operands[1], left, right, output)
     return np.einsum(subscripts, *operands, **attrs)
 
 
@@ -47,7 +47,8 @@ def _is_matrix_product(operands: Operands, subscripts: str, attrs: dict[str, Any
     return is_plain and is_summed and a | b == b | a and math.prod(free) >= 16
 
 
-def _by_matmul(a: Array, b: Array, left: str, right: str, output: str) -> Array:
+def by_matmul(a: Array, b: Array, left: str, right: str, output: str) -> Array:
+    """`einsum`, if no term repeats a label, and the output has all that the two do not share."""
     batch = [label for label in output if label in left and label in right]
     summed = [label for label in left if label not in output]
     rows, columns = ([x for x in output if x not in other] for other in (right, left))

@@ -155,7 +155,7 @@ def _norm(g: Any, r: Any, x: Any, ord: Any = None, axis: Any = None, keepdims: b
     return through(_operator_norm).rule([g], None, [x], [True], ord=ord, axis=axes)[0]
 
 
-def _cond(x: Any, p: Any = None) -> Any:
+def condition_number(x: Any, p: Any = None) -> Any:
     if p in (None, 2, -2):
         s = np.linalg.svdvals(x)
         return s[..., -1] / s[..., 0] if p == -2 else s[..., 0] / s[..., -1]
@@ -164,4 +164,4 @@ def _cond(x: Any, p: Any = None) -> Any:
 
 numpy_op(np.linalg.norm, forms.along(), rules.miniature, gradient=(_norm,))
 numpy_op(np.linalg.vector_norm, forms.REDUCTION, rules.miniature, gradient=(_vector_norm,))
-matrix_function(np.linalg.cond, "", gradient=through(_cond))
+matrix_function(np.linalg.cond, "", gradient=through(condition_number))

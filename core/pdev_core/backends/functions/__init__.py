@@ -3,7 +3,8 @@
 NumPy's rules decide each dtype. The library is asked only for what the Array API standard has,
 unless it is `like_numpy`. Importing these modules fills `array.TABLE` and `array.MAKERS`.
 
-A function in the table has NumPy's parameters but for `out`, which the dispatcher handles.
+A function in the table has NumPy's parameters but for `out`, which the dispatcher handles. It may
+return NotImplemented, to leave a call to NumPy's own Python.
 """
 
 from pdev_core.backends.functions import (

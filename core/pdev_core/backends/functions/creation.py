@@ -107,11 +107,6 @@ def _full_like(
     return _full(np.shape(a) if shape is None else shape, fill_value, dtype or a.dtype)
 
 
-@implements(np.copy)
-def _copy(a: Any, order: Any = "K", subok: bool = False) -> Any:
-    return a.copy()
-
-
 @implements(np.copyto)
 def _copyto(dst: Any, src: Any, casting: Any = "same_kind", where: Any = True) -> None:
     if not isinstance(dst, DeviceArray):

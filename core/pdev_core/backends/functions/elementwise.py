@@ -22,12 +22,12 @@ def _imag(val: Any) -> Any:
 @implements(np.clip)
 def _clip(a: Any, a_min: Any = None, a_max: Any = None, **named: Any) -> Any:
     a = on_device(a)
-    bounds = named.pop("min", a_min), named.pop("max", a_max)
-    for ufunc, bound in zip((np.maximum, np.minimum), bounds):
-        if type(bound) is int and a.dtype.kind in "iu":
-            bound = min(max(bound, np.iinfo(a.dtype).min), np.iinfo(a.dtype).max)
-        a = a.copy() if bound is None else ufunc(a, bound, **named)
-    return a
+    low, high = named.pop("min", a_min), named.pop("max", a_max)
+    if a.dtype.kind in "iu":  # A bound that clips nothing need not fit the dtype.
+        low = max(low, np.iinfo(a.dtype).min) if type(low) is int else low
+        high = min(high, np.iinfo(a.dtype).max) if type(high) is int else high
+    a = a.copy() if low is None else np.maximum(a, low, **named)
+    return a if high is None else np.minimum(a, high, **named)
 
 
 @implements(np.round, np.around)

@@ -20,10 +20,16 @@ from pdev_core.backends.array import (
     on_device,
     scatter,
     to_host,
+    with_axis,
     without_leading_ones,
     wrapped,
 )
 from pdev_core.backends.library import library
+
+
+def _as_indices(x: Any) -> Any:
+    """An empty list would be of floats."""
+    return on_device(x, np.intp if isinstance(x, (list, tuple)) and not x else None)
 
 
 def _item(item: Any) -> Any:
@@ -31,7 +37,7 @@ def _item(item: Any) -> Any:
         return item
     if isinstance(item, (int, np.integer)) and not isinstance(item, bool):
         return int(item)
-    array = on_device(item, np.intp if isinstance(item, (list, tuple)) and not item else None)
+    array = _as_indices(item)
     if array.dtype.kind not in "biu":
         raise IndexError("arrays used as indices must be of integer (or boolean) type")
     return array
@@ -193,7 +199,7 @@ def at(ufunc: Any, x: Any, key: Any, values: Any = None) -> None:
 
 
 def _with_mode(indices: Any, length: int, mode: str) -> Any:
-    indices = on_device(indices).astype(np.intp, casting="same_kind", copy=False)
+    indices = _as_indices(indices).astype(np.intp, casting="same_kind", copy=False)
     if mode == "raise":
         return indices
     return indices % length if mode == "wrap" else np.clip(indices, 0, length - 1)
@@ -201,8 +207,7 @@ def _with_mode(indices: Any, length: int, mode: str) -> Any:
 
 @implements(np.take)
 def _take(a: Any, indices: Any, axis: Any = None, mode: str = "raise") -> Any:
-    a, axis = (on_device(a).ravel(), 0) if axis is None else (on_device(a), axis)
-    axis = normalize_axis_index(axis, a.ndim)
+    a, axis = with_axis(a, axis)
     indices = _in_range(_with_mode(indices, a.shape[axis], mode), a.shape[axis], axis)
     shape = (*a.shape[:axis], *indices.shape, *a.shape[axis + 1 :])
     return api("take", a, indices.ravel(), axis=axis).reshape(shape)
@@ -223,7 +228,7 @@ def _along(x: Any, indices: Any, axis: int) -> tuple[Any, ...]:
 
 @implements(np.take_along_axis)
 def _take_along_axis(arr: Any, indices: Any, axis: Any = -1) -> Any:
-    arr, axis = (on_device(arr).ravel(), 0) if axis is None else (on_device(arr), axis)
+    arr, axis = with_axis(arr, axis)
     return arr[_along(arr, indices, axis)]
 
 
@@ -237,8 +242,9 @@ def _put_along_axis(arr: Any, indices: Any, values: Any, axis: Any) -> None:
 
 @implements(np.putmask)
 def _putmask(a: Any, mask: Any, values: Any) -> None:
-    repeated = np.resize(on_device(values, a.dtype), a.shape)
-    a.assign(np.where(on_device(mask).reshape(a.shape), repeated, a))
+    values = on_device(values, a.dtype)
+    if values.size:
+        a.assign(np.where(on_device(mask).reshape(a.shape), np.resize(values, a.shape), a))
 
 
 @implements(np.place)

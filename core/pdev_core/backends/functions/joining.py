@@ -6,9 +6,16 @@ import functools
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_index
 
-from pdev_core.backends.array import Function, api, gather, implements, on_device, to_host
+from pdev_core.backends.array import (
+    Function,
+    api,
+    gather,
+    implements,
+    on_device,
+    to_host,
+    with_axis,
+)
 from pdev_core.backends.library import library
 from pdev_core.ops.arranging import pad_widths
 
@@ -39,9 +46,8 @@ def _where(condition: Any, *choices: Any) -> Any:
 
 def _picked(x: Any, axis: Any, pick: Function) -> Any:
     """NumPy's `pick` works out from the places along an axis which of them to take."""
-    x = on_device(x)
-    length = x.size if axis is None else x.shape[normalize_axis_index(axis, x.ndim)]
-    return np.take(x, pick(np.arange(length)), axis)
+    x, axis = with_axis(x, axis)
+    return np.take(x, pick(np.arange(x.shape[axis])), axis)
 
 
 @implements(np.pad)
@@ -82,9 +88,9 @@ def _insert(arr: Any, obj: Any, values: Any, axis: Any = None) -> Any:
 
 @implements(np.repeat)
 def _repeat(a: Any, repeats: Any, axis: Any = None) -> Any:
-    if not isinstance(repeats, int) or not np.ndim(a):
-        return _picked(np.atleast_1d(a), axis, lambda places: places.repeat(to_host(repeats)))
-    a, axis = (a.ravel(), 0) if axis is None else (a, normalize_axis_index(axis, a.ndim))
+    if type(repeats) is not int:
+        return _picked(a, axis, lambda places: places.repeat(to_host(repeats)))
+    a, axis = with_axis(a, axis)
     before, length, after = a.shape[:axis], a.shape[axis], a.shape[axis + 1 :]
     spread = np.broadcast_to(np.expand_dims(a, axis + 1), (*before, length, repeats, *after))
     return spread.copy().reshape((*before, length * repeats, *after))

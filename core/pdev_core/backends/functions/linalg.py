@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from pdev_core.backends.array import TABLE, api, count_to, implements, on_device
+from pdev_core.backends.array import TABLE, api, implements, on_device
 from pdev_core.backends.library import library
+from pdev_core.ops.linalg import condition_number
 
 
 def _floats(name: str, *arrays: Any, **kwargs: Any) -> Any:
@@ -92,16 +93,6 @@ def _lstsq(a: Any, b: Any, rcond: Any = None) -> Any:
 
 @implements(np.linalg.cond)
 def _cond(x: Any, p: Any = None) -> Any:
-    if p in (None, 2, -2):
-        s = np.linalg.svd(x, compute_uv=False)
-        ratio = s[..., -1] / s[..., 0] if p == -2 else s[..., 0] / s[..., -1]
-        return np.where(s[..., 0] == 0, np.inf, ratio)
-    product = np.linalg.norm(x, p, (-2, -1)) * np.linalg.norm(np.linalg.inv(x), p, (-2, -1))
+    found = np.where(x.any((-2, -1)), condition_number(x, p), np.inf)
     # NumPy 2.3 gives a complex matrix a complex condition number.
-    return product.astype(np.linalg.cond(np.ones((1, 1), x.dtype), p).dtype, copy=False)
-
-
-@implements(np.tril)
-def _tril(m: Any, k: int = 0) -> Any:
-    rows, columns = (m.shape * 2)[-2:]
-    return np.where(count_to(rows)[:, None] + k >= count_to(columns), m, m.dtype.type(0))
+    return found.astype(np.linalg.cond(np.ones((1, 1), x.dtype), p).dtype, copy=False)

@@ -6,21 +6,20 @@ import functools
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_index
 
-from pdev_core.backends.array import TABLE, api, implements, on_device
+from pdev_core.backends.array import TABLE, api, implements, on_device, with_axis
 from pdev_core.backends.library import library
 
 
 def _ordered(name: str, a: Any, axis: Any = -1, *_: Any, **how: Any) -> Any:
     """Always stable, as the standard's is by default."""
-    a, axis = (a.ravel(), 0) if axis is None else (a, axis)
+    a, axis = with_axis(a, axis)
     if a.dtype.kind == "c" and not library.like_numpy:  # the standard does not order them
         order = _lexsort((a.imag, a.real), axis)
         return np.take_along_axis(a, order, axis) if name == "sort" else order
     keys = a.astype(np.uint8) if a.dtype.kind == "b" else a
     stable = {"kind": "stable"} if library.like_numpy else {}
-    result = api(name, keys, axis=normalize_axis_index(axis, a.ndim), **stable)
+    result = api(name, keys, axis=axis, **stable)
     return on_device(result, a.dtype if name == "sort" else np.intp)
 
 
@@ -40,7 +39,7 @@ def _lexsort(keys: Any, axis: int = -1) -> Any:
     for key in rest:
         by_key = np.argsort(np.take_along_axis(key, order, axis), axis, stable=True)
         order = np.take_along_axis(order, by_key, axis)
-    return order
+    return order.reshape(first.shape)
 
 
 @implements(np.searchsorted)
@@ -129,9 +128,10 @@ def _histogram(
         raise ValueError("`bins` must be 1d and increase monotonically, when an array")
     inside = (a >= edges[0]) & (a <= edges[-1])
     places = np.minimum(_searchsorted(edges, a[inside], "right"), len(edges) - 1) - 1
-    weights = None if weights is None else on_device(weights).ravel()[inside]
-    counts = _bincount(places, weights, len(edges) - 1)
-    counts = counts if weights is None else counts.astype(weights.dtype)
+    weights = on_device(1) if weights is None else on_device(weights).ravel()[inside]
+    sums = np.zeros_like(edges[1:], np.result_type(weights, float))
+    np.add.at(sums, places, weights)
+    counts = sums.astype(weights.dtype)
     return counts / np.diff(edges).astype(float) / counts.sum() if density else counts, edges
 
 

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import functools
-import math
 import operator
 from typing import Any
 
 import numpy as np
 
 from pdev_core.backends.array import TABLE, api, implements, on_device
-from pdev_core.ops.einsum import spelled_out
+from pdev_core.ops.einsum import by_matmul, spelled_out
 from pdev_core.ops.fourier import FROM_REAL, TRANSPOSES
 
 
@@ -20,21 +19,6 @@ def _dot(a: Any, b: Any) -> Any:
     if not (a.ndim and b.ndim):
         return a * b
     return a @ b if b.ndim <= 2 else np.tensordot(a, b, (-1, -2))
-
-
-@implements(np.inner)
-def _inner(a: Any, b: Any) -> Any:
-    return np.tensordot(a, b, (-1, -1)) if np.ndim(a) and np.ndim(b) else a * b
-
-
-@implements(np.vdot)
-def _vdot(a: Any, b: Any) -> Any:
-    return np.conj(np.ravel(a)) @ np.ravel(b)
-
-
-@implements(np.trace)
-def _trace(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: Any = None) -> Any:
-    return np.sum(np.diagonal(a, offset, axis1, axis2), -1, dtype)
 
 
 @implements(np.convolve)
@@ -56,15 +40,16 @@ def _correlate(a: Any, v: Any, mode: str = "valid") -> Any:
     return _convolve(a, np.conj(v)[::-1], mode)
 
 
-def _keeping(x: Any, labels: list[str], needed: set[str]) -> tuple[Any, list[str]]:
+def _keeping(x: Any, labels: str, needed: str) -> tuple[Any, str]:
     """With each label once, and summed over those that nothing else has."""
     for label in labels:
         while labels.count(label) > 1:
-            i, j = [k for k, other in enumerate(labels) if other == label][:2]
-            x = np.diagonal(x, 0, i, j)
-            labels = [*[c for k, c in enumerate(labels) if k not in (i, j)], label]
+            first = labels.index(label)
+            x = np.diagonal(x, 0, first, labels.index(label, first + 1))
+            labels = labels.replace(label, "", 2) + label
     axes = tuple(i for i, label in enumerate(labels) if label not in needed)
-    return np.sum(x, axes, x.dtype) if axes else x, [label for label in labels if label in needed]
+    kept = "".join(label for label in labels if label in needed)
+    return np.sum(x, axes, x.dtype) if axes else x, kept
 
 
 @implements(np.einsum)
@@ -72,30 +57,20 @@ def _einsum(subscripts: str, *operands: Any, dtype: Any = None, **how: Any) -> A
     """From left to right, each pair as a batch of matrix products."""
     dtype = np.result_type(*map(on_device, operands)) if dtype is None else dtype
     arrays = [on_device(x, dtype) for x in operands]
-    spelled, wanted = spelled_out(subscripts, arrays)
-    terms = list(map(list, spelled))
+    terms, wanted = spelled_out(subscripts, arrays)
     x, ours = arrays[0], terms[0]
     for i in range(1, len(arrays)):
-        later = set(wanted).union(*terms[i + 1 :])
-        x, ours = _keeping(x, ours, later.union(terms[i]))
-        y, theirs = _keeping(arrays[i], terms[i], later.union(ours))
+        later = wanted + "".join(terms[i + 1 :])
+        x, ours = _keeping(x, ours, later + terms[i])
+        y, theirs = _keeping(arrays[i], terms[i], later + ours)
         sizes = dict(zip(ours, x.shape))
         sizes |= {c: np.broadcast_shapes(n, sizes.get(c, 1))[0] for c, n in zip(theirs, y.shape)}
-        batch = [c for c in ours if c in theirs and c in later]
-        inner = [c for c in ours if c in theirs and c not in later]
-        left, right = [c for c in ours if c not in theirs], [c for c in theirs if c not in ours]
-        x = _grouped(x, ours, sizes, batch, left, inner)
-        x = x @ _grouped(y, theirs, sizes, batch, inner, right)
-        ours = batch + left + right
-        x = x.reshape([sizes[c] for c in ours])
-    x, ours = _keeping(x, ours, set(wanted))
+        x = np.broadcast_to(x, [sizes[c] for c in ours])
+        y = np.broadcast_to(y, [sizes[c] for c in theirs])
+        kept = "".join(c for c in sizes if c in later)
+        x, ours = by_matmul(x, y, ours, theirs, kept), kept
+    x, ours = _keeping(x, ours, wanted)
     return x.transpose([ours.index(c) for c in wanted])
-
-
-def _grouped(x: Any, labels: list[str], sizes: dict[str, int], *groups: list[str]) -> Any:
-    x = np.broadcast_to(x, [sizes[c] for c in labels])
-    x = x.transpose([labels.index(c) for group in groups for c in group])
-    return x.reshape([math.prod(sizes[c] for c in group) for group in groups])
 
 
 def _transform(name: str, a: Any, n: Any = None, axis: int = -1, norm: Any = None) -> Any:

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import functools
-import math
 from typing import Any
 
 import numpy as np
 
 from pdev_core.backends.array import TABLE, DeviceArray, implements, on_device
-from pdev_core.backends.functions.reductions import axes_of
+from pdev_core.backends.functions.reductions import as_rows, axes_of
 from pdev_core.backends.library import library
+from pdev_core.model.rules import reduced_shape
 
 # Where a quantile lies among n sorted values, as Hyndman and Fan's alpha and beta.
 _PLOTTING = {
@@ -43,11 +43,9 @@ def _quantile(
         empty = np.empty(a.shape, a.dtype)
         return on_device(function(empty, q, axis, method=method, keepdims=keepdims))
     axes = axes_of(a, axis)
-    kept = tuple(n for i, n in enumerate(a.shape) if i not in axes)
-    rows = np.moveaxis(a, axes, range(len(axes))).astype(a.dtype if a.dtype.kind == "f" else dtype)
-    rows = np.sort(rows.reshape(math.prod(a.shape[i] for i in axes), *kept), 0)
+    rows = np.sort(as_rows(a, axes).astype(a.dtype if a.dtype.kind == "f" else dtype), 0)
     count = np.sum(rows == rows, 0)  # NaN sorts last
-    shares = np.reshape(q, (-1,) + (1,) * len(kept)) / (100 if "percentile" in name else 1)
+    shares = np.reshape(q, (-1,) + (1,) * count.ndim) / (100 if "percentile" in name else 1)
     alpha, beta = _PLOTTING.get(method, (1, 1))
     place = np.clip(
         (count + (1 - alpha - beta)) * shares + (alpha - 1), 0, np.maximum(count - 1, 0)
@@ -62,8 +60,7 @@ def _quantile(
         result = np.where(share < 0.5, low + gap * share, high - gap * (1 - share))  # as NumPy does
     if dtype.kind == "f" and not name.startswith("nan"):
         result = np.where(count < len(rows), np.nan, result)
-    shape = [1 if i in axes else n for i, n in enumerate(a.shape)] if keepdims else kept
-    return result.astype(dtype).reshape((*np.shape(q), *shape))
+    return result.astype(dtype).reshape(np.shape(q) + reduced_shape(a.shape, axes, keepdims))
 
 
 for _function in (np.quantile, np.percentile, np.nanquantile, np.nanpercentile):

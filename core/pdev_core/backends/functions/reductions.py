@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import warnings
 from typing import Any
@@ -10,9 +11,28 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from pdev_core.backends.array import TABLE, api, implements, on_device
-from pdev_core.backends.functions.ufuncs import reduce_in_steps
+from pdev_core.backends.array import (
+    TABLE,
+    api,
+    implements,
+    library_function,
+    on_device,
+    to_host,
+    with_axis,
+)
+from pdev_core.backends.functions.indexing import is_associative
 from pdev_core.backends.library import library
+from pdev_core.base.arrays import DType
+
+# The reductions that the standard has. NumPy's functions for them have the same names.
+_STANDARD_NAMES = {
+    np.add: "sum",
+    np.multiply: "prod",
+    np.maximum: "max",
+    np.minimum: "min",
+    np.logical_and: "all",
+    np.logical_or: "any",
+}
 
 
 def axes_of(x: Any, axis: Any) -> tuple[int, ...]:
@@ -21,66 +41,99 @@ def axes_of(x: Any, axis: Any) -> tuple[int, ...]:
     return normalize_axis_tuple(axis, x.ndim)
 
 
-def _reduced(name: str, x: Any, axis: Any, keepdims: Any) -> Any:
-    axes = axes_of(x, axis)
-    if not axes:
-        return x.copy()
-    return api(name, x, axis=axes, keepdims=bool(keepdims))
+def as_rows(a: Any, axes: tuple[int, ...]) -> Any:
+    """With one first axis in place of these."""
+    moved = np.moveaxis(a, axes, range(len(axes)))
+    return moved.reshape(math.prod(moved.shape[: len(axes)]), *moved.shape[len(axes) :])
 
 
-def _masked(x: Any, where: Any, neutral: Any) -> Any:
-    if where is True:
-        return x
-    return np.where(np.broadcast_to(on_device(where), x.shape), x, on_device(neutral, x.dtype))
-
-
-def _total(
+def reduce(
     ufunc: Any,
     a: Any,
     axis: Any = None,
     dtype: Any = None,
     keepdims: Any = False,
-    initial: Any = None,
     where: Any = True,
+    **initial: Any,
 ) -> Any:
-    a = on_device(a)
-    dtype = ufunc.reduce(np.empty(0, a.dtype), dtype=dtype).dtype
-    a = _masked(
-        a.astype(np.intp if dtype.kind == "b" else dtype, copy=False), where, ufunc.identity
-    )
-    result = on_device(_reduced("sum" if ufunc is np.add else "prod", a, axis, keepdims), dtype)
-    return result if initial is None else ufunc(result, dtype.type(initial))
+    """`ufunc.reduce`, with the defaults of `np.sum`."""
+    a, initial = on_device(a), to_host(initial)
+    axes, keepdims = axes_of(a, axis), bool(keepdims)
+    # NumPy's own call gives the dtype and the errors, and the result if there is nothing to reduce.
+    numpys = functools.partial(ufunc.reduce, axis=axes, dtype=dtype, where=where is True, **initial)
+    if not a.size:
+        return on_device(numpys(np.empty(a.shape, a.dtype), keepdims=keepdims))
+    dtype = numpys(np.ones((1,) * a.ndim, a.dtype)).dtype
+    a, first = a.astype(dtype, copy=False), initial.get("initial")
+    if where is not True:
+        if ufunc not in _STANDARD_NAMES:
+            raise library.lacks(f"{ufunc.__name__}.reduce with where")
+        neutral = on_device(first if ufunc.identity is None else ufunc.identity, dtype)
+        a = np.where(np.broadcast_to(on_device(where), a.shape), a, neutral)
+    name = _standard_name(ufunc, dtype)
+    if name is None:
+        result = _reduce_in_steps(ufunc, a, axes, first)
+        return np.expand_dims(result, axes) if keepdims else result
+    result = api(name, a, axis=axes, keepdims=keepdims) if axes else a.copy()
+    result = on_device(result, dtype)
+    return result if first is None else ufunc(result, dtype.type(first))
 
 
-def _extreme(
-    name: str,
-    a: Any,
-    axis: Any = None,
-    keepdims: Any = False,
-    initial: Any = None,
-    where: Any = True,
-) -> Any:
-    a, ufunc = on_device(a), getattr(np, f"{name}imum")
-    has_initial = initial is not None
-    if not all(a.shape[i] for i in axes_of(a, axis)):
-        given = {"initial": initial} if has_initial else {}
-        empty = ufunc.reduce(np.empty(a.shape, a.dtype), axis, keepdims=bool(keepdims), **given)
-        return on_device(empty)
-    if not has_initial and where is not True:
-        raise ValueError(f"to use a where mask with {ufunc.__name__} one has to specify 'initial'")
-    a = _masked(a, where, initial)
-    if a.dtype.kind == "b":  # the standard has no extremes of booleans
-        name = "any" if name == "max" else "all"
-    if a.dtype.kind == "c" and not library.like_numpy:  # the standard does not order them
-        result = reduce_in_steps(ufunc, a, axes_of(a, axis), None, bool(keepdims))
-    else:
-        result = _reduced(name, a, axis, keepdims)
-    return ufunc(result, on_device(initial, a.dtype)) if has_initial else result
+def _standard_name(ufunc: Any, dtype: DType) -> str | None:
+    """The standard has no arithmetic for booleans, and does not order complex numbers."""
+    name = _STANDARD_NAMES.get(ufunc)
+    if dtype.kind == "b" and name is not None:
+        return "any" if name in ("sum", "max", "any") else "all"
+    is_unordered = dtype.kind == "c" and name in ("max", "min") and not library.like_numpy
+    return None if is_unordered else name
 
 
-def _truth(name: str, a: Any, axis: Any = None, keepdims: Any = False, where: Any = True) -> Any:
-    a = _masked(on_device(a, bool), where, name == "all")
-    return _reduced(name, a, axis, keepdims)
+def _reduce_in_steps(ufunc: Any, a: Any, axes: tuple[int, ...], first: Any) -> Any:
+    rows = as_rows(a, axes)
+    if first is None and is_associative(ufunc):
+        first = ufunc.identity
+    if first is not None:
+        first = on_device(np.asarray(first).astype(a.dtype))
+        rows = np.concatenate([np.broadcast_to(first, (1, *rows.shape[1:])), rows])
+    return accumulate(ufunc, rows, 0, a.dtype)[-1].copy()
+
+
+def accumulate(ufunc: Any, a: Any, axis: Any = None, dtype: Any = None) -> Any:
+    """`ufunc.accumulate`, with the defaults of `np.cumsum`."""
+    a, axis = with_axis(a, axis)
+    dtype = ufunc.accumulate(np.ones(1, a.dtype), dtype=dtype).dtype
+    a = a.astype(dtype)
+    if ufunc in (np.add, np.multiply):
+        a = a.astype(np.intp) if dtype.kind == "b" else a
+        name = f"cumulative_{_STANDARD_NAMES[ufunc]}"
+        if library_function(name):  # The standard has had the product only since 2024.
+            return on_device(api(name, a, axis=axis, dtype=a.dtype), dtype)
+    a = np.moveaxis(a, axis, 0)
+    if is_associative(ufunc):
+        for step in (1 << i for i in range(max(len(a) - 1, 0).bit_length())):
+            a = np.concatenate([a[:step], ufunc(a[:-step], a[step:])])
+    elif len(a):
+        a = np.stack(list(itertools.accumulate(a, ufunc)))
+    return np.moveaxis(a, 0, axis).astype(dtype, copy=False)
+
+
+for _ufunc, _name in _STANDARD_NAMES.items():
+    TABLE[getattr(np, _name)] = functools.partial(reduce, _ufunc)
+TABLE[np.amax], TABLE[np.amin] = TABLE[np.max], TABLE[np.min]
+TABLE[np.cumsum] = functools.partial(accumulate, np.add)
+TABLE[np.cumprod] = functools.partial(accumulate, np.multiply)
+
+
+def _nan_extreme(extreme: Any, a: Any, axis: Any = None, initial: Any = None, **how: Any) -> Any:
+    """For arrays that are not its own, NumPy's Python gives NaN where `initial` should win."""
+    if initial is None:
+        return NotImplemented
+    numbers = np.where(a == a, a, on_device(initial, a.dtype))
+    return extreme(numbers, axis, initial=initial, **how)
+
+
+TABLE[np.nanmax] = functools.partial(_nan_extreme, np.max)
+TABLE[np.nanmin] = functools.partial(_nan_extreme, np.min)
 
 
 def _position(name: str, a: Any, axis: Any = None, keepdims: Any = False) -> Any:
@@ -88,18 +141,14 @@ def _position(name: str, a: Any, axis: Any = None, keepdims: Any = False) -> Any
     if not all(a.shape[i] for i in axes_of(a, axis)):
         raise ValueError(f"attempt to get {name} of an empty sequence")
     if a.dtype.kind == "c" and not library.like_numpy:
-        best = _extreme(name.removeprefix("arg"), a, axis, True)
+        best = getattr(np, name.removeprefix("arg"))(a, axis, keepdims=True)
         name, a = "argmax", (a == best) | (a != a)
     a = a.astype(np.uint8) if a.dtype.kind == "b" else a
     return on_device(api(name, a, axis=axis, keepdims=bool(keepdims)), np.intp)
 
 
-TABLE[np.sum], TABLE[np.prod] = (functools.partial(_total, f) for f in (np.add, np.multiply))
-for _name in ("max", "min"):
-    TABLE[getattr(np, _name)] = TABLE[getattr(np, f"a{_name}")] = functools.partial(_extreme, _name)
-    TABLE[getattr(np, f"arg{_name}")] = functools.partial(_position, f"arg{_name}")
-for _name in ("any", "all"):
-    TABLE[getattr(np, _name)] = functools.partial(_truth, _name)
+for _name in ("argmax", "argmin"):
+    TABLE[getattr(np, _name)] = functools.partial(_position, _name)
 
 
 def _count(a: Any, axis: Any, keepdims: Any, where: Any) -> Any:
@@ -143,20 +192,10 @@ def _var(
 
 @implements(np.std)
 def _std(*args: Any, **options: Any) -> Any:
-    return np.sqrt(_var(*args, **options))
+    variance = _var(*args, **options)
+    return np.sqrt(variance).astype(variance.dtype, copy=False)
 
 
 @implements(np.count_nonzero)
 def _count_nonzero(a: Any, axis: Any = None, keepdims: bool = False) -> Any:
     return np.sum(a.astype(bool), axis, np.intp, keepdims=keepdims)
-
-
-def _running(name: str, a: Any, axis: Any = None, dtype: Any = None) -> Any:
-    a, axis = (a.ravel(), axis or 0) if axis is None or not a.ndim else (a, axis)
-    dtype = np.cumsum(np.empty(0, a.dtype), dtype=dtype).dtype
-    axis = normalize_axis_index(axis, a.ndim)
-    a = a.astype(dtype).astype(np.intp if dtype.kind == "b" else dtype, copy=False)
-    return on_device(api(f"cumulative_{name}", a, axis=axis, dtype=a.dtype), dtype)
-
-
-TABLE[np.cumsum], TABLE[np.cumprod] = (functools.partial(_running, f) for f in ("sum", "prod"))

@@ -7,7 +7,6 @@ import math
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from pdev_core.backends.array import (
     DeviceArray,
@@ -20,7 +19,7 @@ from pdev_core.backends.array import (
     on_device,
     to_host,
 )
-from pdev_core.backends.functions import indexing
+from pdev_core.backends.functions import indexing, reductions
 from pdev_core.backends.library import library
 
 _STANDARD_NAMES = {
@@ -31,14 +30,6 @@ _STANDARD_NAMES = {
 _COMPARISONS = (np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal)
 # Which of the quotient and the remainder each one gives.
 _DIVISIONS: dict[Any, int | slice] = {np.floor_divide: 0, np.remainder: 1, np.divmod: slice(2)}
-_REDUCTIONS: dict[Any, Any] = {
-    np.add: np.sum,
-    np.multiply: np.prod,
-    np.maximum: np.max,
-    np.minimum: np.min,
-    np.logical_and: np.all,
-    np.logical_or: np.any,
-}
 
 
 def _fmod(x: Any, y: Any) -> Any:
@@ -222,46 +213,6 @@ def _call(
     return tuple(finished) if ufunc.nout > 1 else finished[0]
 
 
-def _accumulate(ufunc: Any, x: Any, axis: int = 0, dtype: Any = None) -> Any:
-    dtype = ufunc.accumulate(np.ones(1, x.dtype), dtype=dtype).dtype
-    x = np.moveaxis(x.astype(dtype), normalize_axis_index(axis, x.ndim), 0)
-    if indexing.is_associative(ufunc):
-        for step in (1 << i for i in range(max(len(x) - 1, 0).bit_length())):
-            x = np.concatenate([x[:step], ufunc(x[:-step], x[step:])])
-    elif len(x):
-        rows = [x[0]]
-        for row in x[1:]:
-            rows.append(ufunc(rows[-1], row))
-        x = np.stack(rows)
-    return np.moveaxis(x, 0, axis)
-
-
-def _reduce(
-    ufunc: Any, x: Any, axis: Any = 0, dtype: Any = None, keepdims: bool = False, **rest: Any
-) -> Any:
-    axis = None if axis == 0 and not x.ndim else axis
-    if ufunc in _REDUCTIONS:
-        return _REDUCTIONS[ufunc](on_device(x, dtype), axis, keepdims=keepdims, **rest).astype(
-            ufunc.reduce(np.ones(1, x.dtype), dtype=dtype).dtype, copy=False
-        )
-    return reduce_in_steps(ufunc, x, axis, dtype, keepdims, **rest)
-
-
-def reduce_in_steps(ufunc: Any, x: Any, axis: Any, dtype: Any, keepdims: bool, **rest: Any) -> Any:
-    if rest.get("where", True) is not True:
-        raise library.lacks(f"{ufunc.__name__}.reduce with where")
-    axes = normalize_axis_tuple(range(x.ndim) if axis is None else axis, x.ndim)
-    kept = [n for i, n in enumerate(x.shape) if i not in axes]
-    rows = np.moveaxis(x, axes, range(len(axes)))
-    rows = rows.reshape(math.prod(x.shape[i] for i in axes), *kept)
-    has_identity = indexing.is_associative(ufunc) and ufunc.identity is not None
-    if "initial" in rest or has_identity or not len(rows):
-        first = ufunc.reduce(np.empty(0, x.dtype), dtype=dtype, **rest)
-        rows = np.concatenate([np.broadcast_to(on_device(first), (1, *kept)), rows])
-    result = _accumulate(ufunc, rows, 0, dtype)[-1].copy()
-    return np.expand_dims(result, axes) if keepdims else result
-
-
 def _foreign(ufunc: Any, inputs: Any, kwargs: Any) -> Any:
     """Such as SciPy's, which CuPy's arrays find for themselves."""
     if not library.like_numpy:
@@ -283,5 +234,6 @@ def _dispatch(ufunc: Any, method: str, *inputs: Any, **kwargs: Any) -> Any:
     if method == "reduceat":
         raise library.lacks(f"{ufunc.__name__}.reduceat")
     (out,) = kwargs.pop("out", (None,))
-    result = (_reduce if method == "reduce" else _accumulate)(ufunc, on_device(inputs[0]), **kwargs)
-    return into(out, result)
+    kwargs.setdefault("axis", 0)
+    fold = reductions.reduce if method == "reduce" else reductions.accumulate
+    return into(out, fold(ufunc, on_device(inputs[0]), **kwargs))

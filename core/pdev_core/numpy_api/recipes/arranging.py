@@ -83,11 +83,6 @@ def _repeat(a: Any, repeats: Any, axis: int | None = None) -> Any:
     return NotImplemented
 
 
-@composed(np.trace)
-def _trace(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: Any = None) -> Any:
-    return np.sum(np.diagonal(a, offset, axis1, axis2), -1, dtype)
-
-
 @composed(np.take)
 def _take(a: Any, indices: Any, *args: Any, **kwargs: Any) -> Any:
     is_empty_list = isinstance(indices, (list, tuple)) and not indices  # which would be floats

@@ -54,14 +54,19 @@ implements(np.linalg.tensordot)(np.tensordot)
 
 
 @composed(np.inner)
-def _inner(a: Any, b: Any, /) -> Any:
+def inner(a: Any, b: Any, /) -> Any:
     a, b = operand(a), operand(b)
     return np.tensordot(a, b, (-1, -1)) if a.ndim and b.ndim > 1 else np.dot(a, b)
 
 
 @composed(np.vdot)
-def _vdot(a: Any, b: Any, /) -> Any:
+def vdot(a: Any, b: Any, /) -> Any:
     return np.dot(conjugate(operand(a)).ravel(), operand(b).ravel())
+
+
+@composed(np.trace)
+def trace(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: Any = None) -> Any:
+    return np.sum(np.diagonal(a, offset, axis1, axis2), -1, dtype)
 
 
 @composed(np.outer)
