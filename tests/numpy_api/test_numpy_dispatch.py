@@ -123,6 +123,7 @@ np.intersect1d(k, [1, 2], return_indices=True), np.setdiff1d(k, [0]), np.isin(k,
 np.linalg.eigh(m + m.T).eigenvalues, np.linalg.svd(x).S, np.linalg.slogdet(m), np.linalg.qr(x)
 np.linalg.lstsq(x, v[:4]), np.linalg.solve(m, x.T), np.linalg.norm(x, axis=1), np.linalg.cond(m)
 np.polyfit(v, v**2, 2), np.polyval(v, 2), np.polyder(v), np.polydiv(v, v[:2]), np.poly(v)
+np.vstack([v[:2], [v[2], 1]])
 np.gradient(x), np.gradient(v, 2.0), np.diff(x, axis=0, prepend=0), np.interp(v, [0, 1], v[:2])
 np.average(x, 0, v[:4], returned=True), np.percentile(x, [25, 75], axis=0), np.cov(x.T)
 np.median(x, overwrite_input=False), np.nanmean(np.where(x > -1, x, np.nan), 0), np.ptp(x)
@@ -201,6 +202,8 @@ np.linalg.inv(0 * m)
 np.linalg.cholesky(-m @ m.T)
 np.concatenate([v[:1]], out=v)
 np.concatenate([x, v])
+np.gradient(x, v[:2], axis=1)
+np.hsplit(v[0], 1)
 np.reshape(x, (5, 5))
 np.sum(x, colour="red")
 np.median(x, colour="red")
@@ -297,6 +300,11 @@ def test_a_mistake_raises_numpys_exception_and_changes_nothing(device, snippet):
 )
 def test_ragged_and_empty_shards(devices, fn):
     check_op(devices(3), fn, parts_of([(5, 3), (0, 3), (2, 3)]))
+
+
+def test_polyval_of_a_polynomial_gives_the_coefficients_of_the_composition(device):
+    parts, inner = parts_of([(3,), (4,)]), np.poly1d([1, 2])
+    check(device, np.polyval(device.pack(parts), inner), [np.polyval(p, inner).c for p in parts])
 
 
 @pytest.mark.parametrize("dtype", np.typecodes["AllInteger"])

@@ -9,7 +9,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from pdev_core.base.trees import find
 from pdev_core.eager.global_array import ON_DEVICES
-from pdev_core.eager.shapes import shapes_of
+from pdev_core.eager.shapes import shapes_by_device, shapes_of
 from pdev_core.model.attributes import per_rank
 from pdev_core.numpy_api.functions import composed
 from pdev_core.ops.composing import along, operand
@@ -89,8 +89,12 @@ def _gradient(f: Any, *varargs: Any, axis: Any = None, edge_order: int = 1) -> A
         spacings *= len(axes)
     shortest = min([shape[i] for shape in shapes_of(f) for i in axes], default=0)
     is_usual = f.dtype.kind in "iufc" and edge_order in (1, 2) and shortest > edge_order
-    if not is_usual or len(spacings) != len(axes) or max(map(np.ndim, spacings)) > 1:
+    if not is_usual or len(spacings) != len(axes):
         return NotImplemented
+    for one, spacing in zip(axes, spacings):
+        for shape, given in shapes_by_device(f, spacing):
+            if given not in ((), (shape[one],), (None,)):  # A trace may not know the length.
+                return NotImplemented
     f = f if f.dtype.kind in "fc" else f.astype(float)
     results = [
         np.moveaxis(_slopes(np.moveaxis(f, one, -1), spacing, edge_order), -1, one)

@@ -100,6 +100,8 @@ def _select(condlist: Any, choicelist: Any, default: Any = 0) -> Any:
 
 @composed(np.polyval)
 def _polyval(p: Any, x: Any) -> Any:
+    if isinstance(x, np.poly1d):  # NumPy composes the two polynomials.
+        return NotImplemented
     p, x = operand(p), operand(x)
     if not p.ndim or not p.shape[0]:
         return NotImplemented
