@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from pdev_core.backends.array import TABLE, api, implements, on_device
+from pdev_core.backends.array import TABLE, api, count_to, implements, on_device
 from pdev_core.backends.library import library
 from pdev_core.ops.linalg import condition_number
 
@@ -96,3 +96,10 @@ def _cond(x: Any, p: Any = None) -> Any:
     found = np.where(x.any((-2, -1)), condition_number(x, p), np.inf)
     # NumPy 2.3 gives a complex matrix a complex condition number.
     return found.astype(np.linalg.cond(np.ones((1, 1), x.dtype), p).dtype, copy=False)
+
+
+@implements(np.tril)
+def _tril(m: Any, k: int = 0) -> Any:
+    """NumPy's own Python would do, but takes longer."""
+    rows, columns = (m.shape * 2)[-2:]
+    return np.where(count_to(rows)[:, None] + k >= count_to(columns), m, m.dtype.type(0))

@@ -53,30 +53,32 @@ def reduce(
     axis: Any = None,
     dtype: Any = None,
     keepdims: Any = False,
+    initial: Any = None,
     where: Any = True,
-    **initial: Any,
 ) -> Any:
     """`ufunc.reduce`, with the defaults of `np.sum`."""
-    a, initial = on_device(a), to_host(initial)
+    a = on_device(a)
     axes, keepdims = axes_of(a, axis), bool(keepdims)
-    # NumPy's own call gives the dtype and the errors, and the result if there is nothing to reduce.
-    numpys = functools.partial(ufunc.reduce, axis=axes, dtype=dtype, where=where is True, **initial)
-    if not a.size:
-        return on_device(numpys(np.empty(a.shape, a.dtype), keepdims=keepdims))
-    dtype = numpys(np.ones((1,) * a.ndim, a.dtype)).dtype
-    a, first = a.astype(dtype, copy=False), initial.get("initial")
+    if 0 in a.shape:  # There is no data for the device to work on.
+        given = {} if initial is None else {"initial": to_host(initial)}
+        empty = np.empty(a.shape, a.dtype)
+        return on_device(ufunc.reduce(empty, axes, dtype, keepdims=keepdims, **given))
+    dtype = ufunc.reduce(np.zeros(1, a.dtype), dtype=dtype).dtype
+    a = a.astype(dtype, copy=False)
     if where is not True:
         if ufunc not in _STANDARD_NAMES:
             raise library.lacks(f"{ufunc.__name__}.reduce with where")
-        neutral = on_device(first if ufunc.identity is None else ufunc.identity, dtype)
-        a = np.where(np.broadcast_to(on_device(where), a.shape), a, neutral)
+        neutral = initial if ufunc.identity is None else ufunc.identity
+        if neutral is None:
+            raise ValueError(f"to use a where mask with {ufunc.__name__} one has to give 'initial'")
+        a = np.where(np.broadcast_to(on_device(where), a.shape), a, on_device(neutral, dtype))
     name = _standard_name(ufunc, dtype)
     if name is None:
-        result = _reduce_in_steps(ufunc, a, axes, first)
+        result = _reduce_in_steps(ufunc, a, axes, initial)
         return np.expand_dims(result, axes) if keepdims else result
     result = api(name, a, axis=axes, keepdims=keepdims) if axes else a.copy()
     result = on_device(result, dtype)
-    return result if first is None else ufunc(result, dtype.type(first))
+    return result if initial is None else ufunc(result, on_device(initial, dtype))
 
 
 def _standard_name(ufunc: Any, dtype: DType) -> str | None:
@@ -88,13 +90,13 @@ def _standard_name(ufunc: Any, dtype: DType) -> str | None:
     return None if is_unordered else name
 
 
-def _reduce_in_steps(ufunc: Any, a: Any, axes: tuple[int, ...], first: Any) -> Any:
+def _reduce_in_steps(ufunc: Any, a: Any, axes: tuple[int, ...], initial: Any) -> Any:
     rows = as_rows(a, axes)
-    if first is None and is_associative(ufunc):
-        first = ufunc.identity
-    if first is not None:
-        first = on_device(np.asarray(first).astype(a.dtype))
-        rows = np.concatenate([np.broadcast_to(first, (1, *rows.shape[1:])), rows])
+    if initial is None and is_associative(ufunc) and ufunc.identity is not None:
+        initial = ufunc.reduce(np.empty(0, a.dtype), dtype=a.dtype)
+    if initial is not None:
+        first = np.broadcast_to(on_device(initial, a.dtype), (1, *rows.shape[1:]))
+        rows = np.concatenate([first, rows])
     return accumulate(ufunc, rows, 0, a.dtype)[-1].copy()
 
 
