@@ -411,3 +411,10 @@ def test_results_that_are_not_arrays_must_agree(device):
 def test_the_shape_is_not_assignable(device):
     with pytest.raises(AttributeError, match="reshape"):
         device.shard(np.ones(4)).shape = (1, 2)
+
+
+@pytest.mark.parametrize("order", "CF")
+def test_full_of_a_tensor_lies_in_the_order_asked_for(device, order):
+    parts = parts_of([(3,), (3,)])
+    made = pdev.full((2, 3), device.pack(parts), order=order)
+    check(device, made.ravel("K"), [np.full((2, 3), p, order=order).ravel("K") for p in parts])

@@ -145,8 +145,8 @@ def full(
         made[...] = fill_value
         return made
     if isinstance(fill_value, ON_DEVICES):
-        filled = np.broadcast_to(asarray(fill_value, dtype, device=device), shape)
-        return asarray(filled, copy=True)
+        filled: Any = np.broadcast_to(asarray(fill_value, dtype, device=device), shape)
+        return filled.copy(order)
     return _create(
         _FULL, device, distribute, shape=shape, fill_value=fill_value, dtype=dtype, order=order
     )
