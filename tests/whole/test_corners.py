@@ -19,6 +19,7 @@ np.isin(big, big.astype("u8") + 1), np.isin(big.astype("u8"), big), np.gcd.accum
 np.cov(x, x[:, :1].T, rowvar=False), np.histogram(v > 0), np.linalg.cond(x), np.intersect1d(big, big[2:], return_indices=True)
 np.delete(v, ()), np.delete(x, (1, 2), 0), np.signbit(np.cumsum(-0.0 * abs(v))), np.signbit(np.cumsum(0.0 * abs(v)))
 np.maximum.reduce(big, dtype="i1"), np.fmin.reduce(x, 0, dtype="f4"), np.minimum.reduce(x, None, dtype=None)
+np.var(big % 17, dtype=int), np.linalg.pinv(np.stack([x, x**2]), [0.1, 0.9])
 np.nanmin(big.astype("m8[s]")), np.nanmax(big.astype("M8[ns]")), np.nanmax(x * 1j, 0), np.tile(x, (50, 2)), np.tile(v, 3000)
 """
 
@@ -256,3 +257,13 @@ def test_a_wide_margin_is_not_compiled_row_by_row(devices):
     padded = pdev.function(lambda x: np.pad(x, 60_000, "reflect") * 2)
     for _ in range(3):
         compare(padded(devices(2).distribute(a)), np.pad(a, 60_000, "reflect") * 2)
+
+
+def test_a_trace_writes_to_an_imaginary_part(devices):
+    def program(u):
+        z = np.fft.fft2(u)
+        z.imag *= 2
+        return z
+
+    a = distinct((7, 4))
+    compare(pdev.function(program)(devices(3).distribute(a)), program(a))

@@ -116,6 +116,8 @@ def _mean(name: str, x: Any, mask: Any, axes: Axes, dtype: Any = None) -> Any:
 def _spread(
     name: str, x: Any, mask: Any, axes: Axes, dtype: Any = None, ddof: Any = 0, **options: Any
 ) -> Any:
+    if dtype is not None and np.dtype(dtype).kind not in "fc":  # NumPy rounds at each step then.
+        return NotImplemented
     ddof, mean = options.get("correction", ddof), options.get("mean")
     if mask is None and dtype is None and mean is None:
         return _across(name[-3:], x, axes, ddof=ddof)

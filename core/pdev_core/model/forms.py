@@ -57,7 +57,8 @@ class Form(NamedTuple):
     def axes(self, inputs: Ranks, results: Ranks, attrs: dict[str, Any]) -> Axes:
         """The labels of a valid call. It is opaque if an attribute is an array, which may span any
         axis, or is something that only NumPy's leniency lets through, such as `axis=1.0`."""
-        if not any(x.ndim for x in find(attrs, np.ndarray)):
+        has_floats = any(type(x) in (list, tuple) and find(x, float) for x in attrs.values())
+        if not (has_floats or any(x.ndim for x in find(attrs, np.ndarray))):
             with suppress(TypeError, ValueError, IndexError):
                 return self.label(inputs, results, attrs)
         return _opaque(inputs, results, attrs)
