@@ -1,5 +1,7 @@
 """`cond` and `while_loop`, inside a traced function and outside one."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 
@@ -75,6 +77,38 @@ def test_branches_and_states_must_agree(device, staged, other):
         staged(lambda: pdev.while_loop(lambda s: s[0] < 0, other, x))()
     with pytest.raises(pdev.TraceError, match="scalar"):
         staged(lambda: pdev.cond(x > 0, lambda: 1, lambda: 2))()
+
+
+@dataclasses.dataclass
+class Length:
+    value: object
+    unit: str = dataclasses.field(metadata={"static": True})
+
+
+def test_static_fields_must_agree(device, staged):
+    metres = Length(device.replicate(2.0), "m")
+
+    def converted(x):
+        return Length(x.value * 1000, "mm")
+
+    for control in [
+        lambda x: pdev.cond(x.value < 0, lambda x: x, converted, x),
+        lambda x: pdev.while_loop(lambda x: x.value < 10, converted, x),
+        lambda x: pdev.scan(lambda x, _: (converted(x), None), x, length=1),
+    ]:
+        with pytest.raises(pdev.TraceError, match=r"disagree.*'unit': 'm'.*'unit': 'mm'"):
+            staged(control)(metres)
+    same = staged(lambda x: pdev.cond(x.value < 0, converted, converted, x))(metres)
+    assert (float(same.value), same.unit) == (2000, "mm")
+
+
+def test_global_arrays_must_agree_though_their_parts_do(staged):
+    device = pdev.ParallelDevice(2)
+    tall = device.distribute(np.arange(8.0).reshape(4, 2))
+    with pytest.raises(pdev.TraceError, match=r"disagree.*\(4, 2\).*\(2, 4\)"):
+        staged(lambda x: pdev.cond(x.sum() < 0, lambda: x, lambda: x.T))(tall)
+    with pytest.raises(pdev.TraceError, match=r"disagree.*\(4, 2\).*\(2, 4\)"):
+        staged(lambda x: pdev.scan(lambda x, _: (x.T, None), x, length=1))(tall)
 
 
 @pytest.mark.parametrize("where", ["inside", "around"])

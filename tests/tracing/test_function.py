@@ -608,3 +608,19 @@ def test_a_function_shows_its_own_name():
 
     assert repr(pdev.function(np.sum)) == "<pdev.function sum>"
     assert repr(Model().call).endswith("Model.call>")
+
+
+def test_a_method_does_not_compare_its_object(device):
+    class Scale:
+        __slots__ = ("factor",)  # It has no weak references.
+
+        def __eq__(self, other):
+            return self.factor == other.factor
+
+        @pdev.function
+        def apply(self, x):
+            return x * self.factor
+
+    scale = Scale()
+    scale.factor = 2
+    assert float(scale.apply(device.replicate(3.0))) == 6

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import functools
+import itertools
 import types
 import weakref
 from collections.abc import Callable
@@ -32,7 +32,7 @@ class Function(TraceCache):
                 reference: Any = weakref.ref(instance)
                 weakref.finalize(instance, self._methods.pop, id(instance), None)
             except TypeError:
-                reference = functools.partial(next, iter(lambda: instance, None))
+                reference = itertools.repeat(instance).__next__
             method = self._methods[id(instance)] = Function(self._fn, reference)
         return _Method(method, instance)
 

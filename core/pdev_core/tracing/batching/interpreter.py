@@ -40,8 +40,7 @@ from pdev_core.tracing.capture.trace import current_trace
 from pdev_core.tracing.control.branch import Branch
 from pdev_core.tracing.control.carrying import row_of
 from pdev_core.tracing.control.conditional import COND, cond
-from pdev_core.tracing.control.nodes import always_traced, as_programs
-from pdev_core.tracing.control.recomputing import replaced
+from pdev_core.tracing.control.nodes import always_traced, as_programs, replaced
 from pdev_core.tracing.control.remat import REMAT, as_one_op
 from pdev_core.tracing.control.scan import SCAN, in_thirds, loop_over
 
@@ -217,10 +216,10 @@ class Element(Branch):
 
         rows = [row_of(x, replicated=batch.is_split) for x in arrays]
         super().__init__("the function of vmap", batch.device, run, rows)
-        self.draws = own_draws(self.trace.nodes, {x.before.id for x in self.writes.values()})
+        self.draws = own_draws(self.trace.nodes, {x.initial.id for x in self.writes.values()})
 
     def on_batch(self, outputs: list[Any]) -> list[Operand]:
-        (program,), outer = as_programs([self], [outputs])
+        (program,), outer = as_programs({self: outputs})
         shared = [bring(x, self.device) for x in as_inputs(look_up(self.states, outer))]
         inputs = [*[Operand(wrap(x), True) for x in self._arrays], *map(_operand, shared)]
         return Batcher(self.batch, self.draws).replay(program, inputs)

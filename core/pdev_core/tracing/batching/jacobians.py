@@ -19,7 +19,7 @@ from pdev_core.model.attributes import per_rank
 from pdev_core.ops.creation import eye
 from pdev_core.tracing.batching.vmap import vmap
 from pdev_core.tracing.control.branch import check_callable
-from pdev_core.tracing.control.recomputing import replaced
+from pdev_core.tracing.control.nodes import replaced
 
 Function = Callable[..., Any]
 _FORWARD_COST = 4  # Forward mode is used where it needs so many times fewer unit vectors.

@@ -30,8 +30,7 @@ from pdev_core.tracing.capture.trace import depends_on_data
 from pdev_core.tracing.control.branch import as_value, check_callable, traced_where_used
 from pdev_core.tracing.control.carrying import with_fixed_shape
 from pdev_core.tracing.control.matching import common_length, with_split_moved
-from pdev_core.tracing.control.nodes import always_traced
-from pdev_core.tracing.control.recomputing import replaced
+from pdev_core.tracing.control.nodes import always_traced, replaced
 from pdev_core.tracing.control.remat import REMAT
 from pdev_core.tracing.control.scan import SCAN, length_of, loop_over
 
@@ -125,7 +124,7 @@ def _traced(fn: Callable[..., Any], arrays: Sequence[Any], size: Any, is_split: 
         return [Element(batch, lambda *rows: fn(containers.unflatten(skeleton, rows)), values)]
 
     (element,) = traced_where_used(parts, trace_on)
-    if not all(is_generator_state(write.before) for write in element.writes.values()):
+    if not all(is_generator_state(write.initial) for write in element.writes.values()):
         raise TraceError(
             "the function of vmap writes to a tensor from outside it, which all elements would do "
             "at once. Return the value, and write it afterwards, or use pdev.scan."
@@ -159,7 +158,7 @@ def _needs_peers(element: Element) -> bool:
 def _finished(element: Element) -> tuple[list[_Result], Any]:
     batch, writes = element.batch, element.writes.values()
     results = [x if isinstance(x, Value) else as_value(x, batch.device) for x in element.results]
-    made = element.on_batch([*results, *[write.after for write in writes]])
+    made = element.on_batch([*results, *[write.final for write in writes]])
     for write, after in zip(writes, made[len(results) :]):
         overwrite(write.tensor, after.x)
 

@@ -20,7 +20,7 @@ from pdev_core.model.values import Value
 from pdev_core.tracing.calls.overlap import Aliased, aliased_places, shows_same_memory
 from pdev_core.tracing.capture.replay import as_operands, replay
 from pdev_core.tracing.capture.templates import build_result, make_template
-from pdev_core.tracing.capture.trace import Capture, Trace, stored_value
+from pdev_core.tracing.capture.trace import Capture, Trace
 from pdev_core.tracing.python_state.surroundings import Guard
 from pdev_core.tracing.shapes.guesses import shape_of
 
@@ -71,14 +71,14 @@ class Concrete:
             self.result_outlines = [
                 _outline(x) for x in leaves_of(result) if isinstance(x, ON_DEVICES)
             ]
-            captures = _captures(trace)
-            inputs = [*given, *captures]
-            finals = {
-                place: stored_value(x.stand_in)
-                for place, x in enumerate(inputs)
-                if type(x) is Capture and not any(x is earlier for earlier in given[:place])
-                if stored_value(x.stand_in) is not x.initial
-            }
+        captures = _captures(trace)
+        inputs = [*given, *captures]
+        finals = {
+            place: x.final
+            for place, x in enumerate(inputs)
+            if type(x) is Capture and x.is_written
+            if not any(x is earlier for earlier in given[:place])
+        }
         self.written = list(finals)
         self._check_overlap(trace, given)
         self.captured = [capture.tensor for capture in captures]

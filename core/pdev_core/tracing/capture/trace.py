@@ -45,6 +45,14 @@ class Capture(NamedTuple):
     stand_in: Tensor
     initial: Value
 
+    @property
+    def final(self) -> Value:
+        return stored_value(self.stand_in)
+
+    @property
+    def is_written(self) -> bool:
+        return self.final is not self.initial
+
 
 def stored_value(tensor: Any) -> Value:
     """A tensor's value, without telling any tape or trace that it was read."""

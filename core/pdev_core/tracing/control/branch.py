@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from pdev_core.base.arrays import PYTHON_NUMBERS, is_array_like
 from pdev_core.base.errors import TraceError
@@ -18,7 +18,7 @@ from pdev_core.model.op import COLLECTIVE, NOTE, TRANSFER
 from pdev_core.model.program import all_nodes
 from pdev_core.model.scalars import Scalar
 from pdev_core.model.values import Value
-from pdev_core.tracing.capture.trace import current_trace, stored_value
+from pdev_core.tracing.capture.trace import current_trace
 from pdev_core.tracing.control.matching import describe
 
 _PREDICATE = (
@@ -27,18 +27,11 @@ _PREDICATE = (
 )
 
 
-class Write(NamedTuple):
-    """What a branch does to a tensor from outside it."""
-
-    tensor: Tensor
-    before: Value
-    after: Value
-
-
 class Branch:
     """`fn` gets a tensor for each of the `parameters`, which have the specs of those in `like`.
 
     `results` are the leaves of what it returned: values on `device`, and Python's numbers.
+    `writes` has the outer tensors that it wrote, by their identities.
     """
 
     def __init__(
@@ -56,11 +49,9 @@ class Branch:
                 ]
         finally:
             scope.reset(token)
-        self.writes: dict[int, Write] = {}  # by the outer tensor's identity
-        for key, (tensor, stand_in, before) in self.trace.captures.items():
-            if (after := stored_value(stand_in)) is not before:
-                self.writes[key] = Write(tensor, before, after)
-            read(tensor)  # so that tapes watch the variables among them
+        self.writes = {key: x for key, x in self.trace.captures.items() if x.is_written}
+        for capture in self.trace.captures.values():
+            read(capture.tensor)  # so that tapes watch the variables among them
 
     def devices(self) -> list[Device]:
         used = [node.device for node in self.trace.nodes if node.op.role != NOTE]
@@ -85,7 +76,7 @@ class Branch:
                     f"so some devices might wait for ever. {fix}, or move "
                     "the collective out."
                 )
-        if any(write.before.spec.replicated for write in self.writes.values()):
+        if any(write.initial.spec.replicated for write in self.writes.values()):
             raise TraceError(
                 f"{name} writes to a replicated tensor {why}, so its copies "
                 f"would differ. {fix}, or write to a per-device tensor."

@@ -36,13 +36,7 @@ from pdev_core.tracing.control.branch import (
     device_of,
     device_used_by,
 )
-from pdev_core.tracing.control.matching import (
-    check_alike,
-    in_order_of,
-    laid_out_like,
-    newly_split,
-    typed_beside,
-)
+from pdev_core.tracing.control.matching import arranged_like, check_alike, cut_like, typed_beside
 
 
 class Statement(NamedTuple):
@@ -84,12 +78,16 @@ class Loop:
             return wrap(as_predicate(holds, device, f"{name}'s condition"))
 
         def body(*inputs: Tensor) -> Any:
+            def recut(start: Any, end: Any) -> Any:
+                is_plain = isinstance(start, Tensor) and start.replicated
+                if not (is_plain and end._layout.is_known and start.shape == end.shape):
+                    return cut_like(start, end)
+                self.layouts[list(map(id, inputs)).index(id(start))] = end._layout
+                return start
+
             like, given = (containers.unflatten(skeleton, inputs) for _ in range(2))
             state, y = body_fn(given, inputs[count:])
-            for place, layout in newly_split(skeleton, state):
-                if inputs[place].replicated and inputs[place].shape == layout.shape:
-                    self.layouts[place] = layout
-            state = like if self.layouts else laid_out_like(like, state)
+            state = arranged_like(like, state, self._both, recut)
             state = containers.map(lambda x: with_fixed_shape(x, what), state)
             return state, containers.map(lambda x: with_fixed_shape(x, f"{name}'s result"), y)
 
@@ -105,7 +103,7 @@ class Loop:
         like = [*self.starts, *map(row_of, self.xs)]
         self.body = Branch(f"the body of {name}", device, body, like)
         self.branches.append(self.body)
-        self.ends = in_order_of(skeleton, self.body.skeleton[0], self.body.results, self._both)
+        self.ends = self.body.results[:count]
 
     def widen(self, leaves: list[Any]) -> bool:
         """Give all that is carried the kind that a pass leaves it with, and Python's numbers the
@@ -119,28 +117,24 @@ class Loop:
             varies = not self.is_uniform or (isinstance(end, Value) and not end.spec.replicated)
             if varies and start.spec.replicated and start.spec.group.parallel:
                 leaves[i], changed = wrap(execute(PER_DEVICE, self.device, [start], {})), True
-        for tensor, before, after in self.body.writes.values():
-            if self.is_uniform and before.spec.replicated and not after.spec.replicated:
-                overwrite(tensor, apply_where_it_lies(PER_DEVICE, tensor))
+        for write in self.body.writes.values() if self.is_uniform else ():
+            if write.initial.spec.replicated and not write.final.spec.replicated:
+                overwrite(write.tensor, apply_where_it_lies(PER_DEVICE, write.tensor))
                 changed = True
         return changed
 
     def carried(self) -> tuple[list[Value], list[Value]]:
-        """All that is carried, before a pass and after it."""
-        writes = self.body.writes.values()
-        starts = [*self.starts, *[write.before for write in writes]]
+        """All that is carried, before a pass and after it. The branches now take all of it."""
+        writes, count = self.body.writes.values(), len(self.starts)
+        starts = [*self.starts, *[write.initial for write in writes]]
+        for branch in self.branches:
+            branch.parameters[count:count] = starts[count:]
         ends = [typed_beside(end, start, self.device) for start, end in zip(self.starts, self.ends)]
-        ends += [write.after for write in writes]
+        ends += [write.final for write in writes]
         paths = itertools.chain(containers.paths(self.skeleton), itertools.repeat(()))
         for start, end, path in zip(starts, ends, paths):
             check_alike(start.spec, end.spec, self._both, path)
         return starts, ends
-
-    def finish(self, lasts: Sequence[Tensor]) -> Any:
-        """It takes the last values of all that is carried, and returns the state."""
-        for write, after in zip(self.body.writes.values(), lasts[len(self.starts) :]):
-            overwrite(write.tensor, after)
-        return containers.unflatten(self.skeleton, lasts)
 
 
 def settled(statement: Statement, state: Any) -> Loop:

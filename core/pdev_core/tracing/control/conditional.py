@@ -6,31 +6,32 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from pdev_core.autodiff.pullback import pullback
 from pdev_core.base.trees import containers
 from pdev_core.compiler.plans import running
 from pdev_core.eager.aliasing.views import as_inputs
-from pdev_core.eager.aliasing.writes import overwrite
-from pdev_core.eager.moves import PER_DEVICE, only_on
-from pdev_core.eager.placement import apply_where_it_lies
-from pdev_core.eager.tensor import Tensor, wrap
+from pdev_core.eager.moves import only_on
+from pdev_core.eager.tensor import wrap
 from pdev_core.model.devices import Device
 from pdev_core.model.gradients import Joint
-from pdev_core.model.op import Operands
-from pdev_core.model.program import Node, Program, subprograms
+from pdev_core.model.op import Attrs, Operands
+from pdev_core.model.program import Program
 from pdev_core.model.values import Value
-from pdev_core.tracing.capture.trace import current_trace
 from pdev_core.tracing.control.branch import Branch, as_predicate, check_callable, traced_where_used
 from pdev_core.tracing.control.matching import (
+    arranged_like,
     check_alike,
+    cut_like,
     either,
-    in_order_of,
-    laid_out_like,
     typed_beside,
 )
-from pdev_core.tracing.control.nodes import always_traced, as_programs, declare
-from pdev_core.tracing.control.recomputing import (
+from pdev_core.tracing.control.nodes import (
+    Replay,
+    add_node,
+    always_traced,
     call,
+    declare,
+    each_its_own,
+    gradients_through,
     or_zeros,
     replaced,
     varying_places,
@@ -53,42 +54,35 @@ def cond(
     def traced_on(device: Device) -> list[Branch]:
         yes = Branch("the true branch of cond", device, lambda: true_fn(*operands))
         like = containers.unflatten(yes.skeleton, as_inputs(yes.results))
-        no = Branch(
-            "the false branch of cond", device, lambda: laid_out_like(like, false_fn(*operands))
-        )
-        return [yes, no]
+
+        def otherwise() -> Any:
+            return arranged_like(like, false_fn(*operands), _BOTH, cut_like)
+
+        return [yes, Branch("the false branch of cond", device, otherwise)]
 
     yes, no = traced_where_used([pred, *containers.leaves(operands)], traced_on)
-    return _add_cond(as_predicate(pred, yes.device, "cond's predicate"), yes, no)
+    test = as_predicate(pred, yes.device, "cond's predicate")
+    yes.check(test.spec.replicated)
+    no.check(test.spec.replicated)
 
+    def outputs(branch: Branch, other: Branch) -> list[Value]:
+        results = [typed_beside(a, b, yes.device) for a, b in zip(branch.results, other.results)]
+        # A branch that leaves a tensor alone gives it as it was.
+        for key, write in (yes.writes | no.writes).items():
+            results.append(branch.writes[key].final if key in branch.writes else write.initial)
+        return results
 
-def _add_cond(test: Value, yes: Branch, no: Branch) -> Any:
-    device, is_uniform = yes.device, test.spec.replicated
-    yes.check(is_uniform)
-    no.check(is_uniform)
-    if_yes, if_no = [], []
-    for a, b in zip(yes.results, in_order_of(yes.skeleton, no.skeleton, no.results, _BOTH)):
-        if_yes.append(typed_beside(a, b, device))
-        if_no.append(typed_beside(b, a, device))
-    writes = {**yes.writes, **no.writes}
-    for key, write in writes.items():  # a branch that leaves the tensor alone gives it as it was
-        for outputs, branch in (if_yes, yes), (if_no, no):
-            outputs.append(branch.writes[key].after if key in branch.writes else write.before)
-    specs = []
+    if_yes, if_no, specs = outputs(yes, no), outputs(no, yes), []
     for a, b in zip(if_yes, if_no):
         check_alike(a.spec, b.spec, _BOTH)
-        specs.append(either(a.spec, b.spec, is_uniform))
-    programs, outer = as_programs([yes, no], [if_yes, if_no])
-    results = current_trace().add_node(COND, device, [test, *outer], specs, {"programs": programs})
-    for write, after in zip(writes.values(), results[len(yes.results) :]):
-        overwrite(write.tensor, after)
+        specs.append(either(a.spec, b.spec, test.spec.replicated))
+    results = add_node(COND, {yes: if_yes, no: if_no}, [test], specs)
     return containers.unflatten(yes.skeleton, results)
 
 
-def _retrace(node: Node, operands: Operands, device: Device | None) -> Any:
-    test, *inputs = operands
-    calls = [functools.partial(call, program, inputs, device) for program in subprograms(node)]
-    return cond(wrap(test), *calls)
+def _retrace(sides: Sequence[Replay], operands: Operands, attrs: Attrs) -> Any:
+    (yes, no), (test, *inputs) = sides, operands
+    return cond(wrap(test), yes, no, inputs)
 
 
 def _gradient(
@@ -97,21 +91,18 @@ def _gradient(
     """The branch that was taken is computed again, and differentiated."""
     test, *inputs = inputs
     places = varying_places(inputs, wanted[1:])
-    sources = [inputs[i] for i in places]
     if not all(result.replicated for result in results):
         # Each device then keeps its own part, and no branch has to sum.
-        sources = [apply_where_it_lies(PER_DEVICE, x) for x in sources]
+        inputs = each_its_own(inputs, places)
         gs = [
             only_on(g, [0], g.shapes) if g is not None and result.replicated else g
             for g, result in zip(gs, results)
         ]
 
-    def forward(program: Program, *varying: Tensor) -> list[Tensor]:
-        return call(without_effects(program), replaced(inputs, places, varying))
-
     def backward(program: Program) -> list[Any]:
-        found = pullback(functools.partial(forward, program), sources, gs)
-        return list(map(or_zeros, found, sources))
+        forward = functools.partial(call, without_effects(program))
+        found = gradients_through(forward, inputs, places, gs, len(places))
+        return [or_zeros(found[i], inputs[i]) for i in places]
 
     found = cond(test, *[functools.partial(backward, program) for program in programs])
     return [None, *replaced([None] * len(inputs), places, found)]

@@ -7,24 +7,15 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from pdev_core.base.errors import TraceError
+from pdev_core.base.trees import containers
 from pdev_core.compiler.plans import running
 from pdev_core.eager.aliasing.views import as_inputs
 from pdev_core.eager.tensor import Tensor
-from pdev_core.model.devices import Device
-from pdev_core.model.gradients import Joint
-from pdev_core.model.op import Operands
-from pdev_core.model.program import Node, subprograms
-from pdev_core.tracing.capture.trace import current_trace
+from pdev_core.model.op import Attrs, Operands
 from pdev_core.tracing.control.branch import check_callable
 from pdev_core.tracing.control.carrying import Statement, settled
 from pdev_core.tracing.control.conditional import cond
-from pdev_core.tracing.control.nodes import always_traced, as_programs, declare
-from pdev_core.tracing.control.recomputing import (
-    call,
-    gradients_through,
-    varying_places,
-    without_effects,
-)
+from pdev_core.tracing.control.nodes import Replay, add_node, always_traced, declare, through
 from pdev_core.tracing.control.scan import count_of, scan
 
 
@@ -49,52 +40,34 @@ def while_loop(
     test.check(loop.is_uniform)
     body.check(loop.is_uniform)
     starts, ends = loop.carried()
-    programs, outer = as_programs([test, body], [test.results, ends], starts[len(loop.starts) :])
-    attrs = {"programs": programs, "carried": tuple(range(len(starts))), **bound}
     op, specs = BOUNDED_WHILE if bound else WHILE, [x.spec for x in starts]
-    return loop.finish(current_trace().add_node(op, loop.device, starts + outer, specs, attrs))
+    outputs, carried = {test: test.results, body: ends}, tuple(range(len(starts)))
+    lasts = add_node(op, outputs, starts, specs, carried=carried, **bound)
+    return containers.unflatten(loop.skeleton, lasts)
 
 
-def _retrace(node: Node, operands: Operands, device: Device | None) -> Any:
-    test, body = subprograms(node)
-    carried, outer = operands[: len(body.outputs)], operands[len(body.outputs) :]
+def _retrace(replays: Sequence[Replay], operands: Operands, attrs: Attrs) -> Any:
+    (test, body), count = replays, len(attrs["carried"])
     return while_loop(
-        lambda state: call(test, [*state, *outer], device)[0],
-        lambda state: call(body, [*state, *outer], device),
-        as_inputs(carried),
-        node.attrs.get("max_steps"),
+        lambda state: test([*state, *operands[count:]])[0],
+        lambda state: body([*state, *operands[count:]]),
+        as_inputs(operands[:count]),
+        attrs.get("max_steps"),
     )
 
 
-def _gradient(
-    gs: Sequence[Any],
-    _results: Any,
-    inputs: Any,
-    wanted: Sequence[bool],
-    *,
-    programs: Any,
-    carried: Any,
-    max_steps: int,
-) -> list[Any]:
-    """It is that of a scan whose last passes leave the state alone."""
-    (test, body), places = map(without_effects, programs), varying_places(inputs, wanted)
+def _as_scan(replays: Sequence[Replay], inputs: Sequence[Any], attrs: Attrs) -> Any:
+    """Its last passes leave the state alone."""
+    (test, body), count, length = replays, len(attrs["carried"]), attrs["max_steps"]
 
-    def forward(given: list[Any]) -> Any:
-        def step(state: list[Tensor], _: None) -> Any:
-            both = [*state, *given[len(carried) :]]
-            return cond(call(test, both)[0], lambda: call(body, both), lambda: state), None
+    def step(state: list[Tensor], _: None) -> Any:
+        both = [*state, *inputs[count:]]
+        return cond(test(both)[0], lambda: body(both), lambda: state), None
 
-        every = math.isqrt(max_steps) or None
-        return scan(step, given[: len(carried)], length=max_steps, checkpoint=every)[0]
-
-    return gradients_through(forward, inputs, places, gs)
+    return scan(step, inputs[:count], length=length, checkpoint=math.isqrt(length) or None)[0]
 
 
 WHILE = declare("while_loop", running.while_loop, _retrace, may_not_end=True)
 BOUNDED_WHILE = declare(
-    "bounded_while_loop",
-    running.while_loop,
-    _retrace,
-    may_not_end=True,
-    gradient=Joint(_gradient, exact=True),
+    "bounded_while_loop", running.while_loop, _retrace, may_not_end=True, gradient=through(_as_scan)
 )

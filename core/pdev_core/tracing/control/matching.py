@@ -3,50 +3,70 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from pdev_core.base.errors import TraceError
-from pdev_core.base.trees import Path, Slot, containers, path_text
+from pdev_core.base.trees import Path, containers, path_text
 from pdev_core.eager.conversion import asarray
-from pdev_core.eager.global_array import GlobalArray, Layout, joined
+from pdev_core.eager.global_array import GlobalArray, joined
 from pdev_core.eager.recording import abstract_trace
 from pdev_core.model.devices import Device
 from pdev_core.model.values import Spec, Value, spec_of
 from pdev_core.tracing.capture.trace import depends_on_data
 
 
-def _outline(part: Any) -> str:
-    if type(part) is Slot or part is None:
-        return "None" if part is None else "one tensor"
-    return f"a {type(part).__name__} with the items {list(containers.children(part) or ())}"
+def _structure(x: Any) -> Any:
+    if isinstance(x, GlobalArray):
+        return x.split
+    children = containers.children(x)
+    return None if children is None else (type(x), children.keys(), containers.settings(x))
 
 
-def at_leaf(what: str, path: Path) -> str:
+def _outline(x: Any) -> str:
+    if isinstance(x, GlobalArray):
+        return f"a global array of shape {x.shape} that is split along axis {x.split}"
+    if x is None or (children := containers.children(x)) is None:
+        return "None" if x is None else "one tensor"
+    text = f"a {type(x).__name__} with the items {list(children)}"
+    return f"{text} and the settings {settings}" if (settings := containers.settings(x)) else text
+
+
+def _at_leaf(what: str, path: Path) -> str:
     """Users do not see the step from a global array to its parts."""
     seen = path[:-1] if path[-1:] == ("local",) else path
     return f"{what} disagree at {path_text(seen)}" if seen else f"{what} disagree"
 
 
-def in_order_of(
-    wanted: Any, skeleton: Any, leaves: Sequence[Any], what: str, path: Path = ()
-) -> list[Any]:
-    """The leaves of `skeleton`, as `wanted` orders its own: two dicts may differ in that."""
-    ours, theirs = containers.children(wanted) or {}, containers.children(skeleton) or {}
-    if type(wanted) is not type(skeleton) or ours.keys() != theirs.keys():
+def arranged_like(
+    like: Any, tree: Any, what: str, recut: Callable[[Any, Any], Any], path: Path = ()
+) -> Any:
+    """`tree` in the order of `like`, since two dicts may differ in that.
+
+    Where either has a global array, it takes `recut` of the two. Layouts do not decide what agrees.
+    """
+    if isinstance(like, GlobalArray) or isinstance(tree, GlobalArray):
+        tree = recut(like, tree)
+    if _structure(like) != _structure(tree):
         raise TraceError(
-            f"{at_leaf(what, path)}: one has {_outline(wanted)}, and the other "
-            f"{_outline(skeleton)}. Return the same structure."
+            f"{_at_leaf(what, path)}: one has {_outline(like)}, and the other {_outline(tree)}. "
+            "Return the same structure."
         )
-    if type(wanted) is Slot:
-        return [leaves[skeleton.index]]
-    return [
-        x
-        for key, part in ours.items()
-        for x in in_order_of(part, theirs[key], leaves, what, (*path, key))
-    ]
+    ours, theirs = containers.children(like), containers.children(tree)
+    if not ours or not theirs:
+        return tree
+    arranged = {k: arranged_like(x, theirs[k], what, recut, (*path, k)) for k, x in ours.items()}
+    return containers.rebuild(like, arranged)
+
+
+def cut_like(like: Any, x: Any) -> Any:
+    """`x` cut as its counterpart is, if they have one shape."""
+    if not isinstance(like, GlobalArray):
+        return x._rules.gathered(x, "a result whose counterpart is no global array")
+    is_alike = hasattr(x, "shape") and x.shape == like.shape and like._layout.is_known
+    return joined(like._part_of(x), like.split) if is_alike else x
 
 
 def typed_beside(x: Any, other: Any, device: Device) -> Value:
@@ -65,8 +85,8 @@ def describe(spec: Spec) -> str:
 def check_alike(a: Spec, b: Spec, what: str, path: Path = ()) -> None:
     if None not in (a.shapes, b.shapes) and (a.dtype, a.shapes) != (b.dtype, b.shapes):
         raise TraceError(
-            f"{at_leaf(what, path)}: one has {describe(a)}, and the other {describe(b)}. Give them "
-            "the same shapes and dtypes, with astype or np.zeros_like."
+            f"{_at_leaf(what, path)}: one has {describe(a)}, and the other {describe(b)}. Give "
+            "them the same shapes and dtypes, with astype or np.zeros_like."
         )
 
 
@@ -76,29 +96,6 @@ def either(a: Spec, b: Spec, is_uniform: bool) -> Spec:
     if a.shapes is None or b.shapes is None:
         return spec_of(a.group, replicated, size=max(a.size, b.size))
     return spec_of(a.group, replicated, a.dtype, a.shapes, a.scalar and b.scalar)
-
-
-def laid_out_like(like: Any, tree: Any) -> Any:
-    """`tree` with each array cut as its counterpart is. Layouts do not decide what agrees."""
-    if isinstance(like, GlobalArray):
-        is_alike = hasattr(tree, "shape") and tree.shape == like.shape and like._layout.is_known
-        return joined(like._part_of(tree), like.split) if is_alike else tree
-    if isinstance(tree, GlobalArray):
-        return tree._rules.gathered(tree, "a result whose counterpart is no global array")
-    ours, theirs = containers.children(like), containers.children(tree)
-    if not ours or not theirs or ours.keys() != theirs.keys():
-        return tree
-    return containers.rebuild(tree, {key: laid_out_like(ours[key], x) for key, x in theirs.items()})
-
-
-def newly_split(skeleton: Any, tree: Any) -> Iterator[tuple[int, Layout]]:
-    """The plain leaves of `skeleton` where `tree` has a global array, with its layout."""
-    if type(skeleton) is Slot and isinstance(tree, GlobalArray) and tree._layout.is_known:
-        yield skeleton.index, tree._layout
-    elif not isinstance(skeleton, GlobalArray):
-        ours, theirs = containers.children(skeleton) or {}, containers.children(tree) or {}
-        for key in ours.keys() & theirs.keys():
-            yield from newly_split(ours[key], theirs[key])
 
 
 def with_split_moved(tree: Any, by: int) -> Any:

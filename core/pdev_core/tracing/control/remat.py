@@ -9,23 +9,13 @@ from typing import Any
 from pdev_core.base.trees import containers
 from pdev_core.compiler import passes
 from pdev_core.eager.aliasing.views import as_inputs
-from pdev_core.eager.aliasing.writes import overwrite
 from pdev_core.eager.recording import recording
-from pdev_core.model.devices import Device
-from pdev_core.model.gradients import Joint
-from pdev_core.model.op import Operands
-from pdev_core.model.program import Node, names_in, subprograms
+from pdev_core.model.op import Attrs, Operands
+from pdev_core.model.program import names_in
 from pdev_core.model.values import Value
-from pdev_core.tracing.capture.trace import current_trace
 from pdev_core.tracing.control.branch import Branch, check_callable, traced_where_used
 from pdev_core.tracing.control.carrying import with_fixed_shape
-from pdev_core.tracing.control.nodes import always_traced, as_programs, declare
-from pdev_core.tracing.control.recomputing import (
-    call,
-    gradients_through,
-    varying_places,
-    without_effects,
-)
+from pdev_core.tracing.control.nodes import Replay, add_node, always_traced, declare, through
 
 
 def remat(fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -51,27 +41,18 @@ def as_one_op(fn: Callable[[], Any], arguments: Any) -> Any:
         containers.leaves(arguments), lambda device: [Branch("remat's function", device, body)]
     )
     branch.check(True)
-    writes = branch.writes.values()
-    outputs = [*names_in(branch.results), *[write.after for write in writes]]
-    programs, outer = as_programs([branch], [outputs])
-    specs, attrs = [x.spec for x in outputs], {"programs": programs}
-    made = iter(current_trace().add_node(REMAT, branch.device, outer, specs, attrs))
+    outputs = [*names_in(branch.results), *[write.final for write in branch.writes.values()]]
+    made = iter(add_node(REMAT, {branch: outputs}, [], [x.spec for x in outputs]))
     results = [next(made) if isinstance(x, Value) else x for x in branch.results]
-    for write, after in zip(writes, made):
-        overwrite(write.tensor, after)
     return containers.unflatten(branch.skeleton, results)
 
 
-def _retrace(node: Node, operands: Operands, device: Device | None) -> Any:
-    (program,) = subprograms(node)
-    return as_one_op(functools.partial(call, program, operands, device), as_inputs(operands))
+def _retrace(replays: Sequence[Replay], operands: Operands, attrs: Attrs) -> Any:
+    return as_one_op(lambda: replays[0](operands), as_inputs(operands))
 
 
-def _gradient(
-    gs: Sequence[Any], _results: Any, inputs: Any, wanted: Sequence[bool], *, programs: Any
-) -> list[Any]:
-    program, places = without_effects(*programs), varying_places(inputs, wanted)
-    return gradients_through(functools.partial(call, program), inputs, places, gs)
+def _inlined(replays: Sequence[Replay], inputs: Sequence[Any], attrs: Attrs) -> Any:
+    return replays[0](inputs)
 
 
-REMAT = declare("remat", passes.inlined, _retrace, gradient=Joint(_gradient, exact=True))
+REMAT = declare("remat", passes.inlined, _retrace, gradient=through(_inlined))

@@ -17,30 +17,23 @@ from pdev_core.compiler import passes
 from pdev_core.compiler.plans import running
 from pdev_core.eager.aliasing.views import as_inputs
 from pdev_core.eager.global_array import ON_DEVICES, GlobalArray
-from pdev_core.eager.moves import PER_DEVICE
-from pdev_core.eager.placement import apply_where_it_lies
 from pdev_core.eager.recording import active_logs
 from pdev_core.eager.tensor import Tensor
 from pdev_core.model.attributes import PerDevice, localize, per_rank
-from pdev_core.model.devices import Device
 from pdev_core.model.gradients import Joint
-from pdev_core.model.op import Operands
-from pdev_core.model.program import (
-    Node,
-    Program,
-    differentiable_inputs,
-    free_names,
-    names_in,
-    subprograms,
-)
+from pdev_core.model.op import Attrs, Operands
+from pdev_core.model.program import Node, Program, differentiable_inputs, free_names, subprograms
 from pdev_core.model.values import Spec, Value, spec_of
-from pdev_core.tracing.capture.trace import current_trace
 from pdev_core.tracing.control.branch import as_value, check_callable
 from pdev_core.tracing.control.carrying import Statement, settled
 from pdev_core.tracing.control.matching import common_length, with_split_moved
-from pdev_core.tracing.control.nodes import always_traced, as_programs, declare
-from pdev_core.tracing.control.recomputing import (
+from pdev_core.tracing.control.nodes import (
+    Replay,
+    add_node,
+    always_traced,
     call,
+    declare,
+    each_its_own,
     gradients_through,
     or_zeros,
     replaced,
@@ -125,24 +118,16 @@ def loop_over(step: Step, init: Any, xs: Any, length: Any, reverse: bool) -> tup
     body.check(is_uniform, _RAGGED)
     starts, ends = loop.carried()
     ys = [as_value(y, loop.device) if not isinstance(y, Value) else y for y in body.results[count:]]
-    body.parameters[count:count] = starts[count:]
-    (program,), outer = as_programs([body], [ys + ends])
-    inputs = [*starts, *loop.xs, *outer]
-    if any(x.id in log.tracked for x in names_in(inputs) for log in active_logs()):
+    inputs = [*starts, *loop.xs, *free_names(body.trace.nodes, ys + ends)]
+    if any(x.id in log.tracked for x in inputs for log in active_logs()):
         # The gradient will need these, and would otherwise have to run the loop again for them.
-        ys += [x for x in program.inputs[: len(starts)] if not any(x is y for y in ys)]
-        program.outputs = ys + ends
-    attrs = {
-        "programs": [program],
-        "carried": tuple(range(len(starts))),
-        "scanned": len(arrays),
-        "length": length,
-        "reverse": reverse,
-    }
+        ys += [x for x in body.parameters[: len(starts)] if not any(x is y for y in ys)]
     specs = [*[_stacked(y.spec, length) for y in ys], *[x.spec for x in starts]]
-    results = current_trace().add_node(SCAN, loop.device, inputs, specs, attrs)
+    attrs = {"scanned": len(arrays), "length": length, "reverse": reverse}
+    carried = tuple(range(len(starts)))
+    results = add_node(SCAN, {body: ys + ends}, starts + loop.xs, specs, carried=carried, **attrs)
     stacks = containers.unflatten(body.skeleton[1], [*[None] * count, *results])
-    return loop.finish(results[len(ys) :]), with_split_moved(stacks, 1)
+    return containers.unflatten(loop.skeleton, results[len(ys) :]), with_split_moved(stacks, 1)
 
 
 def _stacked(row: Spec, length: Any) -> Spec:
@@ -198,13 +183,12 @@ def in_thirds(items: Sequence[Any], carried: Sequence[int], scanned: int) -> tup
     return list(items[:count]), list(items[count:][:scanned]), list(items[count + scanned :])
 
 
-def _retrace(node: Node, operands: Operands, device: Device | None) -> Any:
-    (body,), attrs = subprograms(node), node.attrs
+def _retrace(replays: Sequence[Replay], operands: Operands, attrs: Attrs) -> Any:
     starts, xs, outer = in_thirds(as_inputs(operands), attrs["carried"], attrs["scanned"])
-    count = len(body.outputs) - len(starts)
 
     def step(state: Sequence[Tensor], rows: Sequence[Tensor]) -> tuple[Any, Any]:
-        results = call(body, [*state, *rows, *outer], device)
+        results = replays[0]([*state, *rows, *outer])
+        count = len(results) - len(state)
         return results[count:], results[:count]
 
     lengths = {f"input {i} of the scan": length_of(x) for i, x in enumerate(xs)}
@@ -278,9 +262,7 @@ def _gradient(
     stacks, varying = len(results) - count, {*varying_places(inputs, wanted)}
     places = _active(body, count, varying, [g is not None for g in gs])
     if type(length) is PerDevice:  # No pass may wait for a peer, not even to sum a gradient.
-        inputs = replaced(
-            inputs, places, [apply_where_it_lies(PER_DEVICE, inputs[i]) for i in places]
-        )
+        inputs = each_its_own(inputs, places)
     starts, xs, outer = in_thirds(inputs, carried, scanned)
     carries = [i for i in places if i < count]
     rows = [i for i in places if count <= i < count + scanned]
