@@ -102,8 +102,7 @@ def test_static_fields_must_agree(device, staged):
     assert (float(same.value), same.unit) == (2000, "mm")
 
 
-def test_global_arrays_must_agree_though_their_parts_do(staged):
-    device = pdev.ParallelDevice(2)
+def test_global_arrays_must_agree_though_their_parts_do(device, staged):
     tall = device.distribute(np.arange(8.0).reshape(4, 2))
     with pytest.raises(pdev.TraceError, match=r"disagree.*\(4, 2\).*\(2, 4\)"):
         staged(lambda x: pdev.cond(x.sum() < 0, lambda: x, lambda: x.T))(tall)

@@ -24,8 +24,7 @@ from pdev_core.model.scalars import Scalar
 from pdev_core.runtime.caller import watchers
 from pdev_core.runtime.system.interrupts import handlers_outside
 from pdev_core.tracing.calls.concrete import Concrete, stand_in_for
-from pdev_core.tracing.calls.overlap import Aliased
-from pdev_core.tracing.capture.trace import Trace, VariableCreated
+from pdev_core.tracing.capture.trace import Restart, Trace, VariableCreated
 from pdev_core.tracing.python_state.advice import Retracing, describe, watching_random
 from pdev_core.tracing.python_state.outer_names import OuterNames
 from pdev_core.tracing.python_state.places import MOST_PLACES, Search, is_writable, path_text, write
@@ -46,7 +45,7 @@ from pdev_core.tracing.python_state.signature import (
     scan_named,
     with_inputs,
 )
-from pdev_core.tracing.python_state.surroundings import Demoted, Guard, Promoted, unchanged
+from pdev_core.tracing.python_state.surroundings import Guard, Promoted, unchanged
 from pdev_core.tracing.shapes.trace import ShapeTrace
 
 _MOST_TRACES = 64
@@ -123,18 +122,17 @@ class TraceCache:
             return self._fn(*self._with_owner(args), **kwargs)
         if concrete.rebinds or concrete.written:
             with write_lock:
-                if concrete.rebinds or call.arrays or active is not None:
+                if concrete.rebinds or call.arrays:
                     return self._run_with_effects(concrete, names, call)
                 return concrete.run(names, call.inputs)
-        return concrete.run(names, call.inputs) if active is None else concrete.replay(call.inputs)
+        return concrete.run(names, call.inputs)
 
     def _run_with_effects(self, concrete: Concrete, names: Names, call: Call) -> Any:
         """For a function that changes the caller's own arrays, containers or names."""
         arrays = {place: call.arrays[place] for place in concrete.written if place in call.arrays}
         for array in arrays.values():
             _check_writable(self._name, array, call.arrays.values())
-        is_watched = recording.get() is not None
-        result = concrete.replay(call.inputs) if is_watched else concrete.run(names, call.inputs)
+        result = concrete.run(names, call.inputs)
         for place, array in arrays.items():
             array[...] = call.inputs[place].to_numpy()
         if concrete.rebinds:
@@ -195,10 +193,8 @@ class TraceCache:
             call = Call(self, args, kwargs)
             try:
                 return call, self._trace(call, new_trace(), aliased)
-            except Aliased as found:
-                aliased |= found.places
-            except Demoted:
-                aliased = set()
+            except Restart as restart:
+                aliased = restart.aliased
             except TypeError:  # Perhaps C code, such as json's, needs a real float.
                 if not call.promoted:
                     raise
@@ -213,7 +209,7 @@ class TraceCache:
         before = search.run(roots, call.promoted)
         if call.promoted and search.mentions("type"):  # It would tell a stand-in from a float.
             self._promoted.demote(call.promoted)
-            raise Demoted
+            raise Restart
         known = known_by_identity(arguments, before)
         given: list[Any] = []
         passed = []

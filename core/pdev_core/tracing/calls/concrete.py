@@ -11,16 +11,16 @@ from pdev_core.compiler.stages import Executable
 from pdev_core.eager.aliasing.views import View, root_of
 from pdev_core.eager.aliasing.writes import overwrite
 from pdev_core.eager.global_array import ON_DEVICES, GlobalArray
-from pdev_core.eager.recording import recorded_by
+from pdev_core.eager.recording import recorded_by, recording
 from pdev_core.eager.tensor import Tensor, wrap
 from pdev_core.eager.variable import Variable
 from pdev_core.model.program import Names, Program
 from pdev_core.model.scalars import Scalar
 from pdev_core.model.values import Value
-from pdev_core.tracing.calls.overlap import Aliased, aliased_places, shows_same_memory
+from pdev_core.tracing.calls.overlap import aliased_places, shows_same_memory
 from pdev_core.tracing.capture.replay import as_operands, replay
 from pdev_core.tracing.capture.templates import build_result, make_template
-from pdev_core.tracing.capture.trace import Capture, Trace
+from pdev_core.tracing.capture.trace import Capture, Restart, Trace
 from pdev_core.tracing.python_state.surroundings import Guard
 from pdev_core.tracing.shapes.guesses import shape_of
 
@@ -142,17 +142,15 @@ class Concrete:
         inputs = [x.tensor if type(x) is Capture else None for x in given]
         captured = [capture.tensor for capture in _captures(trace)]
         if found := self._newly_aliased(inputs, captured):
-            raise Aliased(found)
+            raise Restart(self.aliased | found)
 
     def run(self, names: Names, inputs: list[Any]) -> Any:
         inputs = inputs + self.captured
+        if recording.get() is not None:  # A tape has to see each op.
+            outputs = replay(self.program, as_operands(inputs))
+            return finish_call(self.template, self.written, outputs, inputs)
         outputs = self.executable.run(names, inputs)
         return None if self.template is None else build_result(self.template, outputs, inputs)
-
-    def replay(self, inputs: list[Any]) -> Any:
-        inputs = inputs + self.captured
-        outputs = replay(self.program, as_operands(inputs))
-        return finish_call(self.template, self.written, outputs, inputs)
 
 
 def finish_call(template: Any, written: Sequence[int], outputs: list[Any], inputs: Any) -> Any:

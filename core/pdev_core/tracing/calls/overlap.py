@@ -17,13 +17,6 @@ from pdev_core.eager.variable import Variable
 from pdev_core.tracing.python_state.signature import Identity
 
 
-class Aliased(BaseException):
-    """Ends a trace that took these inputs to be unrelated, before the user's code can tell."""
-
-    def __init__(self, places: set[int]) -> None:
-        self.places = places
-
-
 def aliased_places(
     inputs: Sequence[Any],
     captured: Sequence[Tensor],

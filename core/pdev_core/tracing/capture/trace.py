@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, cast
 
@@ -38,6 +38,16 @@ from pdev_core.ops.ufuncs import UFUNC_OPS
 
 class VariableCreated(BaseException):
     """Ends a first trace, so that the call can run eagerly and make its variables."""
+
+
+class Restart(BaseException):
+    """Ends a trace that was wrong about its inputs, before the user's code can tell.
+
+    The next one takes the inputs at the places `aliased` to share memory.
+    """
+
+    def __init__(self, aliased: Collection[int] = ()) -> None:
+        self.aliased = set(aliased)
 
 
 class Capture(NamedTuple):

@@ -9,10 +9,10 @@ from typing import Any
 
 from pdev_core.model.op import Attrs
 from pdev_core.tracing.python_state.bytecode import uses_of
-from pdev_core.tracing.python_state.places import MISSING
+from pdev_core.tracing.python_state.places import MISSING, closure_name, global_name
 from pdev_core.tracing.python_state.signature import holds_traced, is_input
 
-_EMPTY, _contents = types.CellType(), operator.attrgetter("cell_contents")
+_contents = operator.attrgetter("cell_contents")
 
 
 class _Overlay(dict[str, Any]):
@@ -57,9 +57,7 @@ class OuterNames:
         return found
 
     def _get(self, name: str) -> Any:
-        if name in self._cells:
-            return MISSING if self._cells[name] == _EMPTY else self._cells[name].cell_contents
-        return self._globals.get(name, MISSING)
+        return (closure_name if name in self._cells else global_name)(self._plain, name)
 
     def bind(self, values: dict[str, Any]) -> None:
         for name, value in values.items():

@@ -16,6 +16,7 @@ from typing import Any
 
 from pdev_core.base.trees import containers
 from pdev_core.eager.global_array import ON_DEVICES
+from pdev_core.tracing.capture.trace import Restart
 from pdev_core.tracing.python_state.places import (
     MISSING,
     Found,
@@ -125,10 +126,6 @@ def _can_be_input(path: Path, found: Found) -> bool:
     )
 
 
-class Demoted(BaseException):
-    """Ends a trace whose body changed a promoted place, which then is one no longer."""
-
-
 class Promoted:
     """The places that are inputs of a function."""
 
@@ -163,6 +160,6 @@ class Promoted:
                 if read(holder, key) is not stand_in or edits_since(seen):
                     changed.add(path)
                 write(holder, path[-1], value)
-        if changed:
+        if changed:  # The body itself changes these places, so they cannot be inputs.
             self.demote(changed)
-            raise Demoted
+            raise Restart
