@@ -390,6 +390,64 @@ def what_helpers_read_is_read_again(staged, x):
 
 
 @case
+def keys_and_names_that_are_computed(staged, x):
+    table, holder, i = {"k1": 1}, types.SimpleNamespace(k1=1), 1
+    functions = [
+        staged(lambda x: x * table.get(f"k{i}")),
+        staged(lambda x: x * table.get("k" + str(i), 0)),
+        staged(lambda x: x * table.get("k{}".format(i))),  # noqa: UP032
+        staged(lambda x: x * getattr(holder, "k" + str(i))),
+        staged(lambda x: x * getattr(holder, "k%d" % i, 0)),  # noqa: UP031
+        staged(lambda x: x * getattr(holder, f"k{2 * i - 1}")),
+    ]
+    before = [f(x) for f in functions]
+    table["k1"] = holder.k1 = 2
+    return before, [f(x) for f in functions]
+
+
+@case
+def a_literal_key_or_name_is_all_that_is_compared(staged, x):
+    table, holder = {"k": 2, "step": 0}, types.SimpleNamespace(k=2, step=0)
+    f = staged(lambda x: x * table.get("k") * table.get("j", holder.k) * getattr(holder, "j", 3))
+    for step in range(12):  # A trace for each would warn.
+        table["step"] = holder.step = step
+        result = f(x)
+    return result
+
+
+@case
+def what_lies_in_long_lists_keys_views_and_masks(staged, x):
+    class Layer:
+        scale = 1
+
+    pairs, scales = [(Layer(), i) for i in range(100)], {"a": 1}
+    by_layer, values, masked = {Layer(): 1}, scales.values(), np.ma.array([1, 2], mask=[0, 0])
+    functions = [
+        staged(lambda x: x * pairs[0][0].scale),
+        staged(lambda x: x * sum(layer.scale for layer in by_layer)),
+        staged(lambda x: x * sum(values)),
+        staged(lambda x: x * int(masked.sum())),
+    ]
+    before = [f(x) for f in functions]
+    pairs[0][0].scale = next(iter(by_layer)).scale = scales["a"] = 2
+    masked[0] = np.ma.masked
+    return before, [f(x) for f in functions]
+
+
+@case
+def equal_results_have_gradients_of_their_own(staged, x):
+    twice = staged(lambda x: (x * x, x * x))
+    constant = staged(lambda: pdev.asarray(np.ones(2), device=x.device))
+    passed_on = staged(pdev.remat(lambda x: x))
+    sources = [x, *twice(x), constant(), constant(), passed_on(x * 1)]
+    with pdev.GradientTape() as tape:
+        sources += [constant(), constant()]
+        tape.watch(sources)
+        total = sum(pdev.global_sum(10**i * source) for i, source in enumerate(sources))
+    return tape.gradient(total, sources)
+
+
+@case
 def what_it_never_reads_may_change(staged, x):
     class Trainer:
         def __init__(self):

@@ -442,3 +442,17 @@ def test_what_a_tape_refuses_it_also_refuses_inside(name):
     assert tape.gradient(y, x).tolist() == [3, 3]
     with pytest.raises(pdev.GradientError, match="a tensor that it captures"):
         tape.gradient(y, w)
+
+
+@pytest.mark.parametrize(
+    ("fn", "slope"),
+    [(lambda x: (x, x), 11), (lambda x: (pdev.stop_gradient(x) * 2, x * 2), 20)],
+    ids=["its input", "equal values"],
+)
+def test_each_result_of_remat_has_its_own_gradient(device, staged, fn, slope):
+    def loss(x):
+        first, second = pdev.remat(fn)(x)
+        return first + 10 * second
+
+    assert float(staged(pdev.grad(loss))(device.replicate(3.0))) == slope
+    assert float(pdev.grad(staged(loss))(device.replicate(3.0))) == slope

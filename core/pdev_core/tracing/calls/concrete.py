@@ -12,14 +12,14 @@ from pdev_core.eager.aliasing.views import View, root_of
 from pdev_core.eager.aliasing.writes import overwrite
 from pdev_core.eager.global_array import ON_DEVICES, GlobalArray
 from pdev_core.eager.recording import recorded_by, recording
-from pdev_core.eager.tensor import Tensor, wrap
+from pdev_core.eager.tensor import Tensor
 from pdev_core.eager.variable import Variable
 from pdev_core.model.program import Names, Program
 from pdev_core.model.scalars import Scalar
-from pdev_core.model.values import Value
+from pdev_core.model.values import Value, ids
 from pdev_core.tracing.calls.overlap import aliased_places, shows_same_memory
 from pdev_core.tracing.capture.replay import as_operands, replay
-from pdev_core.tracing.capture.templates import build_result, make_template
+from pdev_core.tracing.capture.templates import as_new_tensors, build_result, make_template
 from pdev_core.tracing.capture.trace import Capture, Restart, Trace
 from pdev_core.tracing.python_state.surroundings import Guard
 from pdev_core.tracing.shapes.guesses import shape_of
@@ -145,17 +145,19 @@ class Concrete:
             raise Restart(self.aliased | found)
 
     def run(self, names: Names, inputs: list[Any]) -> Any:
-        inputs = inputs + self.captured
+        inputs, since = inputs + self.captured, next(ids)
         if recording.get() is not None:  # A tape has to see each op.
-            outputs = replay(self.program, as_operands(inputs))
+            outputs = as_new_tensors(replay(self.program, as_operands(inputs)), since)
             return finish_call(self.template, self.written, outputs, inputs)
         outputs = self.executable.run(names, inputs)
-        return None if self.template is None else build_result(self.template, outputs, inputs)
+        if self.template is None:
+            return None
+        return build_result(self.template, as_new_tensors(outputs, since), inputs)
 
 
 def finish_call(template: Any, written: Sequence[int], outputs: list[Any], inputs: Any) -> Any:
     """After a replay: do the writes, and build the result."""
     count = len(outputs) - len(written)
     for place, final in zip(written, outputs[count:]):
-        overwrite(inputs[place], wrap(final))
+        overwrite(inputs[place], final)
     return build_result(template, outputs[:count], inputs)

@@ -12,6 +12,7 @@ import numpy as np
 
 from pdev_core.base.trees import Slot, containers, find
 from pdev_core.eager.aliasing.views import View, derive, lineage, root_of
+from pdev_core.eager.moves import identity
 from pdev_core.eager.recording import read
 from pdev_core.eager.tensor import Tensor, wrap
 from pdev_core.model.attributes import Dimension
@@ -54,8 +55,23 @@ def _filled(made: Sequence[Any], inputs: Sequence[Any], part: Any) -> Any:
     return copy.copy(part) if isinstance(part, (np.ndarray, set, bytearray)) else part
 
 
-def build_result(template: Any, outputs: Sequence[Any], inputs: Sequence[Any]) -> Any:
-    made = [wrap(x) if hasattr(x, "spec") else x for x in outputs]
+def as_new_tensors(outputs: Sequence[Any], since: int) -> list[Any]:
+    """Tensors for the outputs of a run that began at the id `since`, with any scalars as they are.
+
+    A program may give a constant, an input, or one value twice. A tape knows a value by its id, and
+    would mix up their gradients, so each of those gets a new one.
+    """
+    made, seen = [], set()
+    for x in outputs:
+        if isinstance(x, Value):
+            is_new = x.id > since and x.id not in seen
+            seen.add(x.id)
+            x = wrap(x) if is_new else identity(wrap(x))
+        made.append(x)
+    return made
+
+
+def build_result(template: Any, made: Sequence[Any], inputs: Sequence[Any]) -> Any:
     if type(template) is Slot:
         return made[template.index]
     return map_result(functools.partial(_filled, made, inputs), template)

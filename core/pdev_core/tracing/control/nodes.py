@@ -26,9 +26,10 @@ from pdev_core.model.gradients import Joint
 from pdev_core.model.op import CONTROL, Attrs, Op, Operands, as_recorded, define
 from pdev_core.model.program import Node, Program, free_names, subprograms
 from pdev_core.model.scalars import Scalar
-from pdev_core.model.values import Spec, Traced, Value
+from pdev_core.model.values import Spec, Traced, Value, ids
 from pdev_core.tracing.calls.cache import TraceCache
 from pdev_core.tracing.capture.replay import as_operands, replay
+from pdev_core.tracing.capture.templates import as_new_tensors
 from pdev_core.tracing.capture.trace import current_trace
 from pdev_core.tracing.control.branch import Branch
 
@@ -96,9 +97,10 @@ def _run_alone(node: Node, operands: Operands) -> list[Any]:
         program = Program([x for x, _ in names.values()], [dataclasses.replace(node)], node.outputs)
         node.alone = Executable(program, (), ())
     arguments = as_inputs([x for _, x in names.values()])
-    active = recording.get()
+    active, since = recording.get(), next(ids)
     with recorded_by((), None):
-        results: list[Any] = node.alone.run(node.alone.admit(arguments), arguments)
+        outputs = node.alone.run(node.alone.admit(arguments), arguments)
+        results = as_operands(as_new_tensors(outputs, since))
     if active is not None:
         active.note(node.op, operands, results, node.attrs)
     return results

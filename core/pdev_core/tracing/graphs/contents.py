@@ -10,7 +10,7 @@ import numpy as np
 
 from pdev_core.base.errors import TraceError
 from pdev_core.base.trees import Slot, containers, find
-from pdev_core.eager.aliasing.views import root_of
+from pdev_core.eager.aliasing.views import as_inputs, root_of
 from pdev_core.eager.conversion import asarray
 from pdev_core.eager.global_array import GlobalArray, layout_of
 from pdev_core.eager.placement import bring, choose_device
@@ -173,7 +173,7 @@ def callable_for(contents: Contents, path: str | None = None) -> Callable[..., A
             if path is not None:
                 error.add_note(f"In the graph that was loaded from {path}")
             raise
-        return finish_call(contents.template, contents.written, outputs, inputs)
+        return finish_call(contents.template, contents.written, as_inputs(outputs), inputs)
 
     run.__name__ = run.__qualname__ = contents.name
     return run

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dis
 import functools
+import itertools
 import types
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ _VARIABLES = ("LOAD_GLOBAL", "LOAD_DEREF")
 _STORES = ("STORE_GLOBAL", "STORE_DEREF")
 _LITERALS = ("LOAD_CONST", "LOAD_SMALL_INT")
 _ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM")
+_CALLS = ("PRECALL", "CALL")
 
 _REFLECTION = ("vars", "__dict__", "asdict", "astuple", "attrgetter")
 ANY_KEY = ...
@@ -43,20 +45,32 @@ def _instructions(code: types.CodeType) -> Iterator[tuple[str, Any]]:
             yield from _instructions(constant)
 
 
+def _after_operand(following: list[tuple[str, Any]]) -> list[tuple[str, Any]]:
+    """The instructions after those of a constant or of `x.y.z`."""
+    return list(itertools.dropwhile(lambda x: x[0] == "LOAD_ATTR", following[1:]))
+
+
+def _literal_argument(following: list[tuple[str, Any]], count: int) -> str | None:
+    """The string that is a call's next argument, and its last of `count` but for a simple default.
+
+    The start of `"layer" + suffix` or of `f"layer{i}"` is none.
+    """
+    match following:
+        case [("LOAD_CONST", str(text)), (call, given), *_] if call in _CALLS:
+            return text if given == count else None
+        case [("LOAD_CONST", str(text)), (load, _), *_] if load not in _ATTRIBUTES:
+            ends = [[(call, count + 1)] for call in _CALLS]
+            return text if _after_operand(following[1:])[:1] in ends else None
+    return None
+
+
 def _key(following: list[tuple[str, Any]]) -> Any:
     match following:
         case [("LOAD_CONST", str(key)), ("BINARY_SUBSCR", _), *_]:
             return key
-        case [("LOAD_ATTR" | "LOAD_METHOD", "get"), ("LOAD_CONST", str(key)), *_]:
-            return key
+        case [("LOAD_ATTR" | "LOAD_METHOD", "get"), *arguments]:
+            return _literal_argument(arguments, 1) or ANY_KEY
     return ANY_KEY
-
-
-def _asked_for(following: list[tuple[str, Any]]) -> str | None:
-    """The name in `getattr(x.y, "name")`, from the instructions after `getattr`."""
-    op, name = next((x for x in following[1:] if x[0] != "LOAD_ATTR"), ("", None))
-    is_whole = op == "LOAD_CONST" and not any(x[0].startswith("FORMAT") for x in following)
-    return name if is_whole and type(name) is str else None
 
 
 def _only_counts(name: str, following: list[tuple[str, Any]]) -> bool:
@@ -73,11 +87,11 @@ def uses_of(code: types.CodeType) -> Uses:
     read: set[str] = set()
     asked: set[str | None] = set()
     for place, (op, name) in enumerate(instructions):
-        following = instructions[place + 1 : place + 6]
+        following = instructions[place + 1 : place + 12]
         if op in _VARIABLES and not _only_counts(name, following):
             read.add(name)
         if op == "LOAD_GLOBAL" and name in ("getattr", "hasattr"):
-            asked.add(_asked_for(following))
+            asked.add(_literal_argument(_after_operand(following), 2))
         if op in _VARIABLES or op in _ATTRIBUTES:
             keys.add((name, _key(following)))
         elif op == "LOAD_CONST" and type(name) is str:

@@ -17,7 +17,7 @@ import sysconfig
 import threading
 import types
 import weakref
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, MappingView, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
@@ -27,7 +27,7 @@ from pdev_core.base.sites import OWN_PACKAGES
 from pdev_core.base.trees import find
 from pdev_core.eager.global_array import ON_DEVICES
 from pdev_core.tracing.python_state.bytecode import ANY_KEY, uses_of
-from pdev_core.tracing.python_state.signature import is_plain
+from pdev_core.tracing.python_state.signature import is_plain, is_plain_throughout
 
 Reader = Callable[[Any, Any], Any]
 Step = tuple[Reader, Any]  # How to get from a holder to what it holds, and the key for that.
@@ -69,6 +69,10 @@ def slot(holder: Any, name: str) -> Any:
 
 def item(holder: Any, key: Any) -> Any:
     return holder.get(key, MISSING)
+
+
+def _key_itself(_: Any, key: Any) -> Any:
+    return key
 
 
 def global_name(function: Any, name: str) -> Any:
@@ -220,6 +224,8 @@ class Search:
             yield _contents, None
         elif issubclass(kind, (np.ndarray, array.array)) or kind.__name__ == "Series":
             yield summary, _sample
+            if kind.__name__ == "MaskedArray":
+                yield slot, "_mask"
         elif issubclass(kind, type):
             yield from self._of_class(x)
         elif issubclass(kind, types.ModuleType):
@@ -269,10 +275,11 @@ class Search:
             else:
                 yield summary, tuple
                 yield from ((item, key) for key in list(x))
-        elif issubclass(kind, (set, frozenset, bytearray)):
+                yield from ((_key_itself, key) for key in list(x) if not is_plain_throughout(key))
+        elif issubclass(kind, (set, frozenset, bytearray, MappingView)):
             yield summary, tuple
         elif issubclass(kind, (list, tuple, collections.deque)):
-            if len(x) > _SHORT and all(is_plain(one) or type(one) is tuple for one in x):
+            if len(x) > _SHORT and all(map(is_plain_throughout, x)):
                 yield summary, tuple
             else:
                 yield summary, len

@@ -119,6 +119,11 @@ def is_plain(x: Any) -> bool:
     return type(x) in _SIMPLE or isinstance(x, (float, complex, np.generic))
 
 
+def is_plain_throughout(x: Any) -> bool:
+    """Whether it is plain, or a tuple in which nothing can change."""
+    return all(map(is_plain_throughout, x)) if type(x) is tuple else is_plain(x)
+
+
 @functools.lru_cache(1024)
 def _is_known_by_identity(kind: Any) -> bool:
     is_a_value = issubclass(kind, (*ON_DEVICES, float, complex, np.generic))

@@ -28,7 +28,12 @@ from pdev_core.tracing.python_state.places import (
     write,
 )
 from pdev_core.tracing.python_state.rebinding import containers_in, edits_since
-from pdev_core.tracing.python_state.signature import holds_traced, is_input, is_plain
+from pdev_core.tracing.python_state.signature import (
+    holds_traced,
+    is_input,
+    is_plain,
+    is_plain_throughout,
+)
 
 _LOST = object()  # It stands for a place that has changed, or that cannot be read.
 _UNREADABLE = (LookupError, TypeError, AttributeError, ValueError)
@@ -75,7 +80,7 @@ class Guard:
         numbers = {path: number for number, path in enumerate(places)}
         parents = {path[:-1] for path in places}
         for number, (path, (_, x)) in enumerate(places.items()):
-            then = MISSING if path in parents and not _is_plain_tuple(x) else x
+            then = MISSING if path in parents and not is_plain_throughout(x) else x
             if not isinstance(x, (*ON_DEVICES, type)):
                 with suppress(TypeError):
                     self._watched.append(weakref.ref(x, self._dead.append))
@@ -102,10 +107,6 @@ class Guard:
                 x = _LOST
             found.append(x)
         return [*changed, (0,)] if self._dead else changed
-
-
-def _is_plain_tuple(x: Any) -> bool:
-    return type(x) is tuple and all(map(is_plain, x))
 
 
 def _follow(roots: Sequence[Any], path: Path) -> Found:
