@@ -368,3 +368,32 @@ def test_every_op_that_format_1_lacks_raises_the_version():
     released = Path(__file__).with_name("format-1-ops.txt").read_text().split()
     assert find_op("scan", "control")
     assert OPS.keys() - {*released} == {*saving._SINCE_VERSION_2.split()}
+
+
+def test_a_gradient_from_specs_leaves_out_what_came_before_the_watch(device, tmp_path):
+    def slopes(x):
+        with pdev.GradientTape() as outer:
+            outer.watch(x)
+            with pdev.GradientTape() as tape:
+                y = x * 2
+                tape.watch(y)
+                early = y * x
+                tape.watch(x)
+                total = (early * x).sum()
+            slope = tape.gradient(total, x)  # It is `early`, which is 2 * x**2.
+        return slope, outer.gradient(slope, x)
+
+    graph = pdev.function(slopes).trace(pdev.TensorSpec((None,)))
+    graph.save(tmp_path / "slopes")
+    for fn in slopes, graph, pdev.load_function(tmp_path / "slopes"):
+        assert [x.tolist() for x in fn(device.replicate([3.0]))] == [[18], [12]]
+
+
+def test_a_custom_gradient_from_specs_may_use_what_no_tape_saw(device):
+    @pdev.custom_gradient
+    def clipped(x):
+        is_positive = x > 0
+        return np.maximum(x, 0), lambda g: 2 * g * is_positive
+
+    graph = pdev.function(pdev.grad(lambda x: clipped(x).sum())).trace(pdev.TensorSpec((None,)))
+    assert graph(device.replicate([-1.0, 1.0])).tolist() == [0, 2]

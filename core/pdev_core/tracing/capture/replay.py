@@ -6,7 +6,7 @@ This is how a tape or another trace sees what a traced function does.
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -35,6 +35,7 @@ from pdev_core.model.program import (
     free_names,
     look_up,
     names_in,
+    subprograms,
 )
 from pdev_core.model.scalars import pinned
 from pdev_core.tracing.capture.trace import Trace
@@ -116,7 +117,10 @@ def replay(
         if device is not None:
             attrs = substitute(attrs, Dimension, functools.partial(_length, names))
         with blaming(node.site), nullcontext() if node.modes is None else errstate(node.modes):
-            results = how.run(node, operands, attrs, device)
+            if node.op.role == MACRO and subprograms(node):  # It may call a custom gradient.
+                results = _renaming((names,), how.run, node, operands, attrs, device)
+            else:
+                results = how.run(node, operands, attrs, device)
         names.update(zip([x.id for x in node.outputs], results, strict=True))
     return look_up(names, program.outputs)
 
@@ -136,15 +140,19 @@ def _run_scalar(op: Op, operands: list[Any]) -> list[Any]:
     return []
 
 
-def custom_rule(node: Node, names: tuple[Names, ...], *arguments: Any) -> Any:
-    """A user's `backward` holds tensors from the trace. They mean this call's values."""
-    assert isinstance(node.op.gradient, Joint)
+def _renaming(names: tuple[Names, ...], fn: Callable[..., Any], *arguments: Any) -> Any:
     now = recording.get() or Recording(())
     token = recording.set(now._replace(renamed=(*names, *now.renamed)))
     try:
-        return node.op.gradient.rule(*arguments)
+        return fn(*arguments)
     finally:
         recording.reset(token)
+
+
+def custom_rule(node: Node, names: tuple[Names, ...], *arguments: Any) -> Any:
+    """A user's `backward` holds tensors from the trace. They mean this call's values."""
+    assert isinstance(node.op.gradient, Joint)
+    return _renaming(names, node.op.gradient.rule, *arguments)
 
 
 def note_gradient(node: Node, inputs: Sequence[Any], outputs: Sequence[Any], rule: Rule) -> None:

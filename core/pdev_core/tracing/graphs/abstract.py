@@ -7,6 +7,7 @@ recorded whole, as a *macro*, and expands when the graph is called.
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import itertools
 import operator
 import warnings
@@ -29,7 +30,7 @@ from pdev_core.model.attributes import Dimension
 from pdev_core.model.devices import Device
 from pdev_core.model.groups import Group
 from pdev_core.model.op import COLLECTIVE, MACRO, NOTE, WRITES, Attrs, Op, Operands, as_recorded
-from pdev_core.model.program import Name, Node, Program, free_names
+from pdev_core.model.program import Name, Node, Program, free_names, look_up, names_in
 from pdev_core.model.scalars import Scalar
 from pdev_core.model.values import Spec, Traced, Value, spec_of
 from pdev_core.numpy_api.functions import handled_names
@@ -142,10 +143,17 @@ class AbstractTrace(ShapeTrace):
         sources = [names[id] for some in versions for id in some if id in needed]
         if not sources:
             return [None] * len(versions)
+        # Where an op read a source before the tape watched it, it gets an input that is no source.
+        taped = {(x.id, id) for node in recorded for x in node.results for id in node.tracked}
+        unwatched = {x.id: self.new_value(x.device, x.spec) for x in sources}
+        for place, node in enumerate(nodes):
+            early = [x.id for x in names_in(node.inputs) if (node.outputs[0].id, x.id) not in taped]
+            renamed = {id: unwatched[id] for id in early if id in unwatched}
+            nodes[place] = dataclasses.replace(node, inputs=look_up(renamed, node.inputs))
         outputs = [*targets, *sources]
         program = Program(free_names(nodes, outputs), nodes, outputs)
-        given = as_operands(weights)
-        inputs, specs = [*program.inputs, *given], [x.spec for x in sources]
+        inputs = look_up({unwatched[x.id].id: x for x in sources}, program.inputs)
+        inputs, specs = inputs + as_operands(weights), [x.spec for x in sources]
         found = iter(
             self.add_node(GRADIENT, sources[0].device, inputs, specs, {"programs": [program]})
         )
