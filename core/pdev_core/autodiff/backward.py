@@ -31,6 +31,7 @@ from pdev_core.model.gradients import Joint, Rule
 from pdev_core.model.values import Spec, Traced, Value, is_bulky
 
 Term = dict[int, Value]  # by the id of the value whose gradient it is
+Seeds = list[tuple[Value, Value]]  # Each target, with its own gradient.
 
 
 class _Dropped:
@@ -152,14 +153,13 @@ class Backward:
         self._parts: Term = {}
         self._owed: set[int] = set()  # These are the replicated values that have had parts.
 
-    def seed(self, target: Value, g: Value) -> None:
-        self._add(target, g, self._wholes)
-
-    def run(self, unsummed: Collection[int] = ()) -> dict[int, Value]:
-        """The gradient of each source that the targets depend on.
+    def run(self, seeds: Seeds, unsummed: Collection[int] = ()) -> dict[int, Value]:
+        """The gradient of each source that the targets depend on. It uses up `seeds` too.
 
         That of an `unsummed` one is left in parts if it has any, for the caller to sum later.
         """
+        while seeds:
+            self._add(*seeds.pop(0), self._wholes)
         nodes, outer, outer_blame = self._nodes, scope.get(), blamed.get()
         summed = self._sources.difference(unsummed)
         last: list[Node] = []  # These wait, since their sums can join the final bucket.

@@ -82,8 +82,7 @@ def value_and_grad(
             args[position] = _as_sources(args[position])
         # This comes first, since `fn` may rebind the items of the structures that it gets.
         sources, skeleton = trees.tensors.flatten(tuple(args[i] for i in positions))
-        with GradientTape._without_variables() as tape:
-            tape.watch(sources)
+        with GradientTape._watching_only(sources) as tape:
             result = fn(*args, **kwargs)
             target = _target(result, has_aux)
         found = trees.tensors.unflatten(skeleton, tape.gradient(target, sources, None, "zero"))
@@ -111,8 +110,7 @@ def vjp(fn: Function, *primals: Any) -> tuple[Any, Function]:
         raise TraceError("vjp, jvp and jacobian need real tensors, and cannot be traced from specs")
     args = tuple(map(_as_sources, primals))
     sources = tree_map(lambda x: x, args)
-    with GradientTape._without_variables() as tape:
-        tape.watch(sources)
+    with GradientTape._watching_only(sources) as tape:
         result = trees.tensors.map(as_tensor, fn(*args))
     return result, tape._linear_map(tree_map(lambda x: x, result), sources)
 

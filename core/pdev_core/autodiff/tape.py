@@ -12,7 +12,7 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
-from pdev_core.autodiff.backward import Backward, is_exact, narrowed
+from pdev_core.autodiff.backward import Backward, Seeds, is_exact, narrowed
 from pdev_core.autodiff.log import Log, Node
 from pdev_core.autodiff.supplied import conjugated, seed_for, zeros_for
 from pdev_core.base import trees
@@ -84,10 +84,11 @@ class GradientTape:
         self._end: float = 0  # values with higher ids were made after the last `with` block
 
     @classmethod
-    def _without_variables(cls) -> Self:
-        """A tape that keeps nothing for variables that it is not told to watch."""
+    def _watching_only(cls, tensors: Any) -> Self:
+        """A tape that keeps nothing for other variables."""
         tape = cls()
         tape._log.watches_variables = False
+        tape.watch(tensors)
         return tape
 
     def __enter__(self) -> Self:
@@ -156,8 +157,8 @@ class GradientTape:
             if unconnected == "zero":  # a source's shape and kind are not yet known
                 found = [g or read(apply(primitives.zeros_like, x)) for g, x in zip(found, tensors)]
         else:
-            seeds = list(map(seed_for, targets, weights))
-            found = _gradients(self._use_nodes(), targets, seeds, versions)
+            seeds = list(zip(targets, map(seed_for, targets, weights)))
+            found = _gradients(self._use_nodes(), seeds, versions)
         return rebuild(_as_results(found, tensors, unconnected))
 
     def _linear_map(self, target: Any, sources: Any) -> Callable[[Any], Any]:
@@ -171,13 +172,9 @@ class GradientTape:
         def backward(output_gradients: Any) -> Any:
             weights = _weights_for(target, output_gradients)
             given = zip(weights, items_at_leaves(target, output_gradients))
-            seeded, seeds = [], []
-            for x, (weight, own) in zip(targets, itertools.compress(given, is_float)):
-                if own is not None:
-                    seeded.append(x)
-                    seeds.append(seed_for(x, weight))
-            found = _gradients(nodes[:], seeded, seeds, versions)
-            return rebuild(_as_results(found, tensors, "zero"))
+            floats = zip(targets, itertools.compress(given, is_float))
+            seeds = [(x, seed_for(x, weight)) for x, (weight, own) in floats if own is not None]
+            return rebuild(_as_results(_gradients(nodes[:], seeds, versions), tensors, "zero"))
 
         return backward
 
@@ -210,7 +207,7 @@ class GradientTape:
             seeds = [only_on(one_hot, [i], target.shapes) for i in ranks] if apart else [one_hot]
             blocks = []
             for seed in seeds:
-                found = _gradients(nodes[:], [value], [seed._value], versions)
+                found = _gradients(nodes[:], [(value, seed._value)], versions)
                 blocks.append(_as_results(found, tensors, unconnected))
             rows.append(list(map(_own_blocks, *blocks)) if apart else blocks[0])
         stacked = rebuild([_stacked(column, target.shape) for column in zip(*rows)])
@@ -326,14 +323,9 @@ def _check_none_is_replicated(sources: list[Value]) -> None:
         )
 
 
-def _gradients(
-    nodes: list[Node], targets: list[Value], seeds: list[Value], versions: list[list[int]]
-) -> list[Value | None]:
+def _gradients(nodes: list[Node], seeds: Seeds, versions: list[list[int]]) -> list[Value | None]:
     """For each source, the sum of its versions' gradients."""
-    backward = Backward(nodes, [id for some in versions for id in some])
-    for target in targets:
-        backward.seed(target, seeds.pop(0))
-    found = backward.run()
+    found = Backward(nodes, [id for some in versions for id in some]).run(seeds)
     totals = []
     for some in versions:
         total = None

@@ -13,6 +13,7 @@ from pdev_core.base.errors import TraceError
 from pdev_core.base.trees import containers
 from pdev_core.compiler.lowering import has_collectives
 from pdev_core.eager.aliasing.views import as_inputs
+from pdev_core.eager.aliasing.writes import overwrite
 from pdev_core.eager.global_array import joined
 from pdev_core.eager.moves import identity, own_rows
 from pdev_core.eager.placement import MOVE, bring
@@ -37,12 +38,13 @@ from pdev_core.tracing.capture.replay import (
     replay,
 )
 from pdev_core.tracing.capture.trace import current_trace
-from pdev_core.tracing.control.branch import Branch
+from pdev_core.tracing.control.branch import Branch, as_value
 from pdev_core.tracing.control.carrying import row_of
 from pdev_core.tracing.control.conditional import COND, cond
+from pdev_core.tracing.control.matching import with_split_moved
 from pdev_core.tracing.control.nodes import always_traced, as_programs, replaced
 from pdev_core.tracing.control.remat import REMAT, as_one_op
-from pdev_core.tracing.control.scan import SCAN, in_thirds, loop_over
+from pdev_core.tracing.control.scan import SCAN, in_thirds, loop_over, stacked
 
 _DRAWS = frozenset(DRAWS.values())
 
@@ -192,14 +194,15 @@ def is_generator_state(x: Value) -> bool:
 
 
 class Element(Branch):
-    """A function, traced for one element of these arrays.
+    """A function, traced for one element of its arguments, which are trees of batched arrays.
 
     An element of a split batch is one value, whichever device has it. So is what it draws from a
     per-device generator, whose state it sees as one too.
     """
 
-    def __init__(self, batch: Batch, fn: Callable[..., Any], arrays: Sequence[Value]) -> None:
-        self.batch, self._arrays = batch, arrays
+    def __init__(self, batch: Batch, fn: Callable[..., Any], arguments: Sequence[Any]) -> None:
+        leaves, skeleton = containers.flatten(with_split_moved(arguments, -1))
+        self.batch, self._arrays = batch, [as_value(x, batch.device) for x in leaves]
         self.states: dict[int, Value] = {}  # By the id under which it sees them.
 
         def as_one(x: Value) -> Value:
@@ -212,29 +215,32 @@ class Element(Branch):
 
         def run(*rows: Tensor) -> Any:
             self.trace.on_capture = as_one
-            return fn(*rows)
+            return fn(*containers.unflatten(skeleton, rows))
 
-        rows = [row_of(x, replicated=batch.is_split) for x in arrays]
+        rows = [row_of(x, replicated=batch.is_split) for x in self._arrays]
         super().__init__("the function of vmap", batch.device, run, rows)
         self.draws = own_draws(self.trace.nodes, {x.initial.id for x in self.writes.values()})
 
-    def on_batch(self, outputs: list[Any]) -> list[Operand]:
-        (program,), outer = as_programs({self: outputs})
+    def on_batch(self) -> list[Operand]:
+        """Run it for all elements, with its writes. Returns the leaves of its result."""
+        results = [x if isinstance(x, Value) else as_value(x, self.device) for x in self.results]
+        finals = [write.final for write in self.writes.values()]
+        (program,), outer = as_programs({self: results + finals})
         shared = [bring(x, self.device) for x in as_inputs(look_up(self.states, outer))]
         inputs = [*[Operand(wrap(x), True) for x in self._arrays], *map(_operand, shared)]
-        return Batcher(self.batch, self.draws).replay(program, inputs)
+        made = Batcher(self.batch, self.draws).replay(program, inputs)
+        for write, final in zip(self.writes.values(), made[len(results) :]):
+            overwrite(write.tensor, final.x)
+        return made[: len(results)]
 
 
 @always_traced
 def mapped(batch: Batch, fn: Callable[..., Any], arguments: Sequence[Any]) -> Any:
     """`fn` on trees of batched tensors, for a function that gives tensors and writes to none."""
-    leaves, skeleton = containers.flatten(arguments)
-    arrays = list(map(read, leaves))
-    branch = Element(batch, lambda *rows: fn(*containers.unflatten(skeleton, rows)), arrays)
+    branch = Element(batch, fn, arguments)
     if branch.writes or (batch.is_split and has_collectives(branch.trace.nodes)):
         raise TraceError("under vmap, a custom gradient cannot write, draw or use a collective")
-    results = branch.on_batch(names_in(branch.results))
-    return containers.unflatten(branch.skeleton, [x.spread(batch).x for x in results])
+    return containers.unflatten(branch.skeleton, [x.spread(batch).x for x in branch.on_batch()])
 
 
 def _attempts(call: Call) -> Iterator[Callable[[], Any]]:
@@ -250,22 +256,15 @@ def _attempts(call: Call) -> Iterator[Callable[[], Any]]:
 def _by_rule(call: Call) -> Sequence[Tensor] | None:
     """The first attempt that gives a batch of the element's results. The others leave no trace."""
     nodes = current_trace().nodes
-    wanted = [(call.batch.shape(spec.shapes or ()), spec.dtype) for spec in call.results]
+    wanted = [(stacked(spec, call.batch.size).shapes, spec.dtype) for spec in call.results]
     for attempt in _attempts(call):
         count = len(nodes)
         with suppress(TypeError, ValueError, IndexError):
             results: Sequence[Tensor] = attempt() or ()
-            if _same_outlines([read(x).spec for x in results], wanted):
+            if [(x.spec.shapes, x.spec.dtype) for x in map(read, results)] == wanted:
                 return results
         del nodes[count:]
     return None
-
-
-def _same_outlines(specs: Sequence[Any], wanted: Sequence[Any]) -> bool:
-    return len(specs) == len(wanted) and all(
-        spec.dtype == dtype and spec.shapes == getattr(shape, "values", (shape,) * spec.group.size)
-        for spec, (shape, dtype) in zip(specs, wanted)
-    )
 
 
 def _one_by_one(node: Node, call: Call, carried: int = 0) -> tuple[list[Tensor], list[Tensor]]:

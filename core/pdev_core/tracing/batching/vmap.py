@@ -13,21 +13,19 @@ from pdev_core.base.errors import TraceError
 from pdev_core.base.trees import Path, containers, path_text
 from pdev_core.compiler.lowering import has_collectives
 from pdev_core.compiler.passes import is_built_in
-from pdev_core.eager.aliasing.writes import overwrite
 from pdev_core.eager.conversion import asarray
 from pdev_core.eager.global_array import ON_DEVICES, GlobalArray, Layout, joined, local_of
 from pdev_core.eager.moves import PER_DEVICE, identity
 from pdev_core.eager.placement import apply_where_it_lies
 from pdev_core.eager.tensor import wrap
 from pdev_core.model.attributes import per_rank
-from pdev_core.model.devices import Device
 from pdev_core.model.program import all_nodes, free_names
 from pdev_core.model.values import Value
 from pdev_core.ops.random.draws import DRAWS
 from pdev_core.tracing.batching.calls import Batch, Operand
 from pdev_core.tracing.batching.interpreter import Element, is_generator_state
 from pdev_core.tracing.capture.trace import depends_on_data
-from pdev_core.tracing.control.branch import as_value, check_callable, traced_where_used
+from pdev_core.tracing.control.branch import check_callable, traced_where_used
 from pdev_core.tracing.control.carrying import with_fixed_shape
 from pdev_core.tracing.control.matching import common_length, with_split_moved
 from pdev_core.tracing.control.nodes import always_traced, replaced
@@ -91,7 +89,7 @@ def _call(fn: Callable[..., Any], in_axes: Any, out_axes: Any, args: Any, kwargs
     if size is None:
         raise depends_on_data("the length of vmap's batch, in a TensorSpec,")
 
-    def element(rows: Sequence[Any]) -> Any:
+    def element(*rows: Any) -> Any:
         # NumPy's own array could not be indexed by a traced one.
         given = [asarray(x) if type(x) is np.ndarray else x for x in replaced(leaves, places, rows)]
         args, kwargs = trees.unflatten(skeleton, given)
@@ -117,13 +115,9 @@ def _placed(result: _Result, axis: int | None, path: Path) -> Any:
 
 
 def _traced(fn: Callable[..., Any], arrays: Sequence[Any], size: Any, is_split: bool) -> Element:
-    parts, skeleton = containers.flatten(with_split_moved(list(arrays), -1))
-
-    def trace_on(device: Device) -> list[Element]:
-        batch, values = Batch(device, size, is_split), [as_value(x, device) for x in parts]
-        return [Element(batch, lambda *rows: fn(containers.unflatten(skeleton, rows)), values)]
-
-    (element,) = traced_where_used(parts, trace_on)
+    (element,) = traced_where_used(
+        map(local_of, arrays), lambda device: [Element(Batch(device, size, is_split), fn, arrays)]
+    )
     if not all(is_generator_state(write.initial) for write in element.writes.values()):
         raise TraceError(
             "the function of vmap writes to a tensor from outside it, which all elements would do "
@@ -156,11 +150,7 @@ def _needs_peers(element: Element) -> bool:
 
 
 def _finished(element: Element) -> tuple[list[_Result], Any]:
-    batch, writes = element.batch, element.writes.values()
-    results = [x if isinstance(x, Value) else as_value(x, batch.device) for x in element.results]
-    made = element.on_batch([*results, *[write.final for write in writes]])
-    for write, after in zip(writes, made[len(results) :]):
-        overwrite(write.tensor, after.x)
+    batch, made = element.batch, element.on_batch()
 
     def finished(leaf: Any) -> _Result:
         result: Operand = made[local_of(leaf).index]
@@ -203,6 +193,6 @@ def _on_all_rows(fn: Callable[..., Any], arrays: Sequence[Any], size: Any) -> An
     element = _traced(fn, arrays, size, False)
     if not _needs_loop(element):
         return _finished(element)
-    _, stacked = loop_over(lambda _, x: (None, fn(x)), None, arrays, size, False)
+    _, stacked = loop_over(lambda _, x: (None, fn(*x)), None, arrays, size, False)
     stacks, like = trees.flatten(stacked)
     return list(map(_Result, stacks)), like

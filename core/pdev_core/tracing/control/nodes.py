@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeVar, cast
 
 from pdev_core.autodiff.backward import fit
-from pdev_core.autodiff.pullback import exact_pullback
+from pdev_core.autodiff.pullback import pullback
 from pdev_core.autodiff.supplied import zeros_for
 from pdev_core.compiler.stages import Executable
 from pdev_core.eager.aliasing.views import as_inputs
@@ -156,7 +156,8 @@ def gradients_through(
     def forward(*sources: Tensor) -> Any:
         return fn(replaced(inputs, places, sources))
 
-    found = exact_pullback(forward, [inputs[i] for i in places], gs, range(summed, len(places)))
+    sources, unsummed = [inputs[i] for i in places], range(summed, len(places))
+    found = pullback(forward, sources, gs, exact=True, unsummed=unsummed)
     return replaced([None] * len(inputs), places, found)
 
 

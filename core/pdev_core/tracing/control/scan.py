@@ -122,7 +122,7 @@ def loop_over(step: Step, init: Any, xs: Any, length: Any, reverse: bool) -> tup
     if any(x.id in log.tracked for x in inputs for log in active_logs()):
         # The gradient will need these, and would otherwise have to run the loop again for them.
         ys += [x for x in body.parameters[: len(starts)] if not any(x is y for y in ys)]
-    specs = [*[_stacked(y.spec, length) for y in ys], *[x.spec for x in starts]]
+    specs = [*[stacked(y.spec, length) for y in ys], *[x.spec for x in starts]]
     attrs = {"scanned": len(arrays), "length": length, "reverse": reverse}
     carried = tuple(range(len(starts)))
     results = add_node(SCAN, {body: ys + ends}, starts + loop.xs, specs, carried=carried, **attrs)
@@ -130,7 +130,7 @@ def loop_over(step: Step, init: Any, xs: Any, length: Any, reverse: bool) -> tup
     return containers.unflatten(loop.skeleton, results[len(ys) :]), with_split_moved(stacks, 1)
 
 
-def _stacked(row: Spec, length: Any) -> Spec:
+def stacked(row: Spec, length: Any) -> Spec:
     shapes = row.shapes and tuple((localize(length, i), *x) for i, x in enumerate(row.shapes))
     return spec_of(row.group, row.replicated and type(length) is not PerDevice, row.dtype, shapes)
 

@@ -197,8 +197,7 @@ def _gradient(device: Device, *operands: Any, programs: Sequence[Program]) -> li
     count = len(program.inputs)
     inputs = [identity(x) if isinstance(x, Tensor) else x for x in operands[:count]]
     weights = list(operands[count:])
-    with GradientTape._without_variables() as tape:
-        tape.watch([x for x in inputs if isinstance(x, Tensor)])
+    with GradientTape._watching_only([x for x in inputs if isinstance(x, Tensor)]) as tape:
         outputs = list(map(wrap, replay(program, as_operands(inputs), device)))
     found: list[Tensor] = tape.gradient(
         outputs[: len(weights)], outputs[len(weights) :], weights, "zero"

@@ -1,20 +1,39 @@
-"""The ops that a saved graph can name. A file can bring no others."""
+"""The ops and the sorts of value that a saved graph can name. A file can bring no others."""
 
 from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 
+from pdev_core.base.trees import Slot
+from pdev_core.model.attributes import Dimension, PerDevice
 from pdev_core.model.op import OPS, Op
 from pdev_core.model.program import GUARD, MACROS, scalar_op
 from pdev_core.ops import fallback, ufunc_methods
+from pdev_core.tracing.capture.templates import Given, ViewOf
 from pdev_core.tracing.control import conditional, loop, remat  # noqa: F401 (they declare ops)
 from pdev_core.tracing.graphs.abstract import CHECK_SHAPE, GRADIENT, NUMPY
 
 _OPERATORS = "add sub mul truediv floordiv mod pow lt gt le ge eq ne neg pos abs truth and_ or_"
+
+# For each tag: its class, how to write one in simpler values, and how to make it of those again.
+TAGS: dict[str, tuple[type, Callable[[Any], Any], Callable[[Any], Any]]] = {
+    "float": (float, float.__repr__, float),
+    "complex": (complex, complex.__repr__, complex),
+    "bytes": (bytes, bytes.hex, bytes.fromhex),
+    "slice": (slice, lambda x: [x.start, x.stop, x.step], lambda parts: slice(*parts)),
+    "ellipsis": (type(...), lambda _: None, lambda _: ...),
+    "per_device": (PerDevice, lambda x: list(x.values), PerDevice),
+    "dimension": (Dimension, lambda x: [x.value, x.axis], lambda parts: Dimension(*parts)),
+    "slot": (Slot, lambda x: x.index, Slot),
+    "given": (Given, lambda x: x.place, Given),
+    "view": (ViewOf, list, ViewOf._make),
+    "tuple": (tuple, list, tuple),  # It comes after the named tuples that have tags of their own.
+}
 
 
 def _ops_named(name: str) -> Iterator[Op]:

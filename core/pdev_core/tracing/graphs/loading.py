@@ -23,14 +23,13 @@ from pdev_core.eager.recording import recorded_by
 from pdev_core.eager.tensor import Tensor, wrap
 from pdev_core.eager.transfer.upload import upload
 from pdev_core.eager.variable import Variable
-from pdev_core.model.attributes import Dimension, PerDevice
 from pdev_core.model.devices import HOST, Device
 from pdev_core.model.op import Op
 from pdev_core.model.program import Name, Node, Program, subprograms
 from pdev_core.model.scalars import SCALARS
 from pdev_core.model.values import Traced, ids
 from pdev_core.tracing.capture.templates import Given, ViewOf, map_result
-from pdev_core.tracing.graphs.catalogue import find_op
+from pdev_core.tracing.graphs.catalogue import TAGS, find_op
 from pdev_core.tracing.graphs.contents import Contents, Expected, callable_for
 from pdev_core.tracing.graphs.saving import FORMAT, PYTHON_TYPES, VERSION, Path
 
@@ -143,19 +142,9 @@ class _Reader:
 _FROM_PARTS: dict[str, Callable[[Any], Any]] = {
     "type": PYTHON_TYPES.__getitem__,
     "dtype": lambda text: check_dtype(np.dtype(text)),
-    "float": float,
-    "complex": complex,
-    "bytes": bytes.fromhex,
-    "slice": lambda parts: slice(*parts),
-    "per_device": PerDevice,
-    "dimension": lambda parts: Dimension(*parts),
-    "slot": Slot,
-    "given": Given,
-    "view": lambda parts: ViewOf(*parts),
     "global": lambda parts: joined(parts[0], int(parts[1]), parts[2] and Memory(*parts[2])),
-    "tuple": tuple,
-    "ellipsis": lambda _: ...,
     "dict": dict,
+    **{tag: read for tag, (_, _, read) in TAGS.items()},
 }
 
 

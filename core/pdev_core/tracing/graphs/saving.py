@@ -12,18 +12,16 @@ import numpy as np
 from pdev_core.base import storage
 from pdev_core.base.arrays import Array
 from pdev_core.base.errors import CheckpointError
-from pdev_core.base.trees import Slot, containers
+from pdev_core.base.trees import containers
 from pdev_core.eager.global_array import GlobalArray
 from pdev_core.eager.placement import MOVE
 from pdev_core.eager.recording import recorded_by
 from pdev_core.eager.tensor import Tensor
 from pdev_core.eager.transfer.download import fetch
-from pdev_core.model.attributes import Dimension, PerDevice
 from pdev_core.model.op import NOTE, TRANSFER, Op
 from pdev_core.model.program import Name, Node, Program, free_names
 from pdev_core.model.values import Traced, Value
-from pdev_core.tracing.capture.templates import Given, ViewOf
-from pdev_core.tracing.graphs.catalogue import find_op
+from pdev_core.tracing.graphs.catalogue import TAGS, find_op
 from pdev_core.tracing.graphs.contents import Contents
 
 FORMAT, VERSION = "parallel-device graph", 2
@@ -90,34 +88,16 @@ class _Writer:
             return ("type", x.__name__) if x in PYTHON_TYPES.values() else self._tagged(np.dtype(x))
         if isinstance(x, np.dtype):
             return "dtype", "T" if x.kind == "T" else x.str
-        if type(x) in (float, complex):
-            return type(x).__name__, repr(x)
-        match x:
-            case bytes():
-                return "bytes", x.hex()
-            case slice():
-                return "slice", self.data([x.start, x.stop, x.step])
-            case PerDevice():
-                return "per_device", self.data(list(x.values))
-            case Dimension():
-                return "dimension", self.data([x.value, x.axis])
-            case Op():
-                return "op", self.op(x)
-            case Program():
-                return "program", self.program(x)
-            case Slot():
-                return "slot", x.index
-            case Given():
-                return "given", x.place
-            case GlobalArray():
-                self.version = 2
-                return "global", self.data([x._local, x.split, x._memory])
-            case ViewOf():
-                return "view", self.data(list(x))
-            case tuple():
-                return "tuple", self.data(list(x))
-        if x is ...:
-            return "ellipsis", None
+        if isinstance(x, Op):
+            return "op", self.op(x)
+        if isinstance(x, Program):
+            return "program", self.program(x)
+        if isinstance(x, GlobalArray):
+            self.version = 2
+            return "global", self.data([x._local, x.split, x._memory])
+        for tag, (kind, write, _) in TAGS.items():
+            if isinstance(x, kind):
+                return tag, self.data(write(x))
         if (items := containers.items(x)) is not None:
             return "dict", [self.data([key, item]) for key, item in items.items()]
         raise CheckpointError(
