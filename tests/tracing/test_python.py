@@ -435,6 +435,29 @@ def what_lies_in_long_lists_keys_views_and_masks(staged, x):
 
 
 @case
+def equal_keys_that_differ(staged, x):
+    f, whole = staged(lambda table: [key * x for key, x in table.items()]), x.astype(int)
+    return f({1: whole}), f({1.0: whole})
+
+
+@case
+def the_body_of_a_class_reads_a_global(staged, x):
+    global steps
+
+    @staged
+    def f(x):
+        class Settings:
+            scale = steps
+
+        return x * Settings.scale
+
+    seen = []
+    for steps in 1, 2, 0.5, 0.25:  # noqa: B007
+        seen.append(f(x))
+    return seen
+
+
+@case
 def equal_results_have_gradients_of_their_own(staged, x):
     twice = staged(lambda x: (x * x, x * x))
     constant = staged(lambda: pdev.asarray(np.ones(2), device=x.device))

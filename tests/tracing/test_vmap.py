@@ -462,3 +462,9 @@ def test_complex_jacobians():
 def test_a_jacobian_for_one_argument_twice():
     x = np.array([1.0, 2.0])
     close(pdev.jacobian(np.square, (0, -1))(x), (np.diag(2 * x), np.diag(2 * x)))
+
+
+def test_a_custom_gradient_may_use_a_registered_op(device):
+    cosine = pdev.register_op("cosine", np.cos)
+    sine = pdev.custom_gradient(lambda x: (np.sin(x), lambda g: g * cosine(x)))
+    close(pdev.grad(lambda x: pdev.vmap(sine)(x).sum())(device.replicate(ROWS)), np.cos(ROWS))

@@ -9,7 +9,8 @@ import types
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-_VARIABLES = ("LOAD_GLOBAL", "LOAD_DEREF")
+_GLOBALS = ("LOAD_GLOBAL", "LOAD_NAME")  # The body of a class uses the second.
+_VARIABLES = (*_GLOBALS, "LOAD_DEREF", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF")
 _STORES = ("STORE_GLOBAL", "STORE_DEREF")
 _LITERALS = ("LOAD_CONST", "LOAD_SMALL_INT")
 _ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM")
@@ -107,7 +108,7 @@ def uses_of(code: types.CodeType) -> Uses:
     reflects = not named_by(*_VARIABLES, *_ATTRIBUTES).isdisjoint(_REFLECTION)
     attributes = {(name, op == "LOAD_METHOD") for op, name in instructions if op in _ATTRIBUTES}
     return Uses(
-        sorted(named_by("LOAD_GLOBAL")),
+        sorted(named_by(*_GLOBALS)),
         sorted(named_by("IMPORT_NAME")),
         stored,
         stored - read,

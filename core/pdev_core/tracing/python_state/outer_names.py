@@ -19,7 +19,7 @@ class _Overlay(dict[str, Any]):
     """A module's globals as they are at each read, but for some."""
 
     def __init__(self, real: dict[str, Any], replaced: dict[str, Any]) -> None:
-        super().__init__(real)
+        super().__init__(real | replaced)
         self._real, self._replaced = real, replaced
 
     def __getitem__(self, name: str) -> Any:

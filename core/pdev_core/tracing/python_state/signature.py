@@ -77,7 +77,9 @@ def scan(x: Any, key: list[Any], inputs: list[Any]) -> None:
         key += kind, x
     elif (node := containers.node_type(x)) is not None:
         key += kind, node.static(x), tuple(node.keys(x))
-        if node.static is not type:  # Equal settings, such as 2 and 2.0, may give other results.
+        if isinstance(x, dict):  # Equal keys, such as 1 and 1.0, may give other results.
+            key += map(type, x)
+        if node.static is not type:  # So may equal settings.
             key += map(type, containers.leaves(node.settings(x)))
             for name, stray in strays(x).items():
                 key += name, repr(stray) if is_plain(stray) else Identity(stray)
