@@ -117,7 +117,7 @@ def loop_over(step: Step, init: Any, xs: Any, length: Any, reverse: bool) -> tup
     body, count = loop.body, len(loop.starts)
     body.check(is_uniform, _RAGGED)
     starts, ends = loop.carried()
-    ys = [as_value(y, loop.device) if not isinstance(y, Value) else y for y in body.results[count:]]
+    ys = [y if isinstance(y, Value) else as_value(y, loop.device) for y in body.results[count:]]
     inputs = [*starts, *loop.xs, *free_names(body.trace.nodes, ys + ends)]
     if any(x.id in log.tracked for x in inputs for log in active_logs()):
         # The gradient will need these, and would otherwise have to run the loop again for them.

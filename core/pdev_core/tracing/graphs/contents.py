@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, cast
+from typing import Any
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from pdev_core.base.errors import TraceError
 from pdev_core.base.trees import Slot, containers, find
 from pdev_core.eager.aliasing.views import as_inputs, root_of
 from pdev_core.eager.conversion import asarray
-from pdev_core.eager.global_array import GlobalArray, layout_of
+from pdev_core.eager.global_array import GlobalArray, layout_of, local_of
 from pdev_core.eager.placement import bring, choose_device
 from pdev_core.eager.recording import active_trace
 from pdev_core.eager.tensor import Tensor
@@ -70,28 +70,22 @@ class Contents:
     source: Callable[..., Any] | None = None  # The Python function, unless the graph was loaded.
 
 
-class _Whole(NamedTuple):
-    """An argument in the place of a global array that was cut along `axis`."""
-
-    array: Any
-    axis: int
-
-    def cut_as(self, expected: Expected, device: Device, where: str) -> Tensor:
-        layout = layout_of(expected.shapes, self.axis)
-        if np.shape(self.array) != layout.shape:
-            raise TraceError(f"{where} must have shape {layout.shape}, not {np.shape(self.array)}")
-        if len(layout.lengths) != device._group.size:
-            raise TraceError(f"{where} must be a global array on {len(layout.lengths)} devices")
-        if isinstance(self.array, GlobalArray):
-            return self.array._rules.in_layout(self.array, layout).local
-        return GlobalArray._rules.part_of(self.array, layout, device)
+def _cut_as(expected: Expected, axis: int, array: Any, device: Device, where: str) -> Tensor:
+    """The parts of an argument in the place of a global array that was cut along `axis`."""
+    layout = layout_of(expected.shapes, axis)
+    if np.shape(array) != layout.shape:
+        raise TraceError(f"{where} must have shape {layout.shape}, not {np.shape(array)}")
+    if len(layout.lengths) != device._group.size:
+        raise TraceError(f"{where} must be a global array on {len(layout.lengths)} devices")
+    if isinstance(array, GlobalArray):
+        return array._rules.in_layout(array, layout).local
+    return GlobalArray._rules.part_of(array, layout, device)
 
 
-def _matched(template: Any, given: Any, where: str) -> Iterator[tuple[int, Any, str]]:
-    if type(template) is Slot:
-        yield template.index, given, where
-    elif isinstance(template, GlobalArray):
-        yield cast(Slot, template._local).index, _Whole(given, template.split), where
+def _matched(template: Any, given: Any, where: str) -> Iterator[tuple[Any, Any, str]]:
+    """Each slot or global array of the template, with what the call has there."""
+    if isinstance(template, (Slot, GlobalArray)):
+        yield template, given, where
     elif (items := containers.items(template)) is None:
         if not (given is template or (type(given) is type(template) and given == template)):
             raise TraceError(f"{where} was {template!r} when traced, and cannot be {given!r}")
@@ -104,10 +98,8 @@ def _matched(template: Any, given: Any, where: str) -> Iterator[tuple[int, Any, 
             yield from _matched(item, theirs[key], f"{where}[{key!r}]")
 
 
-def _as_input(x: Any, expected: Expected | None, where: str, device: Device) -> Any:
-    if type(x) is _Whole and expected is not None:
-        x = x.cut_as(expected, device, where)
-    elif isinstance(x, GlobalArray):
+def _as_input(x: Any, expected: Expected | None, where: str) -> Any:
+    if isinstance(x, GlobalArray):
         x = x._rules.gathered(x, "a graph that was traced on tensors or specs")
     is_number = isinstance(x, (Scalar, int, float))
     if expected is None:
@@ -124,8 +116,12 @@ def _inputs(contents: Contents, args: Any, kwargs: Attrs) -> list[Any]:
     device = choose_device(find((args, kwargs), GlobalArray)) if contents.size else HOST
     device = contents.device if device is HOST and contents.device else device
     for part, given, label in zip(contents.arguments, (args, kwargs), ("args", "kwargs")):
-        for index, x, where in _matched(part, given, f"{contents.name}'s {label}"):
-            inputs[index] = _as_input(x, contents.expected[index], where, device)
+        for leaf, x, where in _matched(part, given, f"{contents.name}'s {label}"):
+            index = local_of(leaf).index
+            expected = contents.expected[index]
+            if isinstance(leaf, GlobalArray) and expected is not None:
+                x = _cut_as(expected, leaf.split, x, device, where)
+            inputs[index] = _as_input(x, expected, where)
     first: dict[int, Any] = {}
     for name, x in zip(contents.program.inputs, inputs):
         if first.setdefault(name.id, x) is not x:
