@@ -397,3 +397,14 @@ def test_a_custom_gradient_from_specs_may_use_what_no_tape_saw(device):
 
     graph = pdev.function(pdev.grad(lambda x: clipped(x).sum())).trace(pdev.TensorSpec((None,)))
     assert graph(device.replicate([-1.0, 1.0])).tolist() == [0, 2]
+
+
+def test_an_unknown_length_as_a_shape(device, tmp_path):
+    def column(x):
+        return x.reshape(pdev.local_shape(x)[0], 1) * 2
+
+    graph = pdev.function(column).trace(pdev.TensorSpec((None,)))
+    assert "%0.shape[0]" in str(graph)
+    graph.save(tmp_path / "column")
+    for fn in graph, pdev.load_function(tmp_path / "column"):
+        assert device.gather(fn(device.shard(np.arange(3.0)))).tolist() == [[0], [2], [4]]

@@ -435,6 +435,23 @@ def what_lies_in_long_lists_keys_views_and_masks(staged, x):
 
 
 @case
+def the_body_changes_a_float_that_was_changed_from_outside(staged, x):
+    settings = types.SimpleNamespace(rate=1.0)
+
+    @staged
+    def f(x):
+        rate = settings.rate
+        settings.rate = rate * 2
+        result, settings.rate = x * settings.rate, float(rate)
+        return result
+
+    seen = []
+    for settings.rate in 1.0, 2.0, 3.0:
+        seen.append(f(x))
+    return seen, settings.rate
+
+
+@case
 def equal_keys_that_differ(staged, x):
     f, whole = staged(lambda table: [key * x for key, x in table.items()]), x.astype(int)
     return f({1: whole}), f({1.0: whole})

@@ -456,3 +456,12 @@ def test_each_result_of_remat_has_its_own_gradient(device, staged, fn, slope):
 
     assert float(staged(pdev.grad(loss))(device.replicate(3.0))) == slope
     assert float(pdev.grad(staged(loss))(device.replicate(3.0))) == slope
+
+
+def test_a_write_in_a_loop_makes_a_tensor_per_device(device, staged):
+    def total_of(x):
+        total = np.zeros_like(device.replicate([0.0]))
+        pdev.scan(lambda carry, row: (carry, np.add(total, row, out=total)), 0.0, x)
+        return total
+
+    assert device.gather(staged(total_of)(device.shard(np.arange(4.0)))).tolist() == [1, 5]

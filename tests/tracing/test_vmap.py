@@ -468,3 +468,22 @@ def test_a_custom_gradient_may_use_a_registered_op(device):
     cosine = pdev.register_op("cosine", np.cos)
     sine = pdev.custom_gradient(lambda x: (np.sin(x), lambda g: g * cosine(x)))
     close(pdev.grad(lambda x: pdev.vmap(sine)(x).sum())(device.replicate(ROWS)), np.cos(ROWS))
+
+
+def test_a_write_through_a_mask_needs_no_loop(device):
+    def capped(x, limit):
+        x[x > limit] = limit
+        return x
+
+    rows, limits = np.arange(6.0).reshape(2, 3), np.array([1.0, 4.0])
+    graph = pdev.function(pdev.vmap(capped)).trace(*device.replicate((rows, limits)))
+    assert "scan" not in str(graph)
+    close(graph(*device.replicate((rows, limits))), np.minimum(rows, limits[:, None]))
+
+
+def test_nested_custom_gradients_in_a_graph_from_specs(device):
+    doubled = pdev.custom_gradient(lambda x: (np.sin(x), lambda g: 2 * g * np.cos(x)))
+    for fn in pdev.vmap(doubled), pdev.vmap(pdev.vmap(doubled)):
+        slope = pdev.function(pdev.grad(lambda x, fn=fn: fn(x).sum()))
+        graph = slope.trace(pdev.TensorSpec(ROWS.shape))
+        close(graph(device.replicate(ROWS)), 2 * np.cos(ROWS))

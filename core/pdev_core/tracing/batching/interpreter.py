@@ -182,7 +182,8 @@ class Batcher(Interpreter):
                 results, given = (as_inputs(look_up(own, x)) for x in (node.outputs, node.inputs))
                 return custom_rule(node, (own, *renamed), gs, results, given, wanted)
 
-            return mapped(batch, one, ([wrap(read(wrap(x))) for x in batched.values()], gs))
+            here = batch._replace(device=_results[0].device)  # A graph from specs may run anywhere.
+            return mapped(here, one, ([wrap(read(wrap(x))) for x in batched.values()], gs))
 
         outputs = [names[x.id].value for x in node.outputs]
         return note_gradient(node, [read(x.x) for x in inputs], outputs, rule)
