@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, cast
 
@@ -40,10 +40,28 @@ class VariableCreated(BaseException):
     """Ends a first trace, so that the call can run eagerly and make its variables."""
 
 
+class Restart(BaseException):
+    """Ends a trace that was wrong about its inputs, before the user's code can tell.
+
+    The next one takes the inputs at the places `aliased` to share memory.
+    """
+
+    def __init__(self, aliased: Collection[int] = ()) -> None:
+        self.aliased = set(aliased)
+
+
 class Capture(NamedTuple):
     tensor: Tensor
     stand_in: Tensor
     initial: Value
+
+    @property
+    def final(self) -> Value:
+        return stored_value(self.stand_in)
+
+    @property
+    def is_written(self) -> bool:
+        return self.final is not self.initial
 
 
 def stored_value(tensor: Any) -> Value:

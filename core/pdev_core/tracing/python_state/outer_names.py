@@ -9,17 +9,17 @@ from typing import Any
 
 from pdev_core.model.op import Attrs
 from pdev_core.tracing.python_state.bytecode import uses_of
-from pdev_core.tracing.python_state.places import MISSING
+from pdev_core.tracing.python_state.places import MISSING, closure_name, global_name
 from pdev_core.tracing.python_state.signature import holds_traced, is_input
 
-_EMPTY, _contents = types.CellType(), operator.attrgetter("cell_contents")
+_contents = operator.attrgetter("cell_contents")
 
 
 class _Overlay(dict[str, Any]):
     """A module's globals as they are at each read, but for some."""
 
     def __init__(self, real: dict[str, Any], replaced: dict[str, Any]) -> None:
-        super().__init__(real)
+        super().__init__(real | replaced)
         self._real, self._replaced = real, replaced
 
     def __getitem__(self, name: str) -> Any:
@@ -57,9 +57,7 @@ class OuterNames:
         return found
 
     def _get(self, name: str) -> Any:
-        if name in self._cells:
-            return MISSING if self._cells[name] == _EMPTY else self._cells[name].cell_contents
-        return self._globals.get(name, MISSING)
+        return (closure_name if name in self._cells else global_name)(self._plain, name)
 
     def bind(self, values: dict[str, Any]) -> None:
         for name, value in values.items():

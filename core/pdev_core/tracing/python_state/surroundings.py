@@ -16,6 +16,7 @@ from typing import Any
 
 from pdev_core.base.trees import containers
 from pdev_core.eager.global_array import ON_DEVICES
+from pdev_core.tracing.capture.trace import Restart
 from pdev_core.tracing.python_state.places import (
     MISSING,
     Found,
@@ -27,7 +28,12 @@ from pdev_core.tracing.python_state.places import (
     write,
 )
 from pdev_core.tracing.python_state.rebinding import containers_in, edits_since
-from pdev_core.tracing.python_state.signature import holds_traced, is_input, is_plain
+from pdev_core.tracing.python_state.signature import (
+    holds_traced,
+    is_input,
+    is_plain,
+    is_plain_throughout,
+)
 
 _LOST = object()  # It stands for a place that has changed, or that cannot be read.
 _UNREADABLE = (LookupError, TypeError, AttributeError, ValueError)
@@ -74,7 +80,7 @@ class Guard:
         numbers = {path: number for number, path in enumerate(places)}
         parents = {path[:-1] for path in places}
         for number, (path, (_, x)) in enumerate(places.items()):
-            then = MISSING if path in parents and not _is_plain_tuple(x) else x
+            then = MISSING if path in parents and not is_plain_throughout(x) else x
             if not isinstance(x, (*ON_DEVICES, type)):
                 with suppress(TypeError):
                     self._watched.append(weakref.ref(x, self._dead.append))
@@ -103,10 +109,6 @@ class Guard:
         return [*changed, (0,)] if self._dead else changed
 
 
-def _is_plain_tuple(x: Any) -> bool:
-    return type(x) is tuple and all(map(is_plain, x))
-
-
 def _follow(roots: Sequence[Any], path: Path) -> Found:
     try:
         holder = functools.reduce(lambda x, step: step[0](x, step[1]), path[1:-1], roots[path[0]])
@@ -123,10 +125,6 @@ def _can_be_input(path: Path, found: Found) -> bool:
         and is_writable(found.holder, path[-1])
         and not holds_traced(leaves)  # Another thread is tracing.
     )
-
-
-class Demoted(BaseException):
-    """Ends a trace whose body changed a promoted place, which then is one no longer."""
 
 
 class Promoted:
@@ -163,6 +161,6 @@ class Promoted:
                 if read(holder, key) is not stand_in or edits_since(seen):
                     changed.add(path)
                 write(holder, path[-1], value)
-        if changed:
+        if changed:  # The body itself changes these places, so they cannot be inputs.
             self.demote(changed)
-            raise Demoted
+            raise Restart
