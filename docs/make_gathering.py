@@ -40,8 +40,8 @@ array is cut along another axis for the call, as a stack of matrices can be, or 
 
 A few calls of these gather all the same:
 
-- `histogram` with bins that are named by a string, `unique` with an `axis` or of complex numbers, and
-  `quantile`, `cov` or `polyfit` with weights;
+- `histogram` with bins that are named by a string, `unique` with an `axis` or of complex numbers,
+  and `quantile`, `cov` or `polyfit` with weights;
 - `ufunc.reduceat`, writes to `flat`, `pad` with a statistic such as `"mean"`, `intersect1d` with
   `return_indices`, and quantiles, running extremes, `nanmin` and `nanmax` of dates;
 - `svd` with `full_matrices=True`, and factorisations of a matrix that is nearly square;

@@ -152,3 +152,18 @@ def test_an_index_array_is_read_when_it_is_used(device):
         y = np.roll(x, i)[i:].sum()
         i += 2
     assert_same(tape.gradient(y, x), np.array([1.0, 1, 1, 1, 0]))
+
+
+@pytest.mark.parametrize("staged", [lambda fn: fn, pdev.function], ids=["eager", "traced"])
+def test_a_write_between_two_blocks_of_a_tape_is_off_it(device, staged):
+    def scale(y):
+        y *= 5
+
+    x, tape = device.replicate(np.ones(3)), pdev.GradientTape()
+    with tape:
+        tape.watch(x)
+        y = 10 * x
+    staged(scale)(y)
+    with tape:
+        loss = (x + y).sum()
+    assert tape.gradient(loss, x).tolist() == [1, 1, 1]

@@ -97,7 +97,8 @@ def _checked(op: Op, outlines: tuple[Outline, ...], attrs: Attrs) -> Call:
     ]
     ranks = tuple(len(x.shape) for x in outlines), tuple(len(shape) for shape, _ in results)
     order = _order_of_result(op, outlines, attrs) if results[0][0] else None
-    return Call(results, op.form.axes(*ranks, attrs), order and in_order(results[0][0], order))
+    memory = in_order(results[0][0], order) if order else None
+    return Call(results, op.form.axes(*ranks, attrs), memory)
 
 
 def _miniature(x: Outline) -> Any:

@@ -33,7 +33,7 @@ from pdev_core.eager.recording import active_trace, read
 from pdev_core.eager.tensor import Tensor
 from pdev_core.model.attributes import PerDevice
 from pdev_core.model.devices import HOST, Device
-from pdev_core.model.values import spec_of
+from pdev_core.model.values import noted_ids, spec_of
 from pdev_core.ops.composing import along, operand
 from pdev_core.ops.creation import full
 from pdev_core.ops.indexing import ARRAY, SET, TAKE, Pattern, at_op
@@ -124,7 +124,9 @@ def _mask_layout(picks: Picks) -> Layout | None:
 def _cut_key(mask: Any, layout: Layout) -> Any:
     """A value for `GlobalArray._cut`. Masks with equal keys pick as many rows on each device."""
     if isinstance(mask, ON_DEVICES):
-        return read(local_of(mask)).id, layout.lengths
+        key = read(local_of(mask)).id, layout.lengths
+        noted_ids.cover_all_so_far()
+        return key
     # A host mask is counted at once, except in a trace.
     return (mask.shape, np.packbits(mask).tobytes(), layout.lengths) if active_trace() else object()
 

@@ -36,7 +36,7 @@ from pdev_core.model.program import (
     subprograms,
 )
 from pdev_core.model.scalars import Scalar
-from pdev_core.model.values import Traced, Value, ids, spec_of
+from pdev_core.model.values import Traced, Value, ids, noted_ids, spec_of
 from pdev_core.runtime import spans
 from pdev_core.runtime.caller.controller import PING, controller
 from pdev_core.runtime.caller.pool import pool
@@ -141,8 +141,7 @@ class _OnWorkers:
                 drop_views(tensor)
             slot = "_current" if tensor._fixed_kind else "_value"
             is_shared, value = not is_only_holder(tensor, slot), getattr(tensor, slot)
-            # What a mask picks is remembered by its id, so a changed mask needs another.
-            if is_shared or value.mirrors or value.spec is not spec or spec.dtype.kind == "b":
+            if is_shared or value.mirrors or value.spec is not spec or value.id < noted_ids.below:
                 value = tensor._value = fork(value, spec)
             held.append(value.id)
         inputs = [names[id].id for id in self._values]

@@ -284,7 +284,7 @@ class ArrayMethods:
         return self._times(other)
 
     def __trunc__(self) -> int:
-        return math.trunc(self.item())
+        return int(math.trunc(self.item()))
 
     def is_integer(self) -> bool:
         return float(self.item()).is_integer()

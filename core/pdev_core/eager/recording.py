@@ -12,7 +12,7 @@ from pdev_core.model.devices import Device
 from pdev_core.model.groups import Group
 from pdev_core.model.op import Attrs, Op, Operands
 from pdev_core.model.scalars import Scalar
-from pdev_core.model.values import Traced, Value
+from pdev_core.model.values import Traced, Value, noted_ids
 
 
 class Tape(Protocol):
@@ -105,6 +105,7 @@ def abstract_trace() -> AbstractTracer | None:
 
 
 def set_logs(logs: tuple[Tape, ...]) -> None:
+    noted_ids.cover_all_so_far()  # A tape that stops recording still knows its values by their ids.
     _, trace, renamed = recording.get() or ((), None, ())
     recording.set(Recording(logs, trace, renamed) if logs or trace or renamed else None)
 

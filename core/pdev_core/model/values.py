@@ -22,6 +22,18 @@ def is_replicated(id: int) -> bool:
     return bool(id & 1)
 
 
+class _NotedIds:
+    """A plan's write keeps its target's id, unless something may have noted facts under that."""
+
+    below = 0
+
+    def cover_all_so_far(self) -> None:
+        self.below = next(ids)
+
+
+noted_ids = _NotedIds()
+
+
 class Spec:
     """A value's group, kind, dtype and shapes. Equal specs are one object, and so hash quickly.
 

@@ -77,7 +77,9 @@ def shares_memory(trace: Trace, view: Value) -> bool:
     while (node := trace.maker_of(root)) is not None and node.op.shares != "never":
         chain.insert(0, node)
         root = node.inputs[0]
-    if chain[-1].op.shares != "maybe":
+    op, dtype = chain[-1].op, chain[-1].inputs[0].spec.dtype
+    is_complex_part = op.form is forms.SAME_AXES and dtype is not None and dtype.kind == "c"
+    if op.shares != "maybe" or is_complex_part:
         return True
     if trace.is_abstract and (root.spec.shapes is None or None in root.spec.shapes[0]):
         raise TraceError(
