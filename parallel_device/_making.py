@@ -63,8 +63,10 @@ def _from_numpy(function: Function) -> Function:
 _is_drawing = contextvars.ContextVar("is_drawing", default=False)
 
 
-def _on_host(x: Any) -> Any:
-    return np.asarray(x) if isinstance(x, ON_DEVICES) else x
+def on_host(x: Any) -> Any:
+    if not isinstance(x, ON_DEVICES):
+        return x
+    return np.asarray(x)[()] if x._is_scalar() else np.asarray(x)
 
 
 def drawing(function: Function) -> Function:
@@ -73,7 +75,7 @@ def drawing(function: Function) -> Function:
         if _is_drawing.get():  # NumPy's methods call each other, and need real arrays.
             return function(*args, **kwargs)
         # A list must arrive as itself, since `shuffle` changes it in place.
-        given, named = list(map(_on_host, args)), {key: _on_host(x) for key, x in kwargs.items()}
+        given, named = list(map(on_host, args)), {key: on_host(x) for key, x in kwargs.items()}
         context = contextvars.copy_context()
         context.run(_is_drawing.set, True)
         result = context.run(function, *given, **named)
@@ -243,3 +245,6 @@ MAKERS: dict[str, Any] = {
     "load": _load,
     "mgrid": _Grid(),
 }
+for _name, _maker in MAKERS.items():
+    if isinstance(_maker, types.FunctionType):  # Pickle finds a function by these.
+        _maker.__module__, _maker.__qualname__ = "parallel_device.numpy", _name

@@ -5,6 +5,7 @@ from typing import Any as _Any
 import numpy as _np
 
 from parallel_device._making import drawing as _drawing
+from parallel_device._making import on_host as _on_host
 
 __all__ = list(_np.random.__all__)
 
@@ -28,11 +29,14 @@ RandomState = _with_placed_draws(_np.random.RandomState)
 
 
 def default_rng(seed: _Any = None) -> _Any:
-    return (
-        seed if type(seed) is Generator else Generator(_np.random.default_rng(seed).bit_generator)
-    )
+    if type(seed) is Generator:
+        return seed
+    return Generator(_np.random.default_rng(_on_host(seed)).bit_generator)
 
 
 def __getattr__(name: str) -> _Any:
     found = getattr(_np.random, name)
-    return _drawing(found) if hasattr(_np.random.RandomState, name) and name[0] != "_" else found
+    if hasattr(_np.random.RandomState, name) and name[0] != "_":
+        found = globals()[name] = _drawing(found)
+        found.__module__, found.__qualname__ = __name__, name  # Pickle finds it by these.
+    return found

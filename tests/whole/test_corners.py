@@ -239,6 +239,7 @@ LARGE_ONES = distinct((7, 4)) > 0
     "loss",
     [
         squared_where_large,
+        lambda u: (np.delete(u, 0, 1) * u[:, 1:]).sum() + np.delete(u, [0, 2], 1).shape[1],
         lambda u: u[u > 0].max() * u[u < 0].min(),
         lambda u: (u[u > 0] * u[-u < 0] ** 2).sum(),
         lambda u: (np.tile(u, (5, 2)) ** 3).sum(),

@@ -3,7 +3,9 @@
 # ruff: noqa: E501
 
 import math
+import operator
 import os
+import pickle
 import textwrap
 import warnings
 
@@ -233,7 +235,7 @@ def in_a_plain_module(line, x):
 @pytest.mark.parametrize("line", WRITERS.strip().splitlines())
 def test_a_write_to_a_converted_array_is_not_lost_in_silence(device, line):
     x = device.distribute(np.arange(30.0).reshape(6, 5))
-    with pytest.warns(UserWarning, match="the global array did not change"):
+    with pytest.warns(UserWarning, match="the original did not change"):
         in_a_plain_module(line, x)
 
 
@@ -277,13 +279,14 @@ def test_a_long_loop_over_elements_is_warned_of(device, monkeypatch):
 WITH_PANDAS = [
     "(s * v).mean(), (v * s).std(), np.add(s, v).sum(), np.maximum(v, s).max(), (v > s).sum()",
     "(f * x).sum(), (x - f).std(), f + x[:, 0][:3], (s[::-1] - v).iloc[:3], (s > 0) & (v > 0)",
+    "pd.Index(s) * v, v - pd.Index(s), s.array + v",
 ]
 
 
 @pytest.mark.parametrize("snippet", WITH_PANDAS)
 def test_arithmetic_with_pandas_gives_what_pandas_would(device, snippet):
     v, x = distinct((7,)), distinct((7, 3))
-    names = {"np": np, "s": pd.Series(v[::-1]).where(v < 1), "f": pd.DataFrame(x**2)}
+    names = {"np": np, "pd": pd, "s": pd.Series(v[::-1]).where(v < 1), "f": pd.DataFrame(x**2)}
     expected = eval(snippet, {**names, "v": v, "x": x})
     got = eval(snippet, {**names, "v": device.distribute(v), "x": device.distribute(x)})
     for one, wanted in zip(got, expected, strict=True):
@@ -300,7 +303,7 @@ def test_pandas_updates_in_place_and_never_takes_a_mask_for_positions(device):
     with pytest.raises(TypeError, match=r"Pass np.asarray\(mask\)"):
         frame.iloc[v < 2]
     assert len(frame.iloc[np.asarray(v < 2)]) == 2
-    with pytest.warns(UserWarning, match="not a pandas object"):
+    with pytest.warns(UserWarning, match="not a Series"):
         assert isinstance(frame["a"] / v.max(), pdev.Tensor)
 
 
@@ -326,3 +329,85 @@ def test_a_reduction_has_the_methods_of_a_number(device):
     x = device.distribute(np.array([1.0, 2.5]))
     assert math.trunc(x.max()) == 2
     assert (x.min().is_integer(), x.max().is_integer()) == (True, False)
+
+
+def test_a_users_own_take_may_count_a_mask(device):
+    def take(mask):
+        return np.asarray(mask, int).sum()
+
+    assert take(device.distribute(np.arange(5)) > 1) == 3
+
+
+def test_xarray_keeps_its_labels_with_a_global_array_on_the_left(device):
+    a, labelled = np.arange(3.0), xr.DataArray([1, np.nan, 3], dims="t")
+    x = device.distribute(a)
+    for result, expected in [
+        (x - labelled, a - labelled),
+        (np.fmax(x, labelled), np.fmax(a, labelled)),
+    ]:
+        assert isinstance(result.data, pdev.GlobalArray)
+        assert float(result.mean()) == float(expected.mean())
+    with pytest.warns(UserWarning, match="not a DataArray"):
+        x.max() * labelled
+
+
+def test_a_write_to_a_row_is_not_lost_in_silence_and_one_to_a_temporary_is_no_loss(device):
+    x = device.distribute(np.arange(60.0).reshape(2, 6, 5))
+    with pytest.warns(UserWarning, match="the original did not change"):
+        in_a_plain_module("ndimage.gaussian_filter(x[0], 1, output=x[1])", x)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        in_a_plain_module("np.asarray(x * 2)[0] = 1", x)
+    assert not caught
+
+
+def test_a_callback_runs_once_and_in_the_caller(device):
+    def resampled(m):
+        rng, seen = np.random.default_rng(0), []
+        first, second = (np.apply_along_axis(rng.choice, 1, m) for _ in range(2))
+        noise = np.piecewise(m, [m > 9], [lambda v: seen.append(len(v)) or rng.random(len(v))])
+        return first, second, m + noise, np.array(seen)
+
+    a = np.arange(24.0).reshape(6, 4)
+    with device:
+        compare(resampled(device.distribute(a)), resampled(a))
+
+
+SCALAR_WAYS = """
+[(e := x.sum().astype("f4")), operator.iadd(e, 1)]
+[(e := x[2].copy().squeeze().T), operator.iadd(e, 1), {x[1].astype(int): 5}[1]]
+[np.array(x[3].astype(int) * [0.5]), np.array([0.5] * x[3].astype(int))]
+[np.outer(np.ones(2), np.arange(3), out=x.reshape(2, 3)), np.ones((6, 2)).sum(1, out=x * 1)]
+[np.array(list(np.nditer(x.reshape(2, 3).T))), np.frombuffer(x.reshape(2, 3).T.tobytes("A"))]
+[drop_in.random.RandomState(0).permutation((x > 1).sum()), drop_in.random.default_rng((x > 1).sum()).random()]
+"""
+
+
+@pytest.mark.parametrize("snippet", SCALAR_WAYS.strip().splitlines())
+def test_scalars_and_small_arrays_behave_as_numpys(device, snippet):
+    names = {"np": np, "operator": operator, "drop_in": drop_in}
+    expected = eval(snippet, {**names, "x": np.arange(6.0)})
+    compare(eval(snippet, {**names, "x": device.distribute(np.arange(6.0))}), expected)
+
+
+def test_a_loop_over_a_vector_gets_numpys_scalars_and_sees_writes(device):
+    def running(x, bump):
+        seen = []
+        for i, value in enumerate(x[1:]):
+            seen.append(value)
+            if i % 7 == 0:
+                x[i + 2 :] += value
+            if i % 40 == 3:
+                bump(x)
+        return seen
+
+    def bump(x):
+        x += 1
+
+    a = np.arange(300.0)
+    seen = running(device.distribute(a), pdev.function(bump))
+    assert seen == running(a, bump) and {*map(type, seen)} == {np.float64}
+
+
+def test_the_makers_can_be_pickled():
+    for function in (drop_in.zeros, drop_in.meshgrid, drop_in.array, drop_in.random.rand):
+        assert pickle.loads(pickle.dumps(function)) is function

@@ -302,5 +302,5 @@ def _delete(x: GlobalArray, *, obj: Any, axis: Any = None) -> Any:
     keep = np.ones_like(line, bool) if axis == x._split else np.ones(x.shape[axis], bool)
     keep[obj] = False
     # NumPy uses the mask as an index too, but for one place or a slice, where it keeps C order.
-    rest = x[along(axis, keep)]
+    rest = x[along(axis, keep if axis == x._split else np.flatnonzero(keep))]
     return rest if np.size(obj) > 1 else joined(rest._local, rest._split, cut=rest._cut)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -31,12 +31,13 @@ from pdev_core import tensor  # noqa: F401 (it gives Tensor its methods)
 from pdev_core.base.arrays import as_array
 from pdev_core.base.trees import find, substitute, tree_map
 from pdev_core.eager.aliasing import views, writes
+from pdev_core.eager.devices import on_device
 from pdev_core.eager.global_array import ON_DEVICES, GlobalArray, GlobalRules, joined, local_of
 from pdev_core.eager.placement import apply as apply_locally
 from pdev_core.eager.placement import as_operand, choose_device
-from pdev_core.eager.recording import active_trace
+from pdev_core.eager.recording import active_trace, recording
 from pdev_core.eager.tensor import Tensor
-from pdev_core.model.devices import Device
+from pdev_core.model.devices import HOST, Device
 from pdev_core.model.forms import ELEMENTWISE, Kind, normal_axes
 from pdev_core.model.op import COLLECTIVE, Attrs, Op
 from pdev_core.model.scalars import SCALARS
@@ -210,12 +211,18 @@ def _parts_to_write(target: Any, inputs: Sequence[Any], device: Device) -> list[
 def call(function: Callable[..., Any], name: str, args: Any, kwargs: Attrs) -> Any:
     """Call a NumPy function that has no op. Without a rule, `function` gets gathered arguments."""
     arrays = find((args, kwargs), (Tensor, GlobalArray))
-    _operands(arrays)
+    _, device = _operands(arrays)
     own = None if _have_unknown_lengths(arrays) else RULES.get(f"numpy.{name}")
     if (result := try_rule(own, args, kwargs)) is not NotImplemented:
         return result
     gathered = substitute((args, kwargs), GlobalArray, lambda x: moving.gathered(x, name))
-    return _split_again(function(*gathered), arrays)
+    calls_back = not all(isinstance(x, type) for x in find(gathered, cast(type, Callable)))
+    if not calls_back or recording.get() is not None:
+        return _split_again(function(*gathered), arrays)
+    # A user's function may draw random numbers or keep state, so it runs once, in the caller.
+    with on_device(HOST):
+        result = function(*substitute(gathered, Tensor, np.array))
+    return _split_again(substitute(result, Tensor, lambda x: x.to_device(device)), arrays)
 
 
 def _operator(op: Op) -> Callable[..., Any]:

@@ -10,26 +10,24 @@ import dataclasses
 import functools
 import itertools
 import math
-import sys
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, cast
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
 from pdev_core.base import trees
 from pdev_core.base.arrays import Array, DType, Shape, stand_in
 from pdev_core.base.caches import remember
-from pdev_core.base.copies import watched
 from pdev_core.base.errors import TraceError
-from pdev_core.base.sites import knows_the_library
 from pdev_core.eager.methods import ArrayMethods, VariableMethods
 from pdev_core.eager.recording import active_logs, recording
 from pdev_core.eager.tensor import Tensor
 from pdev_core.eager.transfer.download import fetch
 from pdev_core.model.devices import Device
 from pdev_core.model.op import Attrs, Op
-from pdev_core.model.values import Value
+from pdev_core.model.values import Value, noted_ids
 
 if TYPE_CHECKING:
     from types import ModuleType
@@ -230,8 +228,16 @@ class GlobalArray(ArrayMethods):
 
     def numpy(self) -> Array:
         """The whole array, on the host."""
-        whole: Array = fetch(self._value, functools.partial(np.concatenate, axis=self._split))
+        whole: Array = fetch(self._value, self._joined)
         return whole
+
+    def _joined(self, parts: Sequence[Array]) -> Array:
+        """It lies in memory as NumPy's would, which `nditer` and `tobytes("A")` show."""
+        if self._memory is None:
+            return np.concatenate(parts, self._split)
+        model = as_strided(np.zeros(1, bool), self.shape, self._memory.strides)
+        order: Any = "K" if all(self._memory.strides) else "C"
+        return np.concatenate(parts, self._split, np.empty_like(model, parts[0].dtype, order))
 
     def _converted(self) -> Array:
         array = self.numpy()
@@ -239,23 +245,35 @@ class GlobalArray(ArrayMethods):
             log.note_conversion(self._value)
         return array
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        array = super().__array__(dtype, copy)
-        stands_for_it = copy is None and array.dtype == self.dtype
-        return (
-            watched(array) if stands_for_it and not knows_the_library(sys._getframe(1)) else array
-        )
+    def _owner(self) -> object:
+        return self._local._owner()
 
-    def _with_labels(self, ufunc: np.ufunc, *inputs: Any, **options: Any) -> Any:
-        if recording.get() is not None:  # A frame would carry no gradient, and cannot be traced.
-            return super()._with_labels(ufunc, *inputs, **options)
+    def __iter__(self) -> Iterator[Any]:
+        is_plain_vector = self.ndim == 1 and recording.get() is None
+        return self._elements() if is_plain_vector else super().__iter__()
+
+    def _elements(self) -> Iterator[Any]:
+        """NumPy's scalars, read in runs that grow for as long as nothing writes to the array."""
+        start, count = 0, 16
+        while start < len(self):
+            run, seen = self[start : start + count].numpy(), self._value.id
+            noted_ids.cover_all_so_far()
+            count = min(16 * count, 1 << 16)
+            for element in run:
+                yield element
+                start += 1
+                if self._value.id != seen:
+                    count = 1
+                    break
+
+    def _with_foreign(self, ufunc: np.ufunc, *inputs: Any, **options: Any) -> Any:
+        """The other library has the last word. xarray keeps a global array, and pandas does not."""
+        for x in inputs:
+            if hasattr(x, "dims"):
+                return x.__array_ufunc__(ufunc, "__call__", *inputs, **options)
+        if recording.get() is not None:  # A copy would carry no gradient, and cannot be traced.
+            return super()._with_foreign(ufunc, *inputs, **options)
         return ufunc(*trees.substitute(inputs, ON_DEVICES, np.array), **options)
-
-    def astype(self, dtype: Any, *args: Any, **kwargs: Any) -> Any:
-        """Another byte order is only ever wanted for output, so that gives NumPy's own array."""
-        if np.dtype(dtype).isnative:
-            return super().astype(dtype, *args, **kwargs)
-        return self._converted().astype(dtype, *args, **kwargs)
 
     def _as_number(self, convert: Callable[[Any], Any]) -> Any:
         """Unless there is one element, NumPy refuses whatever the values are."""

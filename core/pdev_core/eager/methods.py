@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-import math
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, cast
 
 import numpy as np
 
 from pdev_core.base.arrays import Array, DType, check_dtype, is_array_like
-from pdev_core.base.sites import frames, is_library, warn
+from pdev_core.base.copies import watched
+from pdev_core.base.sites import frames, is_library, knows_the_library, package_of, warn
 from pdev_core.model.op import Attrs
+from pdev_core.model.scalars import Scalar
 
 Binary = Callable[[Any, Any], Any]
+_SEQUENCES = frozenset([list, tuple, str])  # One of NumPy's integers repeats these.
 _NATIVE_ONLY = "Devices hold only their own byte order, so convert it with np.asarray first."
 
 
@@ -44,21 +47,22 @@ def _declines(other: Any) -> bool:
     return not (is_array_like(other) or isinstance(other, (list, tuple)))
 
 
-def _is_labelled(other: Any) -> bool:
-    """Whether it is a frame or a series, with which arithmetic gives another in NumPy."""
-    return hasattr(other, "iloc")
+def _is_foreign(x: Any) -> bool:
+    """Whether it is another library's array, such as a frame, to which NumPy leaves a ufunc."""
+    is_known = isinstance(x, (ArrayMethods, np.ndarray, float, int)) or type(x) is Scalar
+    return not is_known and getattr(x, "__array_ufunc__", None) is not None
 
 
-def _is_called_by(name: str, depth: int = 1) -> bool:
-    """Whether that is the name of a function so far out, among those not ours or NumPy's."""
-    names = (frame.f_code.co_name for frame in frames() if not is_library(frame))
-    return name in itertools.islice(names, depth)
+def _is_called_by_pandas(name: str) -> bool:
+    """Whether one of its two innermost functions has this name, with no other code in between."""
+    callers = itertools.islice((frame for frame in frames() if not is_library(frame)), 2)
+    return any(package_of(x) == "pandas" and x.f_code.co_name == name for x in callers)
 
 
 def _binary(ufunc: np.ufunc) -> Binary:
     def method(self: ArrayMethods, other: Any) -> Any:
-        if _is_labelled(other):
-            return self._with_labels(ufunc, self, other)
+        if _is_foreign(other):
+            return self._with_foreign(ufunc, self, other)
         try:
             return self._api.operators[ufunc](self, other)
         except TypeError:
@@ -76,8 +80,8 @@ def _operators(ufunc: np.ufunc) -> tuple[Binary, Binary, Binary]:
     """An operator's plain, reflected and in-place methods."""
 
     def reflected(self: ArrayMethods, other: Any) -> Any:
-        if _is_labelled(other):
-            return self._with_labels(ufunc, other, self)
+        if _is_foreign(other):
+            return self._with_foreign(ufunc, other, self)
         return self._api.operators[ufunc](other, self)
 
     def in_place(self: ArrayMethods, other: Any) -> Any:
@@ -97,7 +101,7 @@ def _method(function: Callable[..., Any]) -> Callable[..., Any]:
     """The `ndarray` method that is this NumPy function with the array first."""
 
     def method(self: ArrayMethods, *args: Any, **kwargs: Any) -> Any:
-        return self._api.call_function(function, (self, *args), kwargs)
+        return self._as_scalar_if_one(self._api.call_function(function, (self, *args), kwargs))
 
     method.__name__ = function.__name__
     method.__doc__ = f"`numpy.{function.__name__}` of each device's array."
@@ -149,6 +153,10 @@ class ArrayMethods:
         """`numpy()`, for a conversion that the user may not know of. Tapes are told of it."""
         raise NotImplementedError
 
+    def _owner(self) -> object:
+        """What lives for as long as a write to this could be seen."""
+        raise NotImplementedError
+
     def __len__(self) -> int:
         raise NotImplementedError
 
@@ -156,19 +164,24 @@ class ArrayMethods:
     def itemsize(self) -> int:
         return self.dtype.itemsize
 
-    # pandas
+    def _as_scalar_if_one(self, result: Any) -> Any:
+        """A scalar's methods give scalars, and not 0-d arrays that `+=` would change in place."""
+        return result
+
+    # Other libraries
 
     @property
     def __pandas_priority__(self) -> int:
         """`frame + t` comes here. `frame += t` must not, since pandas cannot leave that to us."""
-        return 0 if _is_called_by("_inplace_method", 2) else 5000
+        return 0 if _is_called_by_pandas("_inplace_method") else 5000
 
-    def _with_labels(self, ufunc: np.ufunc, *inputs: Any, **options: Any) -> Any:
-        if getattr(self, "replicated", True):  # A per-device result could be no frame.
+    def _with_foreign(self, ufunc: np.ufunc, *inputs: Any, **options: Any) -> Any:
+        if getattr(self, "replicated", True):  # No library has a result for each device.
+            name = type(next(filter(_is_foreign, inputs))).__name__
             warn(
-                "this gives a tensor and not a pandas object, so it has no labels, and its methods "
-                "are NumPy's, which do not skip NaN. For pandas' result, pass np.asarray(t). For a "
-                "tensor, pass frame.to_numpy()."
+                f"this gives a tensor and not a {name}, so it has no labels or units, and its "
+                f"methods are NumPy's, which do not skip NaN. For a {name}, pass np.asarray of the "
+                "tensor. For a tensor, pass np.asarray of the other."
             )
         return self._api.call_ufunc(ufunc, "__call__", inputs, options)
 
@@ -182,12 +195,15 @@ class ArrayMethods:
         if copy is False:
             raise ValueError("reading a tensor always copies it; leave out copy=False")
         array = self._converted()
-        if array.dtype == bool and dtype == np.intp and _is_called_by("take"):
+        if array.dtype == bool and dtype == np.intp and _is_called_by_pandas("take"):
             raise TypeError(
                 "pandas knows a mask only as an array of its own or NumPy's, and would take this "
                 "one for the positions 0 and 1. Pass np.asarray(mask)."
             )
-        return array if dtype is None else array.astype(dtype, copy=False)
+        if dtype is not None and array.dtype != dtype:
+            return array.astype(dtype)
+        stands_for_it = copy is None and array.ndim and not knows_the_library(sys._getframe(1))
+        return watched(array, self._owner()) if stands_for_it else array
 
     item = _on_the_value("item")
     tobytes = _on_the_value("tobytes")
@@ -213,8 +229,8 @@ class ArrayMethods:
     # NumPy's functions
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
-        if method == "__call__" and "out" not in kwargs and any(map(_is_labelled, inputs)):
-            return self._with_labels(ufunc, *inputs, **kwargs)
+        if method == "__call__" and "out" not in kwargs and any(map(_is_foreign, inputs)):
+            return self._with_foreign(ufunc, *inputs, **kwargs)
         return self._api.call_ufunc(ufunc, method, inputs, kwargs)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Attrs) -> Any:
@@ -250,7 +266,7 @@ class ArrayMethods:
 
     __add__, __radd__, __iadd__ = _operators(np.add)
     __sub__, __rsub__, __isub__ = _operators(np.subtract)
-    __mul__, _times, __imul__ = _operators(np.multiply)
+    _times, _reflected_times, __imul__ = _operators(np.multiply)
     __truediv__, __rtruediv__, __itruediv__ = _operators(np.divide)
     __floordiv__, __rfloordiv__, __ifloordiv__ = _operators(np.floor_divide)
     __mod__, __rmod__, __imod__ = _operators(np.remainder)
@@ -278,16 +294,16 @@ class ArrayMethods:
             return self._api.operators[np.square](self)
         return self._power(exponent)
 
+    def __mul__(self, other: Any) -> Any:
+        is_repeat = type(other) in _SEQUENCES and self._is_integer_scalar()
+        return NotImplemented if is_repeat else self._times(other)
+
     def __rmul__(self, other: Any) -> Any:
-        if type(other) in (list, tuple, str) and self.dtype.kind in "iu" and self._is_scalar():
-            return NotImplemented  # so that `[0] * n` repeats the list, as for NumPy's integers
-        return self._times(other)
+        is_repeat = type(other) in _SEQUENCES and self._is_integer_scalar()
+        return NotImplemented if is_repeat else self._reflected_times(other)
 
-    def __trunc__(self) -> int:
-        return int(math.trunc(self.item()))
-
-    def is_integer(self) -> bool:
-        return float(self.item()).is_integer()
+    def _is_integer_scalar(self) -> bool:
+        return self.dtype.kind in "iu" and self._is_scalar()
 
     def __round__(self, decimals: int | None = None) -> Any:
         return round(self.item()) if decimals is None else self.round(decimals)
@@ -341,11 +357,16 @@ class ArrayMethods:
         subok: bool = True,
         copy: bool = True,
     ) -> Self:
-        if check_dtype(np.dtype(dtype)) != dtype:
+        check_dtype(np.dtype(dtype))
+        if not np.dtype(dtype).isnative:
+            if not hasattr(self, "replicated"):  # A global array's is only ever wanted for output.
+                return cast(Self, self._converted().astype(dtype, order, casting))  # type: ignore[call-overload]
             warn(f"this has the right values, but not the bytes of {dtype}. {_NATIVE_ONLY}")
         if not copy and order == "K" and self.dtype == dtype:
             return self
-        converted: Self = self._api.astype(self, np.dtype(dtype), order, casting)
+        converted: Self = self._as_scalar_if_one(
+            self._api.astype(self, np.dtype(dtype), order, casting)
+        )
         return converted
 
     def byteswap(self, inplace: bool = False) -> Any:
@@ -365,7 +386,7 @@ class ArrayMethods:
 
     def copy(self, order: str = "C") -> Self:
         copied: Self = self._api.call_function(np.copy, (self, order), {})
-        return copied
+        return cast(Self, self._as_scalar_if_one(copied))
 
     def fill(self, value: Any) -> None:
         self[...] = value
@@ -390,9 +411,9 @@ class ArrayMethods:
     def view(self, dtype: Any = None) -> Any:
         if dtype is None:
             return self[...]
-        if check_dtype(np.dtype(dtype)) != dtype:
+        if not np.dtype(dtype).isnative:
             raise TypeError(f"cannot view this as {dtype}. {_NATIVE_ONLY}")
-        return self._api.view(self, np.dtype(dtype))
+        return self._api.view(self, check_dtype(np.dtype(dtype)))
 
 
 class VariableMethods(ArrayMethods):

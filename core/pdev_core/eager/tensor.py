@@ -124,6 +124,17 @@ class Tensor(ArrayMethods):
     def _is_scalar(self) -> bool:
         return self._value.spec.scalar
 
+    def _as_scalar_if_one(self, result: Any) -> Any:
+        is_scalar = type(self) is Tensor and self._value.spec.scalar and self._value.spec.shapes
+        spec = result._value.spec if is_scalar and isinstance(result, Tensor) else None
+        return result[()] if spec and not spec.scalar and set(spec.shapes or ()) == {()} else result
+
+    def _owner(self) -> object:
+        root = self
+        while (parent := getattr(root, "_parent", None)) is not None:
+            root = parent
+        return root
+
     def debug_info(self) -> dict[str, Any]:
         """What is known of this tensor, and where it lies."""
         return {
@@ -176,6 +187,13 @@ class Tensor(ArrayMethods):
 
     def __complex__(self) -> complex:
         return complex(self._converted())
+
+    def __trunc__(self) -> Any:
+        return math.trunc(self.item())
+
+    def is_integer(self) -> bool:
+        """As for a float, where it holds one number."""
+        return float(self.item()).is_integer()
 
     def __index__(self) -> int:
         if self.dtype.kind not in "iu" or set(self.shapes) != {()}:

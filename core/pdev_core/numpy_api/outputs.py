@@ -12,10 +12,11 @@ import numpy as np
 
 from pdev_core.base.trees import is_array_list, substitute
 from pdev_core.eager.aliasing.writes import overwrite
+from pdev_core.eager.conversion import asarray
 from pdev_core.eager.global_array import ON_DEVICES, GlobalArray
 from pdev_core.eager.shapes import shapes_of
-from pdev_core.eager.tensor import Tensor
 from pdev_core.model import rules
+from pdev_core.model.devices import HOST
 from pdev_core.model.op import Attrs
 from pdev_core.model.scalars import Scalar
 from pdev_core.model.values import Traced
@@ -81,9 +82,14 @@ def _casting(function: Function, args: Any, kwargs: Attrs, dtype: Any) -> Any:
     return "unsafe"
 
 
-def deliver_as(function: Function, args: Any, kwargs: Attrs, out: Any, result: Tensor) -> Any:
+def _as_ours(result: Any) -> Any:
+    """NumPy has made it by itself, if only `out` lies on the devices."""
+    return result if isinstance(result, ON_DEVICES) else asarray(result, device=HOST)
+
+
+def deliver_as(function: Function, args: Any, kwargs: Attrs, out: Any, result: Any) -> Any:
     """Put the result of a call in `out`, if NumPy's function would."""
-    dtype = result._value.spec.dtype
+    dtype = _as_ours(result)._value.spec.dtype
     is_cast = isinstance(out, (*ON_DEVICES, np.ndarray)) and (dtype is None or dtype != out.dtype)
     return deliver(out, result, _casting(function, args, kwargs, out.dtype) if is_cast else "no")
 
@@ -92,6 +98,7 @@ def deliver(out: Any, result: Any, casting: str) -> Any:
     """Put a function's result in `out`. Only ufuncs broadcast to theirs."""
     if not isinstance(out, (*ON_DEVICES, np.ndarray)):
         raise TypeError(f"out must be a tensor or an array, not a {type(out).__name__}")
+    result = _as_ours(result)
     shapes = [result.shape] if isinstance(result, GlobalArray) else result._value.spec.shapes
     for wanted, given in zip(shapes or (), itertools.cycle(shapes_of(out))):
         if wanted != given:
