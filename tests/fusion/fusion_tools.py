@@ -96,7 +96,7 @@ def with_warnings(function, *args):
     return results, {(text, "reduce" in text or x.lineno) for text, x in zip(texts, caught)}
 
 
-def check(device, function, *arrays, mode="traced", same_warnings=True, note=""):
+def check(device, function, *arrays, mode="traced", same_warnings=True, same_lines=True, note=""):
     """Each device gets all of the arrays. Returns how many kernels a device ran."""
     expected, wanted = with_warnings(function, *[x.copy("K") for x in arrays])
     staged = pdev.function(function) if mode == "traced" else function
@@ -105,6 +105,8 @@ def check(device, function, *arrays, mode="traced", same_warnings=True, note="")
     results, given = with_warnings(lambda: device.unpack(list(staged(*tensors)))[-1])
     for got, one in zip(results, expected, strict=True):
         assert_bits(got, one, note)
+    if not same_lines:  # A function that NumPy has in Python warns at a line of its own.
+        given, wanted = ({text for text, _ in some} for some in (given, wanted))
     assert given == wanted if same_warnings else given <= wanted, (
         given - wanted,
         wanted - given,

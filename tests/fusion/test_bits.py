@@ -64,6 +64,32 @@ def test_what_other_compilers_get_wrong(keen, line, mode):
     assert check(keen, eval(f"lambda x, y, k: [{line}]"), *arrays, mode=mode)
 
 
+COMPOSED = """
+np.linalg.norm(x - y, axis=1), np.linalg.vector_norm(x * y, axis=0, keepdims=True), np.linalg.norm((x + y).T, 2, 0)
+np.linalg.norm(x[:, :3] * 2, axis=-1), np.linalg.norm(x * 2, 1, 1), np.linalg.norm(x * 2), np.linalg.norm(k + 1, axis=1)
+np.cross(x[:, :3] * 2, y[:, 3:6]), np.cross(x[:, :3] + 1, y[0, :3]), np.cross(k[:, :3] + 1, k[:, 4:7]), np.cross(x[:, :3] * 2, k[:, :3])
+np.stack([x * 2, y]), np.stack([x + y, k, x], -1), np.stack([x.T * 2, y.T], 1), np.stack([x[:, 0] * 2, y[:, 1]], 1) + 1
+np.isclose(x * 1, y), np.isclose(x * 1.00001, x), np.isclose(x + y, x, 0.5, 2) & (k > 0), np.isclose(x * 1, 0), np.isclose(x * 1, x, equal_nan=True)
+np.nan_to_num(x / y), np.nan_to_num(x * y, nan=-1, posinf=np.inf, neginf=7), np.nan_to_num((x * y).T, nan=np.inf), np.nan_to_num(k + 1)
+np.nansum(x * y, 1), np.nansum(x / 3, 0, keepdims=True), np.nansum((x + 1).T), np.nansum(x * 2, 1, float), np.nansum(k * 2, 1)
+filled(x * y, x > 0, 0.1) + 1, filled(k + 1, y > x, 2.7) * 2, filled((x * 2).T, y.T > 0, np.nan), filled(x + 1, k[:, 0] > 0, 3)
+"""
+
+
+def filled(x, mask, value):
+    x[mask] = value
+    return x
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("line", COMPOSED.strip().splitlines())
+@pytest.mark.parametrize("extreme", [0, 0.3])
+def test_functions_that_numpy_makes_of_ufuncs(keen, line, mode, extreme):
+    rng, shape = np.random.default_rng(0), (LARGE + 3, 9)
+    arrays = [values(rng, shape, np.dtype(code), extreme) for code in "ffi"]
+    assert check(keen, eval(f"lambda x, y, k: [{line}]"), *arrays, mode=mode, same_lines=False)
+
+
 def test_a_constant_that_does_not_fit_is_left_to_numpy(keen):
     k = np.arange(LARGE, dtype=np.int32)
     check(keen, lambda k: [(k + 1 < 2**40) & (k > 5), k.astype("f4") * 1e300 * 2], k)

@@ -19,6 +19,9 @@ np.isin(big, big.astype("u8") + 1), np.isin(big.astype("u8"), big), np.gcd.accum
 np.cov(x, x[:, :1].T, rowvar=False), np.histogram(v > 0), np.linalg.cond(x), np.intersect1d(big, big[2:], return_indices=True)
 np.delete(v, ()), np.delete(x, (1, 2), 0), np.signbit(np.cumsum(-0.0 * abs(v))), np.signbit(np.cumsum(0.0 * abs(v)))
 np.maximum.reduce(big, dtype="i1"), np.fmin.reduce(x, 0, dtype="f4"), np.minimum.reduce(x, None, dtype=None)
+np.average(x, 1, x**2), np.average(x, 0, x**2, True), np.average(x, 1, x**2, keepdims=True)
+y = x * 1; np.putmask(y, x > 0, 2.5); np.place(y, (x < -1) * 3, 0); y
+y = v * 1; y[::2] += y[::2] * v[::-2]; y[1::2] = y[:-1:2] - y[2::2]; y, x[1::3] + x[2::3], abs(x[::2]).max()
 np.var(big % 17, dtype=int), np.linalg.pinv(np.stack([x, x**2]), [0.1, 0.9])
 np.nanmin(big.astype("m8[s]")), np.nanmax(big.astype("M8[ns]")), np.nanmax(x * 1j, 0), np.tile(x, (50, 2)), np.tile(v, 3000)
 """

@@ -144,14 +144,13 @@ def split_along(x: GlobalArray, axis: int) -> GlobalArray:
 
 @dataclass(frozen=True, eq=False)
 class Window:
-    """Some rows of an array of this `layout`: `pattern`, with `length` rows from `start` on in
-    place of the item at `place`. A loop meets the same object again, so it can be a cache's key."""
+    """Some rows of an array of this `layout`: `pattern`, with these `rows` in place of the item at
+    `place`. A loop meets the same object again, so it can be a cache's key."""
 
     layout: Layout
     pattern: tuple[Any, ...]
     place: int
-    start: int
-    length: int
+    rows: range
 
     @functools.cached_property
     def centred(self) -> tuple[int, ...] | None:
@@ -159,12 +158,12 @@ class Window:
 
         None unless the slice lacks only a few rows, as those of a stencil do.
         """
-        total = self.layout.shape[self.layout.axis]
-        if total - self.length > 2 * WIDEST_HALO:
+        total, length = self.layout.shape[self.layout.axis], len(self.rows)
+        if total - length > 2 * WIDEST_HALO or self.rows.step > 1:
             return None
         # Rounded up as in `np.array_split`, so a staggered grid's other fields mostly agree too.
-        shift = math.ceil(total / 2) - math.ceil(self.length / 2)
-        return lengths_between([min(max(x - shift, 0), self.length) for x in self.layout.bounds])
+        shift = math.ceil(total / 2) - math.ceil(length / 2)
+        return lengths_between([min(max(x - shift, 0), length) for x in self.layout.bounds])
 
 
 class Origin(NamedTuple):
@@ -178,22 +177,23 @@ class Origin(NamedTuple):
 @functools.lru_cache(1024)
 def _all_rows(layout: Layout) -> Window:
     pattern = (*along(layout.axis, slice(None)), ...)
-    return Window(layout, pattern, layout.axis, 0, layout.shape[layout.axis])
+    return Window(layout, pattern, layout.axis, range(layout.shape[layout.axis]))
 
 
 @functools.lru_cache(4096)
 def _within_halo(window: Window, lengths: tuple[int, ...]) -> tuple[int, tuple[Any, ...]]:
     """The width of a halo from which parts of these lengths can be sliced, and their pattern."""
-    bounds = window.layout.bounds
-    wanted = list(itertools.accumulate(lengths, initial=window.start))
-    rows = zip(itertools.pairwise(bounds), itertools.pairwise(wanted))
-    reach = max(
-        max(low - first, last - high) for (low, high), (first, last) in rows if first < last
-    )
+    bounds, rows = window.layout.bounds, window.rows
+    ends = itertools.pairwise(itertools.accumulate(lengths, initial=0))
+    wanted = [
+        (rows[first:last], *own) for (first, last), own in zip(ends, itertools.pairwise(bounds))
+    ]
+    reach = max(max(low - x[0], x[-1] + 1 - high) for x, low, high in wanted if x)
     # All slices of one length ask for the same width, so that they can share a halo.
-    width = max(reach, math.ceil((bounds[-1] - window.length) / 2))
-    starts = [max(first - low + width, 0) for first, low in zip(wanted, bounds[:-1])]
-    own = slice(PerDevice(starts), PerDevice(map(sum, zip(starts, lengths))))
+    width = max(reach, math.ceil((bounds[-1] - len(rows)) / 2) if rows.step == 1 else rows.step)
+    starts = [x[0] - low + width if x else 0 for x, low, _ in wanted]
+    stops = [x[-1] + 1 - low + width if x else 0 for x, low, _ in wanted]
+    own = slice(PerDevice(starts), PerDevice(stops), rows.step)
     return width, (*window.pattern[: window.place], own, *window.pattern[window.place + 1 :])
 
 

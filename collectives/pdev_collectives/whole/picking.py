@@ -15,7 +15,7 @@ from pdev_collectives.whole import moving
 from pdev_collectives.whole.making import along_axis, counting
 from pdev_collectives.whole.table import rule
 from pdev_collectives.whole.views import in_order, live_view, shape_of
-from pdev_core.base.arrays import Shape
+from pdev_core.base.arrays import PYTHON_NUMBERS, Shape
 from pdev_core.eager.aliasing.views import derive, snapshot
 from pdev_core.eager.aliasing.writes import overwrite, write
 from pdev_core.eager.conversion import asarray
@@ -418,6 +418,15 @@ def _put_along_axis(x: Any, values: Any, indices: Any, *, axis: Any) -> Any:
     if not isinstance(x, GlobalArray) or axis is None or np.ndim(indices) != x.ndim:
         return NotImplemented
     x[_places_along(x, indices, axis)] = values
+    return None
+
+
+@rule("putmask", "place", writes=True)
+def _putmask(x: Any, values: Any, mask: Any) -> Any:
+    is_number = type(values) in PYTHON_NUMBERS
+    if not (isinstance(x, GlobalArray) and is_number and np.shape(mask) == x.shape):
+        return NotImplemented
+    x[operand(mask).astype(bool, copy=False)] = values
     return None
 
 

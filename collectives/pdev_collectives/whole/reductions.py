@@ -21,8 +21,9 @@ from pdev_collectives.whole.making import positions
 from pdev_collectives.whole.table import rule
 from pdev_core.autodiff.custom import stop_gradient
 from pdev_core.base.arrays import DType
-from pdev_core.eager.global_array import GlobalArray, joined
+from pdev_core.eager.global_array import GlobalArray, joined, local_of
 from pdev_core.eager.placement import apply
+from pdev_core.eager.recording import recording
 from pdev_core.model import primitives
 from pdev_core.model.forms import normal_axes
 from pdev_core.model.op import OPS, Attrs, Op
@@ -46,6 +47,9 @@ def _across(name: str, x: GlobalArray, axes: Axes, **options: Any) -> Any:
     local: Any = x._local
     local = np.moveaxis(local, x._split, 0) if x._split else local
     moved = tuple(0 if axis == x._split else axis + (axis < x._split) for axis in axes)
+    if name in ("max", "min") and recording.get() is None and min(x.lengths):
+        # This can be fused with what makes `x`. A gradient would be shared unevenly among ties.
+        local = getattr(np, name)(local, moved, keepdims=True)
     result = getattr(statistics, f"global_{name}")(local, moved if moved[1:] else 0, **options)
     if x._layout.is_known or name[-3:] not in ("max", "min"):
         return result
@@ -245,7 +249,9 @@ def _average(a: Any, weights: Any, *, axis: Any, keepdims: bool) -> Any:
     if isinstance(scale, (np.ndarray, np.generic)):
         np.average(np.zeros((1, *scale.shape)), 0, np.expand_dims(scale, 0))
     else:
-        scale = scale + np.average(np.zeros_like(scale)[None], 0, scale[None])
+        own = local_of(scale)
+        own = own + np.average(np.zeros_like(own)[None], 0, own[None])
+        scale = scale._with_local(own) if isinstance(scale, GlobalArray) else own
     return mean / scale, as_result(np.zeros_like(mean) + scale, dtype)
 
 

@@ -71,7 +71,7 @@ class Slicing(NamedTuple):
     layout: Layout
     memory: Memory
     is_one_row: bool
-    window: moving.Window | None  # It has one if its rows are adjacent.
+    window: moving.Window | None  # It has one if its rows go forward.
 
 
 def _plan(x: GlobalArray, pattern: Pattern) -> Slicing:
@@ -98,9 +98,7 @@ def _planned(layout: Layout, memory: Memory | None, attrs: bytes) -> Slicing:
     shape = (*view.shape[:axis], 1, *view.shape[axis:]) if is_one_row else view.shape
     result = Layout(shape, axis, tuple(map(len, own)))
     pattern = (*items, ...)
-    window = (
-        moving.Window(layout, pattern, place, rows.start, len(rows)) if rows.step == 1 else None
-    )
+    window = moving.Window(layout, pattern, place, rows) if rows.step > 0 else None
     return Slicing(pattern, rows, result, memory_of(view), is_one_row, window)
 
 

@@ -45,6 +45,28 @@ def _full_like(x: Lazy, fill_value: Any, dtype: Any = None, order: str = "K") ->
     return mapped(CAST, [value], value.dtype, {"K": x.axes_by_stride()}[order])
 
 
+def _floats(*arrays: Any) -> None:
+    if not all(type(x) is Lazy and x.dtype.kind == "f" for x in arrays):
+        raise UnfusibleError("NumPy treats other operands in other ways")
+
+
+def _isclose(x: Any, y: Any, rtol: float = 1e-5, atol: float = 1e-8) -> Any:
+    _floats(x, y)
+    if not math.isfinite(atol + rtol):
+        raise UnfusibleError("NumPy warns of this")
+    with np.errstate(invalid="ignore"):
+        return (abs(x - y) <= atol + rtol * abs(y)) & (abs(y) < np.inf) | (x == y)
+
+
+def _nan_to_num(x: Any, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Any:
+    _floats(_unbroadcast(x))
+    limits, result = np.finfo(x.dtype), np.where(np.isnan(x), converted(nan, x.dtype), x)
+    for infinity, given, limit in (np.inf, posinf, limits.max), (-np.inf, neginf, limits.min):
+        instead = converted(limit if given is None else given, x.dtype)
+        result = np.where(x == infinity, instead, result)
+    return result
+
+
 # Reductions
 
 
@@ -69,6 +91,18 @@ def _var(x: Lazy, axis: Any = None, ddof: int = 0, keepdims: bool = False) -> An
     if (count := x.size // total.size - operator.index(ddof)) <= 0:
         raise UnfusibleError("NumPy warns of this")
     return _divided(total, count)
+
+
+def _nansum(x: Any, **options: Any) -> Any:
+    _floats(x)
+    return np.sum(np.where(np.isnan(_unbroadcast(x)), 0, x), **options)
+
+
+def _norm(x: Lazy, *, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
+    _floats(x)
+    if ord not in (None, 2) or type(axis) is not int:
+        raise UnfusibleError("NumPy sums a whole array with BLAS, and other norms in other ways")
+    return np.sqrt(lazy.reduce(np.add, x * x, axis, None, keepdims))
 
 
 # Moves
@@ -103,6 +137,17 @@ def _concatenate(arrays: Sequence[Lazy], axis: int = 0) -> Lazy:
         pieces.append((tuple(box), x))
     shape = (*arrays[0].shape[:axis], start, *arrays[0].shape[axis + 1 :])
     return joined(shape, _result_type(*arrays), pieces)
+
+
+def _stack(arrays: Sequence[Any], axis: int = 0) -> Lazy:
+    return _concatenate([_reshaped(np.expand_dims, x, axis) for x in arrays], axis)
+
+
+def _cross(a: Lazy, b: Lazy) -> Lazy:
+    if (a.shape[-1], b.shape[-1]) != (3, 3) or a.dtype != b.dtype:
+        raise UnfusibleError("NumPy has other formulas for these")
+    pairs = (1, 2), (2, 0), (0, 1)
+    return _stack([a[..., i] * b[..., j] - a[..., j] * b[..., i] for i, j in pairs], -1)
 
 
 def _roll(x: Lazy, shift: Any, axis: Any = None) -> Lazy:
@@ -151,9 +196,16 @@ FUNCTIONS.update(
         np.zeros_like: functools.partial(_full_like, fill_value=0),
         np.ones_like: functools.partial(_full_like, fill_value=1),
         np.copy: lambda x, order="K": x.astype(x.dtype, order),
+        np.isclose: _isclose,
+        np.nan_to_num: _nan_to_num,
+        np.nansum: _nansum,
         np.mean: _mean,
         np.var: _var,
         np.std: lambda *args, **kwargs: np.sqrt(_var(*args, **kwargs)),
+        np.linalg.norm: _norm,
+        np.linalg.vector_norm: _norm,
+        np.cross: _cross,
+        np.stack: _stack,
         np.transpose: Lazy.transpose,
         np.broadcast_to: Lazy.broadcast_to,
         np.flip: _flip,

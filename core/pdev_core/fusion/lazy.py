@@ -22,6 +22,7 @@ from pdev_core.fusion import native
 from pdev_core.fusion.nodes import (
     CAST,
     SHORT_AXIS,
+    WHERE,
     Box,
     Kind,
     Node,
@@ -179,7 +180,15 @@ class Lazy(NDArrayOperatorsMixin):
         ]
         return Read(self.memory.node, compose(self.broadcast_to(shape).places, places))
 
+    def _fill_where(self, mask: Lazy, value: Lazy) -> None:
+        if not (self.is_whole and mask.dtype == bool and mask.shape == self.shape) or value.ndim:
+            raise UnfusibleError("only one value under a whole mask is a choice for each element")
+        order = [place.along for place in self.places]
+        self.memory.node = mapped(WHERE, [mask, value, self], self.dtype, order).memory.node
+
     def __setitem__(self, index: Any, value: Any) -> None:
+        if type(index) is tuple and [*map(type, index)] == [Lazy]:
+            return self._fill_where(index[0], converted(value, self.dtype))
         view, old = self[index], self.memory.node
         value = converted(value, self.dtype)
         if 3 * view.size < 2 * old.size or any(abs(place.step) > 1 for place in view.places):
@@ -201,6 +210,7 @@ class Lazy(NDArrayOperatorsMixin):
             self.memory.node = Node(
                 Kind.WRITE, old.shape, old.dtype, [written, rest], None, regions
             )
+        return None
 
 
 def dtype_of(x: Any) -> Any:

@@ -85,4 +85,5 @@ numpy_op(
     _stack_rule,
     inputs=None,
     gradient=Joint(_stack_back),
+    is_fusible=True,
 )

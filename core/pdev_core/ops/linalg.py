@@ -162,6 +162,6 @@ def condition_number(x: Any, p: Any = None) -> Any:
     return np.linalg.matrix_norm(x, ord=p) * np.linalg.matrix_norm(np.linalg.inv(x), ord=p)
 
 
-numpy_op(np.linalg.norm, forms.along(), rules.miniature, gradient=(_norm,))
+numpy_op(np.linalg.norm, forms.along(), rules.miniature, gradient=(_norm,), is_fusible=True)
 numpy_op(np.linalg.vector_norm, forms.REDUCTION, rules.miniature, gradient=(_vector_norm,))
 matrix_function(np.linalg.cond, "", gradient=through(condition_number))

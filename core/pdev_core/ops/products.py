@@ -119,7 +119,7 @@ def _cross(
 
 
 _CROSS = forms.subscripts(lambda *_, **axes: "->" if axes else "..._,..._->..._")
-numpy_op(np.cross, _CROSS, rules.miniature, inputs=2, gradient=through(_cross))
+numpy_op(np.cross, _CROSS, rules.miniature, inputs=2, gradient=through(_cross), is_fusible=True)
 numpy_op(np.linalg.cross, _CROSS, rules.miniature, inputs=2, gradient=through(_cross))
 
 
