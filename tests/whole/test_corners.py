@@ -271,3 +271,36 @@ def test_a_trace_writes_to_an_imaginary_part(devices):
 
     a = distinct((7, 4))
     compare(pdev.function(program)(devices(3).distribute(a)), program(a))
+
+
+MANY_INDICES = """
+v[k], x[k % 300], x[k % 300, k % 7], v[k.reshape(-1, 100)], x[:, k[:50] % 7], v[k - 1000]
+y = v * 1; np.add.at(y, k, w); np.maximum.at(y, k[::-1], 40 * w); np.subtract.at(y, k, 0.5); y
+y = x * 1; np.add.at(y, (k % 300, k % 7), w); np.add.at(y, k % 300, w[:, None]); y[k % 300] = 1; y
+y = (v > 0) * 1; np.add.at(y, k, 1); np.multiply.at(y, k, -1); y
+"""
+
+
+@each_line(MANY_INDICES)
+def test_many_indices_into_a_small_array(snippet):
+    rng = np.random.default_rng(0)
+    inputs = {"v": distinct((1000,)), "x": distinct((300, 7))}
+    inputs |= {"k": rng.integers(0, 1000, 200_000), "w": rng.random(200_000)}
+    expected = outcome(snippet, dict(inputs))
+    for device, rng in layouts(snippet, 3):
+        variables = {name: cut(device, array, rng) for name, array in inputs.items()}
+        compare(outcome(snippet, variables), expected)
+
+
+@pytest.mark.parametrize("staged", [lambda fn: fn, pdev.function], ids=["eager", "traced"])
+def test_gradients_and_errors_with_many_indices(devices, staged):
+    def loss(v, w, k):
+        y = v * 1
+        np.add.at(y, k, w)
+        return (y[k] * 2).sum()
+
+    k = np.random.default_rng(0).integers(0, 1000, 200_000)
+    counts, given = np.bincount(k) * 2.0, devices(3).distribute((np.ones(1000), k * 0.5, k))
+    compare(staged(pdev.grad(loss, (0, 1)))(*given), (counts, counts[k]))
+    with pytest.raises(IndexError, match="out of bounds for axis 0 with size 1000"):
+        staged(loss)(*given[:2], given[2] + 1).numpy()

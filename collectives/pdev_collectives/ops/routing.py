@@ -17,7 +17,7 @@ from pdev_collectives.ops.declaring import (
     with_length,
 )
 from pdev_collectives.transport.link import Letter, Transport
-from pdev_core.base.arrays import Array
+from pdev_core.base.arrays import Array, ufunc_at
 from pdev_core.eager.placement import apply
 from pdev_core.model import forms
 from pdev_core.model.attributes import PerDevice
@@ -161,7 +161,7 @@ def _put_rows(
             if ufunc is None:
                 result[places] = given
             else:
-                getattr(np, ufunc).at(result, places, given)
+                ufunc_at(getattr(np, ufunc), result, places, given)
         return [result]
 
     letters = [[column[group] for column in (rows, *flat)] for group in _groups(owners, link.size)]

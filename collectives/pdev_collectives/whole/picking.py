@@ -33,6 +33,7 @@ from pdev_core.eager.recording import active_trace, read
 from pdev_core.eager.tensor import Tensor
 from pdev_core.model.attributes import PerDevice
 from pdev_core.model.devices import HOST, Device
+from pdev_core.model.op import LARGE
 from pdev_core.model.values import noted_ids, spec_of
 from pdev_core.ops.composing import along, operand
 from pdev_core.ops.creation import full
@@ -235,6 +236,16 @@ class Indexing(NamedTuple):
         return isinstance(self.view, GlobalArray) and self.view._split == 0
 
     @property
+    def is_cheap_to_gather(self) -> bool:
+        """Whether all of `view` takes less room on a device than routing its indices would."""
+        count = math.prod(self.shape) // self.device._group.size
+        row = math.prod(self.view.shape[len(self.indices) :])
+        # An index and its place are held by the asker and the owner, and so is its row.
+        routed = 2 * count * (2 * np.dtype(np.intp).itemsize + row * self.view.itemsize)
+        is_plain = self.axes == tuple(range(len(self.axes)))  # Or errors would name other axes.
+        return is_plain and count * row >= LARGE and self.view.nbytes <= routed
+
+    @property
     def pattern(self) -> Pattern:
         return (ARRAY,) * len(self.indices)
 
@@ -277,7 +288,9 @@ def _read_indexed(how: Indexing) -> Any:
     if not shape:  # A scalar tensor picks one row.
         lifted = [np.reshape(index, 1) for index in indices]
         return moving.whole(_read_indexed(how._replace(indices=lifted, shape=(1,))))[0]
-    if how.moves_rows:
+    if how.moves_rows and how.is_cheap_to_gather:
+        view = moving.whole(view)
+    elif how.moves_rows:
         layout = how.layout()
         parts = [how.spread(index, layout) for index in indices]
         local = apply(TAKE_ROWS, view._local, *parts, lengths=view.lengths, axes=axes)[0]
@@ -313,13 +326,14 @@ def _write_indexed(how: Indexing, value: Any, at: int, ufunc: np.ufunc | None) -
     if type(value) in (int, float, complex) or ufunc is None:
         value = asarray(value, view.dtype if ufunc is None else np.result_type(view, value))
     values = how.spread(value, layout._replace(shape=result))
-    if how.moves_rows:
+    can_combine = ufunc in _COMBINED and np.can_cast(values.dtype, view.dtype)
+    if how.moves_rows and not (can_combine and how.is_cheap_to_gather):
         cut = {"lengths": view.lengths, "axes": axes, "ufunc": ufunc and ufunc.__name__}
         overwrite(view._local, apply(PUT_ROWS, view._local, values, *parts, **cut)[0])
         return None
-    if ufunc not in _COMBINED or not np.can_cast(values.dtype, view.dtype):
+    if not can_combine:
         return NotImplemented
-    # The target is one value. Each device gathers its own changes, and then they are combined.
+    # Each device makes its own changes to a whole array, and then they are combined.
     start = asarray(view, device=device)
     own = per_device(np.zeros_like(start) if _COMBINED[ufunc] == "sum" else start)
     write(op, own, values, *parts, pattern=how.pattern)

@@ -126,6 +126,15 @@ def read_only(array: Array) -> Array:
     return view
 
 
+def ufunc_at(ufunc: np.ufunc, x: Any, index: Any, *values: Any) -> None:
+    """`ufunc.at`, which is 40 times slower for a dtype that was unpickled, though it is equal."""
+
+    def usual(a: Any) -> Any:
+        return a.view(a.dtype.str) if type(a) is np.ndarray and a.dtype.kind in "biufc" else a
+
+    ufunc.at(usual(x), index, *map(usual, values))
+
+
 def encode(array: Array) -> Any:
     """A snapshot of a small array that pickles several times faster than the array does."""
     if array.dtype.hasobject:

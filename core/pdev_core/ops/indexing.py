@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from pdev_core.base.arrays import Array, Shape, broadcasts_to, stand_in
+from pdev_core.base.arrays import Array, Shape, broadcasts_to, stand_in, ufunc_at
 from pdev_core.eager.aliasing.writes import write
 from pdev_core.eager.placement import apply
 from pdev_core.eager.shapes import static_shape
@@ -108,7 +108,7 @@ def _scatter(g: Array, *arrays: Any, pattern: Pattern, shape: Shape) -> Array:
         return np.pad(g, margins)  # This can be fused with the sum of a stencil's gradients.
     result, index = np.zeros(shape, g.dtype), _filled(pattern, arrays)
     if _may_repeat(arrays):
-        np.add.at(result, index, g)
+        ufunc_at(np.add, result, index, g)
     else:
         result[index] = g
     return result
@@ -242,7 +242,7 @@ def _at(ufunc: np.ufunc, x: Array, *operands: Any, pattern: Pattern) -> None:
     if is_plain and not arrays and np.shape(x[index]) == np.shape(values[0]) != ():
         x[index] += values[0]  # It is the same, and many times quicker.
     else:
-        ufunc.at(x, index, *values)
+        ufunc_at(ufunc, x, index, *values)
 
 
 def _at_rule(ufunc: np.ufunc, x: Array, *operands: Any, pattern: Pattern) -> None:
