@@ -41,7 +41,8 @@ from pdev_core.model.devices import HOST, Device
 from pdev_core.model.forms import ELEMENTWISE, Kind, normal_axes
 from pdev_core.model.op import COLLECTIVE, Attrs, Op
 from pdev_core.model.scalars import SCALARS
-from pdev_core.ops.indexing import SET
+from pdev_core.model.values import Spec
+from pdev_core.ops.indexing import SET, SLICE
 from pdev_core.ops.ufuncs import UFUNC_OPS
 
 
@@ -60,11 +61,15 @@ def _aligned(inputs: Sequence[Any]) -> tuple[GlobalArray, list[Any]] | None:
             elif shapes != first_shapes or x._split != first._split:
                 return None
             parts.append(x._local)
-        elif type(x) in SCALARS:
+        elif type(x) in SCALARS or (type(x) is Tensor and _is_one_number(x._value.spec)):
             parts.append(x)
         else:
             return None
     return None if first is None else (first, parts)
+
+
+def _is_one_number(spec: Spec) -> bool:
+    return spec.replicated and spec.shapes is not None and not spec.shapes[0]
 
 
 def _is_settled(view: GlobalArray) -> bool:
@@ -96,6 +101,8 @@ def _have_unknown_lengths(inputs: Sequence[Any]) -> bool:
 def apply(op: Op, inputs: Sequence[Any], attrs: Attrs) -> Any:
     if op.form.kind is not Kind.VIEW:
         slicing.row_loop.count = 0
+    elif op is SLICE and len(inputs) == 1 and inputs[0]._facts:  # Its plan checks the index.
+        return slicing.read(*inputs, **attrs)
     if op.form is ELEMENTWISE and not (attrs or op.results) and (found := _aligned(inputs)):
         return joined(apply_locally(op, *found[1]), found[0]._split)
     if op.role == COLLECTIVE:

@@ -80,9 +80,10 @@ def _plan(x: GlobalArray, pattern: Pattern) -> Slicing:
 
 @functools.lru_cache(4096)
 def _planned(layout: Layout, memory: Memory | None, attrs: bytes) -> Slicing:
-    items = spelled_out(pickle.loads(attrs)["pattern"], len(layout.shape))
-    place, everything = _place_of(layout.axis, items), range(layout.shape[layout.axis])
+    moving.refuse_per_device(given := pickle.loads(attrs))
+    items = spelled_out(given["pattern"], len(layout.shape))
     view = probe(layout.shape, memory)[(*[0 if x == INTEGER else x for x in items], ...)]
+    place, everything = _place_of(layout.axis, items), range(layout.shape[layout.axis])
     is_one_row = type(items[place]) is int
     rows = everything[items[place] :][:1] if is_one_row else everything[items[place]]
     forward = rows if rows.step > 0 else rows[::-1]
@@ -130,7 +131,7 @@ def _row_by_tensor(x: GlobalArray, integers: Sequence[Any], pattern: Pattern) ->
 
 
 @rule("slice", "slice_with_ellipsis")
-def _read(x: GlobalArray, *integers: Any, pattern: Pattern) -> Any:
+def read(x: GlobalArray, *integers: Any, pattern: Pattern) -> Any:
     if _is_by_tensor(x, pattern):
         return _row_by_tensor(x, integers, pattern)
     how = _plan(x, pattern)

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from pdev_core.base.arrays import Array, Shape, broadcasts_to, stand_in, ufunc_at
+from pdev_core.base.caches import remember
 from pdev_core.eager.aliasing.writes import write
 from pdev_core.eager.placement import apply
 from pdev_core.eager.shapes import static_shape
@@ -31,9 +32,7 @@ def pickled_pattern(attrs: Attrs) -> bytes:
     """Pickling slices takes as long as a whole op, and a loop uses the same patterns again."""
     pattern = attrs["pattern"]
     if (known := _pickles.get(id(pattern))) is None:
-        if len(_pickles) > 4096:
-            _pickles.clear()
-        known = _pickles[id(pattern)] = pattern, pickle.dumps(attrs)
+        known = remember(_pickles, id(pattern), (pattern, pickle.dumps(attrs)))
     return known[1]
 
 
