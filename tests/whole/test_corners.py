@@ -304,3 +304,20 @@ def test_gradients_and_errors_with_many_indices(devices, staged):
     compare(staged(pdev.grad(loss, (0, 1)))(*given), (counts, counts[k]))
     with pytest.raises(IndexError, match="out of bounds for axis 0 with size 1000"):
         staged(loss)(*given[:2], given[2] + 1).numpy()
+
+
+def test_a_traced_update_under_a_mask_is_in_place_and_checks_its_cast(devices):
+    def aliased(x):
+        picked = same = x[x > 0]
+        picked += 1
+        return same.sum()
+
+    def halved(x):
+        x[x > 0] /= 2
+
+    a = np.array([1, -2, 3, 4])
+    for place in (devices(2).distribute, devices(2).replicate):
+        assert pdev.function(aliased)(place(a)) == aliased(a)
+        with pytest.raises(TypeError, match="Cannot cast ufunc 'divide' output"):
+            pdev.function(halved)(x := place(a))
+            x.numpy()

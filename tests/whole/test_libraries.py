@@ -235,7 +235,7 @@ def in_a_plain_module(line, x):
 @pytest.mark.parametrize("line", WRITERS.strip().splitlines())
 def test_a_write_to_a_converted_array_is_not_lost_in_silence(device, line):
     x = device.distribute(np.arange(30.0).reshape(6, 5))
-    with pytest.warns(UserWarning, match="the original did not change"):
+    with pytest.warns(UserWarning, match="the global array did not change"):
         in_a_plain_module(line, x)
 
 
@@ -303,7 +303,7 @@ def test_pandas_updates_in_place_and_never_takes_a_mask_for_positions(device):
     with pytest.raises(TypeError, match=r"Pass np.asarray\(mask\)"):
         frame.iloc[v < 2]
     assert len(frame.iloc[np.asarray(v < 2)]) == 2
-    with pytest.warns(UserWarning, match="not a Series"):
+    with pytest.warns(UserWarning, match="operand's Series"):
         assert isinstance(frame["a"] / v.max(), pdev.Tensor)
 
 
@@ -347,17 +347,16 @@ def test_xarray_keeps_its_labels_with_a_global_array_on_the_left(device):
     ]:
         assert isinstance(result.data, pdev.GlobalArray)
         assert float(result.mean()) == float(expected.mean())
-    with pytest.warns(UserWarning, match="not a DataArray"):
+    with pytest.warns(UserWarning, match="operand's DataArray"):
         x.max() * labelled
+    with pytest.warns(UserWarning, match="operand's DataArray"):
+        compare(pdev.grad(lambda x: (x * labelled.fillna(2)).sum())(x), np.array([1.0, 2, 3]))
 
 
-def test_a_write_to_a_row_is_not_lost_in_silence_and_one_to_a_temporary_is_no_loss(device):
+def test_a_write_to_a_row_is_not_lost_in_silence(device):
     x = device.distribute(np.arange(60.0).reshape(2, 6, 5))
-    with pytest.warns(UserWarning, match="the original did not change"):
+    with pytest.warns(UserWarning, match="the global array did not change"):
         in_a_plain_module("ndimage.gaussian_filter(x[0], 1, output=x[1])", x)
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        in_a_plain_module("np.asarray(x * 2)[0] = 1", x)
-    assert not caught
 
 
 def test_a_callback_runs_once_and_in_the_caller(device):
@@ -365,7 +364,8 @@ def test_a_callback_runs_once_and_in_the_caller(device):
         rng, seen = np.random.default_rng(0), []
         first, second = (np.apply_along_axis(rng.choice, 1, m) for _ in range(2))
         noise = np.piecewise(m, [m > 9], [lambda v: seen.append(len(v)) or rng.random(len(v))])
-        return first, second, m + noise, np.array(seen)
+        third = np.apply_along_axis(lambda v: v.sort() or rng.choice(v), 0, -m.sum(0))
+        return first, second, m + noise, m + third, np.array(seen)
 
     a = np.arange(24.0).reshape(6, 4)
     with device:
@@ -375,7 +375,7 @@ def test_a_callback_runs_once_and_in_the_caller(device):
 SCALAR_WAYS = """
 [(e := x.sum().astype("f4")), operator.iadd(e, 1)]
 [(e := x[2].copy().squeeze().T), operator.iadd(e, 1), {x[1].astype(int): 5}[1]]
-[np.array(x[3].astype(int) * [0.5]), np.array([0.5] * x[3].astype(int))]
+[(e := x.sum().reshape(())), operator.iadd(e, 1), np.array([0.5] * x[3].astype(int))]
 [np.outer(np.ones(2), np.arange(3), out=x.reshape(2, 3)), np.ones((6, 2)).sum(1, out=x * 1)]
 [np.array(list(np.nditer(x.reshape(2, 3).T))), np.frombuffer(x.reshape(2, 3).T.tobytes("A"))]
 [drop_in.random.RandomState(0).permutation((x > 1).sum()), drop_in.random.default_rng((x > 1).sum()).random()]

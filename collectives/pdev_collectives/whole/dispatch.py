@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
@@ -31,13 +31,12 @@ from pdev_core import tensor  # noqa: F401 (it gives Tensor its methods)
 from pdev_core.base.arrays import as_array
 from pdev_core.base.trees import find, substitute, tree_map
 from pdev_core.eager.aliasing import views, writes
-from pdev_core.eager.devices import on_device
 from pdev_core.eager.global_array import ON_DEVICES, GlobalArray, GlobalRules, joined, local_of
 from pdev_core.eager.placement import apply as apply_locally
 from pdev_core.eager.placement import as_operand, choose_device
-from pdev_core.eager.recording import active_trace, recording
+from pdev_core.eager.recording import active_trace
 from pdev_core.eager.tensor import Tensor
-from pdev_core.model.devices import HOST, Device
+from pdev_core.model.devices import Device
 from pdev_core.model.forms import ELEMENTWISE, Kind, normal_axes
 from pdev_core.model.op import COLLECTIVE, Attrs, Op
 from pdev_core.model.scalars import SCALARS
@@ -61,14 +60,14 @@ def _aligned(inputs: Sequence[Any]) -> tuple[GlobalArray, list[Any]] | None:
             elif shapes != first_shapes or x._split != first._split:
                 return None
             parts.append(x._local)
-        elif type(x) in SCALARS or (type(x) is Tensor and _is_one_number(x._value.spec)):
+        elif type(x) in SCALARS or (type(x) is Tensor and _is_replicated_scalar(x._value.spec)):
             parts.append(x)
         else:
             return None
     return None if first is None else (first, parts)
 
 
-def _is_one_number(spec: Spec) -> bool:
+def _is_replicated_scalar(spec: Spec) -> bool:
     return spec.replicated and spec.shapes is not None and not spec.shapes[0]
 
 
@@ -101,7 +100,8 @@ def _have_unknown_lengths(inputs: Sequence[Any]) -> bool:
 def apply(op: Op, inputs: Sequence[Any], attrs: Attrs) -> Any:
     if op.form.kind is not Kind.VIEW:
         slicing.row_loop.count = 0
-    elif op is SLICE and len(inputs) == 1 and inputs[0]._facts:  # Its plan checks the index.
+    if op is SLICE and len(inputs) == 1 and inputs[0]._facts:  # Its plan checks the index.
+        inputs[0].device._check_open()
         return slicing.read(*inputs, **attrs)
     if op.form is ELEMENTWISE and not (attrs or op.results) and (found := _aligned(inputs)):
         return joined(apply_locally(op, *found[1]), found[0]._split)
@@ -218,18 +218,12 @@ def _parts_to_write(target: Any, inputs: Sequence[Any], device: Device) -> list[
 def call(function: Callable[..., Any], name: str, args: Any, kwargs: Attrs) -> Any:
     """Call a NumPy function that has no op. Without a rule, `function` gets gathered arguments."""
     arrays = find((args, kwargs), (Tensor, GlobalArray))
-    _, device = _operands(arrays)
+    _operands(arrays)
     own = None if _have_unknown_lengths(arrays) else RULES.get(f"numpy.{name}")
     if (result := try_rule(own, args, kwargs)) is not NotImplemented:
         return result
     gathered = substitute((args, kwargs), GlobalArray, lambda x: moving.gathered(x, name))
-    calls_back = not all(isinstance(x, type) for x in find(gathered, cast(type, Callable)))
-    if not calls_back or recording.get() is not None:
-        return _split_again(function(*gathered), arrays)
-    # A user's function may draw random numbers or keep state, so it runs once, in the caller.
-    with on_device(HOST):
-        result = function(*substitute(gathered, Tensor, np.array))
-    return _split_again(substitute(result, Tensor, lambda x: x.to_device(device)), arrays)
+    return _split_again(function(*gathered), arrays)
 
 
 def _operator(op: Op) -> Callable[..., Any]:

@@ -189,7 +189,7 @@ def _within_halo(window: Window, lengths: tuple[int, ...]) -> tuple[int, tuple[A
         (rows[first:last], *own) for (first, last), own in zip(ends, itertools.pairwise(bounds))
     ]
     reach = max(max(low - x[0], x[-1] + 1 - high) for x, low, high in wanted if x)
-    # All slices of one length ask for the same width, so that they can share a halo.
+    # All slices of one length, or of one stride, ask for the same width, and so share a halo.
     width = max(reach, math.ceil((bounds[-1] - len(rows)) / 2) if rows.step == 1 else rows.step)
     starts = [x[0] - low + width if x else 0 for x, low, _ in wanted]
     stops = [x[-1] + 1 - low + width if x else 0 for x, low, _ in wanted]

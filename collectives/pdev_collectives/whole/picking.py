@@ -326,14 +326,13 @@ def _write_indexed(how: Indexing, value: Any, at: int, ufunc: np.ufunc | None) -
     if type(value) in (int, float, complex) or ufunc is None:
         value = asarray(value, view.dtype if ufunc is None else np.result_type(view, value))
     values = how.spread(value, layout._replace(shape=result))
-    can_combine = ufunc in _COMBINED and np.can_cast(values.dtype, view.dtype)
-    if how.moves_rows and not (can_combine and how.is_cheap_to_gather):
+    if how.moves_rows:
         cut = {"lengths": view.lengths, "axes": axes, "ufunc": ufunc and ufunc.__name__}
         overwrite(view._local, apply(PUT_ROWS, view._local, values, *parts, **cut)[0])
         return None
-    if not can_combine:
+    if ufunc not in _COMBINED or not np.can_cast(values.dtype, view.dtype):
         return NotImplemented
-    # Each device makes its own changes to a whole array, and then they are combined.
+    # The target is one value. Each device gathers its own changes, and then they are combined.
     start = asarray(view, device=device)
     own = per_device(np.zeros_like(start) if _COMBINED[ufunc] == "sum" else start)
     write(op, own, values, *parts, pattern=how.pattern)

@@ -28,7 +28,7 @@ def row_pieces(x: Any, multiple: int = 1) -> Iterator[tuple[int, Array]]:
 
 
 def byte_pieces(array: Array) -> Iterator[memoryview]:
-    """A host array's bytes in C order. They are copied only if they lie in another."""
+    """A host array's bytes in C order. They are copied only if they lie in another order."""
     if array.nbytes <= _PIECE_BYTES or array.ndim == 0:
         yield np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
     elif len(array) == 1:

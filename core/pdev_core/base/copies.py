@@ -1,4 +1,4 @@
-"""The host's copy of a global array or a tensor, for code that was written for NumPy alone.
+"""The host's copy of a global array, for code that was written for NumPy alone.
 
 Such code takes `np.asarray(x)` for `x` itself, and may write to it, as SciPy does to an `output`.
 That write cannot reach the devices, so it must at least be told of.
@@ -7,7 +7,6 @@ That write cannot reach the devices, so it must at least be told of.
 from __future__ import annotations
 
 import sys
-import weakref
 import zlib
 from typing import Any
 
@@ -17,8 +16,8 @@ from pdev_core.base.arrays import Array
 from pdev_core.base.sites import user_site, warn_at
 
 _LOST = (
-    "this converted a global array or a tensor to a NumPy array and then changed that copy, so the "
-    "original did not change. Assign the result, as in x[...] = result. If the copy is what you "
+    "this converted a global array to a NumPy array and then changed that copy, so the global "
+    "array did not change. Assign the result, as in x[...] = result. If the copy is what you "
     "mean to change, make it with np.array(x)."
 )
 
@@ -26,22 +25,19 @@ _LOST = (
 class _Watched:
     """It is the base of the copy, and so lives as long as any view of that does."""
 
-    def __init__(self, array: Array, owner: object) -> None:
-        self._owner = weakref.ref(owner)
+    def __init__(self, array: Array) -> None:
         self.__array_interface__ = array.__array_interface__
         self._bytes, self._site = array.ravel("K").view(np.uint8), user_site()
         self._checksum = zlib.crc32(self._bytes.data)
 
     def __del__(self, is_finalizing: Any = sys.is_finalizing) -> None:
-        is_missed = not is_finalizing() and self._owner() is not None
-        if is_missed and zlib.crc32(self._bytes.data) != self._checksum:
+        if not is_finalizing() and zlib.crc32(self._bytes.data) != self._checksum:
             warn_at(UserWarning(_LOST), self._site)
 
 
-def watched(array: Array, owner: object) -> Array:
-    """The same array, which gives a warning if it has been changed when it is dropped, unless
-    `owner` has gone, so that nobody could have seen the write."""
-    return array if array.dtype.hasobject else np.asarray(_Watched(array, owner))
+def watched(array: Array) -> Array:
+    """The same array, which gives a warning if it has been changed when it is dropped."""
+    return array if array.dtype.hasobject else np.asarray(_Watched(array))
 
 
 def is_watched(x: Any) -> bool:

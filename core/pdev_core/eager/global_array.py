@@ -224,6 +224,11 @@ class GlobalArray(ArrayMethods):
     def _is_scalar(self) -> bool:
         return False
 
+    def _is_one_array(self) -> bool:
+        return True
+
+    _is_in_global_array = _is_one_array
+
     # Reading
 
     def numpy(self) -> Array:
@@ -245,9 +250,6 @@ class GlobalArray(ArrayMethods):
             log.note_conversion(self._value)
         return array
 
-    def _owner(self) -> object:
-        return self._local._owner()
-
     def __iter__(self) -> Iterator[Any]:
         is_plain_vector = self.ndim == 1 and recording.get() is None
         return self._elements() if is_plain_vector else super().__iter__()
@@ -267,12 +269,12 @@ class GlobalArray(ArrayMethods):
                     break
 
     def _with_foreign(self, ufunc: np.ufunc, *inputs: Any, **options: Any) -> Any:
-        """The other library has the last word. xarray keeps a global array, and pandas does not."""
-        for x in inputs:
-            if hasattr(x, "dims"):
-                return x.__array_ufunc__(ufunc, "__call__", *inputs, **options)
-        if recording.get() is not None:  # A copy would carry no gradient, and cannot be traced.
+        """The other library has the last word, as it has with NumPy's arrays."""
+        if recording.get() is not None:  # Its result would be off the tape, or out of the trace.
             return super()._with_foreign(ufunc, *inputs, **options)
+        for x in inputs:
+            if type(x).__module__.startswith("xarray."):  # It can hold a global array.
+                return x.__array_ufunc__(ufunc, "__call__", *inputs, **options)
         return ufunc(*trees.substitute(inputs, ON_DEVICES, np.array), **options)
 
     def _as_number(self, convert: Callable[[Any], Any]) -> Any:

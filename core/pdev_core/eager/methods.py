@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import itertools
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Self, cast
@@ -12,12 +11,12 @@ import numpy as np
 
 from pdev_core.base.arrays import Array, DType, check_dtype, is_array_like
 from pdev_core.base.copies import watched
-from pdev_core.base.sites import frames, is_library, knows_the_library, package_of, warn
+from pdev_core.base.sites import knows_the_library, warn
+from pdev_core.eager import foreign
 from pdev_core.model.op import Attrs
 from pdev_core.model.scalars import Scalar
 
 Binary = Callable[[Any, Any], Any]
-_SEQUENCES = frozenset([list, tuple, str])  # One of NumPy's integers repeats these.
 _NATIVE_ONLY = "Devices hold only their own byte order, so convert it with np.asarray first."
 
 
@@ -51,12 +50,6 @@ def _is_foreign(x: Any) -> bool:
     """Whether it is another library's array, such as a frame, to which NumPy leaves a ufunc."""
     is_known = isinstance(x, (ArrayMethods, np.ndarray, float, int)) or type(x) is Scalar
     return not is_known and getattr(x, "__array_ufunc__", None) is not None
-
-
-def _is_called_by_pandas(name: str) -> bool:
-    """Whether one of its two innermost functions has this name, with no other code in between."""
-    callers = itertools.islice((frame for frame in frames() if not is_library(frame)), 2)
-    return any(package_of(x) == "pandas" and x.f_code.co_name == name for x in callers)
 
 
 def _binary(ufunc: np.ufunc) -> Binary:
@@ -153,8 +146,12 @@ class ArrayMethods:
         """`numpy()`, for a conversion that the user may not know of. Tapes are told of it."""
         raise NotImplementedError
 
-    def _owner(self) -> object:
-        """What lives for as long as a write to this could be seen."""
+    def _is_one_array(self) -> bool:
+        """Whether it is not one for each device."""
+        raise NotImplementedError
+
+    def _is_in_global_array(self) -> bool:
+        """Whether it is one, or is a view of one such as a row."""
         raise NotImplementedError
 
     def __len__(self) -> int:
@@ -172,17 +169,11 @@ class ArrayMethods:
 
     @property
     def __pandas_priority__(self) -> int:
-        """`frame + t` comes here. `frame += t` must not, since pandas cannot leave that to us."""
-        return 0 if _is_called_by_pandas("_inplace_method") else 5000
+        return foreign.pandas_priority()
 
     def _with_foreign(self, ufunc: np.ufunc, *inputs: Any, **options: Any) -> Any:
-        if getattr(self, "replicated", True):  # No library has a result for each device.
-            name = type(next(filter(_is_foreign, inputs))).__name__
-            warn(
-                f"this gives a tensor and not a {name}, so it has no labels or units, and its "
-                f"methods are NumPy's, which do not skip NaN. For a {name}, pass np.asarray of the "
-                "tensor. For a tensor, pass np.asarray of the other."
-            )
+        if self._is_one_array():  # No other library has a result for each device.
+            foreign.warn_of_lost_type(next(filter(_is_foreign, inputs)))
         return self._api.call_ufunc(ufunc, "__call__", inputs, options)
 
     # Reading and copying
@@ -195,15 +186,13 @@ class ArrayMethods:
         if copy is False:
             raise ValueError("reading a tensor always copies it; leave out copy=False")
         array = self._converted()
-        if array.dtype == bool and dtype == np.intp and _is_called_by_pandas("take"):
-            raise TypeError(
-                "pandas knows a mask only as an array of its own or NumPy's, and would take this "
-                "one for the positions 0 and 1. Pass np.asarray(mask)."
-            )
+        foreign.refuse_mask_as_positions(array.dtype, dtype)
         if dtype is not None and array.dtype != dtype:
             return array.astype(dtype)
-        stands_for_it = copy is None and array.ndim and not knows_the_library(sys._getframe(1))
-        return watched(array, self._owner()) if stands_for_it else array
+        stands_for_it = copy is None and self._is_in_global_array()
+        return (
+            watched(array) if stands_for_it and not knows_the_library(sys._getframe(1)) else array
+        )
 
     item = _on_the_value("item")
     tobytes = _on_the_value("tobytes")
@@ -266,7 +255,7 @@ class ArrayMethods:
 
     __add__, __radd__, __iadd__ = _operators(np.add)
     __sub__, __rsub__, __isub__ = _operators(np.subtract)
-    _times, _reflected_times, __imul__ = _operators(np.multiply)
+    __mul__, _times, __imul__ = _operators(np.multiply)
     __truediv__, __rtruediv__, __itruediv__ = _operators(np.divide)
     __floordiv__, __rfloordiv__, __ifloordiv__ = _operators(np.floor_divide)
     __mod__, __rmod__, __imod__ = _operators(np.remainder)
@@ -294,16 +283,10 @@ class ArrayMethods:
             return self._api.operators[np.square](self)
         return self._power(exponent)
 
-    def __mul__(self, other: Any) -> Any:
-        is_repeat = type(other) in _SEQUENCES and self._is_integer_scalar()
-        return NotImplemented if is_repeat else self._times(other)
-
     def __rmul__(self, other: Any) -> Any:
-        is_repeat = type(other) in _SEQUENCES and self._is_integer_scalar()
-        return NotImplemented if is_repeat else self._reflected_times(other)
-
-    def _is_integer_scalar(self) -> bool:
-        return self.dtype.kind in "iu" and self._is_scalar()
+        if type(other) in (list, tuple, str) and self.dtype.kind in "iu" and self._is_scalar():
+            return NotImplemented  # so that `[0] * n` repeats the list, as for NumPy's integers
+        return self._times(other)
 
     def __round__(self, decimals: int | None = None) -> Any:
         return round(self.item()) if decimals is None else self.round(decimals)
@@ -338,6 +321,7 @@ class ArrayMethods:
     take = _method(np.take)
     trace = _method(np.trace)
     var = _method(np.var)
+    _reshaped = _method(np.reshape)
     T = property(_method(np.transpose))
     mT = property(_method(np.matrix_transpose))
     real = property(_method(np.real), lambda self, value: self.real.__setitem__(..., value))
@@ -359,7 +343,7 @@ class ArrayMethods:
     ) -> Self:
         check_dtype(np.dtype(dtype))
         if not np.dtype(dtype).isnative:
-            if not hasattr(self, "replicated"):  # A global array's is only ever wanted for output.
+            if self._is_in_global_array():  # It can only be wanted for output.
                 return cast(Self, self._converted().astype(dtype, order, casting))  # type: ignore[call-overload]
             warn(f"this has the right values, but not the bytes of {dtype}. {_NATIVE_ONLY}")
         if not copy and order == "K" and self.dtype == dtype:
@@ -398,9 +382,7 @@ class ArrayMethods:
         self[...] = np.partition(self, *args, **kwargs)
 
     def reshape(self, *shape: Any, **kwargs: Any) -> Any:
-        return self._api.call_function(
-            np.reshape, (self, shape[0] if len(shape) == 1 else shape), kwargs
-        )
+        return self._reshaped(shape[0] if len(shape) == 1 else shape, **kwargs)
 
     def sort(self, *args: Any, **kwargs: Any) -> None:
         self[...] = np.sort(self, *args, **kwargs)

@@ -125,15 +125,20 @@ class Tensor(ArrayMethods):
         return self._value.spec.scalar
 
     def _as_scalar_if_one(self, result: Any) -> Any:
-        is_scalar = type(self) is Tensor and self._value.spec.scalar and self._value.spec.shapes
-        spec = result._value.spec if is_scalar and isinstance(result, Tensor) else None
-        return result[()] if spec and not spec.scalar and set(spec.shapes or ()) == {()} else result
+        if (
+            type(self) is not Tensor
+            or not self._value.spec.scalar
+            or not isinstance(result, Tensor)
+        ):
+            return result
+        spec = result._value.spec
+        return result[()] if not spec.scalar and set(spec.shapes or ()) == {()} else result
 
-    def _owner(self) -> object:
-        root = self
-        while (parent := getattr(root, "_parent", None)) is not None:
-            root = parent
-        return root
+    def _is_one_array(self) -> bool:
+        return self.replicated
+
+    def _is_in_global_array(self) -> bool:
+        return False
 
     def debug_info(self) -> dict[str, Any]:
         """What is known of this tensor, and where it lies."""

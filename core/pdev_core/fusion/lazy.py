@@ -182,7 +182,7 @@ class Lazy(NDArrayOperatorsMixin):
 
     def _fill_where(self, mask: Lazy, value: Lazy) -> None:
         if not (self.is_whole and mask.dtype == bool and mask.shape == self.shape) or value.ndim:
-            raise UnfusibleError("only one value under a whole mask is a choice for each element")
+            raise UnfusibleError("only `x[mask] = number`, for all of `x`, is the same as `where`")
         order = [place.along for place in self.places]
         self.memory.node = mapped(WHERE, [mask, value, self], self.dtype, order).memory.node
 

@@ -23,7 +23,8 @@ def is_replicated(id: int) -> bool:
 
 
 class _NotedIds:
-    """A plan's write keeps its target's id, unless something may have noted facts under that."""
+    """To be quick, a plan's write keeps its target's id. So whatever remembers facts under an id,
+    without holding its value, must call `cover_all_so_far`. Those values then get new ids."""
 
     below = 0
 

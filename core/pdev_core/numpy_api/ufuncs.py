@@ -12,7 +12,7 @@ from pdev_core.eager.aliasing.writes import overwrite, write
 from pdev_core.eager.global_array import ON_DEVICES, holds_global
 from pdev_core.eager.placement import apply
 from pdev_core.eager.tensor import Tensor
-from pdev_core.eager.transfer.download import known_spec
+from pdev_core.eager.transfer.download import resolve
 from pdev_core.model.op import Attrs
 from pdev_core.numpy_api.indexing import update_at
 from pdev_core.numpy_api.outputs import deliver, widened
@@ -31,7 +31,7 @@ from pdev_core.ops.ufuncs import UFUNC_OPS
 
 def in_place(ufunc: np.ufunc, target: Tensor, other: Any) -> Any:
     """`target += other`, and its like."""
-    if target._value.spec.scalar and known_spec(target._value).scalar:
+    if target._value.spec.scalar and () in resolve(target._value)[1]:
         return apply(UFUNC_OPS[ufunc], target, other)
     return _call_into(ufunc, (target, other), (target,), {})
 

@@ -6,8 +6,8 @@ import functools
 import inspect
 import operator
 import pickle
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, cast
 
 import numpy as np
 
@@ -15,12 +15,14 @@ from pdev_core.base.arrays import as_array, read_only
 from pdev_core.base.errors import DivergenceError
 from pdev_core.base.errstate import error_modes
 from pdev_core.base.shipping import ship
-from pdev_core.base.trees import Slot, substitute, tree_map
+from pdev_core.base.trees import Slot, find, substitute, tree_map
 from pdev_core.eager.aliasing.views import derive
 from pdev_core.eager.aliasing.writes import write
+from pdev_core.eager.conversion import asarray
 from pdev_core.eager.dispatch import ask, execute, host_arrays, host_value
 from pdev_core.eager.global_array import ON_DEVICES, GlobalArray, holds_global
 from pdev_core.eager.placement import apply, bring, choose_device
+from pdev_core.eager.recording import recording
 from pdev_core.eager.results import (
     Handle,
     as_result_array,
@@ -119,6 +121,19 @@ def call(function: Function, args: Sequence[Any], kwargs: Attrs) -> Any:
     return call_as(function, name, _TRAITS.get(name), args, kwargs)
 
 
+def _is_callback(x: Any) -> bool:
+    return not isinstance(x, (type, np.ufunc, np.poly1d))
+
+
+def _device_to_call_back_from(args: Any, kwargs: Attrs) -> Device | None:
+    """That of replicated tensors which come with a user's function. It may draw random numbers or
+    keep state, so it must run once, in the caller, and not on each device."""
+    functions = [x for x in find((args, kwargs), cast(type, Callable)) if _is_callback(x)]
+    tensors = find((args, kwargs), Tensor) if functions and recording.get() is None else []
+    is_one_call = tensors and all(x.replicated for x in tensors)
+    return choose_device(tensors) if is_one_call else None
+
+
 def call_as(function: Function, name: str, trait: str | None, args: Any, kwargs: Attrs) -> Any:
     """Run `function` on the devices, given what sort of function it is."""
     if trait == "on host" or (trait == "writes" and not isinstance(args[0], ON_DEVICES)):
@@ -127,6 +142,10 @@ def call_as(function: Function, name: str, trait: str | None, args: Any, kwargs:
     if holds_global((args, kwargs)):
         on_whole = functools.partial(call_as, function, name, trait)
         return GlobalArray._rules.call(on_whole, name, args, kwargs)
+    if (device := _device_to_call_back_from(args, kwargs)) is not None:
+        args, kwargs = substitute((args, kwargs), Tensor, np.array)
+        result = function(*args, **kwargs)
+        return substitute(result, (np.ndarray, np.generic), lambda x: asarray(x, device=device))
     inputs: list[Any] = []
 
     def take_out(array: Any) -> Slot:

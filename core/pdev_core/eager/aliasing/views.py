@@ -133,6 +133,9 @@ class View(Tensor):
     def _finds_own_value(self) -> bool:
         return self._parent is not None
 
+    def _is_in_global_array(self) -> bool:
+        return any(view._derivation.op.role == MACRO for view in lineage(self))
+
     def _show_to_tapes(self, now: Recording) -> None:
         """To read a view is to read its parent, also for a tape that did not see it derived."""
         for view in lineage(self):
