@@ -228,12 +228,39 @@ def wave(xp: Any, e: Array, h: Array) -> Any:
     return e, h
 
 
+def potential(xp: Any, position: Array) -> Array:
+    return (1 / (xp.linalg.norm(position[:, None] - position, axis=-1) + 0.01)).sum(1)
+
+
+def lorenz(xp: Any, state: Array) -> Array:
+    """A Runge-Kutta step for each of many starting points."""
+
+    def slope(points: Array) -> Array:
+        x, y, z = points[:, 0], points[:, 1], points[:, 2]
+        return xp.stack([10 * (y - x), x * (28 - z) - y, x * y - 8 / 3 * z], axis=1)
+
+    a = slope(state)
+    b = slope(state + 0.005 * a)
+    c = slope(state + 0.005 * b)
+    return state + 0.01 / 6 * (a + 2 * b + 2 * c + slope(state + 0.01 * c))
+
+
+def schrodinger(xp: Any, start: Array, well: Array) -> Array:
+    psi = start + 0j
+    for _ in range(5):
+        psi = psi + 0.01j * (_laplacian(xp, psi) - (well + abs(psi) ** 2) * psi)
+    return abs(psi)
+
+
 OTHERS = {
     "gray-scott": Program(_SINGLE(*[(2048, 2048)] * 2), gray_scott),
     "life": Program(lambda rng: [rng.integers(0, 2, (4096, 4096), np.uint8)], life),
     "logistic-map": Program(_random(*[2_000_000] * 2), logistic_map),
     "density": Program(_SINGLE(20_000, 2000), density, whole=(1,)),
     "wave": Program(_random(*[4_000_000] * 2), wave),
+    "potential": Program(_random((3000, 3)), potential),
+    "lorenz": Program(_random((2_000_000, 3)), lorenz),
+    "schrodinger": Program(_random(*[(1500, 1500)] * 2), schrodinger),
 }
 
 
