@@ -83,6 +83,8 @@ def assert_bits(got, expected, note=""):
     """A NaN's sign and payload aside."""
     expected = np.asarray(expected)
     assert (got.shape, got.dtype) == (expected.shape, expected.dtype), note
+    if got.dtype.kind == "c":
+        got, expected = (np.stack([x.real, x.imag]) for x in (got, expected))
     np.testing.assert_array_equal(got, expected, note)
     if got.dtype.kind == "f":
         assert (np.signbit(got) == np.signbit(expected))[got == 0].all(), note

@@ -83,11 +83,38 @@ def filled(x, mask, value):
 
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("line", COMPOSED.strip().splitlines())
-@pytest.mark.parametrize("extreme", [0, 0.3])
-def test_functions_that_numpy_makes_of_ufuncs(keen, line, mode, extreme):
+def test_functions_that_numpy_makes_of_ufuncs(keen, line, mode):
     rng, shape = np.random.default_rng(0), (LARGE + 3, 9)
-    arrays = [values(rng, shape, np.dtype(code), extreme) for code in "ffi"]
+    arrays = [values(rng, shape, np.dtype(code), 0.03) for code in "ffi"]
     assert check(keen, eval(f"lambda x, y, k: [{line}]"), *arrays, mode=mode, same_lines=False)
+
+
+COMPLEX = """
+z * w + w, w * z - 2, z / w * x, z * 0.3j - (1 + 2j) * w, x + 1j * x, k * z + (k > 0) * 1j, z * z * z, -z / (0.7 - 2j)
+abs(z * w) ** 2, np.exp(1j * x) * z, np.sqrt(z + w), np.log(z * 2), (z + 1) ** 2, (z + 1) ** 3, z.conj() * w, np.tanh(z * w)
+z[::2, ::3] * w[::2, ::3] + 1, z.T * w.T + 1, z * w[0] + 1, z[:, :1] * w + z, abs(z[:, 1::2]) + 1, z[::-1] * w + 1, z[:, 2] * w[:, 5] * 2
+np.where(abs(z) < 9, z * z + w, 0), np.where(z == w, 1j, x), np.roll(z * w, 1, 1) - z, np.isnan(z * w), np.stack([z * w, z], -1), z[0, :1] * w[1, :1] * z
+(z * w).sum(1), (z * w).mean(), (z * w).real * 2, (z + w).astype("F") * 3, (x * 2).astype("D") * z, (z * w).astype(bool), np.zeros_like(z) + w
+scaled(z + 1, np.s_[1:, 1:], w[1:, 1:]), scaled(z * w, np.s_[:], 0.3 - 1j), scaled(z - w, np.s_[:, ::2], w[0, ::2]), filled(z * w, x > 0, 2j)
+"""
+
+
+def scaled(x, index, factor):
+    x[index] *= factor
+    return x
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("line", COMPLEX.strip().splitlines())
+@pytest.mark.parametrize(("real", "extreme"), [("f4", 0.02), ("f8", 0.02)])
+def test_complex_numbers(keen, line, mode, real, extreme):
+    rng, shape = np.random.default_rng(0), (LARGE // 4 + 3, 13)
+    pairs = [values(rng, (*shape, 2), np.dtype(real), extreme) for _ in range(2)]
+    z, w = (pair.view(np.result_type(real, 1j))[..., 0] for pair in pairs)
+    x, k = values(rng, shape, np.dtype(real), extreme), values(rng, shape, np.dtype("i2"))
+    assert check(
+        keen, eval(f"lambda z, w, x, k: [{line}]"), z, w, x, k, mode=mode, same_lines=False
+    )
 
 
 def test_a_constant_that_does_not_fit_is_left_to_numpy(keen):

@@ -1,6 +1,7 @@
 """LLVM's instructions for NumPy's operations, on vectors of any width.
 
 A dtype is written as in NumPy, by its kind and size: `f4` or `b1`. Outside memory, a bool is a bit.
+A complex number is an integer of its size, which is only moved: NumPy's loops do its arithmetic.
 """
 
 from __future__ import annotations
@@ -197,6 +198,9 @@ def convert(text: Text, x: str, source: str, target: str, width: int) -> str:
     given, wanted = vector(source, width), vector(target, width)
     if target == "b1":
         return _compare(text, "ne", x, "zeroinitializer", source, width)
+    if target[0] == "c":
+        bits = vector(f"u{source[1:]}", width)
+        return text.let(f"zext {bits} {text.let(f'bitcast {given} {x} to {bits}')} to {wanted}")
     if source == "b1":
         one = _constant(1.0 if target[0] == "f" else 1, target, width)
         return text.select(x, one, "zeroinitializer", kind=wanted, width=width)

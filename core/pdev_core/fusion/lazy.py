@@ -167,6 +167,10 @@ class Lazy(NDArrayOperatorsMixin):
             raise UnfusibleError("NumPy will refuse this cast")
         if not copy and order == "K" and self.dtype == dtype:
             return self
+        if np.dtype(dtype).kind == "c" and self.dtype.kind != "c":
+            real = np.finfo(dtype).dtype
+            if self.dtype != real:
+                return self.astype(real, order).astype(dtype)
         axes = {"C": list(range(self.ndim)), "K": self.axes_by_stride()}[order]
         return mapped(CAST, [self], np.dtype(dtype), axes)
 
@@ -217,7 +221,7 @@ def dtype_of(x: Any) -> Any:
     """A dtype, or the type of a Python number."""
     if type(x) is Number:
         return x.kind
-    return type(x) if type(x) in (int, float) else converted(x).dtype
+    return type(x) if type(x) in (int, float, complex) else converted(x).dtype
 
 
 def converted(x: Any, dtype: DType | None = None) -> Lazy:
@@ -226,7 +230,7 @@ def converted(x: Any, dtype: DType | None = None) -> Lazy:
         return Lazy.input(Given(x.register, dtype), (), (), np.dtype(dtype or x.kind))
     if type(x) is Lazy:
         return x if dtype is None else x.astype(dtype, copy=False)
-    if not isinstance(x, (int, float, np.generic)):
+    if not isinstance(x, (int, float, complex, np.generic)):
         raise UnfusibleError("an operand is real data")
     with np.errstate(all="raise"):
         literal = np.array(x, dtype)
@@ -304,6 +308,8 @@ def reduce(
     order = [along for _, _, along in x.places]
     gone = tuple(place for place, axis in enumerate(order) if axis in axes)
     trail = gone == tuple(range(len(order) - len(gone), len(order)))
+    if "c" in (dtype.kind, x.dtype.kind):
+        raise UnfusibleError("NumPy sums complex numbers in another order")
     if not (x.is_whole and ufunc in _REDUCIBLE and gone and (trail or len(order) - 1 not in gone)):
         raise UnfusibleError("NumPy's order of summation is not known")
     domain, operand = x.memory.node.shape, converted(x, dtype)

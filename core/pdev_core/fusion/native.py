@@ -44,6 +44,8 @@ def has_instruction(ufunc: np.ufunc, inputs: Sequence[DType]) -> bool:
 
 
 def can_cast(source: DType, target: DType) -> bool:
+    if "c" in (source.kind, target.kind):  # A complex number is only made of its real part.
+        return source == target or source.char == target.char.lower()
     is_defined = target.kind == "i" and target.itemsize >= 4
     return source.kind != "f" or target.kind in "fb" or is_defined
 

@@ -91,7 +91,8 @@ class _Call:
             [loops.CALL, loops.OVERWRITE, loops.ACCUMULATE, loops.FEED]
         )
         self._strip = row if loops.ROW in kinds else min(row, _STRIP if uses_slots else LONGEST_ROW)
-        pitch = (min(2 * self._strip, row) * 8 // _LINE + 2) * _LINE
+        widest = max(8, *[node.dtype.itemsize for node in nest.origins])
+        pitch = (min(2 * self._strip, row) * widest // _LINE + 2) * _LINE
         mask = 0
         for term, node in zip(terms, nest.origins):
             mask |= node.warned if term.kind not in (loops.LOAD, loops.CALL) else 0

@@ -74,7 +74,7 @@ def _stand_in(register: int, x: Any) -> Any:
     if isinstance(x, (bool, np.generic)):
         dtype = np.asarray(x).dtype
         return Lazy.input(Given(register, dtype), (), (), dtype)
-    if x is None or type(x) in (int, float):
+    if x is None or type(x) in (int, float, complex):
         return x if x is None else Number(register, type(x))
     raise UnfusibleError(f"an operand is a {type(x).__name__}")
 

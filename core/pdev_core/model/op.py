@@ -36,7 +36,7 @@ WRITES = (WRITE, REPLACE)
 
 LARGE = 1 << 15  # On so many elements of one device, ops are worth fusing.
 LONGEST_STRETCH = 128  # So many are fused at most.
-FUSED_DTYPES = "?bBhHiIlLqQfd"
+FUSED_DTYPES = "?bBhHiIlLqQfdFD"
 
 Attrs = dict[str, Any]
 Operands = Sequence[Any]  # These are values, and scalars that travel inside a command.
