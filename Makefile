@@ -22,7 +22,7 @@ test: .venv/.dev
 
 # A minute's worth, which touches every layer.
 QUICK := api/test_run.py backends/test_private_parts.py checkpoints/test_round_trips.py \
-	eager/test_writes.py fusion numpy_api/test_indexing.py runtime/test_errors.py \
+	eager/test_writes.py fusion/test_bits.py numpy_api/test_indexing.py runtime/test_errors.py \
 	tracing/test_function.py training/test_optimizers.py whole/test_without_gathering.py
 QUICK_TESTS := -m pytest --numprocesses 2 $(QUICK:%=tests/%)
 test-quick: .venv/.dev
