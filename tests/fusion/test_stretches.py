@@ -3,6 +3,7 @@
 import gc
 import sys
 import time
+import tracemalloc
 import warnings
 from pathlib import Path
 
@@ -209,6 +210,40 @@ def test_all_pairs_are_never_stored(devices, mode):
     result = (pdev.function(forces) if mode == "traced" else forces)(device.distribute(bodies))
     assert_bits(np.asarray(result)[::500], pull(bodies[::500], bodies))
     assert peak_bytes(device) < 300 << 20
+
+
+def last_of_a_sweep(x):
+    for rate in range(40):
+        y = np.tanh(x * rate)
+    return [y]
+
+
+def last_change(x):
+    for _ in range(30):
+        new = 0.9 * x + 0.1
+        change, x = np.abs(new - x), new
+    return [x, change]
+
+
+def total_of_a_sweep(x):
+    total = np.zeros_like(x)
+    for rate in range(25):
+        y = np.exp(x * -rate)
+        total += np.roll(y, 1, 1) * y
+    return [total]
+
+
+@pytest.mark.parametrize("mode", ["eager", "traced"])
+@pytest.mark.parametrize("loop", [last_of_a_sweep, last_change, total_of_a_sweep])
+def test_a_fused_loop_holds_only_a_few_of_its_steps(keen, loop, mode):
+    x = np.random.default_rng(0).random((1000, 1000))
+    keen.run(tracemalloc.start)
+    try:
+        assert check(keen, loop, x, mode=mode)
+        peak = keen.unpack(keen.run(lambda: tracemalloc.get_traced_memory()[1]))[0]
+    finally:
+        keen.run(tracemalloc.stop)
+    assert x.nbytes < peak < 10 * x.nbytes
 
 
 def test_a_deferred_broadcast_is_an_ordinary_array(keen):

@@ -29,6 +29,7 @@ LOADING_WORK = 50_000_000
 COMPILING_WORK = 15_000_000  # For each function.
 PLANNING_WORK = 200_000  # For each op or free.
 _MOST_LAYOUTS = 16
+_SPARE_BYTES = 32 << 20  # So much a part may take, even if NumPy would take less.
 
 _work_so_far = 0.0
 
@@ -85,8 +86,8 @@ def _layout(x: Lazy) -> Layout:
     return x.shape, None if in_c_order else strides, x.dtype
 
 
-class _OverwrittenError(Exception):
-    """The write at this position must wait for a view of what its target held before."""
+class _TooLongError(Exception):
+    """The part must end before this position."""
 
 
 class _Part:
@@ -96,6 +97,8 @@ class _Part:
         self._actions, self._arrays, self._given = actions, dict[int, Any](), dict[int, Any]()
         self._aliases: set[int] = set()  # The positions of views, and of other names for an array.
         self._first_nodes: list[int] = []
+        self._live: dict[int, Lazy] = {}  # The registers that NumPy would hold by now,
+        self._held: list[int] = []  # and the bytes that those would take after each action.
         self.schedule: Schedule | None = None
         self.is_compiled, self.work_so_far = False, 0.0
         stop = start
@@ -103,6 +106,8 @@ class _Part:
             while stop < end:
                 self._first_nodes.append(next(nodes.numbers))
                 self._note(stop, run)
+                made = {x.memory.node for x in self._live.values()}
+                self._held.append(sum(x.size * x.dtype.itemsize for x in made if x.operands))
                 stop += 1
         self.positions = range(start, max(stop, start + 1))
         computed = [actions[i] for i in range(start, stop) if i not in self._aliases]
@@ -124,6 +129,7 @@ class _Part:
                 self._arrays[x] = self._given[x] = _stand_in(x, run.get(x))
         operands = [self._arrays[x] for x in registers]
         if role is Role.FREE:
+            self._live.pop(out, None)
             return
         with errstate(modes):
             if role is Role.WRITE and (old := operands[0]).is_whole:
@@ -137,7 +143,7 @@ class _Part:
             is_alias or (result.is_whole and result.memory.node.number > self._first_nodes[-1])
         ):
             raise UnfusibleError("the result is no new array")
-        self._arrays[out] = result
+        self._arrays[out] = self._live[out] = result
         self._aliases |= {position} if is_alias else set()
 
     def _plan(self) -> None:
@@ -156,7 +162,7 @@ class _Part:
             writes |= {out: position} if role is Role.WRITE else {}
             if role is Role.FREE or (out in needed and position in self._aliases):
                 if later := [writes[x] for x in operands if x in writes]:
-                    raise _OverwrittenError(min(later))
+                    raise _TooLongError(min(later))  # That write must wait for this view.
                 self.after.insert(0, position)
             elif out in needed:
                 self.outs.append(out)
@@ -170,6 +176,17 @@ class _Part:
             if type(x) is Lazy and register not in needed and x.ndim and x.is_whole
         }
         self.schedule = Schedule(results, dying) if results else None
+        self._check_memory()
+
+    def _check_memory(self) -> None:
+        """Kernels do the steps of a loop side by side, so they may hold more than NumPy would."""
+        buffers, held = self.schedule.buffers if self.schedule else [], self._held
+        needed, allowed = sum(x.nbytes for x in buffers if not x.donor), max(_SPARE_BYTES, *held)
+        if needed > allowed and len(held) > 1:
+            most = max(len(held) * allowed // needed, 1)
+            # What is held at the cut must be stored, so it goes where that is least.
+            length = min(range(most, most // 2, -1), key=lambda n: held[n - 1])
+            raise _TooLongError(self.positions.start + length)
 
     def is_ready(self, weight: float, run: Run) -> bool:
         if self.schedule is not None and not self.is_compiled:
@@ -253,7 +270,7 @@ class Stretch:
         while True:
             try:
                 return _Part(self._actions, start, end, run)
-            except _OverwrittenError as error:
+            except _TooLongError as error:
                 (end,) = error.args
 
     def run(self, run: Run) -> None:
