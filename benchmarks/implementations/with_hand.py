@@ -47,7 +47,8 @@ def _repeated(step, inputs, read) -> Case:
         for _ in range(calls):
             result = None
             result = step(*inputs)
-        device.synchronize()
+            # As JAX's rows do. Otherwise calls would be fused, and dropped results never stored.
+            device.synchronize()
         return result
 
     return Case(run, lambda result, _: list(map(read, programs.as_list(result))))
