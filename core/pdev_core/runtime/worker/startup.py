@@ -18,7 +18,14 @@ from pdev_core.runtime.worker.loop import Loop
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 
 # Keep freed buffers for the next op: fresh pages cost more than most arithmetic on them.
-_MALLOC_SETTINGS = {-3: 32 << 20, -1: 256 << 20}  # M_MMAP_THRESHOLD and M_TRIM_THRESHOLD
+# Larger ones are mapped one by one, since holes among them would waste too much. An older glibc
+# refuses a threshold over 32 MiB, and keeps the first.
+_MMAP_THRESHOLD, _TRIM_THRESHOLD = -3, -1
+_MALLOC_SETTINGS = [
+    (_MMAP_THRESHOLD, 32 << 20),
+    (_MMAP_THRESHOLD, 256 << 20),
+    (_TRIM_THRESHOLD, 1 << 30),
+]
 
 
 def set_threads(threads: int) -> None:
@@ -55,7 +62,7 @@ def serve(pipes: Any, address: int, after_caller: Callable[[], object] = bool) -
     connection, cancels, lifeline, stdout, stderr = pipes
     here.address = address
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):  # only glibc has it
-        for setting in _MALLOC_SETTINGS.items():
+        for setting in _MALLOC_SETTINGS:
             mallopt(*setting)
     _detach(lifeline, stdout, stderr)
     for pipe in (connection, cancels, lifeline):
