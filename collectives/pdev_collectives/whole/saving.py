@@ -48,6 +48,7 @@ def write_rows(file: Any, x: Any) -> None:
     for _, rows in row_pieces(x):
         for piece in byte_pieces(rows):
             file.write(piece)
+        del rows, piece  # They would be held while the next rows arrive.
 
 
 @implements(np.save)
