@@ -178,7 +178,7 @@ def heavy_op(name: str) -> Case:
     def run(calls: int) -> Any:
         for _ in range(calls):
             result = op(x, y)
-        device.synchronize()
+            device.synchronize()  # Otherwise the repeats would be fused.
         return result
 
     return Case(run, _read)
