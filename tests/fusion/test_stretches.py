@@ -233,8 +233,14 @@ def total_of_a_sweep(x):
     return [total]
 
 
+def sweep_after_all_pairs(x):
+    return [((x[:, :1, None] - x[:30]) ** 2).sum(2), *total_of_a_sweep(x)]
+
+
 @pytest.mark.parametrize("mode", ["eager", "traced"])
-@pytest.mark.parametrize("loop", [last_of_a_sweep, last_change, total_of_a_sweep])
+@pytest.mark.parametrize(
+    "loop", [last_of_a_sweep, last_change, total_of_a_sweep, sweep_after_all_pairs]
+)
 def test_a_fused_loop_holds_only_a_few_of_its_steps(keen, loop, mode):
     x = np.random.default_rng(0).random((1000, 1000))
     keen.run(tracemalloc.start)
@@ -244,6 +250,17 @@ def test_a_fused_loop_holds_only_a_few_of_its_steps(keen, loop, mode):
     finally:
         keen.run(tracemalloc.stop)
     assert x.nbytes < peak < 10 * x.nbytes
+
+
+def test_results_that_nothing_reads_still_warn_and_spoil_no_other(keen):
+    def program(x):
+        kept = x + 1
+        for level in (1, 0.5, -1):
+            y = np.log(x - level)
+            z = kept / (level - 0.5)
+        return [kept, y, z]
+
+    assert check(keen, program, X, mode="eager")
 
 
 def test_a_deferred_broadcast_is_an_ordinary_array(keen):

@@ -122,16 +122,23 @@ def _is_read_in_step(donor: Node, node: Node, nests: Sequence[Nest]) -> bool:
 
 
 class Schedule:
-    """`results` has the layout in which each is wanted, and `dying` that of inputs it may reuse."""
+    """`results` has the layout in which each is wanted, and `dying` that of inputs it may reuse.
 
-    def __init__(self, results: Mapping[Node, Layout], dying: Mapping[Node, Layout]) -> None:
+    Nothing will look at the `unread` results, so they are all written to one place.
+    """
+
+    def __init__(
+        self, results: Mapping[Node, Layout], dying: Mapping[Node, Layout], unread: Collection[Node]
+    ) -> None:
         kernels = kernels_for(results)
         stored = [node for kernel in kernels for node in kernel.stored]
         nests = [loops.nests_of(kernel, stored) for kernel in kernels]
         last_uses = {x.node: i for i, some in enumerate(nests) for n in some for x in n.accesses}
         self.inputs = [x for x in last_uses if type(x) is Node and x.kind is Kind.INPUT]
-        self.buffers: list[Buffer] = []
-        homes: dict[Node, Buffer] = {}
+        sinks = {results[x]: Buffer(results[x]) for x in unread}
+        # A reduction reads back what it has stored so far.
+        homes = {x: sinks[results[x]] for x in unread if x.kind is not Kind.REDUCE}
+        self.buffers = list(dict.fromkeys(homes.values()))
         overwritten = self._assign_buffers(kernels, nests, last_uses, results, dying, homes)
         self._places: dict[Any, int] = {node: i for i, node in enumerate(self.inputs)}
         self._places |= {x: len(self.inputs) + self.buffers.index(homes[x]) for x in stored}
@@ -165,7 +172,7 @@ class Schedule:
         overwritten = set()
         for position, (kernel, own) in enumerate(zip(kernels, nests)):
             ending = [buffer for x, buffer in donors.items() if last_uses[x] == position]
-            for node in kernel.stored:
+            for node in [x for x in kernel.stored if x not in homes]:
                 layout = results.get(node, (node.shape, None, node.dtype))
                 nbytes = node.size * node.dtype.itemsize
                 in_step = [

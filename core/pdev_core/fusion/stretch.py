@@ -98,7 +98,7 @@ class _Part:
         self._aliases: set[int] = set()  # The positions of views, and of other names for an array.
         self._first_nodes: list[int] = []
         self._live: dict[int, Lazy] = {}  # The registers that NumPy would hold by now,
-        self._held: list[int] = []  # and the bytes that those would take after each action.
+        self._held: list[list[int]] = []  # and the bytes that each would take after each action.
         self.schedule: Schedule | None = None
         self.is_compiled, self.work_so_far = False, 0.0
         stop = start
@@ -107,7 +107,7 @@ class _Part:
                 self._first_nodes.append(next(nodes.numbers))
                 self._note(stop, run)
                 made = {x.memory.node for x in self._live.values()}
-                self._held.append(sum(x.size * x.dtype.itemsize for x in made if x.operands))
+                self._held.append([x.size * x.dtype.itemsize for x in made if x.operands])
                 stop += 1
         self.positions = range(start, max(stop, start + 1))
         computed = [actions[i] for i in range(start, stop) if i not in self._aliases]
@@ -150,10 +150,9 @@ class _Part:
         """Views that are still needed are made afterwards, from the arrays that were stored."""
         actions, positions = self._actions, self.positions
         read = {x for action in actions for x in action.operands}
+        freed = {x.out for x in actions if x.role is Role.FREE}
         # A result that nothing reads is kept, since it is computed only for its warnings.
-        needed = self._arrays.keys() - {
-            x.out for x in actions if x.role is Role.FREE and x.out in read
-        }
+        needed = self._arrays.keys() - (freed & read)
         needed |= {x for action in actions[positions.stop :] for x in action.operands}
         self.outs, self.after = list[int](), list[int]()
         writes: dict[int, int] = {}
@@ -175,17 +174,20 @@ class _Part:
             for register, x in self._given.items()
             if type(x) is Lazy and register not in needed and x.ndim and x.is_whole
         }
-        self.schedule = Schedule(results, dying) if results else None
-        self._check_memory()
+        unread = {self._arrays[x].memory.node for x in freed.intersection(self.outs) - read}
+        if results:
+            self.schedule = Schedule(results, dying, unread)
+            self._check_memory([x.nbytes for x in self.schedule.buffers if not x.donor])
 
-    def _check_memory(self) -> None:
+    def _check_memory(self, buffers: Sequence[int]) -> None:
         """Kernels do the steps of a loop side by side, so they may hold more than NumPy would."""
-        buffers, held = self.schedule.buffers if self.schedule else [], self._held
-        needed, allowed = sum(x.nbytes for x in buffers if not x.donor), max(_SPARE_BYTES, *held)
-        if needed > allowed and len(held) > 1:
-            most = max(len(held) * allowed // needed, 1)
+        held, largest = self._held, max(buffers, default=0)
+        # A broadcast that is never stored may not even fit in memory, so it counts as one buffer.
+        allowed = max(_SPARE_BYTES, *[sum(min(n, largest) for n in sizes) for sizes in held])
+        if sum(buffers) > allowed and len(held) > 1:
+            most = max(len(held) * allowed // sum(buffers), 1)
             # What is held at the cut must be stored, so it goes where that is least.
-            length = min(range(most, most // 2, -1), key=lambda n: held[n - 1])
+            length = min(range(most, most // 2, -1), key=lambda n: sum(held[n - 1]))
             raise _TooLongError(self.positions.start + length)
 
     def is_ready(self, weight: float, run: Run) -> bool:
