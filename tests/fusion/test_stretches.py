@@ -228,13 +228,13 @@ def last_change(x):
 def total_of_a_sweep(x):
     total = np.zeros_like(x)
     for rate in range(25):
-        y = np.exp(x * -rate)
+        y = np.exp(-((x - rate) ** 2) / 2) * np.cos(x * rate + 1)  # Too costly to compute twice.
         total += np.roll(y, 1, 1) * y
     return [total]
 
 
 def sweep_after_all_pairs(x):
-    return [((x[:, :1, None] - x[:30]) ** 2).sum(2), *total_of_a_sweep(x)]
+    return [((x[:, :1] - np.arange(30_000.0)) ** 2).sum(1), *total_of_a_sweep(x)]
 
 
 @pytest.mark.parametrize("mode", ["eager", "traced"])
