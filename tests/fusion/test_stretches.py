@@ -65,6 +65,14 @@ def test_what_was_taken_before_a_write_keeps_the_old_values(keen, mode):
     assert check(keen, taken_first, X, mode=mode)
 
 
+def test_a_lone_op_in_place_is_left_to_numpy(keen):
+    def add(x, y):
+        x += y
+        return (x,)
+
+    assert check(keen, add, X, X, mode="eager") == 0
+
+
 def test_a_stencil_on_a_global_array_is_fused_with_its_halo(keen):
     def relax(u):
         for _ in range(4):

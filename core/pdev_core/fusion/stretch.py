@@ -20,7 +20,7 @@ from pdev_core.base.arrays import Array
 from pdev_core.base.errstate import ErrorModes, errstate
 from pdev_core.fusion import functions, machine, nodes  # noqa: F401 (one fills a table)
 from pdev_core.fusion.lazy import Given, Lazy, Memory, Number
-from pdev_core.fusion.nodes import FLAGS, Kind, UnfusibleError
+from pdev_core.fusion.nodes import CAST, FLAGS, Kind, UnfusibleError
 from pdev_core.fusion.schedule import Layout, Schedule
 
 # Code is compiled once NumPy has had, or is about to have, as much work as compiling would be.
@@ -119,6 +119,8 @@ class _Part:
     def _has_several_nodes(self) -> bool:
         """One op is worth it too if NumPy would make several passes, or one for each short row."""
         made = [x.memory.node for x in self._arrays.values() if type(x) is Lazy]
+        # NumPy's `out=` stores an op's result in the pass that computes it.
+        made = [node.operands[0].node if node.function is CAST else node for node in made]
         is_short = any(node.kind is Kind.REDUCE and node.reduced[-1] < 64 for node in made)
         return is_short or any(x.node.kind is not Kind.INPUT for n in made for x in n.operands)
 
