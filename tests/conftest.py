@@ -1,6 +1,7 @@
 """Fixtures for every test. All workers are real processes."""
 
 import os
+import signal
 import tempfile
 
 import pytest
@@ -36,6 +37,8 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     import helpers  # only now are its assertions rewritten
 
+    # A shell makes its background jobs ignore SIGINT, and their children inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     # Workers compile into a folder of the run's own.
     cache = tempfile.TemporaryDirectory()
     os.environ["XDG_CACHE_HOME"] = cache.name

@@ -252,7 +252,6 @@ def reduce_for_ever():
 )
 def test_ctrl_c_cancels_and_all_else_survives(device, work):
     x = device.shard(np.arange(7))
-    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
     timer = threading.Timer(0.3, os.kill, [os.getpid(), signal.SIGINT])
     started = time.monotonic()
     try:
@@ -261,7 +260,6 @@ def test_ctrl_c_cancels_and_all_else_survives(device, work):
             work(device)
     finally:
         timer.cancel()
-        signal.signal(signal.SIGINT, handler)
     assert time.monotonic() - started < 1.5
     assert int(pdev.global_sum(x)) == 21
     assert time.monotonic() - started < 10

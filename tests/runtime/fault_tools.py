@@ -365,10 +365,8 @@ def kill_all(processes):
 
 def caller(function, *args, **variables):
     """Start `function(*args)`, from a module of this folder, as a program."""
-    # A shell makes its background jobs ignore SIGINT, and their children inherit that.
     code = (
-        "import signal, sys; signal.signal(signal.SIGINT, signal.default_int_handler);"
-        f"sys.path.insert(0, {str(Path(__file__).parent)!r});"
+        f"import sys; sys.path.insert(0, {str(Path(__file__).parent)!r});"
         f"from {function.__module__} import {function.__name__} as main; main(*{args!r})"
     )
     return python("-c", code, **variables)

@@ -63,11 +63,9 @@ def test_ctrl_c_in_the_middle_of_a_move_leaves_nothing_pinned(monkeypatch):
 
     monkeypatch.setattr(os, "sched_setaffinity", interrupted)
     monkeypatch.setattr(cores, "current_core", lambda: min(ALLOWED))
-    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # background jobs have none
     try:
         with pytest.raises(KeyboardInterrupt):
             cores._move(0, {min(ALLOWED)})
         assert os.sched_getaffinity(0) == ALLOWED
     finally:
         set_affinity(0, ALLOWED)
-        signal.signal(signal.SIGINT, handler)

@@ -1,6 +1,5 @@
 """Ctrl-C and lost workers, in and between traced calls."""
 
-import signal
 import threading
 
 import numpy as np
@@ -10,13 +9,6 @@ import pytest
 import parallel_device as pdev
 from helpers import check
 from runtime.fault_tools import interrupt, kill
-
-
-@pytest.fixture
-def ctrl_c():
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell may ignore it
-    yield
-    signal.signal(signal.SIGINT, before)
 
 
 def counting_loop(device, together):
@@ -34,7 +26,7 @@ def counting_loop(device, together):
 
 
 @pytest.mark.parametrize("together", [False, True])
-def test_ctrl_c_cancels_a_loop_and_its_writes(device, ctrl_c, together):
+def test_ctrl_c_cancels_a_loop_and_its_writes(device, together):
     loop, count = counting_loop(device, together)
     loop(2.0)
     for _ in range(2):
