@@ -16,9 +16,10 @@ lab: .venv/.lab
 notebooks: .venv/.dev
 	$(BIN)/python tests/project/test_notebooks.py
 
+# Left to itself, xdist starts files of few tests last, and the slowest files are among those.
 test: .venv/.dev
 	$(COMPILE)
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 # A minute's worth, which touches every layer.
 QUICK := api/test_run.py backends/test_private_parts.py checkpoints/test_round_trips.py \

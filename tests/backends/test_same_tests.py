@@ -5,16 +5,21 @@
 
 import re
 
+import pytest
+
 from helpers import ROOT, run_python
 
-FILES = """
-    ops/test_ops.py ops/test_nn.py numpy_api/test_indexing.py collectives
-    tracing/test_function.py tracing/test_control.py tracing/test_scan.py tracing/test_vmap.py
-"""
+# Each group has a run of its own, so that a slow machine stays within a run's time limit.
+LEAST_PASSED = {
+    "ops/test_ops.py ops/test_nn.py numpy_api/test_indexing.py collectives": 100,
+    "tracing/test_function.py tracing/test_control.py tracing/test_scan.py": 75,
+    "tracing/test_vmap.py": 25,
+}
 
 
-def test_a_sample():
+@pytest.mark.parametrize("files", LEAST_PASSED)
+def test_a_sample(files):
     """A device of one or two is all strict, and a larger one is a mix."""
     options = ["--device-types", "strict,strict,cpu", "--sample", 1, "-p", "no:cacheprovider"]
-    done = run_python("-m", "pytest", *options, *FILES.split(), cwd=ROOT / "tests")
-    assert int(re.search(r"(\d+) passed", done.stdout)[1]) >= 150
+    done = run_python("-m", "pytest", *options, *files.split(), cwd=ROOT / "tests")
+    assert int(re.search(r"(\d+) passed", done.stdout)[1]) >= LEAST_PASSED[files]
