@@ -38,9 +38,10 @@ def pytest_configure(config):
     helpers.dtypes = st.sampled_from(helpers.DTYPES)
 
 
-# These test NumPy's memory order, shared memory, plans or read-only arrays, make only cpu devices,
-# or give `run` a function for NumPy's arrays.
+# These test NumPy's memory order, shared memory, plans or read-only arrays, make only cpu devices
+# or none, or give `run` a function for NumPy's arrays.
 ABOUT_CPU = """
+    test_every_op_against_a_loop
     test_a_write_through_a_reshape_shows_or_raises
     test_a_replicated_tensor_is_loaded_once_for_all_devices
     test_an_order_that_follows_memory_is_numpys
